@@ -1,0 +1,59 @@
+"""The demo's dataset: the help topics and docstrings that every Python ships."""
+
+import ast
+import pathlib
+import sys
+import sysconfig
+import warnings
+import zlib
+from collections.abc import Iterator
+from pydoc_data.topics import topics
+
+from headrace import storage
+from headrace.datasets.file_names import METADATA_FILE
+from headrace.datasets.writing import writing_dataset
+from headrace.stores.cache import Cache
+
+_NAME = "python_docs"
+_PACKAGES = (
+    "asyncio",
+    "collections",
+    "concurrent",
+    "email",
+    "http",
+    "importlib",
+    "json",
+    "logging",
+    "unittest",
+    "urllib",
+)
+_SHORTEST_DOCSTRING = 120
+_HELD_OUT_ONE_IN = 20
+_SHARDS = 4
+
+
+def _documents() -> Iterator[str]:
+    yield from topics.values()
+    library = pathlib.Path(sysconfig.get_path("stdlib"))
+    for path in sorted(
+        [*library.glob("*.py"), *(path for name in _PACKAGES for path in (library / name).rglob("*.py"))]
+    ):
+        with warnings.catch_warnings(action="ignore"):
+            nodes: list[ast.AST] = [ast.parse(path.read_bytes())]
+        for node in nodes:
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+                nodes += node.body
+                if len(docstring := ast.get_docstring(node) or "") >= _SHORTEST_DOCSTRING:
+                    yield docstring
+
+
+def build(cache: Cache) -> str:
+    """Writes the dataset into the cache, once for each Python version, and returns its `dataset_path`."""
+    root = cache.entry("builtin", 1, sys.version).folder
+    if not storage.stat(f"{root}/{_NAME}/1.0.0/{METADATA_FILE}"):
+        texts = list(dict.fromkeys(text.encode(errors="replace") for text in _documents()))
+        held_out = {text for text in texts if zlib.crc32(text) % _HELD_OUT_ONE_IN == 0}
+        with writing_dataset(root, _NAME, sum(map(len, texts)) * 11 // (10 * _SHARDS)) as writer:
+            writer.add_split("train", ({"text": text} for text in texts if text not in held_out))
+            writer.add_split("validation", ({"text": text} for text in texts if text in held_out))
+    return root

@@ -1,0 +1,123 @@
+"""The one description of the data. After discovery, nothing lists files again."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace.errors import DataError, listed
+from headrace.formats.interface import Columns, FileFormat, Layout, Span
+from headrace.schema import Frozen, Stored, fingerprint
+from headrace.storage import File
+
+
+class Shard(Frozen):
+    file: File
+    records: int | None = None
+    """How many are selected: by the metadata until full validation has counted them."""
+    slice: Span | None = None
+    layout: Layout | None = None
+    ends_digest: str | None = None
+    """Of the records at both ends; known after any validation."""
+    digest: str | None = None
+    """Of all selected records; known after full validation."""
+
+    @property
+    def span(self) -> Span:
+        assert self.layout is not None
+        start, stop = self.slice or (0, self.layout.extent)
+        return Span(start, max(start, min(stop, self.layout.extent)))
+
+    @property
+    def data_bytes(self) -> int:
+        assert self.layout is not None
+        start, stop = self.span
+        return self.layout.data_bytes * (stop - start) // max(self.layout.extent, 1)
+
+
+class Source(Frozen):
+    """Shards of one format, in order. A split has one source, or one for each part of a mixture."""
+
+    format: FileFormat
+    shards: tuple[Shard, ...]
+    weight: float = 1.0
+    missing: tuple[str, ...] = ()
+    """Shards that the metadata or the names promise, but that are not there."""
+
+
+class Split(Frozen):
+    name: str
+    sources: tuple[Source, ...]
+    columns: Columns
+    tokenized_by: str | None = None
+    """The tokenizer's fingerprint, if these are Headrace's own token shards, which lack BOS and EOS."""
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [shard for source in self.sources for shard in source.shards]
+
+    @property
+    def format(self) -> str:
+        return "+".join(dict.fromkeys(source.format for source in self.sources))
+
+    @property
+    def records(self) -> int | None:
+        counts = [shard.records for shard in self.shards]
+        return None if None in counts else sum(count or 0 for count in counts)
+
+    @property
+    def missing(self) -> list[str]:
+        return [path for source in self.sources for path in source.missing]
+
+    def require_complete(self) -> None:
+        if self.missing:
+            raise DataError(
+                f"Shards are missing from {self.name}: {listed(self.missing, 5)}. "
+                "Restore them, or give a pattern that names only the shards you want."
+            )
+
+    def with_shards(self, change: Callable[[Source, Shard], Shard]) -> "Split":
+        sources = (each.replace(shards=tuple(change(each, shard) for shard in each.shards)) for each in self.sources)
+        return self.replace(sources=tuple(sources))
+
+    def identity(self, of_shard: Callable[[Shard], object]) -> list[object]:
+        parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]
+        return [self.columns, parts]
+
+    @property
+    def content_fingerprint(self) -> str:
+        """Survives a copy or a `touch` once full validation has read the content."""
+        return fingerprint(self.identity(lambda shard: shard.digest or (shard.file, shard.slice)))
+
+    def describe(self) -> dict[str, Any]:
+        files = {shard.file.path: shard.file.size for shard in self.shards}
+        return {
+            "name": self.name,
+            "format": self.format,
+            "records": self.records,
+            "files": [{"path": path, "bytes": size} for path, size in files.items()],
+        }
+
+
+class Manifest(Stored):
+    """The ordered shards of the training and evaluation data. Made by `discover`, completed by `validate`.
+
+    >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
+    >>> manifest.train.format, len(manifest.train.shards)
+    ('tfrecord', 4)
+    """
+
+    train: Split
+    eval: Split | None = None
+    notes: tuple[str, ...] = ()
+    """What discovery passed over, and why."""
+    max_bad_fraction: float | None = None
+    """Set by validation under `on_bad_data=skip`: readers leave damaged records out, up to this share of bytes."""
+
+    def splits(self) -> Iterator[tuple[str, Split]]:
+        yield "train", self.train
+        if self.eval:
+            yield "eval", self.eval
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when any selected file, its stamp or the selection does."""
+        return fingerprint([split.identity(lambda shard: (shard.file, shard.slice)) for _, split in self.splits()])

@@ -1,0 +1,114 @@
+"""Where the data is and what it holds."""
+
+import os
+import re
+from typing import Annotated, Any, NamedTuple, Self
+
+import pydantic
+
+from headrace import storage
+from headrace.errors import SettingsError
+from headrace.formats.interface import FileFormat
+from headrace.schema import Options
+
+BUILTIN_DATASET = "builtin:python"
+
+_WEIGHT = re.compile(r"(?P<pattern>.*),\s*(?P<weight>[-+]?[\d.]+(e[-+]?\d+)?)", re.IGNORECASE)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+PathText = Annotated[str, pydantic.BeforeValidator(_path_as_text)]
+
+
+class WeightedPattern(NamedTuple):
+    pattern: str
+    weight: float
+
+
+def parse_mixture(files: str) -> list[WeightedPattern]:
+    """Reads `a*` or `a*,0.3;b*,0.7`, and makes each pattern absolute."""
+    parts = [part.strip() for part in files.split(";") if part.strip()]
+    mixture = []
+    for part in parts:
+        match = _WEIGHT.fullmatch(part)
+        if not match and len(parts) > 1:
+            raise SettingsError(f"{part!r} has no weight. Write a mixture as 'a*,0.3;b*,0.7'.")
+        try:
+            weight = float(match["weight"]) if match else 1.0
+        except ValueError:
+            weight = 0.0
+        if not 0 < weight < float("inf"):
+            raise SettingsError(f"{part!r}: a mixture's weight must be a number above 0.")
+        mixture.append(WeightedPattern(storage.absolute(match["pattern"] if match else part), weight))
+    if not mixture:
+        raise SettingsError(f"{files!r} names no files.")
+    return mixture
+
+
+def _absolute_mixture(files: str) -> str:
+    mixture = parse_mixture(files) if files else []
+    return ";".join(f"{pattern},{weight}" if len(mixture) > 1 else pattern for pattern, weight in mixture)
+
+
+class DataOptions(Options):
+    """The dataset: a TFDS path and name, or file patterns.
+
+    >>> DataOptions(dataset_path="gs://bucket/tfds", dataset_name="c4/en:3.1.0", train_split="train[:1%]").train_split
+    'train[:1%]'
+    """
+
+    dataset_path: PathText = ""
+    """The folder that holds TFDS datasets, on disk or on gs://."""
+    dataset_name: str = ""
+    """`name[/config][:version]`. Not needed if the path holds one dataset."""
+    eval_dataset_name: str = ""
+    """Another dataset under the same path to evaluate on."""
+    train_split: str = "train"
+    """A TFDS split, with slices and unions: `train[:10%]+test`."""
+    eval_split: str = "auto"
+    """The split to evaluate on. `auto` takes `validation` if it exists; `none` turns evaluation off."""
+    grain_train_files: PathText = ""
+    """A file pattern, or a mixture weighted by tokens: `a*,0.3;b*,0.7`. Takes precedence over the TFDS name."""
+    grain_eval_files: PathText = ""
+    """A file pattern to evaluate on. Takes precedence over `eval_split`."""
+    grain_file_type: FileFormat | None = None
+    """Detected if unset. Chooses where a folder holds two formats."""
+    train_data_columns: tuple[str, ...] = ("text",)
+    """The column to train on; for preference pairs, `chosen, rejected` or `prompt, chosen, rejected`."""
+    eval_data_columns: tuple[str, ...] | None = None
+    """The same as for training if unset."""
+    tokenize_train_data: bool = True
+    """False if the column already holds token ids."""
+    tokenize_eval_data: bool | None = None
+    """The same as for training if unset."""
+    use_dpo: bool = False
+    """The records are preference pairs, and the loss is DPO's."""
+
+    @pydantic.field_validator("grain_file_type", mode="before")
+    @classmethod
+    def _accept_tfds_spelling(cls, value: Any) -> Any:
+        return value.lower().replace("_", "") if isinstance(value, str) else value
+
+    @pydantic.model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        for name in ("train_data_columns", "eval_data_columns"):
+            columns = getattr(self, name)
+            if columns is not None and len(columns) not in ((2, 3) if self.use_dpo else (1,)):
+                raise ValueError(
+                    f"{name} is {list(columns)}. Give one column, or with use_dpo=true either "
+                    "[chosen, rejected] or [prompt, chosen, rejected]."
+                )
+        return self
+
+    def with_absolute_paths(self) -> Self:
+        as_it_is = self.dataset_path in ("", BUILTIN_DATASET)
+        return self.model_copy(
+            update={
+                "dataset_path": self.dataset_path if as_it_is else storage.absolute(self.dataset_path),
+                "grain_train_files": _absolute_mixture(self.grain_train_files),
+                "grain_eval_files": _absolute_mixture(self.grain_eval_files),
+            }
+        )

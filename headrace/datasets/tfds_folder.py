@@ -1,0 +1,178 @@
+"""One version folder of a TFDS dataset: its splits and their shards, by metadata or else by file names."""
+
+import json
+import re
+from typing import NamedTuple
+
+import pydantic
+
+from headrace import storage
+from headrace.datasets import file_names
+from headrace.errors import DataError, SettingsError, listed
+from headrace.formats.interface import FileFormat
+from headrace.storage import File, Listing
+
+DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_SUFFIXES: dict[FileFormat, str] = {"tfrecord": "tfrecord", "arrayrecord": "array_record", "parquet": "parquet"}
+# A TFDS dataset name holds no hyphen, so the first one ends it. Hugging Face puts the suffix last.
+_SHARD_NAME = re.compile(
+    r"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?)(\.(tfrecords?|array_?record|parquet))?"
+    r"(-(?P<index>\d+)(-of-\d+)?)?(\.(tfrecords?|array_?record|parquet))?(\.(gz|zlib|zz|z))?"
+)
+_COMPRESSED_SUFFIX = r"(\.(gz|zlib|zz|z))?"
+
+
+class _SplitInfo(pydantic.BaseModel):
+    name: str
+    shardLengths: list[pydantic.NonNegativeInt] = []
+    numShards: pydantic.NonNegativeInt = 0
+    filepathTemplate: str = DEFAULT_TEMPLATE
+
+
+class _DatasetInfo(pydantic.BaseModel):
+    name: str = ""
+    fileFormat: str = ""
+    splits: list[_SplitInfo] = []
+
+
+class ListedShard(NamedTuple):
+    path: str
+    file: File | None  # None: promised, but not there
+    records: int | None
+
+
+class ListedSplit(NamedTuple):
+    format: FileFormat
+    shards: list[ListedShard]
+
+
+def split_by_name(name: str) -> str | None:
+    if file_names.is_leftover(name) or not file_names.format_by_name(name):
+        return None
+    numbered_only = re.fullmatch(r"(?P<split>\w+)-\d+(-of-\d+)?\..*", name)  # train-00000-of-00002.parquet
+    match = numbered_only or _SHARD_NAME.fullmatch(name)
+    return match["split"] if match else None
+
+
+def holds_dataset(listing: Listing) -> bool:
+    return any(file.name == file_names.METADATA_FILE or split_by_name(file.name) for file in listing.files)
+
+
+class TfdsFolder:
+    def __init__(self, path: str, listing: Listing) -> None:
+        self.path = path
+        self._listing = listing
+        self._info = self._read_info() if any(f.name == file_names.METADATA_FILE for f in listing.files) else None
+
+    def _read_info(self) -> _DatasetInfo:
+        path = f"{self.path}/{file_names.METADATA_FILE}"
+        try:
+            return _DatasetInfo.model_validate(json.loads(storage.read(path)))
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise DataError(f"{path} is not TFDS metadata: {where}: {first['msg']}.") from error
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path} is not valid JSON: {error}.") from error
+
+    @property
+    def has_metadata(self) -> bool:
+        return self._info is not None
+
+    @property
+    def split_names(self) -> list[str]:
+        if self._info and self._info.splits:
+            return [split.name for split in self._info.splits]
+        return sorted({split for file in self._listing.files if (split := split_by_name(file.name))})
+
+    def notes(self) -> list[str]:
+        names = [file.name for file in self._listing.files if file_names.is_leftover(file.name)]
+        folders = [name for name in self._listing.folders if not self._template_uses(name)]
+        return file_names.ignored_note(self.path, names + [f"{name}/" for name in folders])
+
+    def _template_uses(self, folder: str) -> bool:
+        splits = self._info.splits if self._info else []
+        return any(each.filepathTemplate.replace("{SPLIT}", each.name).startswith(f"{folder}/") for each in splits)
+
+    def split(self, name: str, wanted: FileFormat | None) -> ListedSplit:
+        if name not in self.split_names:
+            raise SettingsError(f"{self.path} has no split {name!r}. It has: {listed(self.split_names)}.")
+        info = next((split for split in self._info.splits if split.name == name), None) if self._info else None
+        by_format = {
+            each: self._by_metadata(info, each) if info and (info.shardLengths or info.numShards)
+            else self._by_names(name, each)
+            for each in _SUFFIXES
+        }  # fmt: skip
+        present = [each for each, shards in by_format.items() if any(shard.file for shard in shards)]
+        stated = file_names.format_by_name(f".{self._info.fileFormat}") if self._info else None
+        if wanted and present and wanted not in present:
+            raise SettingsError(
+                f"grain_file_type={wanted}, but {name} in {self.path} is stored as {' and '.join(present)}."
+            )
+        chosen = wanted or (stated if stated in present or not present else present[0]) or "tfrecord"
+        return ListedSplit(chosen, by_format[chosen])
+
+    def _by_names(self, split: str, file_format: FileFormat) -> list[ListedShard]:
+        files = {
+            file.path: file
+            for file in self._listing.files
+            if split_by_name(file.name) == split and file_names.format_by_name(file.name) == file_format
+        }
+        require_one_copy(self.path, [file.name for file in files.values()])
+        paths = sorted([*files, *file_names.absent_siblings(files)], key=file_names.natural_order)
+        return [ListedShard(path, files.get(path), None) for path in paths]
+
+    def _by_metadata(self, split: _SplitInfo, file_format: FileFormat) -> list[ListedShard]:
+        assert self._info is not None
+        count = len(split.shardLengths) or split.numShards
+        file_names.require_plausible(count, f"{self.path}/{file_names.METADATA_FILE}")
+        width = max(5, len(str(count)))
+        template = split.filepathTemplate.replace("{SHARD_X_OF_Y}", "{SHARD_INDEX}-of-{NUM_SHARDS}")
+        values = {"{SPLIT}": split.name, "{FILEFORMAT}": _SUFFIXES[file_format], "{NUM_SHARDS}": f"{count:0{width}d}"}
+        named_format = file_names.format_by_name(template) or file_names.format_by_name(f".{self._info.fileFormat}")
+        if "{FILEFORMAT}" not in template and file_format != (named_format or "tfrecord"):
+            return []
+        for variable, value in values.items():
+            template = template.replace(variable, value)
+        inner, _, template = template.rpartition("/")
+        folder = f"{self.path}/{inner.replace('{DATASET}', self._info.name)}" if inner else self.path
+        expression = re.escape(template).replace(r"\{DATASET\}", "(?P<prefix>[^.].*)", 1)
+        matcher = re.compile(expression.replace(r"\{SHARD_INDEX\}", r"(?P<index>\d+)", 1) + _COMPRESSED_SUFFIX)
+
+        # The prefix may differ from the dataset's name; `-train` must still not take `-extra-train`.
+        others = [f"-{other.name}" for other in self._info.splits if other.name.endswith(f"-{split.name}")]
+        by_prefix: dict[str, dict[int, File]] = {}
+        for file in (storage.list_folder(folder) if inner else self._listing).files:
+            if match := matcher.fullmatch(file.name):
+                prefix, index = match.groupdict().get("prefix", ""), int(match.groupdict().get("index", 0))
+                if not f"{prefix}-{split.name}".endswith(tuple(others)):
+                    by_prefix.setdefault(prefix, {}).setdefault(index, file)  # a plain file sorts before its .gz
+        if len(by_prefix) > 1 and self._info.name not in by_prefix:
+            raise SettingsError(
+                f"{folder} holds {split.name} under several prefixes: {listed(sorted(by_prefix))}. "
+                "Pick one with grain_train_files."
+            )
+        prefix = self._info.name if self._info.name in by_prefix else next(iter(by_prefix), self._info.name)
+        found, template = by_prefix.get(prefix, {}), template.replace("{DATASET}", prefix)
+        return [
+            ListedShard(
+                found[index].path
+                if index in found
+                else f"{folder}/{template}".replace("{SHARD_INDEX}", f"{index:0{width}d}"),
+                found.get(index),
+                split.shardLengths[index] if split.shardLengths else None,
+            )
+            for index in range(count)
+        ]
+
+
+def require_one_copy(folder: str, names: list[str]) -> None:
+    """A shard beside its own compressed copy would be trained on twice."""
+    present = set(names)
+    if doubled := [
+        name for name in names if (plain := re.sub(r"\.(gz|zlib|zz|z)$", "", name)) != name and plain in present
+    ]:
+        raise SettingsError(
+            f"{folder} holds both {doubled[0]} and the same name uncompressed. "
+            "Remove one, or give a pattern that matches only one."
+        )

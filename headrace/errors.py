@@ -1,0 +1,33 @@
+"""The errors that a user is expected to meet. Each message names the cause and the fix."""
+
+
+class HeadraceError(Exception):
+    """A failure that needs no traceback to be understood."""
+
+    exit_code = 1
+
+
+class SettingsError(HeadraceError):
+    """A setting is wrong, or names something that does not exist. Never retried."""
+
+    exit_code = 2
+
+
+class DataError(HeadraceError):
+    """The data is damaged, incomplete or not what was validated. Never retried."""
+
+    exit_code = 3
+
+
+class TransientError(HeadraceError):
+    """Storage or the network failed in a way that may pass. Worth a retry."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(names: list[str], most: int = 12) -> str:
+    """Joins names for a message, so that 10,000 of them still make one line."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "none") + more

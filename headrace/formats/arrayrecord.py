@@ -1,0 +1,131 @@
+"""ArrayRecord shards. A block is a range of record numbers; the library verifies its own checksums."""
+
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from array_record.python.array_record_module import ArrayRecordReader as NativeReader
+
+from headrace import storage
+from headrace.errors import TransientError
+from headrace.formats import examples
+from headrace.formats.frames import CHUNK_BYTES
+from headrace.formats.interface import Columns, Damage, Documents, Layout, Span, UnreadableShardError
+from headrace.storage import File
+from headrace.storage.backend import require_unchanged
+from headrace.stores.cache import Cache
+
+# Each open shard holds a file descriptor and its whole index.
+_OPEN_SHARDS = 128
+_END_RECORDS = 8
+_STORAGE_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "Retry policy exhausted")
+
+
+def _raise_if_transient(file: File, error: RuntimeError) -> None:
+    if any(fault in str(error) for fault in _STORAGE_FAULTS):
+        raise TransientError(f"Storage keeps failing for {file.path}: {error}") from error
+
+
+def _open(file: File) -> Any:
+    require_unchanged(file, storage.stat(file.path))
+    for _ in range(2):  # storage may have sent bad bytes once
+        try:
+            # Without read-ahead, the library makes a request for each record.
+            reader = NativeReader(file.path, "readahead_buffer_size:256K,max_parallelism:1")
+            if reader.ok():
+                return reader
+            reader.close()  # raises the reason
+        except RuntimeError as error:
+            _raise_if_transient(file, error)
+    message = "not an ArrayRecord file, or cut off or damaged at its end"
+    raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message))
+
+
+class _Handle:
+    """The native reader is not thread-safe, and stays broken after an error."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._reader: Any = None
+
+    def read(self, start: int, stop: int) -> list[bytes] | None:
+        with self._lock:
+            self._reader = self._reader or _open(self._file)
+            try:
+                return list(self._reader.read(start, stop))
+            except RuntimeError as error:
+                self._reader = None
+                _raise_if_transient(self._file, error)
+                return None
+
+
+_handle = functools.lru_cache(_OPEN_SHARDS)(_Handle)
+
+
+def _records_per_block(layout: Layout, block_bytes: int) -> int:
+    return max(1, block_bytes * layout.extent // max(layout.data_bytes, 1))
+
+
+class ArrayRecordReader:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def _gather(self, start: int, stop: int, payloads: dict[int, bytes], damage: list[Damage]) -> None:
+        """Halves a range that fails, so that only the damaged records are lost."""
+        handle = _handle(self._layout.file)
+        records = handle.read(start, stop)
+        if records is None and stop - start == 1:
+            records = handle.read(start, stop)  # storage may have sent bad bytes once
+        if records is not None:
+            payloads.update(enumerate(records, start))
+        elif stop - start == 1:
+            size = self._layout.file.size // self._layout.extent
+            damage.append(Damage("corrupt_record", start, size, f"record {start} does not match its checksum"))
+        else:
+            self._gather(start, (start + stop) // 2, payloads, damage)
+            self._gather((start + stop) // 2, stop, payloads, damage)
+
+    def _read(self, columns: Columns, *ranges: tuple[int, int]) -> Documents:
+        payloads: dict[int, bytes] = {}
+        damage: list[Damage] = []
+        for start, stop in ranges:
+            if start < stop:
+                self._gather(start, stop, payloads, damage)
+        if not storage.in_bucket(self._layout.file.path):  # in a bucket, checked when the shard is opened
+            require_unchanged(self._layout.file, storage.stat(self._layout.file.path))
+        return examples.extract(list(payloads.values()), list(payloads), damage, columns)
+
+    def read_blocks(self, span: Span, blocks: range, block_bytes: int, columns: Columns) -> Documents:
+        step = _records_per_block(self._layout, block_bytes)
+        return self._read(columns, (span.start + blocks.start * step, min(span.start + blocks.stop * step, span.stop)))
+
+    def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
+        step = _records_per_block(self._layout, 4 * CHUNK_BYTES)
+        for start in range(span.start, span.stop, step):
+            yield self._read(columns, (start, min(start + step, span.stop)))
+
+    def read_ends(self, span: Span, columns: Columns) -> Documents:
+        head = min(span.start + _END_RECORDS, span.stop)
+        return self._read(columns, (span.start, head), (max(head, span.stop - _END_RECORDS), span.stop))
+
+    def column_types(self, span: Span) -> dict[str, str]:
+        records = _handle(self._layout.file).read(span.start, span.start + 1)
+        return examples.column_types(records[0]) if records else {}
+
+
+class ArrayRecord:
+    def lay_out(self, file: File, cache: Cache) -> Layout:
+        return Layout(file=file, extent=self.count_records(file), data_bytes=file.size)
+
+    def count_records(self, file: File) -> int:
+        return int(_open(file).num_records())
+
+    def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
+        return list(records), self.count_records(file)
+
+    def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
+        return -(-(span.stop - span.start) // _records_per_block(layout, block_bytes))
+
+    def open(self, layout: Layout) -> ArrayRecordReader:
+        return ArrayRecordReader(layout)

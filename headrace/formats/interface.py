@@ -1,0 +1,109 @@
+"""What every record format gives to discovery, validation and the pipeline."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+from headrace.errors import DataError
+from headrace.schema import Frozen
+from headrace.storage import File
+from headrace.stores.cache import Cache
+
+FileFormat = Literal["tfrecord", "arrayrecord", "parquet"]
+
+MAX_RECORD_BYTES = 128 << 20
+# Every TFRecord block starts on a multiple of this, whatever the block size.
+MIN_BLOCK_BYTES = 8 << 10
+
+_SIGNATURES: dict[bytes, FileFormat] = {b"PAR1": "parquet", b"\x83\xafp\xd1\r\x88J?": "arrayrecord"}
+
+
+def format_by_signature(head: bytes) -> FileFormat | None:
+    """TFRecord has no signature."""
+    return next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
+
+
+class Columns(NamedTuple):
+    names: tuple[str, ...]
+    token_ids: bool  # False: text
+
+
+class Damage(NamedTuple):
+    """Bytes that hold no usable record."""
+
+    kind: str
+    offset: int | None  # a byte offset in TFRecord, a record number elsewhere
+    size: int
+    message: str
+    records: int = 1  # at least this many records are lost
+
+    def describe(self, path: str) -> str:
+        return f"{path}: {self.message}" if self.offset is None else f"{path}, offset {self.offset}: {self.message}"
+
+
+class UnreadableShardError(DataError):
+    """The file as a whole cannot be opened in its format."""
+
+    def __init__(self, path: str, damage: Damage) -> None:
+        super().__init__(damage.describe(path))
+        self.damage = damage
+
+
+class Layout(Frozen):
+    """How to cut a shard into blocks without reading it. Positions are bytes for TFRecord, else records."""
+
+    file: File  # the shard itself, or its seekable copy in the cache
+    extent: int  # the position at its end
+    data_bytes: int  # about how much it holds, uncompressed
+    row_groups: int = 0
+    lost: Damage | None = None  # the part of a compressed shard that could not be inflated
+
+
+class Span(NamedTuple):
+    """The selected positions of a shard."""
+
+    start: int
+    stop: int
+
+
+@dataclasses.dataclass
+class Documents:
+    """The wanted columns of some records: bytes for text, arrays for token ids."""
+
+    columns: list[list[Any]]
+    positions: list[int]
+    damage: list[Damage]
+    path: str = "the dataset"  # for messages
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+class ShardReader(Protocol):
+    """Safe to share between threads."""
+
+    def read_blocks(self, span: Span, blocks: range, block_bytes: int, columns: Columns) -> Documents:
+        """The records that adjacent blocks own, checksums verified."""
+
+    def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
+        """Every record in order, a bounded amount at a time."""
+
+    def read_ends(self, span: Span, columns: Columns) -> Documents:
+        """A few records from each end, and any damage that shows there."""
+
+    def column_types(self, span: Span) -> dict[str, str]:
+        """The columns of the first record, described for a person."""
+
+
+class RecordFormat(Protocol):
+    def lay_out(self, file: File, cache: Cache) -> Layout:
+        """Reads as little as it can, but makes a seekable copy of a file that needs one."""
+
+    def count_records(self, file: File) -> int: ...
+
+    def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
+        """Where the records with these numbers start, and how many records the file has."""
+
+    def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int: ...
+
+    def open(self, layout: Layout) -> ShardReader: ...

@@ -1,0 +1,29 @@
+"""Keeps in the cache a copy of a shard that cannot be read in small pieces as it is."""
+
+from collections.abc import Callable
+
+from headrace import storage
+from headrace.formats.interface import Damage
+from headrace.schema import Stored
+from headrace.storage import File
+from headrace.stores.cache import Cache
+
+
+class _Copy(Stored):
+    file: File
+    lost: Damage | None
+
+
+def seekable_copy(
+    file: File, cache: Cache, suffix: str, rewrite: Callable[[str], Damage | None]
+) -> tuple[File, Damage | None]:
+    """`rewrite` fills a scratch file, and returns the part of the shard that it could not copy."""
+    entry = cache.entry("copies", 1, file)
+    path = entry.path(f"shard.{suffix}")
+    copy = entry.load(_Copy)
+    if not copy or copy.file != storage.stat(path):
+        with storage.writing(path) as scratch:
+            lost = rewrite(scratch)
+        copy = _Copy.model_validate({"file": storage.stat(path), "lost": lost})
+        entry.save(copy)
+    return copy.file, copy.lost

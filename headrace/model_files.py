@@ -1,0 +1,74 @@
+"""The files of a tokenizer or model, from a folder on disk or gs://, or from the Hugging Face hub."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+from headrace import storage
+from headrace.errors import SettingsError, TransientError
+from headrace.storage.range_file import RangeFile
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FILE_SUFFIXES = (".model", ".json", ".tiktoken", ".spm")
+
+
+def locate(name: str) -> str:
+    """An absolute path, unless nothing is there and `name` looks like a model on the hub."""
+    path = storage.absolute(name)
+    if storage.in_bucket(path) or storage.stat(path) or any(storage.list_folder(path)):
+        return path
+    name = name.strip().rstrip("/")
+    is_hub_name = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
+    # `runs/typo` is a mistyped path when `runs` is a folder.
+    return name if is_hub_name and not any(storage.list_folder(storage.absolute(name.split("/")[0]))) else path
+
+
+def on_hub(location: str) -> bool:
+    return not location.startswith(("/", "gs://"))
+
+
+def _download(repository: str, name: str) -> str | None:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return str(huggingface_hub.hf_hub_download(repository, name))
+    except errors.LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code < 429:
+            raise SettingsError(f"The Hugging Face hub refuses {repository}. Check the name and HF_TOKEN.") from error
+        raise TransientError(f"Cannot reach the Hugging Face hub for {repository}, and it is not cached.") from error
+    except errors.EntryNotFoundError:
+        return None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 429:
+            raise TransientError(f"The Hugging Face hub keeps failing for {repository}.") from error
+        raise SettingsError(
+            f"{repository} is neither a path here nor a model on the Hugging Face hub that you may read. "
+            "Check the name; a gated model needs HF_TOKEN."
+        ) from error
+
+
+def find(location: str, name: str) -> str | None:
+    if on_hub(location):
+        return _download(location, name)
+    return f"{location}/{name}" if storage.stat(f"{location}/{name}") else None
+
+
+def read(location: str, name: str) -> bytes | None:
+    path = find(location, name)
+    return storage.read(path) if path else None
+
+
+@contextlib.contextmanager
+def on_disk(path: str) -> Iterator[str]:
+    """For libraries that map a file into memory."""
+    file = storage.stat(path)
+    if not file or not storage.in_bucket(path):
+        yield path
+        return
+    with tempfile.NamedTemporaryFile() as scratch:
+        shutil.copyfileobj(RangeFile(storage.range_reader(file), file.size), scratch, 64 << 20)
+        scratch.flush()
+        yield scratch.name

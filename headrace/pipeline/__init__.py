@@ -1,0 +1,1 @@
+"""Shards to batches: blocks, windows and lanes. docs/pipeline.md explains the order."""

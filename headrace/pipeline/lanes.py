@@ -1,0 +1,105 @@
+"""A lane: cursors into the windows of each source, which together yield one row after another."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from headrace.errors import DataError
+from headrace.pipeline.rows import Window
+from headrace.pipeline.tally import Tally
+
+_TOKENS = Tally._fields.index("tokens")
+
+Cursor = list[int]  # window, row, and the tokens given so far, by which a mixture keeps its weights
+
+
+class WindowStream(Protocol):
+    patience: int
+    """So many windows in a row without a row mean that the data has none."""
+
+    def request(self, number: int) -> None:
+        """Says that the window will be needed soon."""
+
+    def get(self, number: int) -> Window | None:
+        """None past the last window."""
+
+
+class Row(NamedTuple):
+    window: Window
+    number: int
+
+
+class _Reader:
+    def __init__(self, stream: WindowStream, cursor: Cursor) -> None:
+        self.stream = stream
+        self.number, self.row, self.tokens = cursor
+        self.window: Window | None = None
+
+    def settle(self, rowless: list[Tally]) -> bool:
+        """Moves to a window with rows left, noting what the finished ones held beside rows. False if dry."""
+        for _ in range(self.stream.patience):
+            if not (window := self.window or self.stream.get(self.number)):
+                return False
+            if self.row < len(window.rows):
+                self.window = window
+                return True
+            if not window.rows:
+                rowless.append(window.rowless)
+            self.number, self.row, self.window = self.number + 1, 0, None
+        raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
+
+
+class Lane:
+    """`step` is the number of batches that the cursors have passed."""
+
+    def __init__(
+        self,
+        number: int,
+        streams: Sequence[WindowStream],
+        weights: Sequence[float],
+        length: int,
+        cursors: Sequence[Cursor],
+        step: int,
+    ) -> None:
+        self.step = step
+        self._readers = [_Reader(stream, cursor) for stream, cursor in zip(streams, cursors, strict=True)]
+        self._weights = weights
+        # Each lane starts at its own point of the mixture's cycle, or whole batches would come from one source.
+        self._head_starts = [
+            length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(streams))
+        ]
+        self._rowless: list[Tally] = []
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return [[reader.number, reader.row, reader.tokens] for reader in self._readers]
+
+    def request(self) -> None:
+        for reader in self._readers:
+            if not reader.window:
+                reader.stream.request(reader.number)
+
+    def _live_sources(self) -> list[int]:
+        return [source for source, reader in enumerate(self._readers) if reader.settle(self._rowless)]
+
+    @property
+    def dry(self) -> bool:
+        return not self._live_sources()
+
+    def _debt(self, source: int) -> float:
+        return (self._readers[source].tokens + self._head_starts[source]) / self._weights[source]
+
+    def take(self, count: int) -> tuple[list[Row], list[Tally]]:
+        """The lane's rows of the next batch, fewer if it runs dry, and the counts that belong to no row."""
+        rows: list[Row] = []
+        # Settling after the last row too means that a saved cursor never stands on a finished window.
+        while (live := self._live_sources()) and len(rows) < count:
+            reader = self._readers[min(live, key=self._debt)]
+            assert reader.window is not None
+            if reader.row == 0 and any(reader.window.rowless):
+                self._rowless.append(reader.window.rowless)
+            rows.append(Row(reader.window, reader.row))
+            reader.tokens += max(int(reader.window.tallies[reader.row, _TOKENS]), 1)
+            reader.row += 1
+        self.step += 1
+        rowless, self._rowless = self._rowless, []
+        return rows, rowless

@@ -1,0 +1,80 @@
+"""Rows for preference pairs: one pair a row, padded, not shifted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace.errors import SettingsError
+from headrace.formats.interface import Documents
+from headrace.pipeline.recipe import Recipe
+from headrace.pipeline.rows import Batch, TextRows, Window, join_tokens, tally_array, token_column
+from headrace.pipeline.tally import Tally
+
+SIDES = ("chosen", "rejected")
+
+
+def _shared_start(chosen: Any, rejected: Any) -> int:
+    shorter = min(len(chosen), len(rejected))
+    different = np.flatnonzero(chosen[:shorter] != rejected[:shorter])
+    return int(different[0]) if len(different) else shorter
+
+
+class PairRows:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+
+    def _prompt_and_responses(self, columns: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """Without a prompt column, the prompt is what both sides start with."""
+        if len(columns) == 2:
+            shared = _shared_start(*columns)
+            columns = (columns[0][:shared], columns[0][shared:], columns[1][shared:])
+        eos = np.array(self._recipe.eos, np.int32)
+        return columns[0], [join_tokens([response, eos]) for response in columns[1:]]
+
+    def window(self, parts: Sequence[Documents]) -> Window:
+        recipe, bos = self._recipe, np.array(self._recipe.bos, np.int32)
+        columns = [token_column(parts, column, recipe)[0] for column in range(len(recipe.columns.names))]
+        places = [(part.path, position) for part in parts for position in part.positions]
+        sequences, rows, weighted, truncated, end = [], [], [], [], 0
+        for (path, position), *record in zip(places, *columns, strict=True):
+            prompt, responses = self._prompt_and_responses(record)
+            room, longest = recipe.length - len(bos), max(map(len, responses))
+            if len(prompt) + longest > room and not recipe.truncate:
+                raise SettingsError(
+                    f"{path}, offset {position}: a preference pair of {len(bos) + len(prompt) + longest:,} tokens does "
+                    f"not fit a row of {recipe.length:,}. Raise max_target_length, or set use_truncation=true."
+                )
+            # The prompt loses its start, but keeps half the row; the responses lose their ends.
+            kept = min(len(prompt), max(room - longest, room // 2))
+            context = len(bos) + kept
+            row: list[tuple[int, ...]] = []
+            for response in responses:
+                sequences.append(join_tokens([bos, prompt[len(prompt) - kept :], response[: room - kept]]))
+                row.append((end, len(sequences[-1]), max(context, 1)))
+                end += len(sequences[-1])
+            rows.append(row)
+            weighted.append(sum(max(length - start, 0) for _, length, start in row))
+            truncated.append(len(prompt) - kept + sum(max(len(each) - room + kept, 0) for each in responses))
+        cut = np.array(truncated) > 0
+        tallies = tally_array(
+            len(rows), rows=1, documents=1, tokens=weighted, cut_documents=cut, truncated_tokens=truncated
+        )
+        return Window(join_tokens(sequences), rows, tallies, Tally())
+
+    def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
+        names = [f"{side}{kind}" for side in SIDES for kind in ("", "_segmentation", "_position", "_response")]
+        batch = dict(zip(names, np.zeros((len(names), len(rows), self._recipe.length), np.int32), strict=True))
+        for at, row in enumerate(rows):
+            if row is None:
+                continue
+            for side, (start, length, response) in zip(SIDES, row[0].rows[row[1]], strict=True):
+                batch[side][at, :length] = row[0].tokens[start : start + length]
+                batch[f"{side}_segmentation"][at, :length] = 1
+                batch[f"{side}_position"][at, :length] = np.arange(length)
+                batch[f"{side}_response"][at, response:length] = 1
+        return batch
+
+
+def row_maker(recipe: Recipe) -> TextRows | PairRows:
+    return PairRows(recipe) if recipe.pairs else TextRows(recipe)

@@ -1,0 +1,117 @@
+"""Tokenizes a split once, shard by shard, into TFRecord shards of ids that the same pipeline reads."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from headrace import storage
+from headrace.datasets.manifest import Manifest, Shard, Source
+from headrace.errors import DataError
+from headrace.formats import format_for
+from headrace.formats.examples import serialize
+from headrace.formats.frames import frame
+from headrace.formats.interface import Columns, FileFormat, Layout
+from headrace.parallel import map_in_processes, map_in_threads, usable_cores
+from headrace.pipeline.tally import Tally
+from headrace.schema import Stored
+from headrace.stores.cache import Cache, CacheEntry
+from headrace.tokenizers.loading import load_tokenizer
+from headrace.tokenizers.report import TokenizerReport
+
+_BYTES_WORTH_A_PROCESS = 32 << 20
+
+
+class _Job(NamedTuple):
+    file_format: FileFormat
+    shard: Shard
+    columns: Columns
+    tokenizer_path: str
+    skip_damage: bool
+    entry: CacheEntry
+
+
+class _TokenShard(Stored):
+    shard: Shard
+    tokens: int
+    skipped_records: int
+    skipped_bytes: int
+
+
+class Pretokenized(Stored):
+    manifest: Manifest
+    """Its training split holds ids without BOS and EOS, which the pipeline adds."""
+    tokens: int
+    skipped_records: int
+    shards_written: int
+
+
+def _cached(job: _Job) -> _TokenShard | None:
+    done = job.entry.load(_TokenShard)
+    return done if done and done.shard.file == storage.stat(done.shard.file.path) else None
+
+
+def _tokenize_shard(job: _Job) -> _TokenShard:
+    assert job.shard.layout is not None
+    tokenizer, path = load_tokenizer(job.tokenizer_path), job.entry.path("tokens.tfrecord")
+    records = tokens = skipped_records = skipped_bytes = 0
+    with storage.writing(path) as scratch, open(scratch, "wb") as out:
+        for documents in format_for(job.file_format).open(job.shard.layout).read_all(job.shard.span, job.columns):
+            for damage in documents.damage:
+                if not job.skip_damage:
+                    raise DataError(damage.describe(job.shard.file.path))
+                skipped_records += damage.records
+                skipped_bytes += damage.size
+            for record in zip(*map(tokenizer.encode_batch, documents.columns), strict=True):
+                out.write(frame(serialize(dict(zip(job.columns.names, map(np.ndarray.tolist, record), strict=True)))))
+                tokens += sum(map(len, record))
+            records += len(documents)
+    file = storage.stat(path)
+    assert file is not None
+    shard = Shard(file=file, records=records, layout=Layout(file=file, extent=file.size, data_bytes=file.size))
+    done = _TokenShard(shard=shard, tokens=tokens, skipped_records=skipped_records, skipped_bytes=skipped_bytes)
+    job.entry.save(done)
+    return done
+
+
+def pretokenize(
+    manifest: Manifest, tokenizer: TokenizerReport, cache: Cache, workers: int | None = None
+) -> Pretokenized:
+    """Takes a validated manifest. Evaluation stays text, which exact bits per byte need."""
+    split, skip = manifest.train, manifest.max_bad_fraction is not None
+    jobs = {}
+    for source in split.sources:
+        for shard in source.shards:
+            key = (source.format, shard.digest or (shard.file, shard.slice), split.columns, tokenizer.fingerprint, skip)
+            jobs[shard] = _Job(
+                source.format, shard, split.columns, tokenizer.path, skip, cache.entry("tokens", 1, *key)
+            )
+    by_folder = {job.entry.folder: job for job in jobs.values()}  # identical shards share their tokens
+    done = {
+        folder: each
+        for folder, each in zip(by_folder, map_in_threads(_cached, [*by_folder.values()]), strict=True)
+        if each
+    }
+    todo = [job for folder, job in by_folder.items() if folder not in done]
+    large = sum(job.shard.data_bytes for job in todo) > _BYTES_WORTH_A_PROCESS
+    fresh = (map_in_processes if large else map_in_threads)(_tokenize_shard, todo, workers or usable_cores())
+    done |= {job.entry.folder: each for job, each in zip(todo, fresh, strict=True)}
+
+    results = {shard: done[job.entry.folder] for shard, job in jobs.items()}
+    skipped = Tally(
+        skipped_records=sum(results[shard].skipped_records for shard in split.shards),
+        skipped_bytes=sum(results[shard].skipped_bytes for shard in split.shards),
+    )
+    skipped.require_tolerable(manifest.max_bad_fraction, sum(shard.data_bytes for shard in split.shards))
+    sources = tuple(
+        Source(format="tfrecord", weight=source.weight, shards=tuple(results[shard].shard for shard in source.shards))
+        for source in split.sources
+    )
+    columns = split.columns._replace(token_ids=True)
+    return Pretokenized(
+        manifest=manifest.replace(
+            train=split.replace(sources=sources, columns=columns, tokenized_by=tokenizer.fingerprint)
+        ),
+        tokens=sum(results[shard].tokens for shard in split.shards),
+        skipped_records=skipped.skipped_records,
+        shards_written=len(todo),
+    )

@@ -1,0 +1,126 @@
+"""Computes the windows of a manifest's split, ahead of need and on several threads."""
+
+import dataclasses
+import functools
+import math
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import grain
+
+from headrace.datasets.manifest import Split
+from headrace.formats.interface import Documents
+from headrace.permutation import shuffled_order
+from headrace.pipeline.blocks import block_sources
+from headrace.pipeline.lanes import WindowStream
+from headrace.pipeline.pairs import row_maker
+from headrace.pipeline.recipe import Recipe
+from headrace.pipeline.rows import Window
+from headrace.pipeline.tally import Tally
+from headrace.pipeline.windows import WindowPlan, default_lanes
+from headrace.schema import fingerprint
+
+_READING_THREADS = 4  # beside the workers, so that waiting for storage never idles one
+_MOST_WINDOWS_AHEAD = 8
+_EPOCHS_OF_PATIENCE = 64
+
+
+class _PrefetchingStream:
+    def __init__(self, windows: Any, pool: ThreadPoolExecutor | None, ahead: int, patience: int) -> None:
+        self._windows, self._pool, self._most_ahead = windows, pool, ahead
+        self._futures: dict[int, Future[Window]] = {}
+        self._ahead = 0
+        self.patience = patience
+
+    def request(self, number: int) -> None:
+        if self._pool and number < len(self._windows) and number not in self._futures:
+            self._futures[number] = self._pool.submit(self._windows.__getitem__, number)
+
+    def get(self, number: int) -> Window | None:
+        if number >= len(self._windows):
+            return None
+        if not self._pool:
+            return self._windows[number]  # type: ignore[no-any-return]
+        self.request(number)
+        window = self._futures.pop(number).result()
+        # Looking ahead starts gently, so that a short run, or a compiling step, does not pay for it.
+        self._ahead = min(2 * self._ahead or 1, self._most_ahead)
+        for later in range(number + 1, number + 1 + self._ahead):
+            self.request(later)
+        return window
+
+
+class _Streams:
+    def __init__(self, supply: "ManifestSupply", workers: int, busy_lanes: int) -> None:
+        self._supply = supply
+        self._pool = ThreadPoolExecutor(workers + _READING_THREADS, "headrace-window") if workers else None
+        self._computing = threading.Semaphore(max(workers, 1))
+        self._ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
+
+    def open(self, lane: int) -> list[WindowStream]:
+        return [
+            _PrefetchingStream(
+                self._supply.windows(source, lane, self._computing),
+                self._pool,
+                self._ahead,
+                _EPOCHS_OF_PATIENCE * self._supply.lanes * plan.windows_per_epoch,
+            )
+            for source, plan in enumerate(self._supply.plans)
+        ]
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+class ManifestSupply:
+    def __init__(self, split: Split, recipe: Recipe, max_bad_fraction: float | None) -> None:
+        self._recipe, self._max_bad_fraction = recipe, max_bad_fraction
+        self._rows = row_maker(recipe)
+        self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
+        self._data_bytes = sum(source.data_bytes for source in self._sources)
+        by_size = default_lanes(self._data_bytes, recipe.batch_size, recipe.length)
+        self.lanes = recipe.lanes or (1 if recipe.seed is None else by_size)  # one lane keeps file order
+        self.weights = [source.weight for source in split.sources]
+        self.plans = [
+            WindowPlan(len(each), each.block_bytes, each.data_bytes, self.lanes, recipe.length, self._key(number))
+            for number, each in enumerate(self._sources)
+        ]
+        blocks = [(len(source), source.data_bytes) for source in self._sources]
+        self.identity = fingerprint(blocks, self.weights, self.lanes, recipe.identity)
+
+    def _key(self, source: int) -> tuple[int, int] | None:
+        return None if self._recipe.seed is None else (self._recipe.seed, source)
+
+    def windows(self, source: int, lane: int, computing: threading.Semaphore) -> "grain.MapDataset[Window]":
+        """Each element is a pure function of the manifest, the recipe, the lane and its number."""
+        plan, key = self.plans[source], self._key(source)
+
+        def compute(number: int, parts: list[Documents]) -> Window:
+            with computing:
+                window = self._rows.window(parts)
+            if number < plan.windows_per_epoch and (damage := [each for part in parts for each in part.damage]):
+                skipped = Tally(
+                    skipped_records=sum(each.records for each in damage),
+                    skipped_bytes=sum(each.size for each in damage),
+                )
+                window = dataclasses.replace(window, rowless=window.rowless.plus(skipped))
+            return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window
+
+        numbers = grain.MapDataset.range(plan.count(self._recipe.epochs))
+        return numbers.map(functools.partial(plan.blocks, lane)).map(self._sources[source].read).map_with_index(compute)
+
+    def rows_per_epoch(self) -> float:
+        """An estimate, from the first window of each source."""
+        rows = 0.0
+        for source, plan in zip(self._sources, self.plans, strict=True):
+            blocks = plan.blocks(0, 0)
+            rows += len(self._rows.window(source.read(blocks)).rows) * len(source) / max(len(blocks), 1)
+        return rows
+
+    def start(self, busy_lanes: int) -> _Streams:
+        return _Streams(self, self._recipe.workers, busy_lanes)
+
+    def require_tolerable(self, tally: Tally) -> None:
+        tally.require_tolerable(self._max_bad_fraction, self._data_bytes)

@@ -1,0 +1,42 @@
+"""A manifest's split as a `tf.data.Dataset`."""
+
+import functools
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from headrace.datasets.manifest import Manifest, Shard, Split
+from headrace.errors import SettingsError
+from headrace.formats.tfrecord import stream_frames
+
+
+def _shard_records(shard: Shard) -> Any:
+    assert shard.layout is not None
+    records = tf.data.TFRecordDataset(shard.layout.file.path)
+    if not shard.slice:
+        return records
+    offsets = [offset for frames in stream_frames(shard.layout.file) for offset in frames.offsets]
+    first, stop = (sum(offset < edge for offset in offsets) for edge in shard.span)
+    return records.skip(first).take(stop - first)
+
+
+def tf_dataset(manifest: Manifest, split: Split) -> Any:
+    """A validated split as TensorFlow itself reads it, for `dataset_type=tfds`."""
+    if split.format != "tfrecord" or len(split.sources) > 1 or manifest.max_bad_fraction is not None:
+        raise SettingsError(
+            "dataset_type=tfds reads one TFRecord dataset, with on_bad_data=fail. Set dataset_type=grain."
+        )
+    tf.config.set_visible_devices([], "GPU")  # the accelerator is JAX's
+    parts = []
+    for sliced, group in itertools.groupby(split.shards, lambda shard: bool(shard.slice)):
+        shards = list(group)
+        paths = [shard.layout.file.path for shard in shards if shard.layout]
+        parts += [*map(_shard_records, shards)] if sliced else [tf.data.TFRecordDataset(paths)]
+    ids, text = (
+        tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
+        tf.io.FixedLenFeature([], tf.string, ""),
+    )
+    features = dict.fromkeys(split.columns.names, ids if split.columns.token_ids else text)
+    records = functools.reduce(tf.data.Dataset.concatenate, parts)
+    return records.map(lambda record: tf.io.parse_single_example(record, features))

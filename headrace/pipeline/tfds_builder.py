@@ -1,0 +1,144 @@
+"""The same pipeline over `tf.data`, for comparing before a move to Grain."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import grain
+import tensorflow as tf
+
+from headrace.errors import DataError, SettingsError, listed
+from headrace.formats.interface import Columns, Documents
+from headrace.permutation import shuffled_order
+from headrace.pipeline.batches import Step, step_dataset
+from headrace.pipeline.lanes import WindowStream
+from headrace.pipeline.pairs import row_maker
+from headrace.pipeline.recipe import Recipe, RecipeBuilder
+from headrace.pipeline.rows import Batch, Window
+from headrace.pipeline.tally import Tally
+from headrace.schema import fingerprint
+
+_SHUFFLE_BUFFER = 10_000
+_WINDOW_DOCUMENTS = 1024
+
+
+class _Stream:
+    """tf.data only reads forward, so going to any window but the next reads again from the start."""
+
+    patience = 1000
+
+    def __init__(self, groups: Any, recipe: Recipe) -> None:
+        self._groups, self._recipe, self._rows = groups, recipe, row_maker(recipe)
+        self._iterator: Any = None
+        self._next, self._end = -1, sys.maxsize
+
+    def request(self, number: int) -> None:
+        """tf.data prefetches by itself."""
+
+    def get(self, number: int) -> Window | None:
+        if number >= self._end:
+            return None
+        if number != self._next:
+            self._iterator = iter(self._groups.skip(number).prefetch(2))
+        try:
+            group = next(self._iterator, None)
+        except (tf.errors.DataLossError, tf.errors.InvalidArgumentError) as error:
+            raise DataError(
+                f"tf.data cannot read the data: {error.message}. `headrace validate` says where."
+            ) from error
+        self._next = number + 1
+        if group is None:
+            self._end = number
+            return None
+        columns = [list(column.numpy()) for column in group]
+        first = number * _WINDOW_DOCUMENTS
+        window = self._rows.window([Documents(columns, list(range(first, first + len(columns[0]))), [])])
+        seed = self._recipe.seed
+        return window if seed is None else window.reordered(shuffled_order(len(window.rows), seed, number))
+
+    def open(self, lane: int) -> list[WindowStream]:
+        return [self]
+
+    def close(self) -> None:
+        self._iterator = None
+
+
+class _Supply:
+    """One lane, which every host computes whole."""
+
+    def __init__(self, dataset: Any, recipe: Recipe) -> None:
+        self.lanes, self.weights, self.identity = 1, [1.0], fingerprint("tf.data", recipe.identity)
+        self._recipe = recipe
+        self._records = dataset.map(lambda record: tuple(record[name] for name in recipe.columns.names))
+
+    def start(self, busy_lanes: int) -> _Stream:
+        recipe = self._recipe
+
+        def epoch(number: Any) -> Any:
+            # Seeded by the epoch alone: tf.data's own reshuffling differs from one iterator to the next.
+            if recipe.seed is None:
+                return self._records
+            seed = recipe.seed % (1 << 31) * 1_000_003 + number + 1
+            return self._records.shuffle(_SHUFFLE_BUFFER, seed=seed, reshuffle_each_iteration=False)
+
+        records = tf.data.Dataset.range(recipe.epochs or 1 << 31).flat_map(epoch)
+        return _Stream(records.ragged_batch(_WINDOW_DOCUMENTS), recipe)
+
+    def require_tolerable(self, tally: Tally) -> None:
+        """tf.data stops at any damage."""
+
+
+class TfdsPipelineBuilder(RecipeBuilder):
+    """`PipelineBuilder`'s methods over any `tf.data.Dataset` of dictionaries, such as `tfds.load` gives.
+
+    Unshuffled and unpacked, both give equal batches. Unlike `PipelineBuilder`, this shuffles only within
+    a buffer of 10,000 documents, tokenizes the whole global batch on every host, restores by reading again
+    from the start, cannot skip damage or mix sources, and does not notice changed files.
+
+    >>> import tensorflow as tf
+    >>> dataset = tf.data.Dataset.from_tensor_slices({"ids": [[5, 6, 7], [8, 9, 10]]})
+    >>> builder = headrace.TfdsPipelineBuilder(dataset, columns=["ids"]).with_shift().with_batching(1, length=4)
+    >>> [batch["targets"].tolist() for batch in builder.build()]
+    [[[6, 7, 9, 10]]]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        columns: Sequence[str] | str = ("text",),
+        *,
+        host_index: int = 0,
+        host_count: int = 1,
+        use_dpo: bool = False,
+        vocab_size: int | None = None,
+    ) -> None:
+        names = (columns,) if isinstance(columns, str) else tuple(columns)
+        specs = dataset.element_spec
+        if not isinstance(specs, dict):
+            raise SettingsError(f"The dataset's elements must be dictionaries of columns, not {specs}.")
+        types = {name: _type_of(spec) for name, spec in specs.items()}
+        if (kinds := {types.get(name) for name in names}) not in ({"text"}, {"token ids"}):
+            found = listed([f"{name} ({kind})" for name, kind in types.items()])
+            raise SettingsError(f"The dataset has no columns {list(names)} of text or of token ids. It has: {found}.")
+        self._dataset = dataset
+        super().__init__(Recipe(Columns(names, "token ids" in kinds), use_dpo, host_index, host_count, vocab_size))
+
+    def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
+        """See `PipelineBuilder.build_steps`."""
+        self._recipe.check()
+        if (self._recipe.lanes or 1) > 1:
+            raise SettingsError("tf.data is one stream, so it has one lane. Leave data_lanes unset.")
+        return step_dataset(self._recipe, _Supply(self._dataset, self._recipe), endless)
+
+    def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
+        """A Grain dataset of NumPy batches, like `PipelineBuilder.build`."""
+        return self.build_steps(endless=endless).map(operator.attrgetter("batch"))
+
+
+def _type_of(spec: Any) -> str:
+    if isinstance(spec, tf.TensorSpec) and spec.dtype == tf.string and spec.shape.rank in (0, None):
+        return "text"
+    if isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec) and spec.dtype.is_integer and spec.shape.rank in (1, None):
+        return "token ids"
+    return f"{spec.dtype.name}{spec.shape}" if hasattr(spec, "dtype") else "nested"

@@ -1,0 +1,70 @@
+"""Base classes for what users set and for what Headrace stores."""
+
+import hashlib
+import json
+from typing import Self
+
+import pydantic
+import pydantic_core
+
+from headrace import storage
+from headrace.errors import HeadraceError
+
+
+class Options(pydantic.BaseModel):
+    """A group of settings. The docstring under a field is its description in Prefect's form."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        str_strip_whitespace=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+
+class Frozen(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
+
+    def replace(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Stored(Frozen):
+    """A result that is saved as JSON. A subclass raises `format_version` when its meaning changes."""
+
+    format_version: int = 1
+
+    def save(self, path: str) -> None:
+        storage.write(path, self.model_dump_json(indent=1).encode())
+
+    @classmethod
+    def load(cls, path: str) -> Self:
+        try:
+            fields = json.loads(storage.read(path))
+            version, known = fields["format_version"], cls.model_fields["format_version"].default
+            if version > known:
+                raise HeadraceError(
+                    f"{path} has format version {version}, and this Headrace reads up to {known}. Upgrade Headrace."
+                )
+            return cls.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedFileError(f"{path} is damaged or was not written by Headrace: {error}") from error
+
+    @classmethod
+    def load_if_present(cls, path: str) -> Self | None:
+        try:
+            return cls.load(path)
+        except FileNotFoundError:
+            return None
+
+
+class DamagedFileError(HeadraceError):
+    """A file that Headrace stored can no longer be read."""
+
+
+def fingerprint(*parts: object) -> str:
+    """A stable hash of models and JSON-like values."""
+    text = json.dumps(pydantic_core.to_jsonable_python(parts), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

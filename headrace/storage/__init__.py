@@ -1,0 +1,92 @@
+"""Files on disk or in a Cloud Storage bucket, behind the same functions.
+
+A path is a plain string: absolute on disk, or `gs://bucket/name`.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+
+from headrace.errors import SettingsError
+from headrace.storage.backend import Backend, File, Listing, ReadRange
+from headrace.storage.disk import Disk
+
+__all__ = ["File", "Listing", "ReadRange"]
+
+
+def in_bucket(path: str) -> bool:
+    return path.startswith("gs://")
+
+
+def absolute(path: str) -> str:
+    """The form in which paths are stored: independent of the working folder, with no trailing slash."""
+    path = path.strip()
+    if in_bucket(path):
+        return "gs://" + "/".join(part for part in path.removeprefix("gs://").split("/") if part)
+    if "://" in path:
+        raise SettingsError(f"{path}: only local paths and gs:// are supported.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _backend(path: str) -> Backend:
+    if not in_bucket(path):
+        return Disk()
+    from headrace.storage.bucket import Bucket  # gcsfs takes a second to import
+
+    return Bucket()
+
+
+def list_folder(folder: str) -> Listing:
+    """One level of a folder, in name order, never from a cache. A missing folder is empty."""
+    files, folders = _backend(folder).list_folder(folder)
+    return Listing(sorted(files), sorted(folders))
+
+
+def stat(path: str) -> File | None:
+    return _backend(path).stat(path)
+
+
+def read(path: str) -> bytes:
+    return _backend(path).read(path)
+
+
+def read_from(path: str, offset: int) -> bytes:
+    """What a growing file holds past `offset`; nothing if it does not exist yet."""
+    return _backend(path).read_from(path, offset)
+
+
+def range_reader(file: File) -> ReadRange:
+    """Reads ranges of exactly this version of the file, and raises DataError if it was replaced."""
+    return _backend(file.path).range_reader(file)
+
+
+def write(path: str, content: bytes) -> None:
+    """Creates or replaces a file atomically."""
+    with writing(path) as scratch, open(scratch, "wb") as out:
+        out.write(content)
+
+
+def create(path: str, content: bytes) -> bool:
+    """Writes a file only if it is not there. Of several racing callers, exactly one gets True."""
+    return _backend(path).create(path, content)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[str]:
+    """Gives a local scratch file, which becomes `path` atomically if the block ends without an error."""
+    folder = None if in_bucket(path) else os.path.dirname(path)
+    if folder:
+        os.makedirs(folder, exist_ok=True)
+    scratch = os.path.join(folder or tempfile.gettempdir(), f".{os.urandom(8).hex()}.tmp")
+    try:
+        yield scratch
+        _backend(path).publish(scratch, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(scratch)
+
+
+def remove(path: str) -> None:
+    """Removes a file or a whole folder, if it is there."""
+    _backend(path).remove(path)

@@ -1,0 +1,187 @@
+"""Cloud Storage. gcsfs reads and writes, with its six bounded retries; google-cloud-storage does
+the conditional writes."""
+
+import base64
+import contextlib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import gcsfs
+import google_crc32c
+from gcsfs.retry import HttpError, is_retriable
+from google.auth.exceptions import GoogleAuthError
+
+from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.storage.backend import File, Listing, ReadRange, require_unchanged
+
+REQUEST_TIMEOUT_SECONDS = 120
+_READ_ATTEMPTS = 3
+
+# gcsfs logs a traceback for each error that it also raises.
+logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+
+
+def _client() -> Any:
+    return gcsfs.GCSFileSystem(use_listings_cache=False, requests_timeout=REQUEST_TIMEOUT_SECONDS)
+
+
+@functools.cache
+def _conditional_client() -> Any:
+    from google.cloud import storage  # type: ignore[attr-defined]
+
+    if os.environ.get("STORAGE_EMULATOR_HOST"):
+        return storage.Client.create_anonymous_client()
+    return storage.Client(project=None)
+
+
+def _split(path: str) -> tuple[str, str]:
+    bucket, _, name = path.removeprefix("gs://").partition("/")
+    return bucket, name
+
+
+def _file(bucket: str, item: dict[str, Any]) -> File:
+    return File(f"gs://{bucket}/{item['name']}", int(item["size"]), f"crc32c:{item['crc32c']}")
+
+
+@contextlib.contextmanager
+def explained(path: str) -> Iterator[None]:
+    """Turns the clients' many errors into one of ours, which says whether a retry can help."""
+    try:
+        yield
+    except (FileNotFoundError, HeadraceError):
+        raise
+    except Exception as error:
+        code = getattr(error, "code", None)
+        if code == 401 or isinstance(error, GoogleAuthError):
+            raise HeadraceError(
+                f"No valid Google Cloud credentials for {path}. Run `gcloud auth application-default login`, "
+                "or set GOOGLE_APPLICATION_CREDENTIALS."
+            ) from error
+        if code == 403 or str(error).startswith("Forbidden"):
+            raise HeadraceError(
+                f"No permission for {path}. Grant this account roles/storage.objectViewer on a bucket it "
+                "reads, and roles/storage.objectUser on one it writes."
+            ) from error
+        if is_retriable(error) or isinstance(error, TimeoutError | ConnectionError) or code in (429, 500, 503):
+            raise TransientError(f"Cloud Storage keeps failing for {path}: {error!r}") from error
+        if isinstance(error, HttpError | ValueError):
+            raise HeadraceError(f"Cloud Storage refused the request for {path}: {error}") from error
+        raise
+
+
+@contextlib.contextmanager
+def _writing_to(path: str) -> Iterator[None]:
+    try:
+        with explained(path):
+            yield
+    except FileNotFoundError as error:
+        raise SettingsError(f"Cannot write {path}: the bucket does not exist.") from error
+
+
+class Bucket:
+    def list_folder(self, folder: str) -> Listing:
+        bucket, name = _split(folder)
+        prefix = f"{name}/" if name else None
+        listing, token = Listing([], []), None
+        with contextlib.suppress(FileNotFoundError), explained(folder):
+            while True:
+                page = _client().call(
+                    "GET", "b/{}/o", bucket, prefix=prefix, delimiter="/", maxResults=5000, pageToken=token,
+                    fields="nextPageToken,prefixes,items(name,size,crc32c)", json_out=True,
+                )  # fmt: skip
+                items = (item for item in page.get("items", []) if not item["name"].endswith("/"))
+                listing.files.extend(_file(bucket, item) for item in items)
+                listing.folders.extend(each.split("/")[-2] for each in page.get("prefixes", []))
+                if not (token := page.get("nextPageToken")):
+                    break
+        return listing
+
+    def _describe(self, path: str) -> tuple[File | None, str | None]:
+        """The object as it is now, and its generation."""
+        bucket, name = _split(path)
+        with contextlib.suppress(FileNotFoundError), explained(path):
+            if name:
+                item = _client().call("GET", "b/{}/o/{}", bucket, name, json_out=True)
+                return _file(bucket, item), item["generation"]
+        return None, None
+
+    def stat(self, path: str) -> File | None:
+        return self._describe(path)[0]
+
+    def read(self, path: str) -> bytes:
+        for _ in range(_READ_ATTEMPTS):
+            with explained(path):
+                headers, content = _client().call("GET", _client().url(path))
+            checksum = base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
+            stated = ",".join(headers.getall("X-Goog-Hash", []))
+            if "crc32c" not in stated or checksum in stated or "X-Guploader-Response-Body-Transformations" in headers:
+                return bytes(content)
+        raise TransientError(f"Cloud Storage keeps sending bytes of {path} that do not match their checksum.")
+
+    def read_from(self, path: str, offset: int) -> bytes:
+        file = self.stat(path)
+        if not file or file.size <= offset:
+            return b""
+        return self._range(path, None, offset, file.size)
+
+    def _range(self, path: str, generation: str | None, start: int, stop: int) -> bytes:
+        with explained(path):
+            url = _client().url(path) + (f"&generation={generation}" if generation else "")
+            return bytes(_client().call("GET", url, headers={"Range": f"bytes={start}-{stop - 1}"})[1])
+
+    def range_reader(self, file: File) -> ReadRange:
+        lock = threading.Lock()
+        generation: str | None = None
+
+        def read(offset: int, size: int) -> bytes:
+            nonlocal generation
+            stop = min(offset + size, file.size)
+            if stop <= offset:
+                return b""
+            for _ in range(_READ_ATTEMPTS):
+                with lock:
+                    if generation is None:
+                        found, current = self._describe(file.path)
+                        require_unchanged(file, found)
+                        generation = current
+                    pinned = generation
+                # Asking for one generation makes a replaced object a 404, not a mix of two versions.
+                with contextlib.suppress(FileNotFoundError):
+                    content = self._range(file.path, pinned, offset, stop)
+                    if len(content) == stop - offset:
+                        return content
+                generation = None
+            raise TransientError(f"Cloud Storage keeps sending the wrong range of {file.path}.")
+
+        return read
+
+    def publish(self, scratch: str, path: str) -> None:
+        with _writing_to(path):
+            _client().put_file(scratch, path)
+
+    def create(self, path: str, content: bytes) -> bool:
+        from google.api_core.exceptions import NotFound, PreconditionFailed
+
+        bucket, name = _split(path)
+        if self.stat(path):
+            return False
+        with _writing_to(path):
+            try:
+                _conditional_client().bucket(bucket).blob(name).upload_from_string(content, if_generation_match=0)
+            except PreconditionFailed:
+                return False
+            except NotFound as error:
+                raise FileNotFoundError(path) from error
+        return True
+
+    def remove(self, path: str) -> None:
+        files, folders = self.list_folder(path)
+        for folder in folders:
+            self.remove(f"{path}/{folder}")
+        for each in [*(file.path for file in files), path]:
+            with contextlib.suppress(FileNotFoundError), explained(each):
+                _client().rm_file(each)

@@ -1,0 +1,81 @@
+"""The local file system."""
+
+import contextlib
+import os
+import shutil
+import stat
+
+from headrace.storage.backend import File, Listing, ReadRange, require_unchanged
+
+
+def _file(path: str, status: os.stat_result) -> File:
+    return File(path, status.st_size, f"mtime:{status.st_mtime_ns}")
+
+
+class Disk:
+    def list_folder(self, folder: str) -> Listing:
+        listing = Listing([], [])
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder or "/") as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    listing.folders.append(entry.name)
+                elif file := self.stat(entry.path):
+                    listing.files.append(file)
+        return listing
+
+    def stat(self, path: str) -> File | None:
+        try:
+            status = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return _file(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def read(self, path: str) -> bytes:
+        with open(path, "rb") as file:
+            return file.read()
+
+    def read_from(self, path: str, offset: int) -> bytes:
+        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+            file.seek(offset)
+            return file.read()
+        return b""
+
+    def range_reader(self, file: File) -> ReadRange:
+        def read(offset: int, size: int) -> bytes:
+            # Opened for each range: a shuffled run touches more shards than a process may hold open.
+            try:
+                descriptor = os.open(file.path, os.O_RDONLY)
+            except FileNotFoundError:
+                require_unchanged(file, None)
+                raise
+            try:
+                content = os.pread(descriptor, max(0, min(size, file.size - offset)), offset)
+                require_unchanged(file, _file(file.path, os.fstat(descriptor)))
+                return content
+            finally:
+                os.close(descriptor)
+
+        return read
+
+    def publish(self, scratch: str, path: str) -> None:
+        os.replace(scratch, path)
+
+    def create(self, path: str, content: bytes) -> bool:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        scratch = f"{path}.{os.urandom(8).hex()}.tmp"
+        try:
+            with open(scratch, "wb") as out:
+                out.write(content)
+            os.link(scratch, path)  # unlike O_EXCL, nobody can see the file half written
+        except FileExistsError:
+            return False
+        finally:
+            os.unlink(scratch)
+        return True
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.isdir(path):
+                shutil.rmtree(path)
+            else:
+                os.unlink(path)

@@ -1,0 +1,1 @@
+"""What Headrace keeps between runs."""

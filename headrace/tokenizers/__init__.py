@@ -1,0 +1,1 @@
+"""SentencePiece, Hugging Face and tiktoken tokenizers behind one class, and SentencePiece training."""

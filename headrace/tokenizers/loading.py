@@ -1,0 +1,84 @@
+"""Finds a tokenizer's files and tells which kind they are."""
+
+import os
+import re
+
+from headrace import model_files, storage
+from headrace.errors import HeadraceError, SettingsError
+from headrace.tokenizers.options import TokenizerType
+from headrace.tokenizers.tokenizer import DESCRIPTION_FILE, Description, Tokenizer
+
+_MODEL_FILES = {
+    TokenizerType.HUGGINGFACE: ("tokenizer.json",),
+    TokenizerType.SENTENCEPIECE: ("tokenizer.model", "spiece.model"),
+    TokenizerType.TIKTOKEN: ("tokenizer.tiktoken", "tokenizer.model"),
+}
+
+
+def _type_of(content: bytes) -> TokenizerType:
+    start = content[:256].removeprefix(b"\xef\xbb\xbf")
+    if re.match(rb'\s*\{\s*"', start):
+        return TokenizerType.HUGGINGFACE
+    return TokenizerType.TIKTOKEN if re.match(rb"[\w+/=]+ \d+\r?\n", start) else TokenizerType.SENTENCEPIECE
+
+
+def _find(location: str, wanted: TokenizerType | None) -> tuple[str, bytes]:
+    """The folder (or hub name) and the model file's content."""
+    names = dict.fromkeys(name for kind in (wanted, *_MODEL_FILES) if kind for name in _MODEL_FILES[kind])
+    if model_files.on_hub(location):
+        folders = [location]
+    elif storage.stat(location):
+        return location.rpartition("/")[0], storage.read(location)
+    else:
+        folders = [location, f"{location}/tokenizer"]  # the second is a run folder's
+    for folder in folders:
+        for name in names:
+            if (content := model_files.read(folder, name)) is not None:
+                return folder, content
+    raise SettingsError(f"tokenizer_path {location} is not a file, nor a folder with one of: {', '.join(names)}.")
+
+
+def _construct(kind: TokenizerType, folder: str, content: bytes) -> Tokenizer:
+    if kind == TokenizerType.SENTENCEPIECE:
+        from headrace.tokenizers.sentencepiece import SentencePieceTokenizer
+
+        return SentencePieceTokenizer(content)
+    if kind == TokenizerType.TIKTOKEN:
+        from headrace.tokenizers.tiktoken import TikTokenTokenizer
+
+        return TikTokenTokenizer(content)
+    from headrace.tokenizers.huggingface import HuggingFaceTokenizer
+
+    saved = None if model_files.on_hub(folder) else Description.load_if_present(f"{folder}/{DESCRIPTION_FILE}")
+    if saved:
+        return HuggingFaceTokenizer(content, saved.bos_id, saved.eos_id)
+    return HuggingFaceTokenizer.from_files(content, lambda name: model_files.read(folder, name))
+
+
+def load_tokenizer(path: str | os.PathLike[str], tokenizer_type: TokenizerType | str | None = None) -> Tokenizer:
+    """Loads a SentencePiece or tiktoken file, a Hugging Face folder or hub name, or a run's tokenizer.
+
+    The type is detected; if one is given, it must agree.
+
+    >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
+    >>> report = headrace.train_tokenizer(manifest, headrace.TokenizerOptions(vocab_size=512))
+    >>> tokenizer = headrace.load_tokenizer(report.path)
+    >>> tokenizer.decode(tokenizer.encode("two  spaces\\tand a tab"))
+    'two  spaces\\tand a tab'
+    """
+    if tokenizer_type and tokenizer_type not in list(TokenizerType):
+        raise SettingsError(f"tokenizer_type {tokenizer_type!r} is not one of: {', '.join(TokenizerType)}.")
+    wanted = TokenizerType(tokenizer_type) if tokenizer_type else None
+    location = model_files.locate(os.fspath(path))
+    folder, content = _find(location, wanted)
+    kind = _type_of(content)
+    try:
+        tokenizer = _construct(kind, folder, content)
+    except HeadraceError:
+        raise
+    except Exception as error:  # the Rust and C++ parsers raise plain Exception and RuntimeError
+        reason = str(error).strip().partition("\n")[0]
+        raise SettingsError(f"{location} cannot be read as a {wanted or kind} tokenizer: {reason}") from error
+    if wanted and kind != wanted:
+        raise SettingsError(f"tokenizer_type={wanted}, but {location} is a {kind} tokenizer. Leave the type unset.")
+    return tokenizer

@@ -1,0 +1,42 @@
+import enum
+from typing import Literal
+
+import pydantic
+
+from headrace.datasets.options import PathText
+from headrace.schema import Options
+
+DEFAULT_VOCAB_SIZE = 32_768
+
+
+class TokenizerType(enum.StrEnum):
+    """The kinds of tokenizer that `load_tokenizer` reads.
+
+    >>> TokenizerType("huggingface") is TokenizerType.HUGGINGFACE
+    True
+    """
+
+    SENTENCEPIECE = "sentencepiece"
+    HUGGINGFACE = "huggingface"
+    TIKTOKEN = "tiktoken"
+
+
+class TokenizerOptions(Options):
+    """A tokenizer to load, or how to train one.
+
+    >>> TokenizerOptions(vocab_size=4096, tokenizer_algorithm="bpe").max_corpus_chars
+    10000000
+    """
+
+    tokenizer_path: PathText = ""
+    """A SentencePiece or tiktoken file, a Hugging Face folder or hub name, or a run folder. Unset: train one."""
+    tokenizer_type: TokenizerType | None = None
+    """Detected from `tokenizer_path` if unset. Only `sentencepiece` can be trained."""
+    vocab_size: int | None = pydantic.Field(None, ge=2, le=1 << 24)
+    """Unset: the given tokenizer's size, or 32,768. A size above a given tokenizer's pads the model."""
+    tokenizer_algorithm: Literal["unigram", "bpe"] = "unigram"
+    """What to train. Unigram encodes several times faster."""
+    max_corpus_chars: int = pydantic.Field(10_000_000, ge=1)
+    """The most text to train on, sampled from the whole dataset."""
+    tokenizer_seed: int = pydantic.Field(0, ge=0)
+    """Picks the sample."""

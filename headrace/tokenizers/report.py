@@ -1,0 +1,50 @@
+"""How well a tokenizer suits the data."""
+
+from typing import Any
+
+import numpy as np
+
+from headrace.schema import Stored
+from headrace.tokenizers.options import TokenizerType
+from headrace.tokenizers.tokenizer import Tokenizer
+
+
+class TokenizerReport(Stored):
+    """Where a tokenizer is, and how it did on text of the dataset."""
+
+    path: str
+    """The model file, for `load_tokenizer`."""
+    fingerprint: str
+    type: TokenizerType
+    vocab_size: int
+    trained: bool
+    training_chars: int
+    held_out: bool
+    """False if all text was needed for training, so that the figures below are of training text."""
+    documents: int
+    bytes_per_token: float
+    round_trip: float
+    """The share of documents that come back from encode and decode unchanged."""
+    byte_fallback: float
+    """The share of tokens that stand for single bytes."""
+    documents_with_u2581: int
+    """SentencePiece decodes this character as a space."""
+    cached: bool = False
+
+
+def measure(tokenizer: Tokenizer, texts: list[str]) -> dict[str, Any]:
+    encoded = [text.encode() for text in texts]
+    ids = tokenizer.encode_batch(encoded)
+    tokens = max(sum(map(len, ids)), 1)
+    fallback = np.isin(np.concatenate([*ids, np.zeros(0, np.int32)]), tokenizer.byte_fallback_ids())
+    unchanged = sum(tokenizer.decode(each.tolist()) == text for each, text in zip(ids, texts, strict=True))
+    return {
+        "fingerprint": tokenizer.fingerprint,
+        "type": tokenizer.type,
+        "vocab_size": tokenizer.vocab_size,
+        "documents": len(texts),
+        "bytes_per_token": sum(map(len, encoded)) / tokens,
+        "round_trip": unchanged / max(len(texts), 1),
+        "byte_fallback": int(fallback.sum()) / tokens,
+        "documents_with_u2581": sum("\u2581" in text for text in texts),
+    }

@@ -1,0 +1,58 @@
+"""A seeded sample of a split's text, spread over all its shards, read through Grain."""
+
+from typing import NamedTuple
+
+from headrace.datasets.manifest import Split
+from headrace.permutation import permute, scramble
+from headrace.pipeline.blocks import BlockSource, block_sources
+
+# Even a small sample draws on this many blocks, so that a corpus sorted by language is still represented.
+_LEAST_BLOCKS = 128
+
+
+class Sample(NamedTuple):
+    texts: list[str]
+    others: list[str]  # documents that were read but not taken
+
+
+def _first_chars(texts: list[str], chars: int) -> Sample:
+    for count, text in enumerate(texts):
+        if len(text) >= chars:
+            return Sample([*texts[:count], text[:chars]], texts[count + 1 :])
+        chars -= len(text)
+    return Sample(texts, [])
+
+
+def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int) -> Sample:
+    import grain  # three seconds, which a cached or given tokenizer does not pay
+
+    wanted = chars + spare_chars
+    shuffled = grain.MapDataset.range(len(blocks)).map(lambda at: int(permute([at], len(blocks), seed)[0]))
+    options = grain.ReadOptions(num_threads=8, prefetch_buffer_size=8)
+    # Each document draws a lot, and only the lowest lots are kept: memory is bounded, however large a block is.
+    pool: list[tuple[int, str]] = []
+    pooled = read = 0
+    for count, documents in enumerate(shuffled.map(blocks.__getitem__).to_iter_dataset(options)):
+        texts = [text.decode(errors="replace") for column in documents.columns for text in column]
+        pool += zip(scramble(range(len(texts)), seed, count).tolist(), texts, strict=True)
+        read += (added := sum(map(len, texts)))
+        if (pooled := pooled + added) > 3 * wanted:
+            pool.sort()
+            del pool[len(_first_chars([text for _, text in pool], wanted).texts) :]
+            pooled = sum(len(text) for _, text in pool)
+        if read >= wanted and count >= _LEAST_BLOCKS:
+            break
+    taken, others = _first_chars([text for _, text in sorted(pool) if text], chars)
+    return Sample(taken, _first_chars(others, spare_chars).texts)
+
+
+def sample_text(split: Split, chars: int, seed: int, skip_damage: bool, spare_chars: int = 0) -> Sample:
+    """At most `chars` characters, shared among a mixture's sources by their weights."""
+    total = sum(source.weight for source in split.sources)
+    sample = Sample([], [])
+    for source, blocks in zip(split.sources, block_sources(split, skip_damage), strict=True):
+        share = source.weight / total
+        part = _sample_source(blocks, int(chars * share), int(spare_chars * share), seed)
+        sample.texts.extend(filter(None, part.texts))
+        sample.others.extend(filter(None, part.others))
+    return sample

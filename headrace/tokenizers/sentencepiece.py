@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+from typing import Any
+
+import sentencepiece
+
+from headrace.tokenizers.options import TokenizerType
+from headrace.tokenizers.tokenizer import Tokenizer
+
+
+class SentencePieceTokenizer(Tokenizer):
+    type = TokenizerType.SENTENCEPIECE
+    file_name = "tokenizer.model"
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self._processor: Any = sentencepiece.SentencePieceProcessor()
+        self._processor.LoadFromSerializedProto(content)
+        self.vocab_size = len(self._processor)
+        self.bos_id, self.eos_id = (
+            id if id >= 0 else None for id in (self._processor.bos_id(), self._processor.eos_id())
+        )
+
+    def encode_batch(self, texts: list[bytes]) -> list[Any]:
+        # One thread: the pipeline's workers are the parallelism.
+        return self._processor.encode(texts, return_type="numpy", num_threads=1) if texts else []
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._processor.decode([int(id) for id in ids]))
+
+    def byte_fallback_ids(self) -> list[int]:
+        return [id for id in range(self.vocab_size) if self._processor.is_byte(id)]

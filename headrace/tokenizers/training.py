@@ -1,0 +1,153 @@
+"""Trains a SentencePiece model that loses nothing, or checks a given tokenizer against the data."""
+
+import io
+import re
+from collections.abc import Iterator
+
+import sentencepiece
+
+from headrace.datasets.manifest import Manifest, Split
+from headrace.errors import DataError, SettingsError
+from headrace.pipeline.blocks import block_sources, laid_out
+from headrace.stores.cache import Cache, CacheEntry
+from headrace.tokenizers.loading import load_tokenizer
+from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE, TokenizerOptions, TokenizerType
+from headrace.tokenizers.report import TokenizerReport, measure
+from headrace.tokenizers.sampling import sample_text
+from headrace.tokenizers.sentencepiece import SentencePieceTokenizer
+from headrace.tokenizers.tokenizer import Tokenizer
+
+_CHECKED_CHARS = 500_000
+_SENTENCE_CHARS = 1000  # at four bytes each, still under the 4,192 past which SentencePiece skips a sentence
+_TRAINER_SETTINGS = {
+    # Nothing is normalized, and any character can be spelled in bytes.
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "add_dummy_prefix": False,
+    "byte_fallback": True,
+    "allow_whitespace_only_pieces": True,
+    "split_digits": True,
+    # Unigram's result depends on the number of threads, so it must not follow the machine's cores.
+    "num_threads": 16,
+    "minloglevel": 2,
+}
+
+
+def _sentences(texts: list[str]) -> Iterator[str]:
+    # SentencePiece reserves U+2585, and skips a whole sentence that holds it.
+    for text in (part for whole in texts for part in whole.split("\u2585")):
+        start = 0
+        while start < len(text):
+            stop = start + _SENTENCE_CHARS
+            if stop < len(text):
+                space = text.rfind(" ", start + 1, stop)  # a piece begins with its space
+                stop = space if space > 0 else stop
+            yield text[start:stop]
+            start = stop
+
+
+def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
+    size, model = options.vocab_size or DEFAULT_VOCAB_SIZE, io.BytesIO()
+    if not any(text.strip() for text in texts):
+        raise DataError("The training data holds no text to train a tokenizer on.")
+    try:
+        sentencepiece.SentencePieceTrainer.Train(
+            sentence_iterator=_sentences(texts),
+            model_writer=model,
+            vocab_size=size,
+            model_type=options.tokenizer_algorithm,
+            train_extremely_large_corpus=sum(map(len, texts)) > 1 << 30,
+            **_TRAINER_SETTINGS,
+        )
+    except RuntimeError as error:
+        if most := re.search(r"set it to a value <= (\d+)", str(error)):
+            raise SettingsError(
+                f"vocab_size={size} is too large for a sample of {sum(map(len, texts)):,} characters. "
+                f"The largest that works is vocab_size={most[1]}."
+            ) from error
+        least = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
+        need = f"at least vocab_size={least[1]}" if least else "more"
+        if least or size < 260:
+            raise SettingsError(
+                f"vocab_size={size} is too small: the 256 bytes and this text's characters need {need}."
+            ) from error
+        raise DataError(f"SentencePiece cannot train on this text: {error}") from error
+    return SentencePieceTokenizer(model.getvalue())
+
+
+def _text_splits(manifest: Manifest) -> list[Split]:
+    return [split for split in (manifest.eval, manifest.train) if split and not split.columns.token_ids]
+
+
+def _cached(entry: CacheEntry) -> TokenizerReport | None:
+    report = entry.load(TokenizerReport)
+    try:
+        intact = report and load_tokenizer(report.path).fingerprint == report.fingerprint
+    except SettingsError:
+        return None
+    return report.replace(cached=True) if report and intact else None
+
+
+def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> TokenizerReport:
+    if options.tokenizer_type not in (None, TokenizerType.SENTENCEPIECE):
+        raise SettingsError(
+            f"tokenizer_type={options.tokenizer_type} needs tokenizer_path; only sentencepiece is trained."
+        )
+    if manifest.train.columns.token_ids:
+        raise SettingsError("A tokenizer cannot be trained on token ids. Give tokenizer_path, or a text column.")
+    inputs = [split.content_fingerprint for _, split in manifest.splits()]
+    entry = cache.entry("tokenizer", 1, inputs, options.model_dump(exclude={"tokenizer_type"}))
+    if report := _cached(entry):
+        return report
+    skip = manifest.max_bad_fraction is not None
+    train = laid_out(manifest.train, cache)
+    texts, held_out = sample_text(train, options.max_corpus_chars, options.tokenizer_seed, skip, _CHECKED_CHARS)
+    tokenizer = _train(texts, options)
+    if manifest.eval in _text_splits(manifest) and manifest.eval:
+        held_out = sample_text(laid_out(manifest.eval, cache), _CHECKED_CHARS, options.tokenizer_seed, skip).texts
+    report = TokenizerReport(
+        path=tokenizer.save(entry.folder),
+        trained=True,
+        training_chars=sum(map(len, texts)),
+        held_out=bool(held_out),
+        **measure(tokenizer, held_out or texts),
+    )
+    entry.save(report)
+    return report
+
+
+def _given(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> TokenizerReport:
+    tokenizer = load_tokenizer(options.tokenizer_path, options.tokenizer_type)
+    if options.vocab_size and options.vocab_size < tokenizer.vocab_size:
+        raise SettingsError(
+            f"vocab_size={options.vocab_size} is smaller than the {tokenizer.vocab_size} tokens of "
+            f"{options.tokenizer_path}. Leave vocab_size unset, and it follows the tokenizer."
+        )
+    splits = _text_splits(manifest)[:1]
+    entry = cache.entry("tokenizer", 1, tokenizer.fingerprint, [split.content_fingerprint for split in splits])
+    if report := _cached(entry):
+        return report
+    skip = manifest.max_bad_fraction is not None
+    sources = [source for split in splits for source in block_sources(laid_out(split, cache), skip)]
+    texts = [text for source in sources for text in source.glance(_CHECKED_CHARS // len(sources))]
+    report = TokenizerReport(
+        path=tokenizer.save(entry.folder), trained=False, training_chars=0, held_out=True, **measure(tokenizer, texts)
+    )
+    entry.save(report)
+    return report
+
+
+def train_tokenizer(
+    manifest: Manifest, options: TokenizerOptions | None = None, *, cache_dir: str | None = None
+) -> TokenizerReport:
+    """Trains SentencePiece on a seeded sample of the training data, and measures it on held-out text.
+
+    With `tokenizer_path`, that tokenizer is measured instead. The model is kept in `cache_dir`.
+
+    >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
+    >>> report = headrace.train_tokenizer(manifest, headrace.TokenizerOptions(vocab_size=512))
+    >>> report.vocab_size, report.round_trip
+    (512, 1.0)
+    """
+    options = options or TokenizerOptions()
+    return (_given if options.tokenizer_path else _trained)(manifest, options, Cache(cache_dir))

@@ -1,0 +1,1 @@
+"""Checks shards before anything is spent on them."""

@@ -1,0 +1,185 @@
+"""Judges the results of a split's shards: which findings refuse the data, and which only warn."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from headrace.datasets.manifest import Shard, Split
+from headrace.errors import SettingsError, counted, listed
+from headrace.formats.interface import FileFormat
+from headrace.formats.tfrecord import ends_cover
+from headrace.validation.options import CheckOptions
+from headrace.validation.report import Problem, SplitStatistics
+from headrace.validation.shard_check import ShardResult
+
+# Skipping cannot help here: the file is of another kind, or blocks would read other records than the walk did.
+_NEVER_SKIPPED = ("not_tfrecord", "nested_frame")
+_WRONG_COLUMN = {"missing_column", "wrong_type"}
+
+
+class CheckedShard(NamedTuple):
+    file_format: FileFormat
+    shard: Shard
+    result: ShardResult
+
+
+def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> None:
+    """If no record at all has the columns, it is the setting that is wrong, not the data."""
+    for source in split.sources:
+        shards = set(source.shards)
+        results = [each.result for each in checked if each.shard in shards]
+        wrong = [result for result in results if _WRONG_COLUMN & {*result.damage_kinds}]
+        if not wrong or any(result.documents for result in results):
+            continue
+        types, names = wrong[0].column_types, split.columns.names
+        wanted, other = ("token ids", "text") if split.columns.token_ids else ("text", "token ids")
+        fix = f"Set {role}_data_columns"
+        if all(types.get(name) == other for name in names):
+            fix = f"Set tokenize_{role}_data={str(split.columns.token_ids).lower()}"
+        elif wanted not in types.values() and other in types.values():
+            fix += f" and tokenize_{role}_data={str(split.columns.token_ids).lower()}"
+        found = listed([f"{name} ({kind})" for name, kind in types.items()], 40)
+        raise SettingsError(
+            f"{source.shards[0].file.path} has no column {' and '.join(map(repr, names))} of {wanted}. "
+            f"Its columns are: {found}. {fix}."
+        )
+
+
+def _count_gap(each: CheckedShard, full: bool) -> tuple[int, int] | None:
+    """The records found and the records promised, where they are known to differ."""
+    shard, result = each.shard, each.result
+    if shard.records is None or result.layout is None:
+        return None
+    laid_out = shard.replace(layout=result.layout)
+    if each.file_format != "tfrecord":
+        found = laid_out.span.stop - laid_out.span.start + (result.layout.lost.records if result.layout.lost else 0)
+    elif full or ends_cover(laid_out.span):
+        found = result.documents + result.bad_records
+    else:
+        return None
+    return None if found == shard.records else (found, shard.records)
+
+
+class SplitFindings:
+    def __init__(self, role: str, split: Split, checked: list[CheckedShard], options: CheckOptions) -> None:
+        self._role, self._split, self._checked, self._options = role, split, checked, options
+        self._full = options.validation == "full"
+        self._results = [each.result for each in checked]
+        sizes = [
+            each.shard.replace(layout=each.result.layout).data_bytes if each.result.layout else each.shard.file.size
+            for each in checked
+        ]
+        self._gaps = [_count_gap(each, self._full) for each in checked]
+        self._bad_records = sum(result.bad_records for result in self._results)
+        self._bad_bytes = sum(result.bad_bytes for result in self._results)
+        self._total_bytes = sum(sizes)
+        # Records that are simply gone are charged at the split's average size.
+        average = self._total_bytes / max(sum(each.shard.records or 0 for each in checked), 1)
+        for gap, result in zip(self._gaps, self._results, strict=True):
+            if gap and (gone := gap[1] - gap[0]) > 0:
+                charge = max(0, round(gone * average) - result.bad_bytes)
+                self._bad_records += gone
+                self._bad_bytes += charge
+                self._total_bytes += charge
+
+    def statistics(self, duplicates: int | None) -> SplitStatistics:
+        lengths: collections.Counter[int] = collections.Counter()
+        for result in self._results:
+            lengths.update(result.lengths)
+        ordered = sorted(lengths)
+        reached = list(zip(ordered, itertools.accumulate(lengths[length] for length in ordered), strict=True))
+
+        def percentile(share: float) -> int:
+            return next((length for length, count in reached if count >= share * reached[-1][1]), 0)
+
+        filled = [result for result in self._results if result.documents]
+        shortest = min((result.shortest for result in filled), default=0)
+        return SplitStatistics(
+            documents=lengths.total(),
+            total_length=sum(result.total_length for result in filled),
+            shortest=shortest,
+            median=max(percentile(0.5), shortest),
+            p99=max(percentile(0.99), shortest),
+            longest=max((result.longest for result in filled), default=0),
+            empty=lengths[0],
+            not_utf8=sum(result.not_utf8 for result in filled),
+            duplicates=duplicates,
+            largest_id=max((result.id_range[1] for result in filled if result.id_range), default=None),
+            bad_records=self._bad_records,
+            bad_bytes=self._bad_bytes,
+        )
+
+    def _shard_problems(self, each: CheckedShard, gap: tuple[int, int] | None) -> Iterator[Problem]:
+        path, result = each.shard.file.path, each.result
+        skipped: Literal["error", "warning"] = "warning" if self._options.on_bad_data == "skip" else "error"
+        inflated = each.file_format == "tfrecord" and result.layout and result.layout.file != each.shard.file
+        for kind, offset, _, message, records in result.damage:
+            note = " (offset in the inflated bytes)" if inflated and records else ""
+            severity = "error" if kind in _NEVER_SKIPPED else skipped
+            yield Problem(severity=severity, kind=kind, file=path, offset=offset, message=message + note)
+        for kind, count in result.damage_kinds.items():
+            if (more := count - sum(damage.kind == kind for damage in result.damage)) > 0:
+                yield Problem(severity=skipped, kind=kind, file=path, count=more, message=f"{more:,} more like that")
+        if gap:
+            message = f"holds {counted(gap[0], 'record')}, but shardLengths in dataset_info.json says {gap[1]:,}"
+            yield Problem(
+                severity=skipped if gap[0] < gap[1] else "error", kind="count_mismatch", file=path, message=message
+            )
+        elif not each.shard.file.size and each.shard.records is None:
+            yield Problem(severity="warning", kind="empty_shard", file=path, message="the file is empty")
+
+    def _id_problems(self, vocab_size: int | None) -> Iterator[Problem]:
+        for _, shard, result in self._checked:
+            low, high = result.id_range or (0, 0)
+            if low < 0 or high >= (vocab_size or 1 << 31):
+                column = f"{' and '.join(map(repr, self._split.columns.names))} (token ids)"
+                limit = (
+                    f"outside the vocabulary of {vocab_size:,}. Check vocab_size and the tokenizer"
+                    if vocab_size
+                    else "which no vocabulary holds"
+                )
+                message = f"the column {column} holds the id {low if low < 0 else high}, {limit}"
+                yield Problem(severity="error", kind="id_out_of_range", file=shard.file.path, message=message)
+
+    def _document_problems(self, statistics: SplitStatistics) -> Iterator[Problem]:
+        role, where = self._role, "" if self._full else " at the shards' ends"
+        if not statistics.total_length and not statistics.bad_records and self._checked:
+            if self._full or not statistics.documents:
+                yield Problem(severity="error", kind="no_documents", message=f"{self._split.name} holds no text")
+        elif count := statistics.empty:
+            message = f"{role} has {counted(count, 'empty document')}{where}"
+            yield Problem(severity="warning", kind="empty_documents", count=count, message=message)
+        if count := statistics.not_utf8:
+            _, shard, result = next(each for each in self._checked if each.result.not_utf8)
+            mostly = count > statistics.documents / 2
+            outcome = "so the column holds no text" if mostly else "whose bad bytes are read as U+FFFD"
+            yield Problem(
+                severity="error" if mostly else "warning",
+                kind="not_utf8",
+                file=shard.file.path,
+                offset=result.first_not_utf8,
+                count=count,
+                message=f"the first of {counted(count, 'non-UTF-8 document')} in {role}{where}, {outcome}",
+            )
+        if count := statistics.duplicates or 0:
+            message = f"{role} has {counted(count, 'exact duplicate')} of other documents"
+            yield Problem(severity="warning", kind="duplicates", count=count, message=message)
+
+    def problems(self, statistics: SplitStatistics, vocab_size: int | None) -> Iterator[Problem]:
+        for path in self._split.missing:
+            yield Problem(severity="error", kind="missing_shard", file=path, message="the shard is missing")
+        for each, gap in zip(self._checked, self._gaps, strict=True):
+            yield from self._shard_problems(each, gap)
+        yield from self._id_problems(vocab_size)
+        yield from self._document_problems(statistics)
+        if self._options.on_bad_data == "skip" and self._bad_records + self._bad_bytes:
+            share, limit = self._bad_bytes / max(self._total_bytes, 1), self._options.max_bad_fraction
+            too_much = share > limit or not statistics.documents
+            yield Problem(
+                severity="error" if too_much else "warning",
+                kind="too_much_damage" if too_much else "skipped_records",
+                count=self._bad_records,
+                message=f"{self._role} loses {counted(self._bad_records, 'damaged record')}, {share:.3%} of its "
+                f"bytes; max_bad_fraction={limit:g}",
+            )

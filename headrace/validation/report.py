@@ -1,0 +1,78 @@
+"""What validation found."""
+
+from typing import Literal
+
+from headrace.datasets.manifest import Manifest
+from headrace.errors import DataError, counted
+from headrace.schema import Frozen, Stored
+
+_PROBLEMS_IN_A_MESSAGE = 10
+
+
+class Problem(Frozen):
+    severity: Literal["error", "warning"]
+    kind: str
+    message: str
+    file: str | None = None
+    offset: int | None = None
+    """A byte offset in TFRecord (in the inflated bytes, if compressed); a record number in other formats."""
+    count: int = 1
+
+    def __str__(self) -> str:
+        place = self.file if self.offset is None else f"{self.file}, offset {self.offset}"
+        return f"{place}: {self.message}" if place else self.message
+
+
+class SplitStatistics(Frozen):
+    """Of the records read: all under `full`, those at the shards' ends under `quick`."""
+
+    documents: int
+    total_length: int
+    """Lengths are bytes of text, or counts of token ids."""
+    shortest: int
+    median: int
+    p99: int
+    longest: int
+    empty: int
+    not_utf8: int
+    duplicates: int | None
+    largest_id: int | None
+    bad_records: int
+    bad_bytes: int
+
+
+class ValidationReport(Stored):
+    """All problems at once, statistics for each split, and the manifest completed with counts and digests."""
+
+    manifest: Manifest
+    mode: Literal["full", "quick"]
+    problems: tuple[Problem, ...]
+    statistics: dict[str, SplitStatistics]
+    overlap: int | None
+    """Evaluation documents that also stand in train."""
+    shards_read: int
+    """The others came from the cache."""
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.severity == "error"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    @property
+    def records(self) -> int | None:
+        return self.manifest.train.records
+
+    def require_ok(self) -> Manifest:
+        """The manifest to train on, or a `DataError` that lists the errors."""
+        if self.ok:
+            return self.manifest
+        lines = [f"  {problem}" for problem in self.errors[:_PROBLEMS_IN_A_MESSAGE]]
+        if len(self.errors) > len(lines):
+            lines.append(f"  and {len(self.errors) - len(lines):,} more; `headrace validate --json` lists them")
+        skipping = self.manifest.max_bad_fraction is not None
+        damaged = any(split.bad_bytes for split in self.statistics.values())
+        fix = ["Restore the files, or set on_bad_data=skip to leave damaged records out."] * (damaged and not skipping)
+        raise DataError("\n".join([f"The data is refused, with {counted(len(self.errors), 'error')}:", *lines, *fix]))

@@ -1,0 +1,194 @@
+"""Checks one shard, in memory that does not grow with its size but for 8 bytes a record."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from headrace import storage
+from headrace.datasets.manifest import Shard
+from headrace.formats import format_for
+from headrace.formats.interface import Columns, Damage, Documents, FileFormat, Layout, UnreadableShardError
+from headrace.schema import Stored
+from headrace.stores.cache import Cache, CacheEntry
+
+_LISTED_DAMAGE = 20
+_HASHES_FILE = "hashes.u64"
+
+
+class ShardJob(NamedTuple):
+    file_format: FileFormat
+    shard: Shard
+    columns: Columns
+    full: bool
+    cache: Cache
+
+    @property
+    def entry(self) -> CacheEntry:
+        what = (self.file_format, self.shard.file, self.shard.slice, self.columns, self.full)
+        return self.cache.entry("shard-checks", 1, *what)
+
+    @property
+    def hashes_path(self) -> str:
+        return self.entry.path(_HASHES_FILE)
+
+
+class ShardResult(Stored):
+    layout: Layout | None = None  # None: the file cannot be opened
+    column_types: dict[str, str] = {}
+    documents: int = 0
+    total_length: int = 0
+    shortest: int = 0
+    longest: int = 0
+    lengths: dict[int, int] = {}  # documents by length, rounded down to its five leading bits
+    empty: int = 0
+    not_utf8: int = 0
+    first_not_utf8: int | None = None
+    id_range: tuple[int, int] | None = None
+    damage: tuple[Damage, ...] = ()  # the first few
+    damage_kinds: dict[str, int] = {}  # all of it: how many places of each kind
+    bad_records: int = 0
+    bad_bytes: int = 0
+    ends_digest: str | None = None
+    digest: str | None = None
+
+
+def document_hashes(documents: Documents, token_ids: bool) -> Any:
+    """A 64-bit hash of each record's wanted columns, the same in every format."""
+    combined = np.zeros(len(documents), "<u8")
+    for column in documents.columns:
+        values = (ids.astype("<i8").tobytes() for ids in column) if token_ids else column
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, values), "<u8", len(documents))
+        combined = combined * np.uint64(0x9E3779B97F4A7C15) + hashes
+    return combined
+
+
+def _not_utf8(texts: list[bytes]) -> Iterable[int]:
+    for index, text in enumerate(texts):
+        if not text.isascii():
+            try:
+                text.decode()
+            except UnicodeDecodeError:
+                yield index
+
+
+class _Tally:
+    def __init__(self, token_ids: bool) -> None:
+        self._token_ids = token_ids
+        self._lengths: collections.Counter[int] = collections.Counter()
+        self._pending_lengths: list[Any] = []
+        self._length_range: list[int] = []
+        self._id_range: list[int] = []
+        self._total_length = self._not_utf8 = self._bad_records = self._bad_bytes = 0
+        self._first_not_utf8: int | None = None
+        self._damage: list[Damage] = []
+        self._kinds: collections.Counter[str] = collections.Counter()
+        self._digest = xxhash.xxh3_128()
+        self.hashes = bytearray()
+
+    def add_damage(self, damage: Damage) -> None:
+        self._kinds[damage.kind] += 1
+        self._bad_records += damage.records
+        self._bad_bytes += damage.size
+        if self._kinds[damage.kind] <= _LISTED_DAMAGE:
+            self._damage.append(damage)
+
+    def add(self, documents: Documents) -> None:
+        for damage in documents.damage:
+            self.add_damage(damage)
+        if not documents:
+            return
+        hashes = document_hashes(documents, self._token_ids)
+        self.hashes += hashes.tobytes()
+        # Positions decide which block owns a record, so they are part of what a resume depends on.
+        self._digest.update((hashes + np.array(documents.positions, "<u8")).tobytes())
+        self._pending_lengths.append(sum(np.fromiter(map(len, column), int) for column in documents.columns))
+        if len(self._pending_lengths) >= 256:
+            self._count_lengths()
+        if self._token_ids:
+            if len(ids := np.concatenate([ids for column in documents.columns for ids in column])):
+                self._id_range = [min([int(ids.min()), *self._id_range]), max([int(ids.max()), *self._id_range])]
+        elif broken := {index for column in documents.columns for index in _not_utf8(column)}:
+            if not self._not_utf8:
+                self._first_not_utf8 = documents.positions[min(broken)]
+            self._not_utf8 += len(broken)
+
+    def _count_lengths(self) -> None:
+        if not self._pending_lengths:
+            return
+        lengths, self._pending_lengths = np.concatenate(self._pending_lengths), []
+        self._total_length += int(lengths.sum())
+        seen = [int(lengths.min()), int(lengths.max()), *self._length_range]
+        self._length_range = [min(seen), max(seen)]
+        shift = np.maximum(np.frexp(lengths)[1] - 5, 0)
+        rounded, counts = np.unique(lengths >> shift << shift, return_counts=True)
+        self._lengths.update(dict(zip(rounded.tolist(), counts.tolist(), strict=True)))
+
+    def result(self) -> ShardResult:
+        self._count_lengths()
+        shortest, longest = self._length_range or (0, 0)
+        return ShardResult(
+            documents=self._lengths.total(),
+            total_length=self._total_length,
+            shortest=shortest,
+            longest=longest,
+            lengths=dict(self._lengths),
+            empty=self._lengths[0],
+            not_utf8=self._not_utf8,
+            first_not_utf8=self._first_not_utf8,
+            id_range=(self._id_range[0], self._id_range[1]) if self._id_range else None,
+            damage=tuple(self._damage),
+            damage_kinds=dict(self._kinds),
+            bad_records=self._bad_records,
+            bad_bytes=self._bad_bytes,
+            digest=self._digest.hexdigest(),
+        )
+
+
+def _read_shard(job: ShardJob, tally: _Tally) -> ShardResult:
+    records = format_for(job.file_format)
+    try:
+        layout = records.lay_out(job.shard.file, job.cache)
+    except UnreadableShardError as error:
+        tally.add_damage(error.damage)
+        return tally.result()
+    reader, span = records.open(layout), job.shard.replace(layout=layout).span
+    at_ends, ends = reader.read_ends(span, job.columns), _Tally(job.columns.token_ids)
+    ends.add(at_ends)
+    for documents in reader.read_all(span, job.columns) if job.full else [at_ends]:
+        tally.add(documents)
+    if layout.lost:
+        tally.add_damage(layout.lost)
+    result = tally.result()
+    return result.replace(
+        layout=layout,
+        column_types={} if result.documents else reader.column_types(span),
+        ends_digest=f"{span.stop - span.start}:{ends.result().digest}",
+        digest=result.digest if job.full else None,
+    )
+
+
+def check_shard(job: ShardJob) -> ShardResult:
+    tally = _Tally(job.columns.token_ids)
+    result = _read_shard(job, tally)
+    if job.full:
+        storage.write(job.hashes_path, bytes(tally.hashes))
+    job.entry.save(result)
+    return result
+
+
+def copy_is_intact(shard: Shard, layout: Layout | None) -> bool:
+    return layout is None or layout.file == shard.file or layout.file == storage.stat(layout.file.path)
+
+
+def cached_result(job: ShardJob, trust_damage: bool) -> ShardResult | None:
+    """Damage that would refuse the run is looked at again: it may have been mended under the same stamp."""
+    result = job.entry.load(ShardResult)
+    if not result or (result.damage and not (trust_damage and result.documents)):
+        return None
+    hashes = storage.stat(job.hashes_path) if job.full else None
+    if job.full and (not hashes or hashes.size != 8 * result.documents):
+        return None
+    return result if copy_is_intact(job.shard, result.layout) else None

@@ -1,0 +1,123 @@
+"""Validates a manifest: every shard that the cache does not know, then the whole."""
+
+import functools
+
+from headrace import storage
+from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.errors import counted
+from headrace.formats.interface import Layout
+from headrace.parallel import IO_THREADS, map_in_processes, map_in_threads, usable_cores
+from headrace.stores.cache import Cache
+from headrace.validation.duplicates import count_duplicates
+from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
+from headrace.validation.options import CheckOptions
+from headrace.validation.report import Problem, ValidationReport
+from headrace.validation.shard_check import ShardJob, ShardResult, cached_result, check_shard, copy_is_intact
+
+# Starting a worker costs about as much as checking this many bytes.
+_BYTES_WORTH_A_PROCESS = 128 << 20
+
+
+def _threads(jobs: list[ShardJob]) -> int:
+    """Threads hide a bucket's latency; on disk they would only contend for the interpreter."""
+    remote = any(storage.in_bucket(path) for job in jobs[:1] for path in (job.shard.file.path, job.cache.folder))
+    return IO_THREADS // 2 if remote else 1
+
+
+def _check_shards(jobs: list[ShardJob], options: CheckOptions) -> tuple[dict[ShardJob, ShardResult], int]:
+    """Each job's result, and how many shards had to be read."""
+    look_up = functools.partial(cached_result, trust_damage=options.on_bad_data == "skip")
+    cached = map_in_threads(look_up, jobs, _threads(jobs))
+    results = {job: result for job, result in zip(jobs, cached, strict=True) if result}
+    unread = [job for job in jobs if job not in results]
+    size = sum(job.shard.file.size for job in unread)
+    if options.validation == "full" and size > _BYTES_WORTH_A_PROCESS:
+        fresh = map_in_processes(check_shard, unread, options.validation_workers or usable_cores())
+    else:
+        fresh = map_in_threads(check_shard, unread, _threads(unread))
+    return results | dict(zip(unread, fresh, strict=True)), len(unread)
+
+
+def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
+    results = {each.shard: each.result for each in checked}
+
+    def complete(source: Source, shard: Shard) -> Shard:
+        result = results[shard]
+        records = result.documents if full else shard.records
+        if result.layout and records is None and source.format != "tfrecord":
+            records = result.layout.extent
+        # A file that cannot be opened is read as empty, if the run goes on at all.
+        layout = result.layout or Layout(file=shard.file, extent=0, data_bytes=0)
+        return shard.replace(layout=layout, records=records, digest=result.digest, ends_digest=result.ends_digest)
+
+    return split.with_shards(complete)
+
+
+def _validate(manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache) -> ValidationReport:
+    full = options.validation == "full"
+    jobs = {
+        role: [
+            ShardJob(each.format, shard, split.columns, full, cache) for each in split.sources for shard in each.shards
+        ]
+        for role, split in manifest.splits()
+    }
+    results, shards_read = _check_shards(list(dict.fromkeys(job for each in jobs.values() for job in each)), options)
+    checked = {role: [CheckedShard(job.file_format, job.shard, results[job]) for job in jobs[role]] for role in jobs}
+    for role, split in manifest.splits():
+        require_columns(role, split, checked[role])
+
+    duplicates = None
+    if full:
+        train, evaluation = ([job.hashes_path for job in jobs.get(role, [])] for role in ("train", "eval"))
+        duplicates = count_duplicates(train, evaluation, sum(result.documents for result in results.values()))
+    problems, statistics, completed = [], {}, {}
+    for role, split in manifest.splits():
+        findings = SplitFindings(role, split, checked[role], options)
+        statistics[role] = findings.statistics(getattr(duplicates, role, None))
+        problems += findings.problems(statistics[role], vocab_size)
+        completed[role] = _completed(split, checked[role], full)
+    if duplicates and (count := duplicates.overlap):
+        message = f"train overlaps with eval in {counted(count, 'document')}, so evaluation will look too good"
+        problems.append(Problem(severity="warning", kind="eval_overlap", count=count, message=message))
+    allowed = options.max_bad_fraction if options.on_bad_data == "skip" else None
+    return ValidationReport(
+        manifest=manifest.replace(**completed, max_bad_fraction=allowed),
+        mode=options.validation,
+        problems=tuple(sorted(problems, key=lambda problem: problem.severity)),
+        statistics=statistics,
+        overlap=duplicates.overlap if duplicates and manifest.eval else None,
+        shards_read=shards_read,
+    )
+
+
+def validate(
+    manifest: Manifest,
+    options: CheckOptions | None = None,
+    *,
+    vocab_size: int | None = None,
+    cache_dir: str | None = None,
+) -> ValidationReport:
+    """Checks checksums, counts and columns, and reports all problems at once. Damage is reported, not raised.
+
+    Token ids are checked against `vocab_size`. Results are cached for each shard in `cache_dir`
+    (by default in the user's cache folder), so one new shard costs one shard.
+
+    >>> report = headrace.validate(headrace.discover(headrace.DataOptions(dataset_path="builtin:python")))
+    >>> report.ok, report.statistics["train"].not_utf8
+    (True, 0)
+    >>> manifest = report.require_ok()
+    """
+    options, cache = options or CheckOptions(), Cache(cache_dir)
+    promised = [[shard.records for shard in split.shards] for _, split in manifest.splits()]
+    policy = options.model_dump(exclude={"validation_workers"})
+    entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size)
+    report = entry.load(ValidationReport)
+    if report and all(copy_is_intact(s, s.layout) for _, split in report.manifest.splits() for s in split.shards):
+        splits = {role: done.replace(name=getattr(manifest, role).name) for role, done in report.manifest.splits()}
+        report = report.replace(manifest=report.manifest.replace(**splits, notes=manifest.notes), shards_read=0)
+    else:
+        report = _validate(manifest, options, vocab_size, cache)
+        if report.ok:
+            entry.save(report)
+    notes = (Problem(severity="warning", kind="ignored", message=note) for note in manifest.notes)
+    return report.replace(problems=(*report.problems, *notes))
