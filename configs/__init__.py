@@ -1,0 +1,1 @@
+"""A run's typed settings, their loader and the presets."""

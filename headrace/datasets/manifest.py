@@ -64,6 +64,10 @@ class Split(Frozen):
         return None if None in counts else sum(count or 0 for count in counts)
 
     @property
+    def data_bytes(self) -> int:
+        return sum(shard.data_bytes for shard in self.shards)
+
+    @property
     def missing(self) -> list[str]:
         return [path for source in self.sources for path in source.missing]
 

@@ -12,6 +12,8 @@ from headrace.pipeline.rows import Batch, TextRows, Window, join_tokens, tally_a
 from headrace.pipeline.tally import Tally
 
 SIDES = ("chosen", "rejected")
+# `_response` is 1 on the tokens that DPO scores, and 0 on the prompt and the padding.
+PAIR_ARRAYS = tuple(f"{side}{kind}" for side in SIDES for kind in ("", "_segmentation", "_position", "_response"))
 
 
 def _shared_start(chosen: Any, rejected: Any) -> int:
@@ -63,8 +65,7 @@ class PairRows:
         return Window(join_tokens(sequences), rows, tallies, Tally())
 
     def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
-        names = [f"{side}{kind}" for side in SIDES for kind in ("", "_segmentation", "_position", "_response")]
-        batch = dict(zip(names, np.zeros((len(names), len(rows), self._recipe.length), np.int32), strict=True))
+        batch = {name: np.zeros((len(rows), self._recipe.length), np.int32) for name in PAIR_ARRAYS}
         for at, row in enumerate(rows):
             if row is None:
                 continue

@@ -101,7 +101,7 @@ def pretokenize(
         skipped_records=sum(results[shard].skipped_records for shard in split.shards),
         skipped_bytes=sum(results[shard].skipped_bytes for shard in split.shards),
     )
-    skipped.require_tolerable(manifest.max_bad_fraction, sum(shard.data_bytes for shard in split.shards))
+    skipped.require_tolerable(manifest.max_bad_fraction, split.data_bytes)
     sources = tuple(
         Source(format="tfrecord", weight=source.weight, shards=tuple(results[shard].shard for shard in source.shards))
         for source in split.sources

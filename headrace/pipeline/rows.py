@@ -13,6 +13,7 @@ from headrace.pipeline.recipe import Recipe
 from headrace.pipeline.tally import Tally
 
 Batch = dict[str, Any]  # int32 arrays [row, position]
+TEXT_ARRAYS = tuple(f"{side}{kind}" for kind in ("", "_segmentation", "_position") for side in ("inputs", "targets"))
 
 
 @dataclasses.dataclass
@@ -111,11 +112,6 @@ class TextRows:
                 targets[place] = tokens[start + shift : start + shift + length]
                 segments[place] = segment
                 positions[place] = self._positions[:length]
-        return {
-            "inputs": inputs,
-            "targets": targets,
-            "inputs_segmentation": segments,
-            "targets_segmentation": segments.copy(),
-            "inputs_position": positions,
-            "targets_position": positions.copy(),
-        }
+        return dict(
+            zip(TEXT_ARRAYS, (inputs, targets, segments, segments.copy(), positions, positions.copy()), strict=True)
+        )

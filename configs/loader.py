@@ -1,0 +1,160 @@
+"""Layers a preset, a file and `key=value` overrides into a `RunConfig`."""
+
+import difflib
+import pathlib
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from configs import yaml_files
+from configs.run_config import GROUP_OF, GROUPS, RunConfig
+from headrace import storage
+from headrace.errors import SettingsError, listed
+
+PRESETS = {path.stem: str(path) for path in sorted((pathlib.Path(__file__).parent / "presets").glob("*.yaml"))}
+
+# Setting the key clears the other one, if that came from an earlier layer.
+_CLEARS = {
+    "steps": "num_epoch",
+    "num_epoch": "steps",
+    "per_device_batch_size": "global_batch_size",
+    "global_batch_size": "per_device_batch_size",
+    "tokenizer_path": "vocab_size",
+    "load_parameters_path": "vocab_size",
+}
+_MAXTEXT_ONLY = {"base_config", "hardware", "decoder_block", "logical_axis_rules", "mesh_axes", "weight_dtype"}
+_QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
+
+Layer = dict[str, Any]
+
+
+def _unquoted(text: str) -> str:
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] + text[-1] in _QUOTES else text
+
+
+def _is_list(annotation: Any) -> bool:
+    return any(typing.get_origin(each) is tuple for each in (annotation, *typing.get_args(annotation)))
+
+
+def typed_value(key: str, value: Any) -> Any:
+    """Prepares what a person typed for the field's own validation."""
+    field = GROUPS[GROUP_OF[key]].model_fields[key]
+    optional = field.default is None or type(None) in typing.get_args(field.annotation)
+    value = value.strip() if isinstance(value, str) else value
+    if value is None or (optional and isinstance(value, str) and value.lower() in ("", "none", "null")):
+        return None if optional else "" if field.annotation is str else field.default
+    if isinstance(value, str) and _is_list(field.annotation):
+        return [_unquoted(item) for item in value.removeprefix("[").removesuffix("]").split(",") if item.strip()]
+    if isinstance(value, str) and isinstance(field.default, bool):
+        return value.lower()
+    if isinstance(value, str) and "int" in str(field.annotation) and "e" in value.lower():
+        try:
+            return float(value)  # 1e6 steps
+        except ValueError:
+            return value
+    return value
+
+
+def _require_known(keys: Iterable[str], where: str) -> None:
+    unknown = [key for key in keys if key not in GROUP_OF]
+    if unknown and where != "the command line" and (_MAXTEXT_ONLY & {*unknown} or len(unknown) > 5):
+        raise SettingsError(
+            f"{where} looks like a MaxText config: Headrace has no {listed(unknown, 3)}. "
+            f"`headrace migrate {where}` prints what carries over."
+        )
+    problems = []
+    for key in unknown:
+        nearest = difflib.get_close_matches(key.lower().lstrip("-"), GROUP_OF, 1, 0.5)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "`headrace config` prints all settings."
+        problems.append(f"Unknown setting {key!r} in {where}. {hint}")
+    if problems:
+        raise SettingsError("\n".join(problems))
+
+
+def flatten(settings: Mapping[str, Any], where: str) -> Layer:
+    """Accepts leaves at the top, in their groups, or as `group.leaf`."""
+    flat: Layer = {}
+    for name, content in settings.items():
+        grouped = name in GROUPS and isinstance(content, dict | None)
+        for key, value in (content or {}).items() if grouped else [(name, content)]:
+            group, _, leaf = (f"{name}.{key}" if grouped else str(key)).strip().rpartition(".")
+            if leaf in flat:
+                raise SettingsError(f"{leaf} is set twice in {where}.")
+            if group and GROUP_OF.get(leaf, group) != group:
+                raise SettingsError(f"In {where}, {leaf} belongs under {GROUP_OF[leaf]}, not under {group}.")
+            flat[leaf] = value
+    return flat
+
+
+def _file_layers(name: str) -> list[Layer]:
+    name = name.strip()
+    path = PRESETS.get(name) or storage.absolute(name)
+    if not storage.stat(path):
+        raise SettingsError(f"{name!r} is neither a file nor a preset. The presets are: {', '.join(PRESETS)}.")
+    settings = yaml_files.read_mapping(path)
+    preset = settings.pop("preset", None)
+    if preset is not None and str(preset) not in PRESETS:
+        raise SettingsError(f"{name} builds on the preset {preset!r}. The presets are: {', '.join(PRESETS)}.")
+    layer = flatten(settings, name)
+    _require_known(layer, name)
+    return [*(_file_layers(preset) if preset else []), layer]
+
+
+def _override_layer(overrides: Sequence[str]) -> Layer:
+    layer: Layer = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not key.strip():
+            raise SettingsError(
+                f"Expected key=value, not {override!r}. If the shell expanded a pattern or split a value, put it in quotes."
+            )
+        layer |= flatten({key.strip(): _unquoted(value)}, "the command line")
+    _require_known(layer, "the command line")
+    return layer
+
+
+def explain(error: pydantic.ValidationError) -> list[str]:
+    lines = []
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+        key = next((part for part in problem["loc"] if part in GROUP_OF), None)
+        shown = (
+            problem["input"]
+            if isinstance(problem["input"], str | int | float)
+            else f"({type(problem['input']).__name__})"
+        )
+        lines.append(f"{key}={str(shown)[:200]}: {message}." if key else f"{message}.")
+    return lines
+
+
+def build(layers: Sequence[Layer]) -> RunConfig:
+    merged: Layer = {}
+    for layer in layers:
+        layer = {key: typed_value(key, value) for key, value in layer.items()}
+        for key, other in _CLEARS.items():
+            if layer.get(key):
+                merged.pop(other, None)
+        merged |= layer
+    grouped = {group: {key: value for key, value in merged.items() if GROUP_OF[key] == group} for group in GROUPS}
+    try:
+        return RunConfig.model_validate(grouped)
+    except pydantic.ValidationError as error:
+        raise SettingsError("\n".join(explain(error))) from error
+
+
+def load_config(arguments: Sequence[str]) -> RunConfig:
+    """`arguments` are `[CONFIG] [key=value ...]`, where CONFIG is a preset or a YAML file."""
+    has_config = (
+        bool(arguments)
+        and (arguments[0].partition("=")[0] not in GROUP_OF)
+        and ("=" not in arguments[0] or arguments[0].endswith((".yaml", ".yml")))
+    )
+    layers = _file_layers(arguments[0]) if has_config else []
+    return build([*layers, _override_layer(arguments[has_config:])]).with_absolute_paths()
+
+
+def apply_overrides(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
+    return build([config.flat(), _override_layer(overrides)]).with_absolute_paths()

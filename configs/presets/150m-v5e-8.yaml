@@ -1,0 +1,14 @@
+# About 150 million weights on one v5e host; half a million tokens a step.
+model:
+  base_emb_dim: 1024
+  base_num_decoder_layers: 10
+  base_num_query_heads: 8
+  base_num_kv_heads: 4
+  base_mlp_dim: 2816
+  logits_via_embedding: true
+training:
+  global_batch_size: 256
+  learning_rate: 1e-3
+  warmup_steps_fraction: 0.02
+compute:
+  accelerator_type: v5litepod-8

@@ -1,0 +1,81 @@
+"""All settings of a run."""
+
+import datetime
+import os
+from typing import Any, Self
+
+import pydantic
+import yaml
+
+from configs.groups import ComputeOptions, ModelOptions, OutputOptions, PipelineOptions, TrainingOptions
+from headrace import model_files, storage
+from headrace.datasets.options import DataOptions
+from headrace.schema import Options
+from headrace.stores.run_folder import RunFolder
+from headrace.tokenizers.options import TokenizerOptions
+from headrace.validation.options import CheckOptions
+
+
+class RunConfig(Options):
+    """Every leaf name is unique, so flat `key=value` settings work too."""
+
+    data: DataOptions = pydantic.Field(default_factory=DataOptions)
+    checks: CheckOptions = pydantic.Field(default_factory=CheckOptions)
+    tokenizer: TokenizerOptions = pydantic.Field(default_factory=TokenizerOptions)
+    pipeline: PipelineOptions = pydantic.Field(default_factory=PipelineOptions)
+    model: ModelOptions = pydantic.Field(default_factory=ModelOptions)
+    training: TrainingOptions = pydantic.Field(default_factory=TrainingOptions)
+    compute: ComputeOptions = pydantic.Field(default_factory=ComputeOptions)
+    output: OutputOptions = pydantic.Field(default_factory=OutputOptions)
+
+    @pydantic.model_validator(mode="after")
+    def _check_across_groups(self) -> Self:
+        if self.pipeline.pretokenize and not self.data.tokenize_train_data:
+            raise ValueError("pretokenize=true needs text, but tokenize_train_data=false")
+        if self.pipeline.pretokenize and self.pipeline.dataset_type == "tfds":
+            raise ValueError("pretokenize=true needs dataset_type=grain")
+        if self.model.attention == "flash" and self.pipeline.max_target_length % 128:
+            raise ValueError("attention=flash needs a max_target_length that 128 divides")
+        return self
+
+    @property
+    def cache_dir(self) -> str:
+        return self.output.cache_dir or f"{self.output.base_output_directory}/.cache"
+
+    @property
+    def run_folder(self) -> RunFolder:
+        return RunFolder(f"{self.output.base_output_directory}/{self.output.run_name}")
+
+    def flat(self) -> dict[str, Any]:
+        return {key: value for group in self.model_dump(mode="json").values() for key, value in group.items()}
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=120)
+
+    def replace(self, **settings: Any) -> Self:
+        """Changes leaves to values that are already valid."""
+        groups = {}
+        for key, value in settings.items():
+            group = GROUP_OF[key]
+            groups[group] = groups.get(group, getattr(self, group)).model_copy(update={key: value})
+        return self.model_copy(update=groups)
+
+    def with_absolute_paths(self) -> Self:
+        """Flows and jobs run in another folder than the one in which the settings were typed."""
+        return self.model_copy(update={"data": self.data.with_absolute_paths()}).replace(
+            base_output_directory=storage.absolute(self.output.base_output_directory),
+            cache_dir=self.output.cache_dir and storage.absolute(self.output.cache_dir),
+            tokenizer_path=self.tokenizer.tokenizer_path and model_files.locate(self.tokenizer.tokenizer_path),
+            load_parameters_path=self.model.load_parameters_path
+            and model_files.locate(self.model.load_parameters_path),
+        )
+
+    def named(self, started: datetime.datetime | None = None, unique: str | None = None) -> Self:
+        if self.output.run_name:
+            return self
+        started = started or datetime.datetime.now(datetime.UTC)
+        return self.replace(run_name=f"{started:%Y%m%d-%H%M%S}-{unique or os.urandom(3).hex()}")
+
+
+GROUPS: dict[str, Any] = {name: field.annotation for name, field in RunConfig.model_fields.items()}
+GROUP_OF: dict[str, str] = {key: name for name, group in GROUPS.items() for key in group.model_fields}
