@@ -1,0 +1,75 @@
+"""TPU slices by name, and the peak rates that MFU is measured against."""
+
+import math
+import re
+from typing import NamedTuple
+
+from headrace.errors import SettingsError
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {
+    4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8",
+    256: "4x8x8", 512: "8x8x8", 1024: "8x8x16", 2048: "8x16x16",
+}  # fmt: skip
+
+
+class Generation(NamedTuple):
+    name: str
+    api_name: str
+    cores_per_chip: int  # as counted in a slice's name
+    memory_bytes: int
+    topologies: dict[int, str]  # by chips
+
+
+_GENERATIONS = (
+    Generation("v4", "v4", 2, 32 << 30, _CUBIC),
+    Generation("v5e", "v5litepod", 1, 16 << 30, _FLAT),
+    Generation("v5p", "v5p", 2, 95 << 30, _CUBIC),
+    Generation("v6e", "v6e", 1, 32 << 30, _FLAT),
+)
+# Dense bfloat16, as the makers publish it, by JAX's `device_kind`. The first match wins.
+_PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6": 918,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100": 989,
+    "H200": 989,
+}
+
+
+class Slice(NamedTuple):
+    generation: Generation
+    chips: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation.api_name}-{self.chips * self.generation.cores_per_chip}"
+
+    @property
+    def topology(self) -> str:
+        return self.generation.topologies[self.chips]
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.generation.topologies is _FLAT and self.chips <= 8 else math.ceil(self.chips / 4)
+
+
+def parse_slice(accelerator_type: str) -> Slice:
+    match = re.fullmatch(r"(\w+)-(\d{1,6})", accelerator_type.lower())
+    generation = next((each for each in _GENERATIONS if match and match[1] in (each.name, each.api_name)), None)
+    if not match or not generation:
+        raise SettingsError(
+            f"accelerator_type={accelerator_type or '(unset)'} names no TPU slice. "
+            "Write it like v4-8, v5litepod-16 (or v5e-16), v5p-8 or v6e-256."
+        )
+    sizes = [chips * generation.cores_per_chip for chips in generation.topologies]
+    if int(match[2]) not in sizes:
+        raise SettingsError(f"accelerator_type={accelerator_type}: {match[1]} comes in {', '.join(map(str, sizes))}.")
+    return Slice(generation, int(match[2]) // generation.cores_per_chip)
+
+
+def peak_flops(device_kind: str) -> float | None:
+    return next((peak * 1e12 for kind, peak in _PEAK_TFLOPS.items() if kind in device_kind), None)

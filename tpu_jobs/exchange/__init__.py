@@ -1,0 +1,1 @@
+"""Models in and out: earlier runs and Hugging Face folders."""

@@ -1,0 +1,110 @@
+"""Rewrites any of our tokenizers as a `tokenizer.json` that gives the same ids."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from headrace.errors import HeadraceError
+from headrace.tokenizers.options import TokenizerType
+from headrace.tokenizers.tiktoken import SPLIT_PATTERN, TikTokenTokenizer
+from headrace.tokenizers.tokenizer import Tokenizer
+
+_SPACE = "\u2581"
+_PROBES = (
+    "The quick brown fox, 1,234 times.",
+    " two  spaces,\ta tab\nand a line\n\n",
+    "na\u00efve \u65e5\u672c\u8a9e \U0001f600",
+)
+
+
+def _merges(ranks: Mapping[str, float], parts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Every way to join two tokens into a third, in the order in which BPE prefers the third."""
+    ordered = sorted(ranks, key=ranks.__getitem__)
+    splits = ((token[:at], token[at:]) for token in ordered for at in range(1, len(token)))
+    return [(left, right) for left, right in splits if left in parts and right in parts]
+
+
+def _from_sentencepiece(content: bytes) -> Any:
+    proto = sentencepiece_model_pb2.ModelProto.FromString(content)
+    spec, kinds, trained = proto.normalizer_spec, proto.SentencePiece, proto.trainer_spec
+    if trained.model_type == trained.UNIGRAM:
+        # Hugging Face would match "<s>" or "<0x41>" in text; such a score makes spelling it out win.
+        lowest = min(piece.score for piece in proto.pieces)
+        scores = [
+            (p.piece, p.score if p.type in (kinds.NORMAL, kinds.USER_DEFINED) else 20 * lowest) for p in proto.pieces
+        ]
+        model = models.Unigram(scores, trained.unk_id, trained.byte_fallback)
+    else:
+        ranks = {piece.piece: -piece.score for piece in proto.pieces if piece.type == kinds.NORMAL}
+        vocabulary = {piece.piece: id for id, piece in enumerate(proto.pieces)}
+        unknown = proto.pieces[trained.unk_id].piece
+        model = models.BPE(
+            vocabulary, _merges(ranks, ranks), unk_token=unknown, fuse_unk=True, byte_fallback=trained.byte_fallback
+        )
+    converted = tokenizers.Tokenizer(model)
+    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    if spec.remove_extra_whitespaces:
+        steps += [normalizers.Replace(tokenizers.Regex(r"\A +| +\z| (?= )"), "")]
+    steps += [normalizers.Prepend(_SPACE)] * spec.add_dummy_prefix + [normalizers.Replace(" ", _SPACE)]
+    converted.normalizer = normalizers.Sequence(steps)
+    undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    converted.decoder = decoders.Sequence(undo + [decoders.Strip(" ", 1, 0)] * spec.add_dummy_prefix)
+    converted.add_special_tokens(
+        [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
+    )
+    return converted
+
+
+def _from_tiktoken(tokenizer: TikTokenTokenizer) -> Any:
+    # Byte-level BPE writes each byte as a printable character: itself, or else the next one from U+0100 on.
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    characters = {byte: chr(byte) for byte in printable} | {byte: chr(256 + at) for at, byte in enumerate(others)}
+    ranks = {token.decode("latin-1").translate(characters): rank for token, rank in tokenizer.ranks.items()}
+    converted = tokenizers.Tokenizer(models.BPE(ranks, _merges(ranks, ranks), ignore_merges=True))
+    split = pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated")
+    converted.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    converted.decoder = decoders.ByteLevel()
+    converted.add_special_tokens(["<|begin_of_text|>", "<|end_of_text|>"])
+    return converted
+
+
+def _converted(tokenizer: Tokenizer) -> Any:
+    if isinstance(tokenizer, TikTokenTokenizer):
+        return _from_tiktoken(tokenizer)
+    if tokenizer.type == TokenizerType.SENTENCEPIECE:
+        return _from_sentencepiece(tokenizer.content)
+    converted = tokenizers.Tokenizer.from_buffer(tokenizer.content)
+    converted.no_truncation()
+    converted.no_padding()
+    return converted
+
+
+def tokenizer_files(tokenizer: Tokenizer, add_bos: bool) -> dict[str, str]:
+    converted = _converted(tokenizer)
+    for probe in _PROBES:
+        if converted.encode(probe, add_special_tokens=False).ids != tokenizer.encode(probe):
+            raise HeadraceError(
+                f"This {tokenizer.type} tokenizer cannot be exported: its ids for {probe!r} would differ."
+            )
+    bos, eos = (None if id is None else converted.id_to_token(id) for id in (tokenizer.bos_id, tokenizer.eos_id))
+    # A prompt starts as the training documents did, and gets no EOS.
+    start = [(bos, tokenizer.bos_id)] if add_bos and bos else []
+    converted.post_processor = processors.TemplateProcessing(
+        [*(token for token, _ in start), "$A"], special_tokens=start
+    )
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # LlamaTokenizer would rebuild any model as its own BPE
+        "bos_token": bos,
+        "eos_token": eos,
+        "split_special_tokens": True,
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    return {"tokenizer.json": converted.to_str(), "tokenizer_config.json": json.dumps(config, indent=2)}

@@ -1,0 +1,63 @@
+"""Loads starting weights onto the mesh, from a run's checkpoint or from safetensors."""
+
+import contextlib
+import json
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+from jax.sharding import Mesh
+
+from headrace import model_files
+from headrace.errors import SettingsError
+from tpu_jobs.exchange.sources import is_run, open_run
+from tpu_jobs.exchange.weight_names import huggingface_names, is_stacked, is_transposed
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.weights import Weights, abstract_weights
+from tpu_jobs.training.checkpoints import restore_item
+
+
+def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """The open file that holds each tensor."""
+    whole = model_files.find(location, "model.safetensors")
+    index = None if whole else model_files.read(location, "model.safetensors.index.json")
+    names = sorted(set(json.loads(index)["weight_map"].values())) if index else ["model.safetensors"]
+    tensors = {}
+    for name in names:
+        if not (path := whole or model_files.find(location, name)):
+            raise SettingsError(f"{location} has no {name}. Headrace reads weights in safetensors format only.")
+        try:
+            file = stack.enter_context(safetensors.safe_open(stack.enter_context(model_files.on_disk(path)), "np"))
+        except safetensors.SafetensorError as error:
+            raise SettingsError(f"{path} is cut off or damaged: {error}.") from error
+        tensors |= dict.fromkeys(file.keys(), file)
+    return tensors
+
+
+def _read_safetensors(location: str, shape: Architecture, abstract: Weights) -> Weights:
+    weights = {}
+    with contextlib.ExitStack() as stack:
+        tensors = _open_tensors(location, stack)
+        # One weight at a time, so that a host never holds the whole model in float32.
+        for name, leaf in abstract.items():
+            theirs = huggingface_names(name, shape.base_num_decoder_layers)
+            if absent := [each for each in theirs if each not in tensors]:
+                raise SettingsError(f"{location} lacks the tensor {absent[0]}.")
+            parts = [tensors[each].get_tensor(each) for each in theirs]
+            parts = [part.T if is_transposed(name) else part for part in parts]
+            whole = np.stack(parts) if is_stacked(name) else parts[0]
+            if whole.shape != leaf.shape:
+                raise SettingsError(f"In {location}, {theirs[0]} does not have the shape that config.json implies.")
+            weights[name] = jax.make_array_from_callback(
+                leaf.shape, leaf.sharding, lambda at, whole=whole: whole[at].astype(np.float32)
+            )  # type: ignore[misc]
+    return weights
+
+
+def load_weights(location: str, shape: Architecture, mesh: Mesh) -> Weights:
+    abstract = abstract_weights(shape, mesh)
+    if not is_run(location):
+        return _read_safetensors(location, shape, abstract)
+    run = open_run(location)
+    return restore_item(run.folder, run.step, "weights", abstract)  # type: ignore[no-any-return]

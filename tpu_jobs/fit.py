@@ -1,0 +1,124 @@
+"""Says whether the training step fits a TPU slice, by compiling it with libtpu and no hardware."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+from configs.run_config import RunConfig
+from headrace.errors import HeadraceError, SettingsError
+from headrace.schema import Stored
+from tpu_jobs.accelerators import parse_slice
+from tpu_jobs.model.architecture import Architecture
+
+_UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+
+
+class _Question(Stored):
+    config: RunConfig
+    architecture: Architecture
+
+
+class Fit(Stored):
+    accelerator_type: str
+    fits: bool
+    bytes_per_device: int
+    bytes_available: int
+    cached: bool = False
+
+    def __str__(self) -> str:
+        verdict = "fits" if self.fits else "does not fit"
+        need, have = (f"{size / (1 << 30):.2f} GiB" for size in (self.bytes_per_device, self.bytes_available))
+        return f"The step {verdict} {self.accelerator_type}: it needs {need} on each device, of {have}."
+
+    def require_fits(self) -> None:
+        if not self.fits:
+            raise SettingsError(
+                f"{self} Take a larger slice or a smaller batch, raise gradient_accumulation_steps, or set remat_policy=full."
+            )
+
+
+class _Answer(Stored):
+    fit: Fit | None = None
+    wrong_settings: str = ""
+
+
+def has_libtpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def _overflow(message: str) -> tuple[int, int] | None:
+    """The compiler's own figures: what the step needs, and what a device has."""
+    size = r"([\d.]+)([BKMGT])"
+    if match := re.search(rf"Used {size} of {size} hbm", message) or re.search(
+        rf"\({size}\) exceeds available HBM \({size}\)", message
+    ):
+        return int(float(match[1]) * (1 << _UNITS[match[2]])), int(float(match[3]) * (1 << _UNITS[match[4]]))
+    match = re.search(r"size=(\d+)\) would exceed memory \(size=(\d+)", message)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _compile(config: RunConfig, shape: Architecture) -> Fit:
+    import jax
+    from jax.experimental import topologies
+
+    from tpu_jobs.model.mesh import create_mesh
+    from tpu_jobs.training.feed import Feed
+    from tpu_jobs.training.plan import global_batch_size
+    from tpu_jobs.training.step import Steps
+
+    tpu = parse_slice(config.compute.accelerator_type)
+    one_chip = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
+    devices = topologies.get_topology_desc(f"{tpu.generation.name}:{tpu.topology}", "tpu", **one_chip).devices
+    mesh, options = create_mesh(config.compute.mesh_axes, devices), config.training
+    batch = global_batch_size(options, len(devices)), options.gradient_accumulation_steps
+    feed = Feed(mesh, *batch, config.pipeline.max_target_length, config.data.use_dpo, tpu.hosts)
+    try:
+        memory = Steps.from_config(config, shape, mesh).lower_training(*feed.abstract()).compile().memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if not (figures := _overflow(str(error))):
+            raise
+        return Fit(accelerator_type=tpu.name, fits=False, bytes_per_device=figures[0], bytes_available=figures[1])
+    need, have = memory.peak_memory_in_bytes + memory.generated_code_size_in_bytes, tpu.generation.memory_bytes
+    return Fit(accelerator_type=tpu.name, fits=need <= have, bytes_per_device=need, bytes_available=have)
+
+
+def check_fit(config: RunConfig, shape: Architecture) -> Fit:
+    """Compiles in a process of its own: libtpu cannot be unloaded, and aborts on what it does not like."""
+    tpu = parse_slice(config.compute.accelerator_type)
+    if not has_libtpu():
+        raise HeadraceError("Compiling for a TPU needs libtpu. Install Headrace with its `tpu` extra (Linux, x86-64).")
+    with tempfile.TemporaryDirectory() as folder:
+        _Question(config=config, architecture=shape).save(f"{folder}/question.json")
+        # No metadata server is asked, and no TPU of this machine is taken or locked.
+        environment = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
+        environment |= {
+            "TPU_LOG_DIR": "disabled",
+            "TPU_ACCELERATOR_TYPE": tpu.name,
+            "TPU_WORKER_HOSTNAMES": "localhost",
+        }
+        command = [sys.executable, "-P", "-m", "tpu_jobs.fit", folder]
+        process = subprocess.run(
+            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, errors="replace"
+        )
+        answer = _Answer.load_if_present(f"{folder}/answer.json")
+    if not answer:
+        raise HeadraceError(f"The TPU compiler failed for {tpu.name}:\n{process.stderr[-1500:]}")
+    if not answer.fit:
+        raise SettingsError(answer.wrong_settings)
+    return answer.fit
+
+
+def main(folder: str) -> None:
+    question = _Question.load(f"{folder}/question.json")
+    try:
+        answer = _Answer(fit=_compile(question.config, question.architecture))
+    except SettingsError as error:
+        answer = _Answer(wrong_settings=str(error))
+    answer.save(f"{folder}/answer.json")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

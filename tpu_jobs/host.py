@@ -1,0 +1,111 @@
+"""Supervises one host's trainer: keeps its log, heartbeat and exit record in the job's folder.
+
+It is a process of its own, so that it can still report when the trainer is killed, crashes or hangs.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from typing import Any
+
+_BEAT_SECONDS = 1.0
+_BUCKET_BEAT_SECONDS = 3.0
+_SECONDS_TO_SAVE = 120
+
+
+def _start_trainer(arguments: argparse.Namespace) -> tuple["subprocess.Popen[bytes]", int]:
+    status, trainer_end = os.pipe()
+    command = [sys.executable, "-P", "-u", "-m", "tpu_jobs.trainer", arguments.job, f"--status={trainer_end}"]
+    command += [f"--host={arguments.host}", f"--hosts={arguments.hosts}"]
+    command += [f"--coordinator={arguments.coordinator}"] if arguments.coordinator else []
+    # Orbax's path library would import TensorFlow to reach a bucket.
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "2"} | os.environ | {"EPATH_USE_TF": "false"}
+    trainer = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[trainer_end],
+        env=environment,
+    )
+    os.close(trainer_end)
+    return trainer, status
+
+
+class Supervisor:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._trainer, self._status = _start_trainer(arguments)
+        signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
+        # Imported only now, so that the trainer's much longer start runs meanwhile.
+        from tpu_jobs.launching.reporter import Reporter
+
+        self._reporter = Reporter(arguments.job, arguments.host, arguments.lease_seconds)
+        self._beat_seconds = _BUCKET_BEAT_SECONDS if arguments.job.startswith("gs://") else _BEAT_SECONDS
+        self._messages: dict[str, Any] = {"steps_done": 0, "steps_planned": 0}
+        self._heard_at = time.monotonic()
+
+    _asked_at: float | None = None
+
+    def _ask_to_stop(self) -> None:
+        self._asked_at = self._asked_at or time.monotonic()
+        self._trainer.terminate()
+
+    def _beat(self) -> None:
+        quiet = time.monotonic() - self._heard_at
+        if self._reporter.beat(quiet, self._messages["steps_done"], self._messages["steps_planned"]):
+            self._ask_to_stop()
+        if self._asked_at and time.monotonic() - self._asked_at > _SECONDS_TO_SAVE:
+            self._trainer.kill()
+
+    def _relay(self) -> None:
+        assert self._trainer.stdout is not None
+        pipes, unfinished, beat_at = [self._trainer.stdout.fileno(), self._status], b"", 0.0
+        while pipes:
+            for pipe in select.select(pipes, [], [], self._beat_seconds / 2)[0]:
+                if not (content := os.read(pipe, 1 << 16)):
+                    pipes.remove(pipe)
+                elif pipe == self._status:
+                    *lines, unfinished = (unfinished + content).split(b"\n")
+                    for line in lines:
+                        self._messages |= json.loads(line)
+                    self._heard_at = time.monotonic()
+                else:
+                    self._reporter.log(content)
+            if time.monotonic() - beat_at > self._beat_seconds:
+                self._beat()
+                beat_at = time.monotonic()
+
+    def run(self) -> None:
+        try:
+            self._relay()
+            self._reporter.finish(self._messages.get("exit"), self._trainer.wait())
+        finally:
+            self._trainer.kill()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("job")
+    parser.add_argument("--host", type=int, required=True)
+    parser.add_argument("--hosts", type=int, required=True)
+    parser.add_argument("--coordinator")
+    parser.add_argument("--lease-seconds", type=float, required=True)
+    # Ctrl-C reaches the whole process group; the watcher turns it into an orderly stop. The trainer inherits this.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    arguments = parser.parse_args()
+    try:
+        Supervisor(arguments).run()
+    except OSError as error:  # with a full disk, standard error is the only way left to name the cause
+        with contextlib.suppress(OSError):
+            print(f"Cannot write to {arguments.job}: {error.strerror or error}.", file=sys.stderr, flush=True)
+        os._exit(os.EX_IOERR)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Starts a job, watches it through its folder, and ends it."""

@@ -1,0 +1,115 @@
+"""Runs a job to its end: one live attempt at a time, attached to if it exists, resumed if it is lost."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from headrace import storage
+from headrace.errors import HeadraceError, SettingsError, counted
+from headrace.schema import Stored
+from headrace.stores.run_folder import RunFolder
+from tpu_jobs.launching.job_folder import JobFolder
+from tpu_jobs.launching.launcher import launcher_for
+from tpu_jobs.launching.watcher import OnProgress, Watcher
+from tpu_jobs.spec import ExitRecord, JobResult, JobSpec
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_SAVE = 25.0  # Prefect kills a cancelled flow after 30
+
+
+class Outcome(Stored):
+    record: ExitRecord
+    seconds: float
+
+
+class Finished(NamedTuple):
+    result: JobResult
+    attempts: int  # 0: an earlier job had already done this work
+
+
+def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
+    """Submits the attempt if nobody has, watches it, and releases it however that ends."""
+    config = JobSpec.load(job.spec).config
+    launcher, started = launcher_for(config), time.monotonic()
+    watcher = Watcher(job, launcher, config.compute.stall_timeout_seconds, on_progress)
+    record = None
+    try:
+        launcher.submit(job)
+        record = watcher.wait()
+    except BaseException as error:
+        if not isinstance(error, Exception):  # cancelled: let the job save first
+            storage.write(job.stop, b"")
+            watcher.wait(_SECONDS_TO_SAVE)
+        raise
+    finally:
+        launcher.release(job)
+        record = record or ExitRecord(kind="preempted", message="The run was cancelled or its watcher failed.")
+        with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
+            Outcome(record=record, seconds=time.monotonic() - started).save(job.outcome)
+    return record
+
+
+def _last_job(folder: RunFolder) -> JobFolder | None:
+    return next((job for job in reversed(JobFolder.all_of(folder)) if storage.stat(job.spec)), None)
+
+
+def _is_live(job: JobFolder) -> bool:
+    if storage.stat(job.outcome):
+        return False
+    launcher = launcher_for(JobSpec.load(job.spec).config)
+    exited = all(storage.stat(job.exit(host)) for host in range(launcher.hosts))
+    return not exited and (not storage.stat(job.launch) or launcher.poll(job).state != "ended")
+
+
+def _next_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress) -> JobFolder | JobResult:
+    folder = spec.config.run_folder
+    while True:
+        last = _last_job(folder)
+        same_work = last is not None and JobSpec.load(last.spec).work == spec.work
+        if last and _is_live(last):
+            if not same_work:
+                raise SettingsError(
+                    f"{folder.path} has a live job with other settings or data. Wait for it or cancel it, or choose another run_name."
+                )
+            log.info("%s", f"Attaching to the live job {last.path}.")
+            return last
+        if last:
+            outcome = Outcome.load_if_present(last.outcome)
+            result = (outcome.record if outcome else _follow(last, on_progress)).result
+            kept = not spec.config.training.enable_checkpointing or (
+                result and result.steps in folder.checkpoint_steps()
+            )
+            if result and same_work and kept:
+                return result
+        prepare()
+        job = JobFolder.of_attempt(folder, last.attempt + 1 if last else 1)
+        if storage.create(job.spec, spec.model_dump_json(indent=1).encode()):
+            return job
+
+
+def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress) -> Finished:
+    """`prepare` readies the run folder. It is called before each new attempt, never beside a live one."""
+    budget = spec.config.compute.max_preemptions
+    for attempts in range(1, budget + 2):
+        job = _next_job(spec, prepare, on_progress)
+        if isinstance(job, JobResult):
+            return Finished(job, attempts - 1)
+        record = _follow(job, on_progress)
+        if record.result:
+            return Finished(record.result, attempts)
+        if record.kind not in ("preempted", "lost"):
+            raise record.error()
+        if storage.stat(job.stop):
+            raise Cancelled
+        log.warning("%s", record.message + (" Resuming from the last checkpoint." if attempts <= budget else ""))
+    raise HeadraceError(
+        f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. Run again to resume."
+    )
+
+
+class Cancelled(HeadraceError):
+    def __init__(self) -> None:
+        super().__init__("The run was cancelled. Run it again under the same run_name to resume.")

@@ -1,0 +1,116 @@
+"""Follows one attempt through its folder until it ends, whatever launched it."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from headrace import storage
+from headrace.errors import TransientError
+from tpu_jobs.launching.job_folder import JobFolder
+from tpu_jobs.launching.launcher import Launcher
+from tpu_jobs.spec import ExitKind, ExitRecord, Heartbeat
+
+log = logging.getLogger(__name__)
+
+OnProgress = Callable[[int, int], None]  # steps done, steps planned
+
+_LEASE_RENEWAL_SECONDS = 3.0
+_OUTAGE_SECONDS = 300.0
+_HEARTBEAT_SECONDS = 180.0
+# When one host fails, the others crash for lack of it. The first kind here is the likeliest cause.
+_CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "failed", "transient", "lost", "preempted", "crashed")
+_SECONDS_FOR_THE_CAUSE = 5.0
+_CRASH_LOG_LINES = 25
+
+
+class Watcher:
+    def __init__(self, job: JobFolder, launcher: Launcher, stall_seconds: float, on_progress: OnProgress) -> None:
+        self._job, self._launcher, self._stall_seconds, self._on_progress = job, launcher, stall_seconds, on_progress
+        self._interval = 1.0 if storage.in_bucket(job.path) else 0.1
+        self._exits: dict[int, ExitRecord] = {}
+        self._changes: dict[str, tuple[storage.File | None, float]] = {}
+        self._log_offset, self._renewed_at, self._detail = 0, 0.0, ""
+        self._first_crash_at: float | None = None
+        self._last_heartbeat: Heartbeat | None = None
+
+    def _relay_log(self) -> None:
+        lines, newline, _ = storage.read_from(self._job.log(0), self._log_offset).rpartition(b"\n")
+        self._log_offset += len(lines) + len(newline)
+        for line in lines.decode(errors="replace").splitlines():
+            log.info("%s", line)
+
+    def _seconds_unchanged(self, path: str, file: storage.File | None) -> float:
+        if path not in self._changes or self._changes[path][0] != file:
+            self._changes[path] = file, time.monotonic()
+        return time.monotonic() - self._changes[path][1]
+
+    def _hung(self, files: dict[str, storage.File]) -> ExitRecord | None:
+        for host in range(self._launcher.hosts):
+            file = files.get(path := self._job.heartbeat(host))
+            # Before its first heartbeat a host may still be installing.
+            limit = min(_HEARTBEAT_SECONDS, self._stall_seconds) if file else self._stall_seconds
+            if host not in self._exits and self._seconds_unchanged(path, file) > limit:
+                return ExitRecord(kind="lost", message=f"Host {host} has sent no heartbeat for {limit:g} seconds.")
+        # The hosts step together, so the first one's progress is everyone's.
+        heartbeat = Heartbeat.load(self._job.heartbeat(0)) if self._job.heartbeat(0) in files else None
+        if heartbeat and heartbeat != self._last_heartbeat and heartbeat.steps_planned:
+            self._on_progress(heartbeat.steps_done, heartbeat.steps_planned)
+        self._last_heartbeat = heartbeat
+        if heartbeat and heartbeat.quiet_seconds > self._stall_seconds:
+            return ExitRecord(kind="lost", message=f"The job has made no progress for {self._stall_seconds:g} seconds.")
+        return None
+
+    def _verdict(self, ending: ExitRecord | None) -> ExitRecord | None:
+        """`ending` is what the launcher or the heartbeats say, if they say that the job is over."""
+        everyone = len(self._exits) == self._launcher.hosts
+        failures = [(host, record) for host, record in self._exits.items() if record.kind != "completed"]
+        if everyone and not failures:  # JAX's first host, which holds the metrics, need not be ours
+            return max(
+                self._exits.values(), key=lambda record: bool(record.result and record.result.train_loss is not None)
+            )
+        failures += [(-1, ending)] if ending and not everyone else []
+        if not failures:
+            return None
+        host, record = min(failures, key=lambda failure: _CAUSES_FIRST.index(failure[1].kind))
+        if record.kind != "crashed":
+            return record
+        self._first_crash_at = self._first_crash_at or time.monotonic()
+        if not everyone and time.monotonic() - self._first_crash_at < _SECONDS_FOR_THE_CAUSE * (1 + 5 * self._interval):
+            return None
+        if host > 0:
+            tail = storage.read_from(self._job.log(host), 0).decode(errors="replace").splitlines()[-_CRASH_LOG_LINES:]
+            log.info("%s", "\n".join(f"host {host}: {line}" for line in tail))
+        return record.replace(message=f"{record.message} Its log is {self._job.log(max(host, 0))}")
+
+    def look(self) -> ExitRecord | None:
+        if time.monotonic() - self._renewed_at > _LEASE_RENEWAL_SECONDS:
+            storage.write(self._job.lease, os.urandom(8).hex().encode())
+            self._renewed_at = time.monotonic()
+        # The launcher first: a job that it calls ended has written all that it ever will.
+        status = self._launcher.poll(self._job)
+        files = {file.path: file for file in storage.list_folder(self._job.path).files}
+        for host in range(self._launcher.hosts):
+            if host not in self._exits and self._job.exit(host) in files:
+                self._exits[host] = ExitRecord.load(self._job.exit(host))
+        self._relay_log()
+        if status.detail and status.detail != self._detail:
+            log.info("%s", f"The job is {status.state}: {status.detail}.")
+        self._detail = status.detail
+        if status.state == "waiting":
+            self._changes.clear()
+        return self._verdict(status.ending or (self._hung(files) if status.state == "running" else None))
+
+    def wait(self, seconds: float = float("inf")) -> ExitRecord | None:
+        """The job's end, or None if it has not come in time. Outlasts a short outage of storage."""
+        started = answered_at = time.monotonic()
+        while time.monotonic() - started < seconds:
+            try:
+                if record := self.look():
+                    return record
+                answered_at = time.monotonic()
+            except TransientError:
+                if time.monotonic() - answered_at > _OUTAGE_SECONDS:
+                    raise
+            time.sleep(self._interval)
+        return None

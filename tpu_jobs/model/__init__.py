@@ -1,0 +1,1 @@
+"""The Llama-architecture decoder, and how it is spread over devices."""

@@ -1,0 +1,83 @@
+"""Causal attention within a segment. B rows, L and S positions, H query heads, K key heads, E head width."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tpu_jobs.model.mesh import BATCH, sharding
+
+# (queries already scaled, keys, values, the layer's cache) to (output, the layer's new cache)
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+
+SPLASH_MULTIPLE = 128
+_SPLASH_BLOCK = 1024
+
+
+def _masked_attention(
+    q_BxHxLxE: jax.Array, k_BxKxSxE: jax.Array, v_BxKxSxE: jax.Array, mask_BxLxS: jax.Array
+) -> jax.Array:
+    rows, heads, length, width = q_BxHxLxE.shape
+    key_heads, span = k_BxKxSxE.shape[1:3]
+    # The queries that share a key head are stacked, which leaves two plain batched products.
+    stacked = q_BxHxLxE.reshape(rows, key_heads, -1, width)
+    scores = jnp.einsum("bkle,bkse->bkls", stacked, k_BxKxSxE, preferred_element_type=jnp.float32)
+    scores = jnp.where(mask_BxLxS[:, None], scores.reshape(rows, heads, length, span), -1e30)
+    weights = jax.nn.softmax(scores).astype(v_BxKxSxE.dtype).reshape(rows, key_heads, -1, span)
+    return jnp.einsum("bkls,bkse->bkle", weights, v_BxKxSxE).reshape(q_BxHxLxE.shape)
+
+
+def xla_attention(segments_BxL: jax.Array) -> Attend:
+    length = segments_BxL.shape[1]
+    mask_BxLxL = (segments_BxL[:, :, None] == segments_BxL[:, None, :]) & jnp.tri(length, dtype=bool)
+    return lambda q, k, v, cache: (_masked_attention(q, k, v, mask_BxLxL), cache)
+
+
+def splash_attention(segments_BxL: jax.Array, mesh: Mesh) -> Attend:
+    """The TPU kernel. Elsewhere it is interpreted, which is slow and serves only to check it."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    length = segments_BxL.shape[1]
+    block = math.gcd(length, _SPLASH_BLOCK)
+    inner = min(block, 512)
+    blocks = splash.BlockSizes(
+        block_q=block,
+        block_kv=block,
+        block_kv_compute=inner,
+        block_q_dkv=block,
+        block_kv_dkv=block,
+        block_kv_dkv_compute=inner,
+        block_q_dq=block,
+        block_kv_dq=block,
+    )
+
+    def on_one_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+        mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
+        interpret = mesh.devices.flat[0].platform != "tpu"
+        kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
+        return jax.vmap(kernel)(q, k, v, splash.SegmentIds(segments, segments))  # type: ignore[return-value]
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        # The compiler cannot partition a kernel, so each device gets its rows and heads by hand.
+        heads, rows = sharding(mesh, k.shape, BATCH, "tensor").spec, sharding(mesh, segments_BxL.shape, BATCH).spec
+        sharded = functools.partial(jax.shard_map, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads)
+        return sharded(on_one_device, check_vma=False)(q, k, v, segments_BxL), cache
+
+    return attend
+
+
+def cached_attention(start: jax.Array | int) -> Attend:
+    """For sampling: the new keys and values join the cache at `start`, and queries see all before them."""
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        keys, values = (
+            jax.lax.dynamic_update_slice_in_dim(old, new, start, 2) for old, new in zip(cache, (k, v), strict=True)
+        )
+        mask_LxS = jnp.arange(keys.shape[2]) <= start + jnp.arange(q.shape[2])[:, None]
+        return _masked_attention(q, keys, values, mask_LxS[None]), (keys, values)
+
+    return attend

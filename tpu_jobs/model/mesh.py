@@ -1,0 +1,47 @@
+"""The device mesh, and where each array lives on it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from headrace.errors import SettingsError
+
+AXES = ("data", "fsdp", "tensor")
+BATCH = ("data", "fsdp")
+Axis = str | tuple[str, ...] | None
+
+
+def create_mesh(sizes: Sequence[int], devices: Sequence[Any]) -> Mesh:
+    given = math.prod(size for size in sizes if size > 0)
+    shape = [size if size > 0 else len(devices) // given for size in sizes]
+    if math.prod(shape) != len(devices):
+        asked = ", ".join(f"ici_{axis}_parallelism={size}" for axis, size in zip(AXES, sizes, strict=True))
+        raise SettingsError(f"{asked} cannot cover the job's {len(devices)} device(s): their product must equal that.")
+    if devices[0].platform == "tpu":  # neighbours on an axis should be neighbours on the torus
+        return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), AXES)
+    return Mesh(np.array(devices).reshape(shape), AXES)
+
+
+def sharding(mesh: Mesh, shape: Sequence[int], *axes: Axis) -> NamedSharding:
+    """A dimension that its axis does not divide stays whole, so that any vocabulary or batch size works."""
+
+    def fitting(size: int, axis: Axis) -> Axis:
+        names = (axis,) if isinstance(axis, str) else axis or ()
+        return axis if size % math.prod(mesh.shape[name] for name in names) == 0 else None
+
+    return NamedSharding(mesh, PartitionSpec(*map(fitting, shape, axes)))  # type: ignore[no-untyped-call]
+
+
+def constrain(array: jax.Array, mesh: Mesh, *axes: Axis) -> jax.Array:
+    if mesh.size == 1:
+        return array
+    return jax.lax.with_sharding_constraint(array, sharding(mesh, array.shape, *axes))  # type: ignore[no-any-return]
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return sharding(mesh, ())

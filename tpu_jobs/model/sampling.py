@@ -1,0 +1,69 @@
+"""Continues a prompt, one token at a time, with a key-value cache."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from headrace.errors import SettingsError
+from headrace.tokenizers.tokenizer import Tokenizer
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.attention import cached_attention
+from tpu_jobs.model.decoder import Decoder, Runtime
+from tpu_jobs.model.mesh import replicated
+from tpu_jobs.model.weights import Weights
+
+
+class Continuation(NamedTuple):
+    prompt_ids: list[int]
+    new_ids: list[int]  # ends with EOS if the model ended the document
+    text: str
+
+
+class Sampler(NamedTuple):
+    shape: Architecture
+    runtime: Runtime
+    tokenizer: Tokenizer
+    add_bos: bool
+
+    def _sample(self, weights: Weights, prompt_L: jax.Array, most: int, temperature: float, seed: int) -> Any:
+        model, shape = Decoder(self.shape, self.runtime, weights), self.shape
+        eos = -1 if self.tokenizer.eos_id is None else self.tokenizer.eos_id
+
+        def next_token(tokens_L: jax.Array, start: Any, caches: Any) -> tuple[jax.Array, Any]:
+            positions_L = start + jnp.arange(len(tokens_L))
+            hidden, caches = model(tokens_L[None], positions_L[None], cached_attention(start), caches)
+            logits_V = model.logits(hidden[:, -1:])[0, 0, : self.tokenizer.vocab_size]  # the rest is padding
+            if not temperature:
+                return jnp.argmax(logits_V), caches
+            return jax.random.categorical(
+                jax.random.fold_in(jax.random.key(seed), start), logits_V / temperature
+            ), caches
+
+        def extend(loop: Any) -> Any:
+            count, new, caches = loop
+            token, caches = next_token(new[count - 1][None], len(prompt_L) + count - 1, caches)
+            return count + 1, new.at[count].set(token), caches
+
+        sizes = (shape.base_num_decoder_layers, 1, shape.base_num_kv_heads, len(prompt_L) + most, shape.head_dim)
+        first, caches = next_token(prompt_L, 0, (jnp.zeros(sizes, self.runtime.dtype),) * 2)
+        start = 1, jnp.zeros(most, jnp.int32).at[0].set(first), caches
+        return jax.lax.while_loop(lambda loop: (loop[0] < most) & (loop[1][loop[0] - 1] != eos), extend, start)[:2]
+
+    def continue_text(
+        self, weights: Weights, prompt: str, max_tokens: int, temperature: float, seed: int = 0
+    ) -> Continuation:
+        """A temperature of 0 is greedy."""
+        bos = [self.tokenizer.bos_id] if self.add_bos and self.tokenizer.bos_id is not None else []
+        prompt_ids = bos + self.tokenizer.encode(prompt)
+        if not prompt_ids:
+            raise SettingsError("This model was trained without BOS, so it needs a prompt that is not empty.")
+        sample = jax.jit(self._sample, static_argnums=(2, 3, 4), out_shardings=replicated(self.runtime.mesh))
+        count, new = jax.device_get(sample(weights, np.array(prompt_ids, np.int32), max_tokens, temperature, seed))
+        new_ids = new[:count].tolist()
+        # Decoded together with the prompt, or a tokenizer that drops a leading space would join two words.
+        before, whole = self.tokenizer.decode(prompt_ids), self.tokenizer.decode(prompt_ids + new_ids)
+        return Continuation(
+            prompt_ids, new_ids, whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(new_ids)
+        )

@@ -1,0 +1,71 @@
+"""What a job is told, and what it answers. Both travel as JSON in the job's folder."""
+
+from typing import Any, Literal, Self
+
+from configs.run_config import RunConfig
+from headrace.errors import DataError, HeadraceError, SettingsError, TransientError
+from headrace.schema import Stored, fingerprint
+from tpu_jobs.model.architecture import Architecture
+
+ExitKind = Literal["completed", "settings", "data", "transient", "failed", "crashed", "preempted", "lost"]
+_ERRORS: dict[ExitKind, type[HeadraceError]] = {
+    "settings": SettingsError,
+    "data": DataError,
+    "transient": TransientError,
+    "failed": HeadraceError,
+}
+
+
+class JobSpec(Stored):
+    config: RunConfig
+    architecture: Architecture
+    manifest_path: str
+    data_fingerprint: str
+    tokenizer_fingerprint: str | None
+
+    @property
+    def work(self) -> str:
+        """Equal for two jobs with the same result, wherever they run."""
+        settings = self.config.model_dump(
+            exclude={"compute": True, "checks": {"validation_workers"}, "pipeline": {"grain_worker_count"}}
+        )
+        return fingerprint(settings, self.architecture, self.data_fingerprint, self.tokenizer_fingerprint)
+
+
+class JobResult(Stored):
+    steps: int
+    stopped_by: Literal["steps", "end_of_data"]
+    train_loss: float | None
+    evaluation: dict[str, Any] | None
+    tally: dict[str, int]
+    positions: int
+    """In all batches, full or not."""
+    sample: str | None
+
+
+class ExitRecord(Stored):
+    kind: ExitKind
+    message: str = ""
+    result: JobResult | None = None
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> Self:
+        if isinstance(error, HeadraceError):
+            return cls(kind=next(kind for kind, base in _ERRORS.items() if isinstance(error, base)), message=str(error))
+        if isinstance(error, OSError) and error.strerror:
+            return cls(kind="failed", message=f"{error.strerror}{f': {error.filename}' if error.filename else ''}.")
+        if "RESOURCE_EXHAUSTED" in str(error):
+            fix = "Lower the batch size, or raise gradient_accumulation_steps."
+            return cls(kind="settings", message=f"The step does not fit the device. {fix} {str(error)[:300]}")
+        return cls(kind="crashed", message=f"{type(error).__name__}: {str(error)[:1000]}")
+
+    def error(self) -> HeadraceError:
+        return _ERRORS.get(self.kind, HeadraceError)(self.message)
+
+
+class Heartbeat(Stored):
+    beat: int
+    quiet_seconds: float
+    """Since the trainer last showed progress."""
+    steps_done: int
+    steps_planned: int

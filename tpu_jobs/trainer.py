@@ -1,0 +1,85 @@
+"""The trainer process of one host. `tpu_jobs.host` starts it, and hears from it through a pipe."""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from typing import IO, NoReturn
+
+from tpu_jobs.launching.job_folder import JobFolder
+from tpu_jobs.spec import ExitRecord, JobSpec
+
+
+def _die_with_supervisor() -> NoReturn:
+    os.read(0, 1)  # returns when the supervisor's end of the pipe closes, however that died
+    os._exit(1)
+
+
+def _join_other_hosts(arguments: argparse.Namespace) -> None:
+    import jax
+
+    # SIGTERM is ours to handle: the ledger spreads the notice.
+    jax.config.update("jax_enable_preemption_service", False)
+    if arguments.coordinator:
+        jax.distributed.initialize(
+            arguments.coordinator,
+            arguments.hosts,
+            arguments.host,
+            coordinator_bind_address=arguments.coordinator,
+            cluster_detection_method="deactivate",
+        )
+    elif arguments.hosts > 1:
+        jax.distributed.initialize()  # a TPU slice knows its own hosts
+
+
+def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
+    import jax
+
+    spec = JobSpec.load(JobFolder(arguments.job).spec)
+    jax.config.update("jax_compilation_cache_dir", f"{spec.config.cache_dir}/xla")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    _join_other_hosts(arguments)
+    from tpu_jobs.training.job import Job
+
+    stop = threading.Event()
+
+    def on_progress(done: int, planned: int) -> None:
+        # Until the first step there is nothing to save, and SIGTERM may simply end the process.
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        print(json.dumps({"steps_done": done, "steps_planned": planned}), file=status, flush=True)
+
+    result = Job(spec, stop.is_set, on_progress).run()
+    if jax.process_count() > 1:
+        jax.distributed.shutdown()  # a barrier: the coordinator must outlive the others' last collective
+    if result is None:
+        return ExitRecord(kind="preempted", message="The job was told to stop.")
+    return ExitRecord(kind="completed", result=result)
+
+
+def main() -> NoReturn:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("job")
+    for name in ("host", "hosts", "status"):
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--coordinator")
+    arguments = parser.parse_args()
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    logging.getLogger("tpu_jobs").setLevel(logging.INFO)
+    with open(arguments.status, "w") as status:
+        try:
+            record = _train(arguments, status)
+        except Exception as error:
+            record = ExitRecord.of_error(error)
+            print(traceback.format_exc() if record.kind == "crashed" else record.message, file=sys.stderr)
+        print(json.dumps({"exit": record.model_dump(mode="json")}), file=status, flush=True)
+    # A normal exit would wait for hosts that may be gone.
+    os._exit(record.kind != "completed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What runs inside the job: step, loop, checkpoints, metrics."""

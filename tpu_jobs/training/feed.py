@@ -1,0 +1,91 @@
+"""Puts a host's rows on its devices, with a ledger through which the hosts tell each other about them.
+
+The ledger rides through the step, so the global token counts, the batch's digest, the end of the data
+and a preemption notice reach every host at the same step, with no message of their own.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import xxhash
+from jax.sharding import Mesh
+
+from headrace.pipeline.batches import Step
+from headrace.pipeline.pairs import PAIR_ARRAYS
+from headrace.pipeline.rows import Batch
+from headrace.pipeline.tally import Tally
+from tpu_jobs.model.mesh import AXES, sharding
+from tpu_jobs.training.losses import Arrays
+
+# A batch's other two arrays are copies of these.
+_TEXT_ARRAYS = ("inputs", "targets", "inputs_segmentation", "inputs_position")
+_ROW_NUMBER, _STOP, _HASH, _TALLY = 0, 1, slice(2, 4), slice(4, None)
+_LEDGER_WIDTH = 4 + len(Tally._fields)
+
+
+class Ledger(NamedTuple):
+    tally: Tally
+    digest: str
+    stop: bool
+
+
+def _row_hashes(batch: Batch) -> Any:
+    rows = np.concatenate(
+        [batch[name] for name in (_TEXT_ARRAYS if "inputs" in batch else PAIR_ARRAYS)], axis=1, dtype="<i4"
+    )
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), "<u8", len(rows))
+
+
+def batch_digest(batch: Batch) -> str:
+    """Of a whole global batch; equal to what the hosts' ledgers give together."""
+    return xxhash.xxh3_64_hexdigest(_row_hashes(batch).tobytes())
+
+
+def read_ledger(ledger: Any) -> Ledger:
+    rows = np.asarray(ledger).reshape(-1, _LEDGER_WIDTH)
+    real = rows[rows[:, _ROW_NUMBER] > 0]
+    hashes = real[np.argsort(real[:, _ROW_NUMBER])][:, _HASH]
+    return Ledger(
+        Tally.of_rows(real[:, _TALLY]), xxhash.xxh3_64_hexdigest(hashes.tobytes()), bool(rows[:, _STOP].any())
+    )
+
+
+class Feed:
+    """Rows are padded with empty ones until every device has equally many, so any batch runs on any slice."""
+
+    def __init__(self, mesh: Mesh, batch_size: int, parts: int, length: int, pairs: bool, hosts: int) -> None:
+        self._names = PAIR_ARRAYS if pairs else _TEXT_ARRAYS
+        self._parts, self._length, self._batch_size, self._hosts = parts, length, batch_size, hosts
+        per_device = math.ceil(math.ceil(batch_size / hosts) / (parts * mesh.size // hosts))
+        self._rows = per_device * mesh.size
+        self._sharding = sharding(mesh, (parts, self._rows), None, AXES)
+
+    @property
+    def padded_batch_size(self) -> int:
+        return self._parts * self._rows
+
+    def abstract(self) -> tuple[Arrays, Any]:
+        def array(width: int, dtype: Any) -> Any:
+            return jax.ShapeDtypeStruct((self._parts, self._rows, width), dtype, sharding=self._sharding)
+
+        return dict.fromkeys(self._names, array(self._length, np.int32)), array(_LEDGER_WIDTH, np.uint32)
+
+    def _padded(self, rows: Any) -> Any:
+        missing = self.padded_batch_size // self._hosts - len(rows)
+        return np.pad(rows, ((0, missing), (0, 0))) if missing else rows
+
+    def _place(self, rows: Any) -> jax.Array:
+        local = rows.reshape(self._parts, -1, rows.shape[1])
+        return jax.make_array_from_process_local_data(self._sharding, local, (self._parts, self._rows, rows.shape[1]))
+
+    def put(self, step: Step, stop: bool = False) -> tuple[Arrays, jax.Array]:
+        count, first = len(step.tallies), self._batch_size * jax.process_index() // self._hosts
+        ledger = np.zeros((count, _LEDGER_WIDTH), "<u4")
+        ledger[:, _ROW_NUMBER] = range(first + 1, first + count + 1)
+        ledger[:, _HASH] = _row_hashes(step.batch).view("<u4").reshape(count, 2)
+        ledger[:, _TALLY] = np.minimum(step.tallies, 0xFFFFFFFF)
+        ledger = self._padded(ledger)
+        ledger[:, _STOP] = stop
+        return {name: self._place(self._padded(step.batch[name])) for name in self._names}, self._place(ledger)

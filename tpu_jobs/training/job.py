@@ -1,0 +1,162 @@
+"""Puts one host's part of a training job together, and runs it."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from headrace.datasets.manifest import Manifest
+from headrace.errors import DataError, HeadraceError, counted
+from headrace.pipeline.tally import Tally
+from headrace.tokenizers.loading import load_tokenizer
+from tpu_jobs.accelerators import peak_flops
+from tpu_jobs.exchange.weights_in import load_weights
+from tpu_jobs.model.mesh import create_mesh
+from tpu_jobs.model.sampling import Sampler
+from tpu_jobs.model.weights import initial_weights
+from tpu_jobs.spec import JobResult, JobSpec
+from tpu_jobs.training.checkpoints import Checkpoints
+from tpu_jobs.training.evaluation import Evaluator
+from tpu_jobs.training.feed import Feed
+from tpu_jobs.training.inputs import TFDS_ADVICE, Inputs
+from tpu_jobs.training.loop import Loop, Speed
+from tpu_jobs.training.metrics import MetricsWriter
+from tpu_jobs.training.plan import Plan, make_plan
+from tpu_jobs.training.progress import Progress
+from tpu_jobs.training.step import Steps, TrainState
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
+
+
+class Job:
+    def __init__(
+        self, spec: JobSpec, stop_requested: Callable[[], bool], on_progress: Callable[[int, int], None]
+    ) -> None:
+        self._config, self._folder = spec.config, spec.config.run_folder
+        self._stop_requested, self._on_progress = stop_requested, on_progress
+        self._first_host = jax.process_index() == 0
+        self._manifest = Manifest.load(spec.manifest_path)
+        tokenizer = load_tokenizer(self._folder.tokenizer) if spec.tokenizer_fingerprint else None
+        hosts = jax.process_index(), jax.process_count()
+        self._inputs = Inputs(self._config, self._manifest, tokenizer, spec.architecture.vocab_size, *hosts)
+        mesh = create_mesh(self._config.compute.mesh_axes, jax.devices())
+        self._steps = Steps.from_config(self._config, spec.architecture, mesh)
+        self._plan = Plan.load_if_present(self._folder.plan) or make_plan(self._inputs, mesh.size)
+        self._done, self._data_bytes = 0, self._manifest.train.data_bytes
+        if self._first_host:
+            self._plan.save(self._folder.plan)
+
+    def _starting_state(self, checkpoints: Checkpoints) -> tuple[TrainState, Progress]:
+        if checkpoints.latest:
+            log.info(f"Resuming after step {checkpoints.latest - 1}.")
+            return checkpoints.restore(self._steps.abstract_state())
+        options, shape, mesh = self._config.model, self._steps.shape, self._steps.runtime.mesh
+        if options.load_parameters_path:
+            weights = load_weights(options.load_parameters_path, shape, mesh)
+        else:
+            weights = initial_weights(shape, mesh, options.init_weights_seed)
+        return self._steps.initial_state(weights), Progress()
+
+    def _announce(self, feed: Feed) -> None:
+        plan, mesh = self._plan, self._steps.runtime.mesh
+        log.info(
+            f"Training {self._steps.shape.weight_count:,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
+            f"{counted(jax.process_count(), 'host')}: batches of {plan.global_batch_size} x "
+            f"{self._config.pipeline.max_target_length}, {counted(plan.data_lanes, 'lane')}."
+        )
+        if feed.padded_batch_size > plan.global_batch_size:
+            log.warning(f"The devices do not divide the batch, so it is padded to {feed.padded_batch_size} rows.")
+        if (self._config.training.steps or 0) > plan.learning_rate_schedule_steps:
+            log.warning(
+                f"The learning rate schedule ends at step {plan.learning_rate_schedule_steps}; its last rate holds after that."
+            )
+        if self._config.pipeline.dataset_type == "tfds":
+            log.warning(TFDS_ADVICE)
+
+    def _report(self, done: int | None = None, tally: Tally | None = None) -> None:
+        if tally:
+            tally.require_tolerable(self._manifest.max_bad_fraction, self._data_bytes)
+        self._done = done or self._done
+        self._on_progress(self._done, self._config.training.steps or self._plan.learning_rate_schedule_steps)
+
+    def _loop(self, batches: Any) -> Loop:
+        options, plan, steps = self._config.training, self._plan, self._steps
+        length, parts = self._config.pipeline.max_target_length, options.gradient_accumulation_steps
+        feed = Feed(steps.runtime.mesh, plan.global_batch_size, parts, length, steps.pairs, jax.process_count())
+        self._announce(feed)
+        sources = len(self._manifest.train.sources)
+        checkpoints = Checkpoints(self._folder, options.max_num_checkpoints_to_keep, plan.data_lanes, sources)
+        if checkpoints.latest:
+            batches.set_state(Progress.of_checkpoint(self._folder, checkpoints.latest).position)
+        batches.start_prefetch()
+        # Data, compilation and weights get ready side by side.
+        with ThreadPoolExecutor(1) as compiler:
+            train_step = compiler.submit(lambda: steps.lower_training(*feed.abstract()).compile())
+            state, progress = self._starting_state(checkpoints)
+        evaluation_rows = math.ceil(plan.global_batch_size / parts)
+        # DPO runs both sides of a pair, and the reference model forward.
+        flops = steps.shape.training_flops(length) * length * plan.global_batch_size * (8 / 3 if steps.pairs else 1)
+        return Loop(
+            options=options,
+            schedule_steps=plan.learning_rate_schedule_steps,
+            state=state,
+            progress=progress,
+            batches=batches,
+            feed=feed,
+            train_step=train_step.result(),
+            evaluator=Evaluator(steps, self._inputs, evaluation_rows, self._report) if self._manifest.eval else None,
+            checkpoints=checkpoints,
+            metrics=MetricsWriter(self._folder, progress.steps, options.enable_tensorboard)
+            if self._first_host
+            else None,
+            speed=Speed(flops, jax.device_count(), peak_flops(jax.devices()[0].device_kind)),
+            stop_requested=self._stop_requested,
+            on_progress=self._report,
+        )
+
+    def _sample(self, state: TrainState) -> str | None:
+        prompt, tokenizer = self._config.training.sample_prompt, self._inputs.tokenizer
+        if not prompt or not tokenizer:
+            return None
+        sampler = Sampler(self._steps.shape, self._steps.runtime, tokenizer, self._config.pipeline.add_bos)
+        return prompt + sampler.continue_text(state["weights"], prompt, _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE).text
+
+    def run(self) -> JobResult | None:
+        """None if the job was asked to stop, and has saved a checkpoint to resume from."""
+        builder = self._inputs.training(self._plan.global_batch_size, self._plan.data_lanes)
+        with contextlib.closing(iter(builder.build_steps(endless=True))) as batches:
+            loop = self._loop(batches)
+            try:
+                ending = loop.run()
+            except HeadraceError:
+                # A save that is under way holds good steps. With several hosts it may wait for one that is gone.
+                with contextlib.suppress(HeadraceError, OSError):
+                    if loop.metrics:
+                        loop.metrics.publish()
+                    if jax.process_count() == 1:
+                        loop.checkpoints.wait()
+                raise
+        if ending == "stop_request":
+            log.info(f"Stopped on request after {counted(loop.progress.steps, 'step')}.")
+            return None
+        if not loop.progress.steps:
+            raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
+        last = loop.metrics.last if loop.metrics else {}
+        return JobResult(
+            steps=loop.progress.steps,
+            stopped_by=ending,
+            train_loss=last.get("train", {}).get("loss"),
+            evaluation=last.get("eval") if self._manifest.eval else None,
+            tally=loop.progress.tally,
+            positions=loop.progress.steps
+            * self._plan.global_batch_size
+            * self._config.pipeline.max_target_length
+            * (1 + self._steps.pairs),
+            sample=self._sample(loop.state),
+        )

@@ -1,0 +1,133 @@
+"""The training loop. Each step is dispatched before the last one's results are fetched."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from configs.groups import TrainingOptions
+from headrace.errors import HeadraceError
+from headrace.pipeline.batches import State, Step
+from headrace.pipeline.tally import Tally
+from tpu_jobs.training.checkpoints import Checkpoints
+from tpu_jobs.training.feed import Feed, read_ledger
+from tpu_jobs.training.metrics import MetricsWriter
+from tpu_jobs.training.progress import Progress
+from tpu_jobs.training.schedule import learning_rate
+from tpu_jobs.training.step import Outputs, TrainState
+
+Ending = Literal["steps", "end_of_data", "stop_request"]
+
+
+class _InFlight(NamedTuple):
+    outputs: Outputs
+    position: State
+    rate: float
+    waited: float
+
+
+class Speed(NamedTuple):
+    flops_per_step: float
+    devices: int
+    peak_flops: float | None  # of one device
+
+
+@dataclasses.dataclass
+class Loop:
+    options: TrainingOptions
+    schedule_steps: int
+    state: TrainState
+    progress: Progress
+    batches: Iterator[Step]
+    feed: Feed
+    train_step: Callable[..., tuple[TrainState, Outputs]]
+    evaluator: Callable[[TrainState], dict[str, Any]] | None
+    checkpoints: Checkpoints
+    metrics: MetricsWriter | None  # on the first host only
+    speed: Speed
+    stop_requested: Callable[[], bool]
+    on_progress: Callable[[int, Tally], None]
+    _ending: Ending | None = None
+    _clock: float = 0.0
+    _evaluated_at: int = -1
+
+    def run(self) -> Ending:
+        in_flight, self._clock = None, time.perf_counter()
+        step = self.progress.steps
+        while not self._ending and step < (self.options.steps or math.inf):
+            previous, in_flight = in_flight, self._dispatch(step)
+            step += 1
+            self._finish(previous)
+            evaluation_due = self.options.eval_interval and step % self.options.eval_interval == 0
+            checkpoint_due = step % self.options.checkpoint_period == 0
+            if evaluation_due or checkpoint_due:
+                in_flight = self._finish(in_flight)
+                self._pause(bool(evaluation_due) and not self._ending, checkpoint_due)
+        self._finish(in_flight)
+        ending = "steps" if self.progress.steps >= (self.options.steps or math.inf) else self._ending or "steps"
+        self._pause(evaluate=False, save=True)
+        self._pause(evaluate=ending != "stop_request", save=False)
+        self.checkpoints.wait()
+        return ending
+
+    def _dispatch(self, step: int) -> _InFlight:
+        start = time.perf_counter()
+        batch = next(self.batches)
+        waited, rate = time.perf_counter() - start, learning_rate(self.options, self.schedule_steps, step)
+        self.state, outputs = self.train_step(
+            self.state, *self.feed.put(batch, self.stop_requested()), np.float32(rate)
+        )
+        return _InFlight(outputs, batch.state, rate, waited)
+
+    def _finish(self, in_flight: _InFlight | None) -> None:
+        if in_flight is None:
+            return
+        outputs, step = jax.device_get(in_flight.outputs), self.progress.steps
+        tally, digest, stop = read_ledger(outputs.ledger)
+        if not tally.rows:
+            self._ending = "end_of_data"
+            return
+        loss, norm = float(outputs.loss_sum) / max(int(outputs.terms), 1), float(outputs.gradient_norm)
+        if not math.isfinite(loss + norm):
+            kept = f"The checkpoint of step {self.checkpoints.latest} is kept. " if self.checkpoints.latest else ""
+            raise HeadraceError(
+                f"Training diverged at step {step}: the loss is {loss} and the gradient norm {norm} (NaN or infinite). "
+                f"{kept}Lower learning_rate; `headrace batches --start {step}` shows the data."
+            )
+        seconds, self._clock = (now := time.perf_counter()) - self._clock, now
+        flops = self.speed.flops_per_step / self.speed.devices / seconds
+        if self.metrics:
+            line = {
+                "step": step,
+                "loss": loss,
+                "total_weights": tally.tokens,
+                "seconds": seconds,
+                "tokens_per_second": tally.tokens / seconds,
+                "batch_digest": digest,
+                "grad_norm": norm,
+                "learning_rate": in_flight.rate,
+                "tflops_per_device": flops / 1e12,
+                "mfu": flops / self.speed.peak_flops if self.speed.peak_flops else None,
+                "data_wait_seconds": in_flight.waited,
+            }
+            self.metrics.write_step(line, self.speed.devices)
+        total = Tally(**self.progress.tally).plus(tally)
+        self.progress = Progress(steps=step + 1, tally=total._asdict(), position=in_flight.position)
+        self._ending = self._ending or ("stop_request" if stop else None)
+        self.on_progress(step + 1, total)
+        self.checkpoints.raise_if_failed()
+
+    def _pause(self, evaluate: bool, save: bool) -> None:
+        if evaluate and self.evaluator and self._evaluated_at != self.progress.steps:
+            scores, self._evaluated_at = self.evaluator(self.state), self.progress.steps
+            if self.metrics:
+                self.metrics.write_evaluation({"step": self.progress.steps - 1} | scores)
+        if self.metrics:
+            self.metrics.publish()  # before the checkpoint, so that a resume finds every earlier step
+        if save and self.options.enable_checkpointing:
+            self.checkpoints.save(self.state, self.progress)
+        self._clock = time.perf_counter()
