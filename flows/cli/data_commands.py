@@ -1,0 +1,184 @@
+"""Commands about data. None of them starts Prefect or writes into a run's folder."""
+
+import base64
+import dataclasses
+import itertools
+import json
+import logging
+import math
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter, validators
+
+from flows.cli.output import Answer, Settings
+from headrace.errors import DataError, counted
+
+log = logging.getLogger(__name__)
+
+_FromZero = Parameter(validator=validators.Number(gte=0))
+
+
+def discover(*settings: Settings) -> Answer:
+    """Resolve the dataset, and list its shards."""
+    from configs.loader import load_config
+    from tasks.discover import DISCOVER
+    from tasks.stage import StageRunner
+
+    manifest = StageRunner()(DISCOVER, load_config(settings))
+    lines = []
+    for role, split in manifest.splits():
+        split.require_complete()
+        records = "records not counted" if split.records is None else counted(split.records, "record")
+        lines += [f"{role}: {split.name} ({split.format}, {records})"]
+        lines += [f"  {file['path']}  {file['bytes']:,} bytes" for file in split.describe()["files"]]
+    splits = {"eval": None} | {role: split.describe() for role, split in manifest.splits()}
+    return Answer({"fingerprint": manifest.fingerprint, **splits, "notes": manifest.notes}, lines)
+
+
+def validate(*settings: Settings) -> Answer:
+    """Check the shards, and report all problems at once."""
+    from configs.loader import load_config
+    from tasks.discover import DISCOVER
+    from tasks.rendering import text_table
+    from tasks.stage import StageRunner
+    from tasks.validate import VALIDATE
+
+    config, call = load_config(settings), StageRunner()
+    report = call(dataclasses.replace(VALIDATE, judge=lambda report: None), config, call(DISCOVER, config))
+    fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
+    answer = Answer(
+        fields | report.model_dump(mode="json", exclude={"manifest"}), text_table(VALIDATE.describe(report).tables[-1])
+    )
+    try:
+        report.require_ok()
+    except DataError as error:
+        return answer._replace(error=error)
+    return answer
+
+
+def tokenizer(*settings: Settings) -> Answer:
+    """Train a tokenizer, or load the given one, and check it on held-out text."""
+    from configs.loader import load_config
+    from tasks.discover import DISCOVER
+    from tasks.rendering import text_table
+    from tasks.stage import StageRunner
+    from tasks.tokenizer import TOKENIZER
+    from tasks.validate import VALIDATE
+
+    config, call = load_config(settings), StageRunner()
+    prepared = call(TOKENIZER, config, call(VALIDATE, config, call(DISCOVER, config)).manifest)
+    return Answer(prepared.report.model_dump(mode="json"), text_table(TOKENIZER.describe(prepared).tables[0]))
+
+
+def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str | None = None) -> Answer:
+    """Show what the model sees from step `--start` up to `steps`.
+
+    Args:
+        start: The first step. With the `run_name` of a run, its nearest checkpoint saves computing the steps before.
+        out: A .npz file for the arrays, as [step, row, position].
+    """
+    from configs.loader import load_config
+    from flows.chain import prepare_data
+    from tasks.batches import replay
+    from tasks.stage import StageRunner
+
+    config = load_config(settings)
+    fields = replay(config, prepare_data(config, StageRunner()), start, out)
+    text = (
+        f"{counted(fields['steps'], 'step')}, {counted(fields['documents'], 'document')}, {fields['tokens']:,} tokens, "
+    )
+    return Answer(fields, text + f"{fields['dropped_tokens']:,} dropped; rows are {fields['fill']:.2%} full.")
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_json(each) for each in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"base64": base64.b64encode(value).decode()}
+    return value if math.isfinite(value) else str(value)
+
+
+def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "--count"]), _FromZero] = None) -> Answer:
+    """Print the Examples or SequenceExamples of TFRecord files as JSON lines.
+
+    Args:
+        pattern: Files, or a pattern in quotes.
+        count: Stop after so many.
+    """
+    from headrace.datasets.reading import read_sequence_examples
+    from headrace.errors import SettingsError
+
+    def flat(context: dict[str, Any], lists: dict[str, Any]) -> dict[str, Any]:
+        features = context | {
+            f"feature_lists/{name}" if name in context else name: steps for name, steps in lists.items()
+        }
+        return {name: _as_json(values) for name, values in features.items()}
+
+    if not pattern:
+        raise SettingsError("Give the files to read: headrace inspect 'data/*.tfrecord*'")
+    examples = itertools.islice((flat(*example) for each in pattern for example in read_sequence_examples(each)), count)
+    return Answer(
+        {"examples": examples},
+        (json.dumps(example, ensure_ascii=False).translate(_LINE_BREAKS) for example in examples),
+    )
+
+
+# JSON allows these raw, but many readers would end the line there.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+
+
+def convert(
+    *pattern: str,
+    to: str,
+    name: str,
+    split: str = "train",
+    validation: str | None = None,
+    column: list[str] | None = None,
+    document: Literal["line", "paragraph", "file"] = "line",
+    format: Literal["text", "jsonl", "parquet"] | None = None,
+    encoding: str = "utf-8-sig",
+) -> Answer:
+    """Write text, JSON Lines (gzipped too) or Parquet as a TFDS dataset.
+
+    Args:
+        pattern: Files, or a pattern in quotes.
+        to: The folder that becomes `dataset_path`, on disk or on gs://.
+        name: The dataset's name, as `name[/config][:version]`.
+        split: The split that the files become.
+        validation: A pattern of files for a `validation` split.
+        column: A key or column to keep; may be repeated. By default `text`.
+        document: What one document of a plain text file is. Paragraphs end at an empty line.
+        format: By default, from each file's name and start.
+        encoding: Of text and JSON Lines.
+    """
+    from headrace import storage
+    from headrace.datasets.conversion import read_records
+    from headrace.datasets.file_patterns import match_files
+    from headrace.datasets.writing import writing_dataset
+    from headrace.errors import SettingsError
+
+    if not pattern or (validation and split == "validation"):
+        raise SettingsError(
+            "Give the files of each split once: headrace convert 'text/*.jsonl' --to data --name corpus"
+        )
+    notes: list[str] = []
+    patterns = {split: pattern} | ({"validation": (validation,)} if validation else {})
+    files = {
+        part: [file for each in given for file in match_files(storage.absolute(each), notes)[0]]
+        for part, given in patterns.items()
+    }
+    for note in notes:
+        log.warning("%s", note)
+    with writing_dataset(storage.absolute(to), name) as writer:
+        for part, sources in files.items():
+            writer.add_split(
+                part, read_records([*dict.fromkeys(sources)], column or ["text"], format, document, encoding)
+            )
+    counts = {part: sum(lengths) for part, lengths in writer.shard_lengths.items()}
+    written = " and ".join(f"{counted(count, 'document')} as {part}" for part, count in counts.items())
+    return Answer(
+        {"path": writer.folder, "records": counts[split], "splits": counts}, f"Wrote {written} to {writer.folder}"
+    )

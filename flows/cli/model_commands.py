@@ -1,0 +1,62 @@
+"""Commands about a model."""
+
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from flows.cli.output import Answer, Settings
+from headrace.errors import SettingsError
+
+
+def compile_step(*settings: Settings) -> Answer:
+    """Compile the training step for `accelerator_type`, without hardware or data, and say whether it fits."""
+    from configs.loader import load_config
+    from tasks.starting_point import architecture
+    from tpu_jobs.fit import check_fit
+
+    config = load_config(settings)
+    fit = check_fit(config, architecture(config))
+    fields = fit.model_dump(exclude={"cached"})
+    try:
+        fit.require_fits()
+    except SettingsError as error:
+        return Answer(fields, [], error)
+    return Answer(fields, str(fit))
+
+
+def generate(
+    run_dir: str,
+    /,
+    *,
+    prompt: Annotated[str, Parameter(allow_leading_hyphen=True)] = "",
+    max_tokens: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1 << 20))] = 64,
+    temperature: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 0.8,
+    seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=1 << 31))] = 0,
+) -> Answer:
+    """Continue a prompt with a run's model.
+
+    Args:
+        run_dir: A run's folder, or one of its checkpoints.
+        prompt: The text to continue.
+        max_tokens: Stop after so many new tokens, if the model has not ended the document.
+        temperature: 0 is greedy.
+        seed: The same seed gives the same sample.
+    """
+    from tpu_jobs.exchange.trained_model import TrainedModel
+
+    continuation = TrainedModel(run_dir).continue_text(prompt, max_tokens, temperature, seed)
+    return Answer(continuation._asdict(), prompt + continuation.text)
+
+
+def export(run_dir: str, /, *, to: str) -> Answer:
+    """Write a run's model and tokenizer as a folder that transformers loads.
+
+    Args:
+        run_dir: A run's folder, or one of its checkpoints.
+        to: The folder to write, on disk or on gs://.
+    """
+    from headrace import storage
+    from tpu_jobs.exchange.export import export
+
+    files = export(run_dir, to)
+    return Answer({"path": storage.absolute(to), "files": files}, f"Wrote {', '.join(files)} to {storage.absolute(to)}")

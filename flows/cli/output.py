@@ -1,0 +1,108 @@
+"""How every command answers: text or one JSON object on standard output, the rest on standard error."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, NamedTuple
+
+import cyclopts
+
+from headrace.errors import HeadraceError, SettingsError
+
+Settings = Annotated[
+    str, cyclopts.Parameter(name="[CONFIG] [key=value ...]", help="A preset or YAML file, then overrides.")
+]
+
+
+class Answer(NamedTuple):
+    fields: dict[str, Any]  # for --json; a value may be an iterator, which is only read then
+    text: str | Iterable[str]
+    error: HeadraceError | None = None  # the command has an answer, and still fails
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def _log_to_standard_error() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    for name in ("headrace", "tpu_jobs", "tasks", "flows"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def _standard_output_reserved() -> Iterator[None]:
+    """Whatever a library or a child process prints goes to standard error."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _as_expected(error: BaseException) -> HeadraceError:
+    if isinstance(error, HeadraceError):
+        return error
+    if isinstance(error, cyclopts.CycloptsError):
+        error.verbose = False
+        return SettingsError(f"{error} See `headrace --help`.")
+    if not isinstance(error, Exception):
+        return HeadraceError("Cancelled.")
+    if isinstance(error, OSError) and error.strerror:
+        return HeadraceError(f"{error.strerror}{f': {error.filename}' if error.filename else ''}.")
+    traceback.print_exception(error)
+    return HeadraceError(f"Unexpected {type(error).__name__}: {error}")
+
+
+def _answer(app: cyclopts.App, arguments: list[str], as_json: bool) -> Answer:
+    command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+    if not command.__module__.startswith("flows."):  # help and version
+        command(*bound.args, **bound.kwargs)
+        return Answer({}, [])
+    with _standard_output_reserved():
+        answer: Answer = command(*bound.args, **bound.kwargs)
+    if as_json:
+        return answer._replace(
+            fields={key: list(value) if isinstance(value, Iterator) else value for key, value in answer.fields.items()}
+        )
+    for line in [answer.text] if isinstance(answer.text, str) else answer.text:
+        print(line)
+    return answer
+
+
+def run_command(app: cyclopts.App, arguments: list[str]) -> int:
+    as_json = "--json" in arguments
+    _log_to_standard_error()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        fields, _, error = _answer(app, [each for each in arguments if each != "--json"], as_json)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except BaseException as raised:
+        summary = getattr(raised, "summary", None)
+        fields, error = (
+            summary.model_dump(mode="json") if summary else {"status": "failed", "ok": False},
+            _as_expected(raised),
+        )
+    if error:
+        print(f"error: {error}", file=sys.stderr)
+        fields |= {"error": str(error), "exit_code": error.exit_code}
+    if as_json:
+        print(json.dumps(fields))
+    return error.exit_code if error else 0

@@ -1,0 +1,23 @@
+"""Commands about settings."""
+
+from flows.cli.output import Answer, Settings
+
+
+def config(*settings: Settings) -> Answer:
+    """Print the resolved settings, as a file that can be given as CONFIG."""
+    from configs.loader import load_config
+
+    resolved = load_config(settings)
+    return Answer(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
+
+
+def migrate(file: str, /) -> Answer:
+    """Print a MaxText or TFDS config as a Grain one, and list what does not carry over.
+
+    Args:
+        file: A YAML file. Its `base_config` is followed.
+    """
+    from configs import migration
+
+    migrated = migration.migrate(file)
+    return Answer(migrated._asdict(), migrated.to_yaml().rstrip())

@@ -1,0 +1,58 @@
+"""Line charts as plain SVG, which both the report and Prefect's artifacts can show without a script."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from html import escape
+
+Points = Sequence[tuple[float, float]]
+
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 640, 260, 68, 20, 34, 40
+_COLOURS = ("#2563eb", "#d97706")
+_MOST_POINTS = 400
+
+
+def _averaged(points: Points) -> Points:
+    size = math.ceil(len(points) / _MOST_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(group[-1][0], statistics.fmean(y for _, y in group)) for group in groups]
+
+
+def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
+    """Round numbers that enclose the range."""
+    rough = max((high - low) / 5 or abs(high) / 5 or 1, least_step)
+    magnitude = 10 ** math.floor(math.log10(rough))
+    step = next(magnitude * factor for factor in (1, 2, 5, 10) if magnitude * factor >= rough)
+    first = math.floor(low / step)
+    return [step * count for count in range(first, max(math.ceil(high / step), first + 1) + 1)]
+
+
+def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = False) -> str:
+    """Values by step."""
+    drawn = {name: _averaged(points) for name, points in series.items() if points}
+    xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
+    x_ticks, y_ticks = _ticks(0, max(xs), 1), _ticks(0 if from_zero else min(ys), max(ys))
+
+    def left(x: float) -> float:
+        return round(_LEFT + (_WIDTH - _LEFT - _RIGHT) * x / x_ticks[-1], 1)
+
+    def top(y: float) -> float:
+        return round(_TOP + (_HEIGHT - _TOP - _BOTTOM) * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1)
+
+    parts = [
+        f'<rect width="100%" height="100%" fill="white"/><text x="{_LEFT}" y="20" font-weight="bold">{escape(title)}</text>'
+    ]
+    for y in y_ticks:
+        parts.append(f'<path d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
+        parts.append(f'<text x="{_LEFT - 8}" y="{top(y) + 4}" text-anchor="end">{y:,.9g}</text>')
+    parts += [f'<text x="{left(x)}" y="{_HEIGHT - 22}" text-anchor="middle">{x:,.0f}</text>' for x in x_ticks]
+    parts.append(f'<text x="{left(x_ticks[-1] / 2)}" y="{_HEIGHT - 5}" text-anchor="middle">step</text>')
+    for at, ((name, points), colour) in enumerate(zip(drawn.items(), _COLOURS, strict=False)):
+        line = " ".join(f"{left(x)},{top(y)}" for x, y in points)
+        parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
+        parts += [
+            f'<circle cx="{left(x)}" cy="{top(y)}" r="3" fill="{colour}"/>' for x, y in points if len(points) < 30
+        ]
+        parts.append(f'<text x="{_WIDTH - 190 + 80 * at}" y="20" fill="{colour}">{escape(name)}</text>')
+    size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#374151">{"".join(parts)}</svg>'

@@ -1,0 +1,118 @@
+"""Makes each stage a Prefect task, with retries for transient faults, an artifact and Prefect's logs."""
+
+import contextlib
+import functools
+import logging
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+from uuid import UUID
+
+import prefect
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.logging.handlers import APILogHandler
+from prefect.states import Completed, State
+
+from configs.run_config import RunConfig
+from headrace.errors import HeadraceError, TransientError
+from tasks.rendering import to_markdown
+from tasks.stage import Arguments, Description, Result, Stage, StageRunner
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
+_PROGRESS_SECONDS = 2.0
+
+
+def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
+    if transient := isinstance(state.data, TransientError):
+        log.warning("%s", f"{task.name} failed, and may be tried again: {state.data}")
+    return transient
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], HeadraceError):
+        record.exc_info = None
+    return True
+
+
+@contextlib.contextmanager
+def logs_in_prefect() -> Iterator[None]:
+    """Sends our own log lines to the run's page, and keeps expected errors short there."""
+    handler, loggers = APILogHandler(), [logging.getLogger(name) for name in ("headrace", "tpu_jobs", "tasks", "flows")]
+    for name in ("prefect.task_runs", "prefect.flow_runs"):
+        logging.getLogger(name).addFilter(_without_traceback)
+    for logger in loggers:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+class PrefectRunner(StageRunner):
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__()
+        self._retries = config.compute.max_retries
+        self._key = re.sub(r"[^a-z0-9]+", "-", config.output.model_name.lower()).strip("-") or "model"
+        self._previous: list[State[Any]] = []
+        self._progress: UUID | None = None
+        self._progress_at = 0.0
+
+    def __call__(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        call, results = functools.partial(super().__call__, stage, *args, **kwargs), []
+
+        # Arguments and results bypass Prefect, which would walk through each of 10,000 shards to find futures.
+        def attempt() -> State[Any]:
+            results.append(call())
+            return Completed(name="Cached" if self.records[stage.name].summary()["cached"] else "Completed")
+
+        delays = [
+            float(min(_FIRST_RETRY_SECONDS * 4**retry, _LONGEST_RETRY_SECONDS))
+            for retry in range(min(self._retries, 8))
+        ]
+        task = prefect.Task(
+            attempt,
+            name=stage.name,
+            task_run_name=stage.name,
+            retries=self._retries,
+            retry_delay_seconds=delays or None,
+            retry_condition_fn=_is_transient,
+            cache_policy=NO_CACHE,  # ours is shared by machines, and keyed by content
+            persist_result=False,
+        )
+        state: Any = task(wait_for=self._previous, return_state=True)  # type: ignore[call-overload]
+        if not state.is_completed():
+            state.result()  # raises the stage's own error
+        self._previous = [state]
+        return results[-1]
+
+    def publish(self, name: str, description: Description) -> None:
+        if name == "train" and self._progress:
+            self._progress_at = 0.0
+            self.show_progress(1, 1)
+        with _artifact_may_fail():
+            create_markdown_artifact(to_markdown(description), key=f"{self._key}-{name}", description=name.capitalize())
+
+    def show_progress(self, done: int, planned: int) -> None:
+        if time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
+            return
+        percent, self._progress_at = min(100.0, 100 * done / planned), time.monotonic()
+        with _artifact_may_fail():
+            if self._progress:
+                update_progress_artifact(self._progress, percent)
+            else:
+                self._progress = create_progress_artifact(percent, key=f"{self._key}-progress", description="Training")  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def _artifact_may_fail() -> Iterator[None]:
+    """A server that is restarting must not end a training job."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s", f"Prefect did not take an artifact: {error!r}")

@@ -1,0 +1,21 @@
+"""`summary.json`: how a run ended, for scripts."""
+
+from typing import Any, Literal
+
+from headrace.schema import Stored
+
+Status = Literal["completed", "skipped", "failed", "cancelled"]
+
+
+class RunSummary(Stored):
+    status: Status
+    run_name: str
+    run_dir: str
+    steps: int = 0
+    stopped_by: str | None = None
+    train_loss: float | None = None
+    eval_loss: float | None = None
+    eval_bits_per_byte: float | None = None
+    sample: str | None = None
+    error: str | None = None
+    stages: dict[str, dict[str, Any]]

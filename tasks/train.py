@@ -1,0 +1,139 @@
+"""Stage: run the training job, and resume it if its folder holds an earlier start."""
+
+from typing import Any, NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.datasets.manifest import Manifest
+from headrace.errors import counted
+from headrace.pipeline.tally import Tally
+from headrace.schema import fingerprint
+from headrace.stores.run_folder import read_lines
+from headrace.tokenizers.loading import load_tokenizer
+from headrace.tokenizers.report import TokenizerReport
+from tasks import starting_point
+from tasks.charts import line_chart
+from tasks.stage import Description, Stage, Table
+from tpu_jobs.launching.attempts import run_job
+from tpu_jobs.launching.watcher import OnProgress
+from tpu_jobs.run_record import RunRecord, require_same_data
+from tpu_jobs.spec import JobResult, JobSpec
+from tpu_jobs.training.plan import Plan
+
+
+class PreparedData(NamedTuple):
+    checked: Manifest
+    to_read: Manifest  # the same, or its token shards
+    tokenizer: TokenizerReport | None
+
+
+class Trained(NamedTuple):
+    config: RunConfig
+    result: JobResult
+    jobs: int  # 0: an earlier job had already done the work
+
+
+def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
+    folder, tokenizer = config.run_folder, data.tokenizer
+    return JobSpec(
+        config=config,
+        architecture=starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None),
+        manifest_path=folder.manifest if data.to_read is data.checked else folder.token_manifest,
+        data_fingerprint=fingerprint([split.content_fingerprint for _, split in data.checked.splits()]),
+        tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
+    )
+
+
+def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
+    """The earlier start's plan. With a checkpoint, any change that it cannot follow is refused;
+    without one, a change simply starts the run anew."""
+    folder, now = spec.config.run_folder, RunRecord.of(spec)
+    earlier, plan = RunRecord.load_if_present(folder.record), Plan.load_if_present(folder.plan)
+    if not earlier or not plan:
+        return None
+    if not folder.checkpoint_steps():
+        return plan if earlier.work == now.work else None
+    require_same_data(Manifest.load(folder.manifest).train, data.checked.train, folder.path)
+    earlier.require_resumable(now, plan, folder.path)
+    return plan
+
+
+def _ready_folder(spec: JobSpec, data: PreparedData) -> None:
+    folder = spec.config.run_folder
+    if not plan_to_keep(spec, data):
+        storage.remove(folder.plan)
+    if data.tokenizer:
+        path = load_tokenizer(data.tokenizer.path).save(folder.tokenizer)
+        data.tokenizer.replace(path=path).save(folder.tokenizer_report)
+    data.checked.save(folder.manifest)
+    if data.to_read is not data.checked:
+        data.to_read.save(folder.token_manifest)
+    storage.write(folder.settings, spec.config.to_yaml().encode())
+    RunRecord.of(spec).save(folder.record)
+
+
+def train_model(config: RunConfig, data: PreparedData, on_progress: OnProgress) -> Trained:
+    spec = job_spec(config, data)
+    return Trained(config, *run_job(spec, lambda: _ready_folder(spec, data), on_progress))
+
+
+def curves(config: RunConfig) -> list[str]:
+    steps, evaluations = read_lines(config.run_folder.metrics), read_lines(config.run_folder.evaluations)
+
+    def series(lines: list[dict[str, Any]], name: str) -> list[tuple[float, float]]:
+        return [(line["step"], line[name]) for line in lines]
+
+    losses = {"training": series(steps, "loss"), "evaluation": series(evaluations, "loss")}
+    speed = {"": series(steps, "tokens_per_second")}
+    return [line_chart("Loss", losses), line_chart("Tokens a second", speed, from_zero=True)] if steps else []
+
+
+def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
+    warnings = []
+    if config.training.steps and result.stopped_by == "end_of_data":
+        warnings.append(
+            f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}. Raise num_epoch, or leave it unset."
+        )
+    if tally.truncated_tokens:
+        share = tally.truncated_tokens / (tally.tokens + tally.truncated_tokens)
+        warnings.append(f"use_truncation=true cut off {tally.truncated_tokens:,} tokens, {share:.1%} of those read.")
+    if skipped := tally.skipped_records + (result.evaluation or {}).get("skipped_records", 0):
+        warnings.append(f"Left out: {counted(skipped, 'damaged record')}.")
+    return warnings
+
+
+def describe(trained: Trained) -> Description:
+    config, result, jobs = trained
+    tally, evaluation = Tally(**result.tally), result.evaluation or {}
+    counts = {
+        "steps": result.steps,
+        "tokens": tally.tokens,
+        "documents": tally.documents,
+        "dropped_tokens": tally.dropped_tokens,
+        "skipped_records": tally.skipped_records,
+        "fill": tally.tokens / result.positions,
+        "jobs": jobs,
+    }
+    tokens = [
+        ("Tokens trained on", tally.tokens),
+        ("Tokens cut off by use_truncation", tally.truncated_tokens),
+        ("Tokens alone in their document, with nothing to predict", tally.lone_tokens),
+        ("Documents", tally.documents),
+        ("Documents longer than a row", tally.cut_documents),
+        ("Damaged records left out", tally.skipped_records),
+        ("Rows filled", f"{counts['fill']:.2%}"),
+    ]
+    headline = (
+        f"{counted(result.steps, 'step')}, loss {result.train_loss:.3f}"
+        if result.train_loss is not None
+        else counted(result.steps, "step")
+    )
+    headline += f", evaluation loss {evaluation['loss']:.3f}" if evaluation else ""
+    tables = [
+        Table(("Where the tokens went", ""), tokens),
+        *([Table(("Sample",), [(result.sample,)])] if result.sample else []),
+    ]
+    return Description(headline, counts, not jobs, tables, _warnings(config, result, tally), curves(config))
+
+
+TRAIN = Stage("train", train_model, describe)
