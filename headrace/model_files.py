@@ -35,19 +35,19 @@ def _download(repository: str, name: str) -> str | None:
 
     try:
         return str(huggingface_hub.hf_hub_download(repository, name))
-    except errors.LocalEntryNotFoundError as error:
-        if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code < 429:
-            raise SettingsError(f"The Hugging Face hub refuses {repository}. Check the name and HF_TOKEN.") from error
-        raise TransientError(f"Cannot reach the Hugging Face hub for {repository}, and it is not cached.") from error
-    except errors.EntryNotFoundError:
+    except errors.RemoteEntryNotFoundError:
         return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code >= 429:
-            raise TransientError(f"The Hugging Face hub keeps failing for {repository}.") from error
-        raise SettingsError(
-            f"{repository} is neither a path here nor a model on the Hugging Face hub that you may read. "
-            "Check the name; a gated model needs HF_TOKEN."
-        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        answers = (each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError))
+        status = next((answer.response.status_code for answer in answers), None)
+        if status == 404 and isinstance(error, errors.LocalEntryNotFoundError):
+            return None  # a mirror does not say whether the file or the model is absent
+        if isinstance(error, errors.HFValidationError) or (status and status < 429):
+            raise SettingsError(
+                f"{repository} is neither a path here nor a model on the Hugging Face hub that you may read. "
+                "Check the name; a gated model needs HF_TOKEN."
+            ) from error
+        raise TransientError(f"Cannot reach the Hugging Face hub for {repository}, and it is not cached.") from error
 
 
 def find(location: str, name: str) -> str | None:

@@ -110,7 +110,7 @@ class ArrayRecordReader:
         return self._read(columns, (span.start, head), (max(head, span.stop - _END_RECORDS), span.stop))
 
     def column_types(self, span: Span) -> dict[str, str]:
-        records = _handle(self._layout.file).read(span.start, span.start + 1)
+        records = _handle(self._layout.file).read(span.start, span.start + 1) if span.stop > span.start else None
         return examples.column_types(records[0]) if records else {}
 
 

@@ -134,7 +134,7 @@ class TFRecordReader:
             tail = _joined(self._scan(span, start, span.stop))
             if start == floor:
                 break
-            reach *= 8
+            reach *= 3
         return examples.extract(*_joined([head, tail]), columns)
 
     def column_types(self, span: Span) -> dict[str, str]:

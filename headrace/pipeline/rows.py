@@ -49,7 +49,7 @@ def join_tokens(sequences: list[Any]) -> Any:
     return np.concatenate([np.zeros(0, np.int32), *sequences], dtype=np.int32)
 
 
-def tally_array(rows: int, **fields: Any) -> Any:
+def tally_array(rows: int, /, **fields: Any) -> Any:
     tallies = np.zeros((rows, len(Tally._fields)), np.int64)
     for name, values in fields.items():
         tallies[:, Tally._fields.index(name)] = values

@@ -35,7 +35,9 @@ def _find(location: str, wanted: TokenizerType | None) -> tuple[str, bytes]:
         for name in names:
             if (content := model_files.read(folder, name)) is not None:
                 return folder, content
-    raise SettingsError(f"tokenizer_path {location} is not a file, nor a folder with one of: {', '.join(names)}.")
+    raise SettingsError(
+        f"tokenizer_path {location} is not a file, nor a folder or hub model with one of: {', '.join(names)}."
+    )
 
 
 def _construct(kind: TokenizerType, folder: str, content: bytes) -> Tokenizer:

@@ -60,8 +60,10 @@ class LocalLauncher:
         self._empty_folder = tempfile.TemporaryDirectory(prefix="headrace-job-")
         # They stay in our process group, which is what a Prefect worker ends, but hold none of our streams.
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        # On a CPU, XLA maps its scratch memory anew for each step; huge pages make that a third faster.
+        environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | os.environ
         self._children = [
-            subprocess.Popen([*command, f"--host={host}"], cwd=self._empty_folder.name, **streams)  # type: ignore[call-overload]
+            subprocess.Popen([*command, f"--host={host}"], cwd=self._empty_folder.name, env=environment, **streams)  # type: ignore[call-overload]
             for host in range(self.hosts)
         ]
         launch.replace(supervisors=tuple(_identify(psutil.Process(child.pid)) for child in self._children)).save(

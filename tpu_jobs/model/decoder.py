@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.attention import SPLASH_MULTIPLE, Attend, splash_attention, xla_attention
 from tpu_jobs.model.mesh import BATCH, constrain
+from tpu_jobs.model.products import product
 from tpu_jobs.model.weights import Weights
 
 # A loop compiles in the same time for any depth; so few layers run faster written out.
@@ -28,8 +29,12 @@ class Runtime:
     attention: str = "autoselected"
     remat_policy: str = "none"
 
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
     def attention_within(self, segments_BxL: jax.Array) -> Attend:
-        suits_splash = self.mesh.devices.flat[0].platform == "tpu" and segments_BxL.shape[1] % SPLASH_MULTIPLE == 0
+        suits_splash = self.platform == "tpu" and segments_BxL.shape[1] % SPLASH_MULTIPLE == 0
         if self.attention == "flash" or (self.attention == "autoselected" and suits_splash):
             return splash_attention(segments_BxL, self.mesh)
         return xla_attention(segments_BxL)
@@ -74,7 +79,7 @@ class Layer(nnx.Module):
         mesh, (rows, length, _), epsilon = self.runtime.mesh, x_BxLxD.shape, self.shape.normalization_layer_epsilon
 
         def project(x: jax.Array, weight: Any, axis: str | None) -> jax.Array:
-            return constrain(x @ weight[...].astype(x.dtype), mesh, BATCH, None, axis)
+            return constrain(product(x, weight[...], self.runtime.platform), mesh, BATCH, None, axis)
 
         normed = _rms_norm(x_BxLxD, self.attention_norm[...], epsilon)
         q, k, v = (
@@ -120,6 +125,5 @@ class Decoder(nnx.Module):
         return _rms_norm(x_BxLxD, self.final_norm[...], self.shape.normalization_layer_epsilon), caches
 
     def logits(self, hidden_BxLxD: jax.Array) -> jax.Array:
-        weight_DxV = self.unembedding[...].astype(hidden_BxLxD.dtype)
-        logits_BxLxV = jnp.matmul(hidden_BxLxD, weight_DxV, preferred_element_type=jnp.float32)
+        logits_BxLxV = product(hidden_BxLxD, self.unembedding[...], self.runtime.platform, jnp.float32)
         return constrain(logits_BxLxV, self.runtime.mesh, BATCH, None, "tensor")

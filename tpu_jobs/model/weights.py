@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from headrace.permutation import scramble
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.mesh import Axis, sharding
 
@@ -58,19 +59,31 @@ def _deviation(name: str, sizes: tuple[int, ...], shape: Architecture) -> float:
     return 1 / math.sqrt(sizes[1] * branches)
 
 
+def _mix(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer."""
+    bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
+
+
+def _noise(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+    """Uniform with variance 1, as a hash of each index. jax.random takes seconds to compile, in every new run."""
+    for axis in range(len(sizes)):
+        key = _mix(key + _mix(jax.lax.broadcasted_iota(jnp.uint32, sizes, axis) + jnp.uint32(0x9E3779B9)))
+    return ((key >> 8).astype(jnp.float32) / (1 << 23) - 1) * math.sqrt(3)
+
+
 def initial_weights(shape: Architecture, mesh: Mesh, seed: int) -> Weights:
     """The same for a seed on any mesh, and never whole on one device."""
     abstract = abstract_weights(shape, mesh)
 
-    def draw(seed: jax.Array) -> Weights:
-        weights = {}
-        for key, (name, leaf) in zip(
-            jax.random.split(jax.random.key(seed), len(abstract)), abstract.items(), strict=True
-        ):
-            bound = math.sqrt(3) * _deviation(name, leaf.shape, shape) if not is_norm(name) else 0
-            weights[name] = (
-                jax.random.uniform(key, leaf.shape, minval=-bound, maxval=bound) if bound else jnp.ones(leaf.shape)
-            )
-        return weights
+    def draw(keys: jax.Array) -> Weights:
+        return {
+            name: jnp.ones(leaf.shape)
+            if is_norm(name)
+            else _deviation(name, leaf.shape, shape) * _noise(key, leaf.shape)
+            for key, (name, leaf) in zip(keys, abstract.items(), strict=True)
+        }
 
-    return jax.jit(draw, out_shardings=shardings_of(abstract))(jnp.uint32(seed))  # type: ignore[no-any-return]
+    keys = scramble(range(len(abstract)), seed).astype("uint32")
+    return jax.jit(draw, out_shardings=shardings_of(abstract))(keys)  # type: ignore[no-any-return]

@@ -1,0 +1,48 @@
+# Needs only Python 3.11 or later and make. uv is installed into .tools, and the locked packages into .venv.
+PYTHON ?= python3
+UV := UV_PYTHON_DOWNLOADS=never .tools/bin/uv
+SYNC := $(UV) sync --locked --python .tools/bin/python
+BIN := .venv/bin
+
+.PHONY: install install-dev demo test lint test-transformers bench
+
+.tools/bin/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Headrace needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install --quiet uv==0.13.15
+
+install: .tools/bin/uv
+	$(SYNC) --no-dev --inexact
+
+install-dev: .tools/bin/uv
+	$(SYNC)
+
+demo: install
+	$(BIN)/headrace run demo
+
+test: install-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The peers get environments of their own: torch stays out of the default install, and MaxText needs Python 3.12.
+.peers/torch/ready: .tools/bin/uv
+	$(PYTHON) -m venv .peers/torch
+	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers
+	touch $@
+
+test-transformers: install-dev .peers/torch/ready
+	HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch/bin/python $(BIN)/pytest tests/tpu_jobs/exchange/test_against_transformers.py
+
+PYTHON312 ?= python3.12
+.peers/maxtext/ready: .tools/bin/uv
+	$(UV) venv --clear --python $(PYTHON312) .peers/maxtext
+	$(UV) pip install --python .peers/maxtext --compile-bytecode -r benchmarks/maxtext-requirements.txt
+	touch $@
+
+bench: install-dev .peers/maxtext/ready
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,97 @@
+import os
+import pathlib
+import uuid
+
+import pytest
+
+from tests.support.offline import stay_offline
+
+stay_offline()
+
+import jax  # noqa: E402
+
+from tests.support import corpus  # noqa: E402
+from tests.support.bucket import Emulator  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+# The C4 sample and its neighbours. Tests that need them skip where the folder is absent.
+REAL_DATA = pathlib.Path(os.environ.get("HEADRACE_REAL_DATA") or pathlib.Path(__file__).parents[2] / "shared" / "data")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_homes(tmp_path_factory):
+    """Nothing is read from, or left in, the user's own Prefect and Headrace folders."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ.update(XDG_CACHE_HOME=str(home / "cache"), PREFECT_HOME=str(home / "prefect"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not REAL_DATA.is_dir():
+        pytest.skip("set HEADRACE_REAL_DATA to a folder with the C4 sample")
+    return REAL_DATA
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    return str(tmp_path / ".cache")
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """A `dataset_path` that no test may change."""
+    root = tmp_path_factory.mktemp("dataset")
+    corpus.write_dataset(root / "corpus/1.0.0", {"train": corpus.documents(600), "validation": corpus.documents(40, 1)})
+    return root
+
+
+@pytest.fixture(scope="session")
+def tokenizer_path(tmp_path_factory):
+    """Trained by SentencePiece itself."""
+    import sentencepiece
+
+    prefix = tmp_path_factory.mktemp("tokenizer") / "reference"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(corpus.documents(600)),
+        model_prefix=str(prefix),
+        vocab_size=512,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    return f"{prefix}.model"
+
+
+@pytest.fixture(scope="session")
+def micro(dataset, tokenizer_path, tmp_path_factory):
+    """Settings for a model that takes milliseconds a step. Runs share one cache, so its step compiles once."""
+    shape = {"base_emb_dim": 32, "base_num_query_heads": 4, "base_num_kv_heads": 2, "head_dim": 8, "base_mlp_dim": 64}
+    paths = {"dataset_path": dataset, "tokenizer_path": tokenizer_path, "cache_dir": tmp_path_factory.mktemp("cache")}
+    return shape | paths | {"max_target_length": 64, "base_output_directory": tmp_path_factory.mktemp("runs")}
+
+
+@pytest.fixture(scope="session")
+def _emulator(tmp_path_factory):
+    emulator = Emulator(tmp_path_factory.mktemp("emulator"))
+    os.environ.update(emulator.environment)
+    import fsspec.config
+
+    fsspec.config.conf["gcs"] = {"token": "anon"}  # fsspec reads its variables only when first imported
+    yield emulator
+    emulator.stop()
+
+
+@pytest.fixture
+def emulator(_emulator):
+    _emulator.requests.clear()
+    _emulator.root = f"gs://bucket/{uuid.uuid4().hex[:8]}"
+    yield _emulator
+    _emulator.heal()
+
+
+@pytest.fixture(scope="session")
+def devices():
+    """Four CPU devices in this process; the commands that tests start still have one."""
+    return jax.devices()

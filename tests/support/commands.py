@@ -1,0 +1,121 @@
+"""Runs the installed `headrace` command."""
+
+import contextlib
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+import psutil
+
+BIN = pathlib.Path(sys.executable).parent
+
+
+class Result(NamedTuple):
+    code: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def ok(self):
+        assert self.code == 0, self.stderr[-3000:]
+        return self.json
+
+    def refused(self, code, *words):
+        assert self.code == code, self.stderr[-3000:]
+        assert "Traceback" not in self.stderr
+        for word in words:
+            assert str(word) in self.json["error"]
+        return self.json
+
+
+class Started:
+    """A command in the background, in a process group of its own."""
+
+    def __init__(self, *arguments, as_json=True, cwd=None, env=None, **settings):
+        words = [*map(str, arguments), *(f"{key}={value}" for key, value in settings.items()), *["--json"] * as_json]
+        self._streams = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [BIN / "headrace", *words],
+            stdout=self._streams[0],
+            stderr=self._streams[1],
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+
+    def finish(self, seconds=400):
+        try:
+            code = self.process.wait(seconds)
+        except BaseException:
+            self.kill_all()
+            raise
+        return Result(code, *((stream.seek(0), stream.read())[1] for stream in self._streams))
+
+    def group(self):
+        """The live processes that this command started, itself included."""
+        members = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    members.append(process)
+        return members
+
+    def trainers(self):
+        return sorted((p for p in self.group() if "tpu_jobs.trainer" in p.cmdline()), key=lambda p: p.cmdline()[-3:])
+
+    def kill_all(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, 9)
+        self.process.wait()
+        wait_for(lambda: not self.group())
+
+    def wait_for(self, condition):
+        def met():
+            assert (found := condition()) or self.process.poll() is None, self.finish().stderr[-3000:]
+            return found
+
+        return wait_for(met, pause=0.005)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill_all()
+
+
+def headrace(*arguments, **settings):
+    return Started(*arguments, **settings).finish()
+
+
+def wait_for(condition, seconds=300, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+    return found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def metrics(run_dir, name=None):
+    path = pathlib.Path(run_dir) / "metrics.jsonl"
+    lines = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return [line[name] for line in lines] if name else lines

@@ -1,0 +1,77 @@
+"""Needs torch, which `make test-transformers` installs in an environment of its own."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.support.commands import headrace
+from tpu_jobs.exchange.sources import read_architecture
+from tpu_jobs.exchange.weights_in import load_weights
+from tpu_jobs.model.decoder import Decoder, Runtime
+from tpu_jobs.model.mesh import create_mesh
+
+TORCH_PYTHON = os.environ.get("HEADRACE_TORCH_PYTHON")
+pytestmark = pytest.mark.skipif(not TORCH_PYTHON, reason="run `make test-transformers`")
+
+PROMPT = 'The  "class" statement,\n\tnaïvely, defines 12 objects. When a function is called, the'
+REFERENCE = """if True:
+    import json, sys, numpy, torch, transformers
+    name, prompt, out = sys.argv[1:]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").input_ids
+    numpy.save(out, model(ids).logits.detach().numpy())
+    new = model.generate(ids, max_new_tokens=24, do_sample=False)[0, ids.shape[1]:]
+    print(json.dumps({"prompt_ids": ids[0].tolist(), "new_ids": new.tolist()}))
+"""
+RANDOM_LLAMA_3 = """if True:
+    import sys, torch, transformers
+    rope = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0,
+                original_max_position_embeddings=32)
+    config = transformers.LlamaConfig(vocab_size=50257, hidden_size=64, intermediate_size=96, num_hidden_layers=2,
+                                      num_attention_heads=4, rope_parameters=rope, initializer_range=0.2)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(sys.argv[1], max_shard_size="7MB")
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(sys.argv[1])
+"""
+
+
+def compare_logits(name, tmp_path, devices):
+    theirs = json.loads(subprocess.check_output([TORCH_PYTHON, "-c", REFERENCE, name, PROMPT, tmp_path / "logits.npy"]))
+    shape, runtime = read_architecture(str(name)), Runtime(create_mesh((1, 1, 1), devices[:1]))
+    model, tokens = (
+        Decoder(shape, runtime, load_weights(str(name), shape, runtime.mesh)),
+        np.array([theirs["prompt_ids"]]),
+    )
+    hidden, _ = model(tokens, np.indices(tokens.shape)[1], runtime.attention_within(np.ones_like(tokens)))
+    difference = np.abs(model.logits(hidden) - np.load(tmp_path / "logits.npy")).max()
+    print(f"largest difference in logits: {difference:.2g}")
+    assert difference < 1e-3
+    return theirs
+
+
+def test_smollm2(tmp_path, devices):
+    compare_logits("HuggingFaceTB/SmolLM2-135M", tmp_path, devices)
+
+
+def test_llama_3_rope_scaling_from_sharded_bfloat16_files(tmp_path, devices):
+    subprocess.run([TORCH_PYTHON, "-c", RANDOM_LLAMA_3, tmp_path / "model"], check=True)
+    assert (tmp_path / "model/model.safetensors.index.json").exists()
+    compare_logits(tmp_path / "model", tmp_path, devices)
+
+
+@pytest.mark.parametrize(("algorithm", "tied"), [("bpe", False), ("unigram", True)])
+def test_an_exported_model_gives_the_same_ids_and_greedy_continuation(micro, tmp_path, devices, algorithm, tied):
+    settings = micro | {
+        "tokenizer_path": "",
+        "vocab_size": 600,
+        "tokenizer_algorithm": algorithm,
+        "logits_via_embedding": tied,
+    }
+    run_dir = headrace("train", "tiny", **settings, steps=600, learning_rate=1e-2).ok()["run_dir"]
+    headrace("export", run_dir, "--to", tmp_path / "out").ok()
+    ours = headrace("generate", run_dir, "--prompt", PROMPT, "--max-tokens", 24, "--temperature", 0).ok()
+    theirs = compare_logits(tmp_path / "out", tmp_path, devices)
+    assert theirs == {key: ours[key] for key in theirs} and len(set(ours["new_ids"])) > 1

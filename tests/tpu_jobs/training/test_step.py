@@ -1,0 +1,206 @@
+import math
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import headrace
+from configs.groups import TrainingOptions
+from headrace.pipeline.batches import Step
+from tests.support import corpus
+from tests.support.batches import pieces
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.decoder import Decoder, Runtime
+from tpu_jobs.model.mesh import create_mesh
+from tpu_jobs.model.sampling import Sampler
+from tpu_jobs.model.weights import initial_weights, is_norm
+from tpu_jobs.training import losses
+from tpu_jobs.training.feed import Feed, batch_digest, read_ledger
+from tpu_jobs.training.schedule import learning_rate
+from tpu_jobs.training.step import Steps
+
+SHAPE = Architecture(
+    vocab_size=512,
+    base_emb_dim=32,
+    base_num_decoder_layers=2,
+    base_num_query_heads=4,
+    base_num_kv_heads=2,
+    head_dim=8,
+    base_mlp_dim=48,
+    logits_via_embedding=False,
+    rope_max_timescale=10_000,
+    normalization_layer_epsilon=1e-5,
+)
+ROWS, LENGTH, RATE = 6, 128, 1e-2
+
+
+@pytest.fixture(scope="module")
+def batches(tmp_path_factory, tokenizer_path):
+    """The last one is part empty, so that accumulation steps differ in weight."""
+    path = corpus.write_shard(tmp_path_factory.mktemp("step") / "a", corpus.documents(42, mean_words=14))
+    builder = headrace.PipelineBuilder(headrace.discover(headrace.DataOptions(grain_train_files=path)))
+    steps = list(
+        builder.with_tokenization(headrace.load_tokenizer(tokenizer_path))
+        .with_shift()
+        .with_batching(ROWS, LENGTH)
+        .build_steps()
+    )
+    assert len(steps) > 2 and steps[-1].tally.rows < ROWS
+    return steps
+
+
+def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, **runtime):
+    mesh = create_mesh(axes, devices[: math.prod(axes)])
+    steps, feed = (
+        Steps(SHAPE, Runtime(mesh, **runtime), TrainingOptions(), pairs),
+        Feed(mesh, ROWS, parts, LENGTH, pairs, 1),
+    )
+    step, state, seen = (
+        steps.lower_training(*feed.abstract()).compile(),
+        steps.initial_state(initial_weights(SHAPE, mesh, 0)),
+        [],
+    )
+    for batch in batches:
+        state, outputs = step(state, *feed.put(batch), np.float32(RATE))
+        assert read_ledger(outputs.ledger) == (batch.tally, batch_digest(batch.batch), False)
+        seen.append((float(outputs.loss_sum / max(outputs.terms, 1)), float(outputs.gradient_norm)))
+    return np.array(seen), jax.device_get(state)
+
+
+@pytest.fixture(scope="module")
+def baseline(batches, devices):
+    return train(batches, devices)
+
+
+@pytest.fixture(scope="module")
+def runtime(devices):
+    return Runtime(create_mesh((1, 1, 1), devices[:1]))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"axes": (2, 2, 1), "remat_policy": "minimal"},
+        {"axes": (1, 2, 2), "parts": 3, "remat_policy": "full"},
+        {"axes": (1, 1, 4)},
+        {"axes": (1, 2, 2), "attention": "flash"},  # the splash kernel, interpreted
+    ],
+    ids=str,
+)
+def test_losses_agree_across_meshes_accumulation_remat_and_kernels(batches, devices, baseline, variant):
+    np.testing.assert_allclose(train(batches, devices, **variant)[0], baseline[0], rtol=2e-4)
+
+
+def test_sliced_logits_and_looped_layers_agree_too(batches, devices, baseline, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 100_000)
+    monkeypatch.setattr("tpu_jobs.model.decoder._MOST_UNROLLED_LAYERS", 0)
+    np.testing.assert_allclose(train(batches, devices)[0], baseline[0], rtol=2e-4)
+
+
+def test_bfloat16_computes_nearly_the_same_with_float32_state(batches, devices, baseline):
+    seen, state = train(batches, devices, dtype="bfloat16")
+    np.testing.assert_allclose(seen[:, 0], baseline[0][:, 0], rtol=5e-3)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
+
+
+def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline, runtime, monkeypatch):
+    monkeypatch.setattr("tpu_jobs.model.products._cpu_product", jax.numpy.matmul)
+    weights = initial_weights(SHAPE, runtime.mesh, 0)
+    adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not is_norm(name) for name in weights})
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+
+    @jax.jit
+    def update(weights, state, batch):
+        gradients = jax.grad(
+            lambda w: losses.next_token_loss(Decoder(SHAPE, runtime, w), batch) / losses.loss_terms(batch)
+        )(weights)
+        updates, state = optimizer.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    state = optimizer.init(weights)
+    for batch in batches:
+        weights, state = update(weights, state, batch.batch)
+    assert baseline[0][0, 0] == pytest.approx(math.log(512), abs=0.1) and baseline[0][:, 1].max() > 1
+    for name, weight in weights.items():
+        np.testing.assert_allclose(baseline[1]["weights"][name], weight, atol=3e-4)
+
+
+def test_packed_loss_equals_the_documents_run_alone(batches, baseline, runtime):
+    model = Decoder(SHAPE, runtime, baseline[1]["weights"])
+    batch, documents = batches[0].batch, pieces([batches[0].batch])
+    assert len(documents) > 2 * ROWS
+    alone = np.array([inputs + (7,) * (LENGTH - len(inputs)) for inputs, _ in documents])  # what follows cannot matter
+    hidden, _ = model(alone, np.indices(alone.shape)[1], runtime.attention_within(np.ones_like(alone)))
+    log_p = np.asarray(jax.nn.log_softmax(model.logits(hidden)))
+    expected = -sum(log_p[row, range(len(targets)), targets].sum() for row, (_, targets) in enumerate(documents))
+    assert float(losses.next_token_loss(model, batch)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_empty_batch_changes_nothing(batches, devices, baseline):
+    empty = Step(jax.tree.map(np.zeros_like, batches[0].batch), batches[0].tallies * 0, {})
+    jax.tree.map(np.testing.assert_array_equal, train([*batches, empty], devices)[1], baseline[1])
+
+
+def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path, devices, runtime):
+    records = [{"p": [3, at], "c": [10, 11, 12], "r": [20]} for at in range(ROWS - 1)]
+    options = headrace.DataOptions(
+        grain_train_files=corpus.write_shard(tmp_path / "a", records),
+        train_data_columns=list("pcr"),
+        use_dpo=True,
+        tokenize_train_data=False,
+    )
+    (batch,) = (
+        headrace.PipelineBuilder(headrace.discover(options), use_dpo=True).with_batching(ROWS, LENGTH).build_steps()
+    )
+    seen, state = train([batch] * 3, devices, axes=(1, 2, 1), pairs=True)
+    assert seen[0, 0] == pytest.approx(math.log(2)) and seen[2, 0] < seen[1, 0] < seen[0, 0]
+    jax.tree.map(
+        np.testing.assert_array_equal, state["reference"], jax.device_get(initial_weights(SHAPE, runtime.mesh, 0))
+    )
+
+    def log_p(model, side):
+        tokens = np.array([record["p"] + record[side] for record in records])
+        hidden, _ = model(tokens, np.indices(tokens.shape)[1], runtime.attention_within(np.ones_like(tokens)))
+        return np.take_along_axis(
+            np.asarray(jax.nn.log_softmax(model.logits(hidden)))[:, 1:-1], tokens[:, 2:, None], 2
+        ).sum((1, 2))
+
+    policy, reference = (Decoder(SHAPE, runtime, state[name]) for name in ("weights", "reference"))
+    margins = log_p(policy, "c") - log_p(reference, "c") - log_p(policy, "r") + log_p(reference, "r")
+    assert float(losses.preference_loss(policy, reference, batch.batch, 0.1)) == pytest.approx(
+        np.log1p(np.exp(-0.1 * margins)).sum(), rel=1e-4
+    )
+
+
+def test_sampling_with_a_cache_equals_running_the_whole_text_again(runtime, tokenizer_path):
+    shape = SHAPE.replace(vocab_size=600, logits_via_embedding=True)
+    weights = jax.tree.map(lambda weight: 3 * weight, initial_weights(shape, runtime.mesh, 1))
+    sampler, model = (
+        Sampler(shape, runtime, headrace.load_tokenizer(tokenizer_path), True),
+        Decoder(shape, runtime, weights),
+    )
+    prompt, new, _ = sampler.continue_text(weights, "The class", 12, 0)
+    tokens = np.array([prompt + new])
+    hidden, _ = model(tokens, np.indices(tokens.shape)[1], runtime.attention_within(np.ones_like(tokens)))
+    assert model.logits(hidden)[0, len(prompt) - 1 : -1, :512].argmax(-1).tolist() == new and len(set(new)) > 3
+    samples = [sampler.continue_text(weights, "The", 12, 5.0, seed).new_ids for seed in (0, 0, 1)]
+    assert samples[0] == samples[1] != samples[2]
+
+
+def test_a_mesh_must_cover_the_devices(devices):
+    assert dict(create_mesh((2, -1, 1), devices).shape) == {"data": 2, "fsdp": 2, "tensor": 1}
+    with pytest.raises(headrace.SettingsError, match="ici_tensor_parallelism=3"):
+        create_mesh((1, -1, 3), devices)
+
+
+def test_schedules():
+    cosine = TrainingOptions(learning_rate=1)
+    reference = optax.cosine_decay_schedule(1, 89, alpha=0.1)
+    expected = [(step + 1) / 10 for step in range(10)] + [float(reference(step)) for step in range(140)]
+    assert [learning_rate(cosine, 100, step) for step in range(150)] == pytest.approx(expected, abs=1e-6)
+    wsd = TrainingOptions(learning_rate=1, lr_schedule_type="wsd")
+    assert [learning_rate(wsd, 100, step) for step in (0, 9, 89, 94, 99, 500)] == pytest.approx(
+        [0.1, 1, 1, 0.55, 0.1, 0.1]
+    )
+    assert learning_rate(cosine, 1, 0) == 1
