@@ -24,7 +24,7 @@ class OutputOptions(Options):
 
     run_name: str = ""
     """The run's folder. The same name again resumes. Unset: a new name for each run."""
-    base_output_directory: PathText = Field("runs", min_length=1)
+    base_output_directory: PathText = Field(default="runs", min_length=1)
     """Holds the run folders, on disk or on gs://."""
     cache_dir: PathText = ""
     """Shared by runs and machines. Unset: `.cache` under `base_output_directory`."""
@@ -45,7 +45,7 @@ class PipelineOptions(Options):
 
     dataset_type: Literal["grain", "tfds"] = "grain"
     """`tfds` reads through tf.data, to compare with before moving to Grain."""
-    max_target_length: int = Field(2048, ge=2, le=1 << 20)
+    max_target_length: int = Field(default=2048, ge=2, le=1 << 20)
     """Tokens in a row."""
     add_bos: bool = True
     """Start each document with the tokenizer's BOS token, if it has one."""
@@ -57,7 +57,7 @@ class PipelineOptions(Options):
     """Keep only the first row of a long document, and report the loss. Otherwise it continues in other rows."""
     enable_data_shuffling: bool = True
     """False keeps file order."""
-    data_shuffle_seed: int = Field(0, ge=0)
+    data_shuffle_seed: int = Field(default=0, ge=0)
     """Decides the order of the data, together with the lanes."""
     data_lanes: Count = None
     """Independent streams that fill a batch; divides the global batch size. Unset: by the data's size."""
@@ -72,23 +72,23 @@ class ModelOptions(Options):
 
     load_parameters_path: PathText = ""
     """Start from an earlier run's folder, one of its checkpoints, or a Hugging Face Llama folder or hub name."""
-    base_emb_dim: int = Field(2048, ge=1)
+    base_emb_dim: int = Field(default=2048, ge=1)
     """The model's width."""
-    base_num_decoder_layers: int = Field(16, ge=1)
+    base_num_decoder_layers: int = Field(default=16, ge=1)
     """The model's depth."""
-    base_num_query_heads: int = Field(16, ge=1)
+    base_num_query_heads: int = Field(default=16, ge=1)
     """Attention heads."""
     base_num_kv_heads: Count = None
     """Key and value heads; divides the query heads. Unset: as many as those."""
-    head_dim: int = Field(128, ge=2, multiple_of=2)
+    head_dim: int = Field(default=128, ge=2, multiple_of=2)
     """The width of a head."""
-    base_mlp_dim: int = Field(7168, ge=1)
+    base_mlp_dim: int = Field(default=7168, ge=1)
     """The hidden width of the SwiGLU layer."""
     logits_via_embedding: bool = False
     """Tie the output layer to the embedding."""
-    rope_max_timescale: float = Field(10_000, gt=1)
+    rope_max_timescale: float = Field(default=10_000, gt=1)
     """RoPE's base, theta."""
-    normalization_layer_epsilon: float = Field(1e-5, gt=0)
+    normalization_layer_epsilon: float = Field(default=1e-5, gt=0)
     """Of RMSNorm."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """Of the computation. Weights and optimizer state are always float32."""
@@ -96,7 +96,7 @@ class ModelOptions(Options):
     """`flash` is the splash kernel, `dot_product` is XLA. Automatic: splash on a TPU if 128 divides the row."""
     remat_policy: Literal["none", "minimal", "full"] = "full"
     """What the backward pass computes again: nothing, all but the matrix products, or each whole layer."""
-    init_weights_seed: int = Field(0, ge=0, lt=1 << 32)
+    init_weights_seed: int = Field(default=0, ge=0, lt=1 << 32)
     """Decides the starting weights."""
 
     @pydantic.model_validator(mode="after")
@@ -116,35 +116,35 @@ class TrainingOptions(Options):
     """Stop after this many steps. Alone, the data repeats as needed."""
     num_epoch: Count = None
     """Stop after this many passes over the data."""
-    per_device_batch_size: float | None = Field(None, gt=0)
+    per_device_batch_size: float | None = Field(default=None, gt=0)
     """Rows for each device and accumulation step. With neither batch size, 8."""
     global_batch_size: Count = None
     """Rows in a step, over all devices and accumulation steps. Instead of `per_device_batch_size`."""
-    gradient_accumulation_steps: int = Field(1, ge=1)
+    gradient_accumulation_steps: int = Field(default=1, ge=1)
     """Cut each step's batch into this many parts, weighted by their tokens."""
-    learning_rate: float = Field(3e-4, ge=0)
+    learning_rate: float = Field(default=3e-4, ge=0)
     """The peak of the schedule."""
     lr_schedule_type: Literal["cosine", "wsd"] = "cosine"
     """After the warm-up: cosine decay, or constant and then linear decay."""
     learning_rate_schedule_steps: Count = None
     """Unset: `steps`, or an estimate of the epochs' steps. Past it, the final rate holds."""
-    warmup_steps_fraction: float = Field(0.1, ge=0, le=1)
+    warmup_steps_fraction: float = Field(default=0.1, ge=0, le=1)
     """The share of the schedule that warms up."""
-    wsd_decay_steps_fraction: float = Field(0.1, ge=0, le=1)
+    wsd_decay_steps_fraction: float = Field(default=0.1, ge=0, le=1)
     """The share of a `wsd` schedule that decays."""
-    learning_rate_final_fraction: float = Field(0.1, ge=0, le=1)
+    learning_rate_final_fraction: float = Field(default=0.1, ge=0, le=1)
     """The last rate, as a share of the peak."""
-    adam_b1: float = Field(0.9, ge=0, lt=1)
+    adam_b1: float = Field(default=0.9, ge=0, lt=1)
     """AdamW's decay of the mean gradient."""
-    adam_b2: float = Field(0.95, ge=0, lt=1)
+    adam_b2: float = Field(default=0.95, ge=0, lt=1)
     """AdamW's decay of the mean squared gradient."""
-    adam_eps: float = Field(1e-8, gt=0)
+    adam_eps: float = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
-    adam_weight_decay: float = Field(0.1, ge=0)
+    adam_weight_decay: float = Field(default=0.1, ge=0)
     """Of all weights but the norms' scales."""
-    gradient_clipping_threshold: float = Field(1.0, ge=0)
+    gradient_clipping_threshold: float = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 turns clipping off."""
-    dpo_beta: float = Field(0.1, gt=0)
+    dpo_beta: float = Field(default=0.1, gt=0)
     """How strongly DPO holds to the starting model."""
     eval_interval: CountFromZero = None
     """Also evaluate every so many steps. A run always evaluates at its end."""
@@ -152,7 +152,7 @@ class TrainingOptions(Options):
     """The most batches in an evaluation. Unset: all of the data."""
     enable_checkpointing: bool = True
     """False saves no model at all."""
-    checkpoint_period: int = Field(1000, ge=1)
+    checkpoint_period: int = Field(default=1000, ge=1)
     """Steps between checkpoints. One is also saved at the end and on a preemption notice."""
     max_num_checkpoints_to_keep: Count = 3
     """Older checkpoints are removed. Unset: all are kept."""
@@ -183,7 +183,7 @@ class ComputeOptions(Options):
 
     launcher: Literal["local"] = "local"
     """`local` runs the job on this machine."""
-    hosts: int = Field(1, ge=1, le=64)
+    hosts: int = Field(default=1, ge=1, le=64)
     """Local processes under `jax.distributed`."""
     accelerator_type: str = ""
     """A TPU slice, such as v5p-8, v5litepod-16 or v6e-256."""
@@ -193,11 +193,11 @@ class ComputeOptions(Options):
     """Devices that share both the batch and the weights."""
     ici_tensor_parallelism: int = 1
     """Devices that share each layer's heads and hidden width."""
-    max_retries: int = Field(3, ge=0)
+    max_retries: int = Field(default=3, ge=0)
     """How often a flow tries a stage again after a storage or network fault."""
-    max_preemptions: int = Field(10, ge=0)
+    max_preemptions: int = Field(default=10, ge=0)
     """How often a job that was preempted, killed or hung is resumed."""
-    stall_timeout_seconds: float = Field(1800, gt=0)
+    stall_timeout_seconds: float = Field(default=1800, gt=0)
     """A job that shows no progress for this long counts as hung."""
 
     @pydantic.model_validator(mode="after")

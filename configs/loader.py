@@ -21,6 +21,7 @@ _CLEARS = {
     "num_epoch": "steps",
     "per_device_batch_size": "global_batch_size",
     "global_batch_size": "per_device_batch_size",
+    "dataset_path": "grain_train_files",
     "tokenizer_path": "vocab_size",
     "load_parameters_path": "vocab_size",
 }
@@ -109,7 +110,8 @@ def _override_layer(overrides: Sequence[str]) -> Layer:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
             raise SettingsError(
-                f"Expected key=value, not {override!r}. If the shell expanded a pattern or split a value, put it in quotes."
+                f"Expected key=value, not {override!r}. "
+                "If the shell expanded a pattern or split a value, put it in quotes."
             )
         layer |= flatten({key.strip(): _unquoted(value)}, "the command line")
     _require_known(layer, "the command line")
@@ -135,7 +137,7 @@ def build(layers: Sequence[Layer]) -> RunConfig:
     for layer in layers:
         layer = {key: typed_value(key, value) for key, value in layer.items()}
         for key, other in _CLEARS.items():
-            if layer.get(key):
+            if layer.get(key) and layer[key] != "-1":
                 merged.pop(other, None)
         merged |= layer
     grouped = {group: {key: value for key, value in merged.items() if GROUP_OF[key] == group} for group in GROUPS}

@@ -54,7 +54,7 @@ class RunConfig(Options):
 
     def replace(self, **settings: Any) -> Self:
         """Changes leaves to values that are already valid."""
-        groups = {}
+        groups: dict[str, Any] = {}
         for key, value in settings.items():
             group = GROUP_OF[key]
             groups[group] = groups.get(group, getattr(self, group)).model_copy(update={key: value})

@@ -1,5 +1,6 @@
 """Runs a function over shards, on as many cores as the work is worth."""
 
+import collections
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,9 +31,31 @@ def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], 
     # Unlike multiprocessing, loky neither forks gcsfs's threads nor runs the caller's script again.
     import loky
 
-    # The timeout ends idle workers whose parent was killed.
-    pool = loky.ProcessPoolExecutor(min(processes, len(items)), timeout=5, env={"OPENBLAS_NUM_THREADS": "1"})
-    try:
-        return list(pool.map(function, items))
-    finally:
-        pool.shutdown(kill_workers=True)
+    results: dict[int, Result] = {}
+    pending = collections.deque(enumerate(items))
+
+    def work_through(call: Callable[[Item], Result]) -> None:
+        try:
+            while True:
+                try:
+                    at, item = pending.popleft()
+                except IndexError:
+                    return
+                results[at] = call(item)
+        finally:
+            pending.clear()  # after an error, the others stop too
+
+    # This process works too, which hides the others' start. The timeout ends workers whose parent was killed.
+    helpers = min(processes, len(items)) - 1
+    pool = loky.ProcessPoolExecutor(helpers, timeout=5, env={"OPENBLAS_NUM_THREADS": "1"})
+    with ThreadPoolExecutor(helpers) as threads:
+        try:
+            busy = [
+                threads.submit(work_through, lambda item: pool.submit(function, item).result()) for _ in range(helpers)
+            ]
+            work_through(function)
+            for each in busy:
+                each.result()
+        finally:
+            pool.shutdown(kill_workers=True)
+    return [results[at] for at in range(len(items))]

@@ -20,6 +20,7 @@ class Options(pydantic.BaseModel):
         str_strip_whitespace=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
+        validate_default=True,
         defer_build=True,
     )
 

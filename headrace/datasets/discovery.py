@@ -52,6 +52,11 @@ class _Discovery:
         options = self.options
         columns = Columns(options.train_data_columns, not options.tokenize_train_data)
         if options.grain_train_files:
+            if options.train_split != "train":
+                raise SettingsError(
+                    f"train_split={options.train_split} applies to a TFDS dataset, but grain_train_files is set. "
+                    "Give the folder as dataset_path instead, or leave train_split unset."
+                )
             return self._from_patterns(options.grain_train_files, columns)
         return self._from_tfds(self._train_folder, options.train_split, columns)
 

@@ -12,7 +12,7 @@ METADATA_FILE = "dataset_info.json"
 _METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")
 _LEFTOVER = re.compile(
     r"[.].*|_(SUCCESS|started_.*|committed_.*|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
-    r"|.*(\.(tmp|temp|crc|gstmp|partial|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
+    r"|.*(\.(tmp|temp|crc|gstmp|part|partial|tempstate\d*|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
 )
 _FORMATS: dict[FileFormat, re.Pattern[str]] = {
     "tfrecord": re.compile(r"\.tfrec"),
@@ -52,9 +52,15 @@ def absent_siblings(paths: Iterable[str]) -> list[str]:
         folder, _, name = path.rpartition("/")
         if match := _NUMBERED.fullmatch(name):
             sets.setdefault((folder, match["before"], int(match["count"])), {})[int(match["index"])] = match
-    absent = []
+    absent: list[str] = []
+    counts: dict[tuple[str, str], int] = {}
     for (folder, before, count), present in sets.items():
         require_plausible(count, f"{folder}/{before}*")
+        if counts.setdefault((folder, before), count) != count:
+            raise DataError(
+                f"{folder} holds {before}* both as a set of {counts[folder, before]} shards and as one of {count}, "
+                "so the data would be read twice. Remove one set, or give a pattern that matches only one."
+            )
         first = 1 if count in present and 0 not in present else 0  # some writers count from 1
         example = next(iter(present.values()))
         width = min(len(match["index"]) for match in present.values())

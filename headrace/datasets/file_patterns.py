@@ -28,17 +28,17 @@ def _nothing_matches(pattern: str) -> SettingsError:
     return SettingsError(f"No file matches {pattern}. {folder} holds: {listed(names)}.")
 
 
-def match_files(pattern: str, notes: list[str]) -> tuple[list[File], str]:
-    """The data files of an absolute pattern, and the pattern as it was applied: a folder means all in it."""
+def match_files(pattern: str, notes: list[str], *, shards: bool = True) -> tuple[list[File], str]:
+    """The data files of an absolute pattern, and the pattern as it was applied: a folder means all in it.
+
+    Among `shards` a README is no data; among loose text it is.
+    """
     files, folders = expand(pattern)
     if not files and folders == [pattern]:
-        return match_files(f"{pattern}/*", notes)
-    kept = [
-        file
-        for file in files
-        if file.path == pattern or not (file_names.is_leftover(file.name) or file_names.is_metadata(file.name))
-    ]
-    ignored = {file.name for file in files if not file_names.is_metadata(file.name)} - {file.name for file in kept}
+        return match_files(f"{pattern}/*", notes, shards=shards)
+    files = [file for file in files if file.path == pattern or not (shards and file_names.is_metadata(file.name))]
+    kept = [file for file in files if file.path == pattern or not file_names.is_leftover(file.name)]
+    ignored = {file.name for file in files} - {file.name for file in kept}
     notes += file_names.ignored_note(pattern, [*ignored, *(f"{path.rpartition('/')[2]}/" for path in folders)])
     if not kept:
         raise _nothing_matches(pattern)

@@ -122,6 +122,10 @@ class Manifest(Stored):
             yield "eval", self.eval
 
     @property
+    def content_fingerprint(self) -> str:
+        return fingerprint([split.content_fingerprint for _, split in self.splits()])
+
+    @property
     def fingerprint(self) -> str:
         """Changes when any selected file, its stamp or the selection does."""
         return fingerprint([split.identity(lambda shard: (shard.file, shard.slice)) for _, split in self.splits()])

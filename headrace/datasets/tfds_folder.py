@@ -19,6 +19,7 @@ _SHARD_NAME = re.compile(
     r"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?)(\.(tfrecords?|array_?record|parquet))?"
     r"(-(?P<index>\d+)(-of-\d+)?)?(\.(tfrecords?|array_?record|parquet))?(\.(gz|zlib|zz|z))?"
 )
+_NAME_WITHOUT_PREFIX = re.compile(r"(?P<split>\w+)(\.\w+)?-\d+(-of-\d+)?(-[0-9a-f]+)?(\..*)?")
 _COMPRESSED_SUFFIX = r"(\.(gz|zlib|zz|z))?"
 
 
@@ -49,8 +50,7 @@ class ListedSplit(NamedTuple):
 def split_by_name(name: str) -> str | None:
     if file_names.is_leftover(name) or not file_names.format_by_name(name):
         return None
-    numbered_only = re.fullmatch(r"(?P<split>\w+)-\d+(-of-\d+)?\..*", name)  # train-00000-of-00002.parquet
-    match = numbered_only or _SHARD_NAME.fullmatch(name)
+    match = _NAME_WITHOUT_PREFIX.fullmatch(name) or _SHARD_NAME.fullmatch(name)
     return match["split"] if match else None
 
 

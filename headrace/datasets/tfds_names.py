@@ -88,7 +88,7 @@ def resolve_name(root: str, name: str, is_complete: Callable[[TfdsFolder], bool]
             raise SettingsError(
                 f"{folder} holds several datasets or configs. Set dataset_name to one of: {listed(choices)}."
                 if children
-                else f"{folder} holds no TFDS dataset. For other files, set grain_train_files or run `headrace convert`."
+                else f"{folder} holds no TFDS dataset. Set grain_train_files or use `headrace convert`."
             )
         folder = f"{folder}/{child}"
         listing = storage.list_folder(folder)

@@ -1,5 +1,6 @@
 """Columns out of serialized Examples, and Examples out of columns."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def _decode_varints(packed: list[bytes]) -> list[Any] | None:
         longer = np.flatnonzero(sizes > back)
         ids[longer] = ids[longer] << 7 | joined[ends[longer] - back] & 0x7F
     bounds = [0, *np.searchsorted(ends, record_ends).tolist()]
-    return [ids[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+    return [ids[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def _extract_regular(payloads: list[bytes], name: str, token_ids: bool) -> list[Any] | None:

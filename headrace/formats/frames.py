@@ -63,7 +63,8 @@ def find_header(buffer: bytes, start: int, stop: int) -> int | None:
         search = _zero_run(buffer, run).end()  # type: ignore[union-attr]
         # Inside a long run both length and checksum are zero, which is no header: try only its two ends.
         near_end = range(max(run, search - 11), search - 7)
-        for at in (*range(run - 4, min(run, search - 7)), *near_end):
+        candidates: list[int] = [*range(run - 4, min(run, search - 7)), *near_end]
+        for at in candidates:
             if start <= at < stop and header_length(buffer, at) is not None:
                 return at
     return None

@@ -56,6 +56,7 @@ class Layout(Frozen):
     extent: int  # the position at its end
     data_bytes: int  # about how much it holds, uncompressed
     row_groups: int = 0
+    checksums: bool = True
     lost: Damage | None = None  # the part of a compressed shard that could not be inflated
 
 

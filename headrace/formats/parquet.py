@@ -1,7 +1,9 @@
 """Parquet shards. A block is a row group; a file with huge ones is rewritten with small ones."""
 
+import bisect
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -85,6 +87,23 @@ def _group_bytes(metadata: Any) -> list[int]:
     return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
 
 
+def _groups_in(layout: Layout, span: Span) -> range:
+    if span.stop == span.start or span == (0, layout.extent):  # no footer is read for a whole shard
+        return range(layout.row_groups if span.stop > span.start else 0)
+    starts = _footer(layout.file)[1]
+    return range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop))
+
+
+def _has_checksums(file: File) -> bool:
+    """Most writers leave them out. Only a page's header tells: the checksum is its fourth integer field."""
+    metadata = _footer(file)[0]
+    if not metadata.num_rows:
+        return True
+    column = metadata.row_group(0).column(0)
+    header = storage.range_reader(file)(column.dictionary_page_offset or column.data_page_offset, 32)
+    return bool(re.match(rb"(\x15[\x80-\xff]*[\x00-\x7f]){4}", header))
+
+
 class ParquetReader:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -128,15 +147,14 @@ class ParquetReader:
         return documents
 
     def read_blocks(self, span: Span, blocks: range, block_bytes: int, columns: Columns) -> Documents:
-        return self._read_groups(span, blocks, columns)
+        return self._read_groups(span, _groups_in(self._layout, span)[blocks.start : blocks.stop], columns)
 
     def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
-        for group in range(self._layout.row_groups):
+        for group in _groups_in(self._layout, span):
             yield self._read_groups(span, [group], columns)
 
     def read_ends(self, span: Span, columns: Columns) -> Documents:
-        starts = _footer(self._layout.file)[1]
-        groups = [at for at in range(self._layout.row_groups) if starts[at] < span.stop and starts[at + 1] > span.start]
+        groups = _groups_in(self._layout, span)
         return self._read_groups(span, sorted({*groups[:1], *groups[-1:]}), columns)
 
     def column_types(self, span: Span) -> dict[str, str]:
@@ -145,14 +163,21 @@ class ParquetReader:
 
 class Parquet:
     def lay_out(self, file: File, cache: Cache) -> Layout:
-        lost, (metadata, starts) = None, _footer(file)
+        lost, (metadata, starts), checksums = None, _footer(file), _has_checksums(file)
         several_rows = np.diff(starts) > 1
         if (several_rows & (np.array(_group_bytes(metadata)) > HUGE_GROUP_BYTES)).any():
             shard = file
             file, lost = seekable_copy(shard, cache, "parquet", lambda scratch: _rewrite(shard, scratch))
             metadata = _footer(file)[0]
         sizes = _group_bytes(metadata)
-        return Layout(file=file, extent=metadata.num_rows, data_bytes=sum(sizes), row_groups=len(sizes), lost=lost)
+        return Layout(
+            file=file,
+            extent=metadata.num_rows,
+            data_bytes=sum(sizes),
+            row_groups=len(sizes),
+            checksums=checksums,
+            lost=lost,
+        )
 
     def count_records(self, file: File) -> int:
         return _footer(file)[1][-1]
@@ -161,7 +186,7 @@ class Parquet:
         return list(records), self.count_records(file)
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
-        return layout.row_groups if span.stop > span.start else 0
+        return len(_groups_in(layout, span))
 
     def open(self, layout: Layout) -> ParquetReader:
         return ParquetReader(layout)

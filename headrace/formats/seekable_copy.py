@@ -19,9 +19,9 @@ def seekable_copy(
 ) -> tuple[File, Damage | None]:
     """`rewrite` fills a scratch file, and returns the part of the shard that it could not copy."""
     entry = cache.entry("copies", 1, file)
-    path = entry.path(f"shard.{suffix}")
     copy = entry.load(_Copy)
-    if not copy or copy.file != storage.stat(path):
+    if not copy or copy.file != storage.stat(copy.file.path):
+        path = entry.unused_path("shard", suffix)
         with storage.writing(path) as scratch:
             lost = rewrite(scratch)
         copy = _Copy.model_validate({"file": storage.stat(path), "lost": lost})

@@ -154,7 +154,8 @@ class TFRecord:
         return self.positions(file, [])[1]
 
     def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
-        found, count, end = {}, 0, 0
+        found: dict[int, int] = {}
+        count = end = 0
         for payloads, offsets, damage in stream_frames(file):
             # A damaged record keeps its number, so that the records after it keep theirs.
             extents = [(offset, len(payload) + FRAME_BYTES) for offset, payload in zip(offsets, payloads, strict=True)]

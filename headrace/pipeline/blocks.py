@@ -17,7 +17,7 @@ from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.stores.cache import Cache
 
 MAX_BLOCK_BYTES = 128 << 10
-_BLOCKS_WANTED = 4096  # below this many, blocks get smaller, so that a well-mixed window stays small
+_BLOCKS_WANTED = 1024  # below this many, blocks get smaller, so that a well-mixed window stays small
 _GLANCED_BLOCKS = 32
 
 

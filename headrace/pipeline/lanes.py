@@ -1,11 +1,14 @@
 """A lane: cursors into the windows of each source, which together yield one row after another."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from headrace.errors import DataError
 from headrace.pipeline.rows import Window
 from headrace.pipeline.tally import Tally
+
+log = logging.getLogger(__name__)
 
 _TOKENS = Tally._fields.index("tokens")
 
@@ -62,7 +65,7 @@ class Lane:
     ) -> None:
         self.step = step
         self._readers = [_Reader(stream, cursor) for stream, cursor in zip(streams, cursors, strict=True)]
-        self._weights = weights
+        self._weights, self._warns = weights, number == 0
         # Each lane starts at its own point of the mixture's cycle, or whole batches would come from one source.
         self._head_starts = [
             length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(streams))
@@ -93,6 +96,12 @@ class Lane:
         rows: list[Row] = []
         # Settling after the last row too means that a saved cursor never stands on a finished window.
         while (live := self._live_sources()) and len(rows) < count:
+            if self._warns and len(live) < len(self._readers):
+                self._warns = False
+                log.warning(
+                    f"At step {self.step}, a source of the mixture has given all its epochs, and the others go on "
+                    "without it. To keep the weights to the end, set steps and leave num_epoch unset."
+                )
             reader = self._readers[min(live, key=self._debt)]
             assert reader.window is not None
             if reader.row == 0 and any(reader.window.rowless):

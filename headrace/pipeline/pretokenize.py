@@ -52,7 +52,7 @@ def _cached(job: _Job) -> _TokenShard | None:
 
 def _tokenize_shard(job: _Job) -> _TokenShard:
     assert job.shard.layout is not None
-    tokenizer, path = load_tokenizer(job.tokenizer_path), job.entry.path("tokens.tfrecord")
+    tokenizer, path = load_tokenizer(job.tokenizer_path), job.entry.unused_path("tokens", "tfrecord")
     records = tokens = skipped_records = skipped_bytes = 0
     with storage.writing(path) as scratch, open(scratch, "wb") as out:
         for documents in format_for(job.file_format).open(job.shard.layout).read_all(job.shard.span, job.columns):

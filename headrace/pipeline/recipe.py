@@ -45,25 +45,35 @@ class Recipe:
     def identity(self) -> list[object]:
         """What decides the batches, apart from the data. Epochs only decide where they end."""
         tokens = (self.tokenizer and self.tokenizer.fingerprint, self.bos, self.eos)
-        return [self.columns, tokens, self.truncate, self.seed, self.shift, self.batch_size, self.length, self.pack]
+        truncate = self.truncate and not self.pairs  # a pair is one row either way
+        return [self.columns, tokens, truncate, self.seed, self.shift, self.batch_size, self.length, self.pack]
 
     def check(self) -> None:
-        names = list(self.columns.names)
-        refusals = {
-            "Call with_batching before build.": not self.batch_size,
-            f"host_index {self.host_index} is not one of {self.host_count} hosts.": not 0 <= self.host_index < self.host_count,
-            f"The column {names} holds text: call with_tokenization.": not self.columns.token_ids and not self.tokenizer,
-            f"The column {names} already holds token ids: leave with_tokenization out.": self.columns.token_ids and self.tokenizer and self.tokenizer.fingerprint != self.tokenized_by,
-            f"Give one column, not {names}, or use_dpo=True for preference pairs.": not self.pairs and len(names) != 1,
-            f"Preference pairs need [chosen, rejected] or [prompt, chosen, rejected], not {names}.": self.pairs and len(names) not in (2, 3),
-            "Preference pairs are padded, not packed: pass pack=False.": self.pairs and self.pack,
-            "Preference pairs are not shifted: leave with_shift out.": self.pairs and self.shift,
-            "A preference pair needs a length of at least 2.": self.pairs and self.length < 2,
-            f"data_lanes={self.lanes} does not divide the global batch size {self.batch_size}.": self.lanes and self.batch_size % self.lanes,
-        }  # fmt: skip
-        for message, refused in refusals.items():
-            if refused:
-                raise SettingsError(message)
+        if not self.batch_size:
+            raise SettingsError("Call with_batching before build.")
+        if not 0 <= self.host_index < self.host_count:
+            raise SettingsError(f"host_index {self.host_index} is not one of {self.host_count} hosts.")
+        if self.lanes and self.batch_size % self.lanes:
+            raise SettingsError(f"data_lanes={self.lanes} does not divide the global batch size {self.batch_size}.")
+        names, token_ids = list(self.columns.names), self.columns.token_ids
+        if not token_ids and not self.tokenizer:
+            raise SettingsError(f"The column {names} holds text: call with_tokenization.")
+        if token_ids and self.tokenizer and self.tokenizer.fingerprint != self.tokenized_by:
+            raise SettingsError(f"The column {names} already holds token ids: leave with_tokenization out.")
+        if self.pairs:
+            self._check_pairs(names)
+        elif len(names) != 1:
+            raise SettingsError(f"Give one column, not {names}, or use_dpo=True for preference pairs.")
+
+    def _check_pairs(self, names: list[str]) -> None:
+        if len(names) not in (2, 3):
+            raise SettingsError(f"Preference pairs need [chosen, rejected] or [prompt, chosen, rejected], not {names}.")
+        if self.pack:
+            raise SettingsError("Preference pairs are padded, not packed: pass pack=False.")
+        if self.shift:
+            raise SettingsError("Preference pairs are not shifted: leave with_shift out.")
+        if self.length < 2:
+            raise SettingsError("A preference pair needs a length of at least 2.")
 
 
 def _require_at_least(least: int, **values: int | None) -> None:

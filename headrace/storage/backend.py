@@ -8,6 +8,8 @@ from headrace.errors import DataError
 # (offset, size) to bytes; fewer than `size` only at the end of the file.
 ReadRange = Callable[[int, int], bytes]
 
+BROKEN_LINK = "broken link"  # as a stamp
+
 
 class File(NamedTuple):
     path: str
@@ -36,6 +38,8 @@ class Backend(Protocol):
 
 
 def require_unchanged(expected: File, found: File | None) -> None:
+    if expected.stamp == BROKEN_LINK:
+        raise DataError(f"{expected.path} is a link to a file that is not there. Restore the file, or remove the link.")
     if found != expected:
         raise DataError(
             f"{expected.path} was {'changed' if found else 'removed'} after the dataset was listed. "

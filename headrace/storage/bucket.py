@@ -31,7 +31,7 @@ def _client() -> Any:
 
 @functools.cache
 def _conditional_client() -> Any:
-    from google.cloud import storage  # type: ignore[attr-defined]
+    from google.cloud import storage
 
     if os.environ.get("STORAGE_EMULATOR_HOST"):
         return storage.Client.create_anonymous_client()

@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 
-from headrace.storage.backend import File, Listing, ReadRange, require_unchanged
+from headrace.storage.backend import BROKEN_LINK, File, Listing, ReadRange, require_unchanged
 
 
 def _file(path: str, status: os.stat_result) -> File:
@@ -21,6 +21,8 @@ class Disk:
                     listing.folders.append(entry.name)
                 elif file := self.stat(entry.path):
                     listing.files.append(file)
+                elif entry.is_symlink():  # listed, or a shard on an unmounted disk would vanish unseen
+                    listing.files.append(File(entry.path, 0, BROKEN_LINK))
         return listing
 
     def stat(self, path: str) -> File | None:

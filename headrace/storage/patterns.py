@@ -7,6 +7,7 @@ from headrace import storage
 from headrace.storage import File, Listing
 
 _WILDCARD = re.compile(r"[*?\[]")
+_SCRATCH_FOLDER = re.compile(r"\..*|_temporary")  # snapshots and unfinished output, which wildcards stay out of
 
 
 def name_matches(name: str, pattern: str) -> bool:
@@ -27,13 +28,15 @@ def expand(pattern: str) -> Listing:
         part, rest = parts[0], parts[1:]
         if part == "**":
             walk(folder, rest or ["*"])
-            for name in here.folders:
-                walk(f"{folder}/{name}", parts)
-        elif rest:
+        if part == "**" or rest:
             for name in [part] if part in here.folders else fnmatch.filter(here.folders, part):
-                walk(f"{folder}/{name}", rest)
+                if _SCRATCH_FOLDER.fullmatch(name) and name[0] != part[0]:
+                    folders.append(f"{folder}/{name}")
+                else:
+                    walk(f"{folder}/{name}", parts if part == "**" else rest)
         else:
-            files.update((file.path, file) for file in here.files if name_matches(file.name, part))
+            exact = [file for file in here.files if file.name == part]
+            files.update((file.path, file) for file in exact or here.files if name_matches(file.name, part))
             folders.extend(f"{folder}/{name}" for name in here.folders if name_matches(name, part))
 
     walk(root, pattern.removeprefix(root).strip("/").split("/"))

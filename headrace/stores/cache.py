@@ -18,6 +18,10 @@ class CacheEntry:
     def path(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
+    def unused_path(self, stem: str, suffix: str) -> str:
+        """For a file that is later read by its stamp: a run that does the same work at once must not replace it."""
+        return self.path(f"{stem}-{os.urandom(4).hex()}.{suffix}")
+
     def load(self, kind: type[Result]) -> Result | None:
         try:
             return kind.load_if_present(self.path("result.json"))

@@ -7,6 +7,7 @@ from headrace import storage
 
 # A bucket cannot rename a folder, so there Orbax marks a finished checkpoint with this file.
 _COMMIT_MARK = "commit_success.txt"
+PROGRESS_FILE = "progress/metadata"
 
 
 class RunFolder:
@@ -30,9 +31,15 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         """The whole checkpoints, each named by the number of steps done."""
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
-        if not storage.in_bucket(self.path):
-            return steps
-        return [step for step in steps if storage.stat(f"{self.checkpoints}/{step}/{_COMMIT_MARK}")]
+        marks = [PROGRESS_FILE, *[_COMMIT_MARK] * storage.in_bucket(self.path)]
+        return [step for step in steps if all(storage.stat(f"{self.checkpoints}/{step}/{mark}") for mark in marks)]
+
+    def remove_unfinished_checkpoints(self) -> None:
+        """What a kill during a save left. Only safe while no job runs."""
+        whole = {str(step) for step in self.checkpoint_steps()}
+        for name in storage.list_folder(self.checkpoints).folders:
+            if name not in whole and (name.isdecimal() or "orbax-checkpoint-tmp" in name):
+                storage.remove(f"{self.checkpoints}/{name}")
 
 
 def read_lines(path: str) -> list[dict[str, Any]]:

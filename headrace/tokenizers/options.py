@@ -32,11 +32,11 @@ class TokenizerOptions(Options):
     """A SentencePiece or tiktoken file, a Hugging Face folder or hub name, or a run folder. Unset: train one."""
     tokenizer_type: TokenizerType | None = None
     """Detected from `tokenizer_path` if unset. Only `sentencepiece` can be trained."""
-    vocab_size: int | None = pydantic.Field(None, ge=2, le=1 << 24)
+    vocab_size: int | None = pydantic.Field(default=None, ge=2, le=1 << 24)
     """Unset: the given tokenizer's size, or 32,768. A size above a given tokenizer's pads the model."""
     tokenizer_algorithm: Literal["unigram", "bpe"] = "unigram"
     """What to train. Unigram encodes several times faster."""
-    max_corpus_chars: int = pydantic.Field(10_000_000, ge=1)
+    max_corpus_chars: int = pydantic.Field(default=10_000_000, ge=1)
     """The most text to train on, sampled from the whole dataset."""
-    tokenizer_seed: int = pydantic.Field(0, ge=0)
+    tokenizer_seed: int = pydantic.Field(default=0, ge=0)
     """Picks the sample."""

@@ -8,6 +8,7 @@ from headrace.pipeline.blocks import BlockSource, block_sources
 
 # Even a small sample draws on this many blocks, so that a corpus sorted by language is still represented.
 _LEAST_BLOCKS = 128
+_LOT_CHARS = 1 << 15  # a longer document is sampled in parts, or one book could be the whole sample
 
 
 class Sample(NamedTuple):
@@ -31,16 +32,18 @@ def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int)
     options = grain.ReadOptions(num_threads=8, prefetch_buffer_size=8)
     # Each document draws a lot, and only the lowest lots are kept: memory is bounded, however large a block is.
     pool: list[tuple[int, str]] = []
-    pooled = read = 0
+    pooled = read = filled = 0
     for count, documents in enumerate(shuffled.map(blocks.__getitem__).to_iter_dataset(options)):
-        texts = [text.decode(errors="replace") for column in documents.columns for text in column]
+        whole = (text.decode(errors="replace") for column in documents.columns for text in column)
+        texts = [text[start : start + _LOT_CHARS] for text in whole for start in range(0, len(text), _LOT_CHARS)]
         pool += zip(scramble(range(len(texts)), seed, count).tolist(), texts, strict=True)
         read += (added := sum(map(len, texts)))
         if (pooled := pooled + added) > 3 * wanted:
             pool.sort()
             del pool[len(_first_chars([text for _, text in pool], wanted).texts) :]
             pooled = sum(len(text) for _, text in pool)
-        if read >= wanted and count >= _LEAST_BLOCKS:
+        filled += bool(texts)
+        if read >= wanted and filled >= _LEAST_BLOCKS:
             break
     taken, others = _first_chars([text for _, text in sorted(pool) if text], chars)
     return Sample(taken, _first_chars(others, spare_chars).texts)

@@ -9,7 +9,10 @@ from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.tokenizer import Tokenizer
 
 # A tiktoken file holds only ranks. The rest follows Llama 3, as MaxText does, so ids agree with both.
-SPLIT_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _RESERVED_IDS = 256
 
 

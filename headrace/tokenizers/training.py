@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import DataError, SettingsError
@@ -46,6 +47,15 @@ def _sentences(texts: list[str]) -> Iterator[str]:
             start = stop
 
 
+def _with_exact_scores(model: bytes) -> bytes:
+    """Unigram can split a run like "-----" in several equally good ways, and rounding error then picks one:
+    in float32 here, in float64 in transformers. Sums of multiples of 1/32 are exact in both."""
+    proto = sentencepiece_model_pb2.ModelProto.FromString(model)
+    for piece in proto.pieces:
+        piece.score = round(piece.score * 32) / 32
+    return bytes(proto.SerializeToString(deterministic=True))
+
+
 def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
     size, model = options.vocab_size or DEFAULT_VOCAB_SIZE, io.BytesIO()
     if not any(text.strip() for text in texts):
@@ -72,7 +82,7 @@ def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
                 f"vocab_size={size} is too small: the 256 bytes and this text's characters need {need}."
             ) from error
         raise DataError(f"SentencePiece cannot train on this text: {error}") from error
-    return SentencePieceTokenizer(model.getvalue())
+    return SentencePieceTokenizer(_with_exact_scores(model.getvalue()))
 
 
 def _text_splits(manifest: Manifest) -> list[Split]:
@@ -95,8 +105,7 @@ def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Tok
         )
     if manifest.train.columns.token_ids:
         raise SettingsError("A tokenizer cannot be trained on token ids. Give tokenizer_path, or a text column.")
-    inputs = [split.content_fingerprint for _, split in manifest.splits()]
-    entry = cache.entry("tokenizer", 1, inputs, options.model_dump(exclude={"tokenizer_type"}))
+    entry = cache.entry("tokenizer", 1, manifest.content_fingerprint, options.model_dump(exclude={"tokenizer_type"}))
     if report := _cached(entry):
         return report
     skip = manifest.max_bad_fraction is not None

@@ -49,10 +49,12 @@ def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> Non
 def _count_gap(each: CheckedShard, full: bool) -> tuple[int, int] | None:
     """The records found and the records promised, where they are known to differ."""
     shard, result = each.shard, each.result
-    if shard.records is None or result.layout is None:
+    if shard.records is None:
         return None
     laid_out = shard.replace(layout=result.layout)
-    if each.file_format != "tfrecord":
+    if result.layout is None or result.counted is not None:
+        found = result.counted or result.bad_records
+    elif each.file_format != "tfrecord":
         found = laid_out.span.stop - laid_out.span.start + (result.layout.lost.records if result.layout.lost else 0)
     elif full or ends_cover(laid_out.span):
         found = result.documents + result.bad_records
@@ -121,7 +123,7 @@ class SplitFindings:
         for kind, count in result.damage_kinds.items():
             if (more := count - sum(damage.kind == kind for damage in result.damage)) > 0:
                 yield Problem(severity=skipped, kind=kind, file=path, count=more, message=f"{more:,} more like that")
-        if gap:
+        if gap and result.layout:
             message = f"holds {counted(gap[0], 'record')}, but shardLengths in dataset_info.json says {gap[1]:,}"
             yield Problem(
                 severity=skipped if gap[0] < gap[1] else "error", kind="count_mismatch", file=path, message=message
@@ -171,6 +173,12 @@ class SplitFindings:
             yield Problem(severity="error", kind="missing_shard", file=path, message="the shard is missing")
         for each, gap in zip(self._checked, self._gaps, strict=True):
             yield from self._shard_problems(each, gap)
+        if bare := sum(not result.layout.checksums for result in self._results if result.layout):
+            message = (
+                f"{self._role} has {counted(bare, 'Parquet file')} without page checksums, where a flipped byte can "
+                "pass unseen"
+            )
+            yield Problem(severity="warning", kind="no_checksums", count=bare, message=message)
         yield from self._id_problems(vocab_size)
         yield from self._document_problems(statistics)
         if self._options.on_bad_data == "skip" and self._bad_records + self._bad_bytes:

@@ -16,7 +16,7 @@ class CheckOptions(Options):
     """`full` reads every record. `quick` reads each shard's two ends, and leaves the rest to read time."""
     on_bad_data: Literal["fail", "skip"] = "fail"
     """`skip` leaves damaged records out and counts them. The source is never changed."""
-    max_bad_fraction: float = pydantic.Field(0.01, ge=0, le=1)
+    max_bad_fraction: float = pydantic.Field(default=0.01, ge=0, le=1)
     """Under `skip`, the share of a split's bytes that may be damaged before it is refused."""
-    validation_workers: int | None = pydantic.Field(None, ge=1)
+    validation_workers: int | None = pydantic.Field(default=None, ge=1)
     """Processes for full validation. One a core if unset."""

@@ -39,6 +39,7 @@ class ShardResult(Stored):
     layout: Layout | None = None  # None: the file cannot be opened
     column_types: dict[str, str] = {}
     documents: int = 0
+    counted: int | None = None  # all its records, where quick validation had reason to count them
     total_length: int = 0
     shortest: int = 0
     longest: int = 0

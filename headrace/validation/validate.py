@@ -1,10 +1,12 @@
 """Validates a manifest: every shard that the cache does not know, then the whole."""
 
 import functools
+import statistics
 
 from headrace import storage
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import counted
+from headrace.formats import format_for
 from headrace.formats.interface import Layout
 from headrace.parallel import IO_THREADS, map_in_processes, map_in_threads, usable_cores
 from headrace.stores.cache import Cache
@@ -16,6 +18,7 @@ from headrace.validation.shard_check import ShardJob, ShardResult, cached_result
 
 # Starting a worker costs about as much as checking this many bytes.
 _BYTES_WORTH_A_PROCESS = 128 << 20
+_SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
 def _threads(jobs: list[ShardJob]) -> int:
@@ -36,6 +39,23 @@ def _check_shards(jobs: list[ShardJob], options: CheckOptions) -> tuple[dict[Sha
     else:
         fresh = map_in_threads(check_shard, unread, _threads(unread))
     return results | dict(zip(unread, fresh, strict=True)), len(unread)
+
+
+def _count_suspects(checked: list[CheckedShard]) -> list[CheckedShard]:
+    """A TFRecord shard cut between two records has sound ends. What gives it away is too few bytes for the
+    records that it should hold, so the few shards that look most like that are counted."""
+    densities = {
+        at: shard.replace(layout=result.layout).data_bytes / shard.records
+        for at, (file_format, shard, result) in enumerate(checked)
+        if file_format == "tfrecord" and shard.records and result.layout and not shard.slice
+    }
+    usual = statistics.median_high(densities.values()) if densities else 0
+    checked = list(checked)
+    for at in sorted(densities, key=densities.__getitem__)[:_MOST_SUSPECTS]:
+        if densities[at] < _SUSPECT_DENSITY * usual and (layout := checked[at].result.layout):
+            count = format_for("tfrecord").count_records(layout.file)
+            checked[at] = checked[at]._replace(result=checked[at].result.replace(counted=count))
+    return checked
 
 
 def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
@@ -65,16 +85,18 @@ def _validate(manifest: Manifest, options: CheckOptions, vocab_size: int | None,
     checked = {role: [CheckedShard(job.file_format, job.shard, results[job]) for job in jobs[role]] for role in jobs}
     for role, split in manifest.splits():
         require_columns(role, split, checked[role])
+        checked[role] = checked[role] if full else _count_suspects(checked[role])
 
     duplicates = None
     if full:
         train, evaluation = ([job.hashes_path for job in jobs.get(role, [])] for role in ("train", "eval"))
         duplicates = count_duplicates(train, evaluation, sum(result.documents for result in results.values()))
-    problems, statistics, completed = [], {}, {}
+    problems: list[Problem] = []
+    figures, completed = {}, {}
     for role, split in manifest.splits():
         findings = SplitFindings(role, split, checked[role], options)
-        statistics[role] = findings.statistics(getattr(duplicates, role, None))
-        problems += findings.problems(statistics[role], vocab_size)
+        figures[role] = findings.statistics(getattr(duplicates, role, None))
+        problems += findings.problems(figures[role], vocab_size)
         completed[role] = _completed(split, checked[role], full)
     if duplicates and (count := duplicates.overlap):
         message = f"train overlaps with eval in {counted(count, 'document')}, so evaluation will look too good"
@@ -84,7 +106,7 @@ def _validate(manifest: Manifest, options: CheckOptions, vocab_size: int | None,
         manifest=manifest.replace(**completed, max_bad_fraction=allowed),
         mode=options.validation,
         problems=tuple(sorted(problems, key=lambda problem: problem.severity)),
-        statistics=statistics,
+        statistics=figures,
         overlap=duplicates.overlap if duplicates and manifest.eval else None,
         shards_read=shards_read,
     )

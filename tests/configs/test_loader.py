@@ -32,7 +32,8 @@ def test_printed_settings_load_back(preset, tmp_path):
         "\ufeff" + CLEAN.replace("\n", "  \r\n"),
         CLEAN.encode("utf-16"),
         "---\n# note\nrun_name: ' 010 '\nsteps: 1_000\nlearning_rate: 3e-4\npacking: No\ntrain_data_columns: body\n",
-        "output: {run_name: '010'}\ntraining:\n  steps: 1e3\n  learning_rate: 3.e-4\npipeline.packing: 'False'\nmodel:\ntrain_data_columns:\n  - body",
+        "output: {run_name: '010'}\ntraining:\n  steps: 1e3\n  learning_rate: 3.e-4\npipeline.packing: "
+        "'False'\nmodel:\ntrain_data_columns:\n  - body",
     ],
 )
 def test_a_file_as_people_save_it_equals_a_clean_one(tmp_path, content):

@@ -24,10 +24,19 @@ logical_axis_rules: [['embed', ['fsdp']]]
 def test_a_maxtext_config_becomes_one_that_loads(tmp_path):
     (tmp_path / "base.yml").write_text(BASE)
     (tmp_path / "tpu").mkdir()
-    own = "base_config: base.yml\ndataset_path: gs://b/tfds\nsteps: 10\nmodel_name: llama3-8b\nremat_policy: save_qkv_proj\n"
+    own = (
+        "base_config: base.yml\ndataset_path: gs://b/tfds\nsteps: 10\nmodel_name: llama3-8b\nremat_policy: "
+        "save_qkv_proj\n"
+    )
     (tmp_path / "tpu/own.yml").write_text(own)
     migrated = migrate(str(tmp_path / "tpu/own.yml"))
-    assert set(migrated.not_carried) == {"hardware", "logical_axis_rules", "model_name", "remat_policy"}
+    assert set(migrated.not_carried) == {
+        "grain_file_type",
+        "hardware",
+        "logical_axis_rules",
+        "model_name",
+        "remat_policy",
+    }
     (tmp_path / "new.yaml").write_text(text := migrated.to_yaml())
     assert all(key in text for key in migrated.not_carried) and "Remove it to train on the whole" in text
     settings = load_config([str(tmp_path / "new.yaml")]).flat()

@@ -207,6 +207,33 @@ def test_wrong_patterns_say_why(root, pattern, message):
         discover(grain_train_files=f"{root}/{pattern}")
 
 
+def test_two_sets_of_one_name_a_broken_link_and_a_split_beside_a_pattern_are_refused(tmp_path):
+    for shards in (1, 2):
+        corpus.write_dataset(tmp_path, {"train": TEXTS}, shards)
+    with pytest.raises(DataError, match="read twice"):
+        discover(grain_train_files=tmp_path / "*train*")
+    with pytest.raises(SettingsError, match="train_split"):
+        discover(grain_train_files=tmp_path / "*2", train_split="train[:10%]")
+    (tmp_path / "link").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(DataError, match="link to a file that is not there"):
+        discover(grain_train_files=tmp_path / "l*")
+
+
+def test_wildcards_stay_out_of_snapshots_and_unfinished_output(tmp_path):
+    for folder in ("done", ".snapshot", "_temporary/0"):
+        corpus.write_shard(tmp_path / folder / "a.tfrecord", TEXTS)
+    manifest = discover(grain_train_files=tmp_path / "**/*.tfrecord")
+    assert len(manifest.train.shards) == 1 and ".snapshot/, _temporary/" in manifest.notes[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["train.tfrecord-00000-of-00001", "train-00000-of-00001-a09b74.parquet", "x-train.tfrecord.gz"]
+)
+def test_splits_by_common_file_names(tmp_path, name):
+    (tmp_path / name).touch()
+    assert names(discover(dataset_path=tmp_path).train) == [name]
+
+
 def test_the_fingerprint_follows_content_not_the_path_alone(tmp_path):
     path = corpus.write_shard(tmp_path / "a", TEXTS)
     before = discover(grain_train_files=path).fingerprint

@@ -48,8 +48,8 @@ def test_a_permutation_loses_nothing(size):
 
 def test_the_order_of_stored_runs_never_changes(tmp_path):
     """If this fails, runs that were saved earlier would resume on other batches."""
-    assert permute(range(10), 10, 0, 0, 0).tolist() == []
-    assert permute([0, 5_999_999], 6_000_000, 7, 0, 2).tolist() == [0]
+    assert permute(range(10), 10, 0, 0, 0).tolist() == [1, 7, 2, 8, 4, 3, 6, 5, 9, 0]
+    assert permute([0, 5_999_999], 6_000_000, 7, 0, 2).tolist() == [1130715, 4184654]
     for source, count in enumerate([9000, 500]):
         write_ids(tmp_path / f"{source}", [[(at * 31 + n) % 999 for n in range(at * at % 701)] for at in range(count)])
     builder = (
@@ -58,7 +58,7 @@ def test_the_order_of_stored_runs_never_changes(tmp_path):
     digest = hashlib.sha256()
     for batch in builder.with_batching(16, 512, lanes=4).build():
         digest.update(batch["inputs"].astype("<i4").tobytes())
-    assert digest.hexdigest()[:16] == "x"
+    assert digest.hexdigest()[:16] == "2949e14b710c6f7c"
 
 
 @pytest.mark.parametrize("file_format", corpus.FORMATS)

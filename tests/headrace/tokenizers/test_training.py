@@ -90,13 +90,20 @@ def test_a_sorted_corpus_is_sampled_throughout(tmp_path, cache_dir, file_format)
     )
 
 
+def test_a_few_huge_documents_are_all_sampled(tmp_path, cache_dir):
+    path = corpus.write_shard(tmp_path / "a", [letter * 1_000_000 for letter in "abcd"])
+    split = laid_out(headrace.discover(headrace.DataOptions(grain_train_files=path)).train, Cache(cache_dir))
+    assert {text[0] for text in sample_text(split, 900_000, 0, False).texts} == set("abcd")
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_one_core_gives_the_same_model(train, tmp_path):
     script = """if True:
         import os, sys, headrace
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         manifest = headrace.discover(headrace.DataOptions(dataset_path="data"))
-        print(headrace.train_tokenizer(manifest, headrace.TokenizerOptions(vocab_size=500), cache_dir="other").model_dump_json())
+        options = headrace.TokenizerOptions(vocab_size=500)
+        print(headrace.train_tokenizer(manifest, options, cache_dir="other").model_dump_json())
     """
     here = train(TEXTS)
     assert (

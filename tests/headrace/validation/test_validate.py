@@ -4,6 +4,7 @@ import os
 import pathlib
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import headrace
@@ -128,6 +129,25 @@ def test_skip_charges_records_that_are_simply_gone(data, check):
     os.truncate(corpus.write_dataset(data, {"train": TEXTS})["train"][0], 0)
     assert not check(on_bad_data="skip").ok
     assert warning(check(on_bad_data="skip", max_bad_fraction=0.3), "skipped_records").count == 100
+
+
+def test_skip_charges_a_shard_that_cannot_be_opened_in_full(data, check):
+    os.truncate(corpus.write_dataset(data, {"train": TEXTS}, 4, "parquet")["train"][0], 0)
+    assert not check(on_bad_data="skip").ok
+    assert warning(check(on_bad_data="skip", max_bad_fraction=0.3), "skipped_records").count == 100
+
+
+def test_quick_counts_a_shard_that_is_too_small_for_its_records(data, check):
+    shard = corpus.write_dataset(data, {"train": corpus.documents(2000)}, 2)["train"][1]
+    os.truncate(shard, corpus.record_offsets(shard)[600])
+    assert errors(check(validation="quick")) == [("count_mismatch", shard, None)]
+
+
+def test_parquet_without_checksums_is_said_to_be_unprotected(data, check):
+    corpus.write_dataset(data, {"train": TEXTS}, 1, "parquet")
+    assert not check().problems
+    pq.write_table(pq.read_table(path := next(data.glob("*parquet*"))), path)
+    assert warning(check(), "no_checksums").count == 1
 
 
 def test_a_payload_that_would_fool_the_block_search_is_refused(data, check):
