@@ -15,7 +15,6 @@ from tasks.summary import RunSummary
 from tasks.train import TRAIN, PreparedData, Trained
 from tasks.validate import VALIDATE
 from tpu_jobs.launching.attempts import Cancelled
-from tpu_jobs.launching.job_folder import JobFolder
 
 log = logging.getLogger(__name__)
 
@@ -51,24 +50,23 @@ class Run:
             self.summary.save(self._folder.summary)
             storage.write(self._folder.report, render_report(self._config, self.summary, self._call.records).encode())
 
-    def _record_failure(self, error: BaseException, jobs_before: int) -> None:
+    def _record_failure(self, error: BaseException) -> None:
         cancelled = isinstance(error, Cancelled) or not isinstance(error, Exception)
         message = str(Cancelled() if cancelled else error if isinstance(error, HeadraceError) else repr(error))
         self._conclude(save=False, status="cancelled" if cancelled else "failed", error=message)
         try:
             # A call that was refused before it started a job leaves a finished run's summary alone.
             earlier = RunSummary.load_if_present(self._folder.summary)
-            untouched = earlier and earlier.status == "completed" and len(JobFolder.all_of(self._folder)) == jobs_before
+            untouched = earlier and earlier.status == "completed"
             self._conclude(save=not untouched, steps=max(self._folder.checkpoint_steps(), default=0))
         except (HeadraceError, OSError) as problem:
             log.debug("The summary could not be written: %s", problem)
 
     def execute(self) -> RunSummary:
-        jobs_before = len(JobFolder.all_of(self._folder))
         try:
             result = _train(self._config, self._call).result
         except BaseException as error:
-            self._record_failure(error, jobs_before)
+            self._record_failure(error)
             error.summary = self.summary  # type: ignore[attr-defined]
             raise
         evaluation = result.evaluation or {}

@@ -40,7 +40,8 @@ def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = Fa
         return round(_TOP + (_HEIGHT - _TOP - _BOTTOM) * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1)
 
     parts = [
-        f'<rect width="100%" height="100%" fill="white"/><text x="{_LEFT}" y="20" font-weight="bold">{escape(title)}</text>'
+        f'<rect width="100%" height="100%" fill="white"/><text x="{_LEFT}" y="20" '
+        f'font-weight="bold">{escape(title)}</text>'
     ]
     for y in y_ticks:
         parts.append(f'<path d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
@@ -55,4 +56,7 @@ def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = Fa
         ]
         parts.append(f'<text x="{_WIDTH - 190 + 80 * at}" y="20" fill="{colour}">{escape(name)}</text>')
     size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="#374151">{"".join(parts)}</svg>'
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" '
+        f'fill="#374151">{"".join(parts)}</svg>'
+    )

@@ -18,13 +18,16 @@ def describe(manifest: Manifest) -> Description:
     shards = [(role, shard) for role, split in manifest.splits() for shard in split.shards]
     size = sum(shard.file.size for shard in manifest.train.shards)
     splits = [(role, each.name, each.format, len(each.shards), each.records) for role, each in manifest.splits()]
-    files = [(role, shard.file.name, shard.file.size, shard.records) for role, shard in shards[:_LISTED_SHARDS]]
+    files: list[tuple[object, ...]] = [
+        (role, shard.file.name, shard.file.size, shard.records) for role, shard in shards[:_LISTED_SHARDS]
+    ]
     files += [("", f"and {len(shards) - len(files):,} more", "", "")] * (len(shards) > len(files))
     evaluation = (
         f"{counted(len(manifest.eval.shards), 'shard')} for evaluation" if manifest.eval else "no evaluation data"
     )
     return Description(
-        f"{counted(len(manifest.train.shards), manifest.train.format + ' shard')} of {size / 1e6:,.1f} MB, {evaluation}",
+        f"{counted(len(manifest.train.shards), manifest.train.format + ' shard')} of {size / 1e6:,.1f} MB, "
+        f"{evaluation}",
         {"shards": len(manifest.train.shards), "bytes": size, "fingerprint": manifest.fingerprint},
         tables=[
             Table(("Role", "Data", "Format", "Shards", "Records"), splits),

@@ -32,10 +32,11 @@ def describe(fit: Fit | None) -> Description:
             "not checked",
             {},
             warnings=[
-                "libtpu is not installed, so whether the model fits the slice is not checked. The `tpu` extra brings it."
+                "libtpu is not installed, so whether the model fits the slice is not checked. "
+                "The `tpu` extra brings it."
             ],
         )
     return Description(str(fit).rstrip("."), fit.model_dump(include={"fits", "bytes_per_device"}), fit.cached)
 
 
-COMPILE = Stage("compile", compile_step, describe, lambda fit: fit and fit.require_fits())
+COMPILE = Stage("compile", compile_step, describe, lambda fit: fit.require_fits() if fit else None)

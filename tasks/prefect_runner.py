@@ -1,9 +1,11 @@
 """Makes each stage a Prefect task, with retries for transient faults, an artifact and Prefect's logs."""
 
 import contextlib
+import contextvars
 import functools
 import logging
 import re
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +14,9 @@ from uuid import UUID
 import prefect
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
 from prefect.logging.handlers import APILogHandler
-from prefect.states import Completed, State
+from prefect.states import Completed
 
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, TransientError
@@ -62,13 +65,20 @@ class PrefectRunner(StageRunner):
         self._previous: list[State[Any]] = []
         self._progress: UUID | None = None
         self._progress_at = 0.0
+        self._sender: threading.Thread | None = None
 
     def __call__(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call, results = functools.partial(super().__call__, stage, *args, **kwargs), []
 
+        errors: list[BaseException] = []
+
         # Arguments and results bypass Prefect, which would walk through each of 10,000 shards to find futures.
         def attempt() -> State[Any]:
-            results.append(call())
+            try:
+                results.append(call())
+            except BaseException as error:
+                errors.append(error)
+                raise
             return Completed(name="Cached" if self.records[stage.name].summary()["cached"] else "Completed")
 
         delays = [
@@ -85,23 +95,31 @@ class PrefectRunner(StageRunner):
             cache_policy=NO_CACHE,  # ours is shared by machines, and keyed by content
             persist_result=False,
         )
-        state: Any = task(wait_for=self._previous, return_state=True)  # type: ignore[call-overload]
+        state: Any = task(wait_for=self._previous, return_state=True)
         if not state.is_completed():
-            state.result()  # raises the stage's own error
+            raise (
+                errors[-1] if errors else HeadraceError(f"Prefect ended {stage.name} as {state.name}: {state.message}")
+            )
         self._previous = [state]
         return results[-1]
 
     def publish(self, name: str, description: Description) -> None:
-        if name == "train" and self._progress:
-            self._progress_at = 0.0
-            self.show_progress(1, 1)
+        if name == "train" and self._sender:
+            self._sender.join()
+            self._send_progress(100.0)
         with _artifact_may_fail():
             create_markdown_artifact(to_markdown(description), key=f"{self._key}-{name}", description=name.capitalize())
 
     def show_progress(self, done: int, planned: int) -> None:
-        if time.monotonic() - self._progress_at < _PROGRESS_SECONDS:
-            return
-        percent, self._progress_at = min(100.0, 100 * done / planned), time.monotonic()
+        # On a thread: the caller renews the job's lease, and must not wait for a server that is down.
+        if time.monotonic() - self._progress_at > _PROGRESS_SECONDS and not (self._sender and self._sender.is_alive()):
+            self._progress_at, percent = time.monotonic(), min(100.0, 100 * done / planned)
+            self._sender = threading.Thread(
+                target=contextvars.copy_context().run, args=(self._send_progress, percent), daemon=True
+            )
+            self._sender.start()
+
+    def _send_progress(self, percent: float) -> None:
         with _artifact_may_fail():
             if self._progress:
                 update_progress_artifact(self._progress, percent)

@@ -11,12 +11,14 @@ from tasks.train import curves
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2937; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #e5e7eb } svg { max-width: 100%; height: auto; display: block }
-table { border-collapse: collapse; margin: 1rem 0 } th { text-align: left } td { white-space: pre-wrap; overflow-wrap: anywhere }
+table { border-collapse: collapse; margin: 1rem 0 } th { text-align: left }
+td { white-space: pre-wrap; overflow-wrap: anywhere }
 th, td { padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #f3f4f6; vertical-align: top; min-width: 4rem }
 pre { white-space: pre-wrap; overflow-wrap: anywhere } .warning, .error { padding: .4rem .8rem; border-left: 3px solid }
 .warning { background: #fffbeb; border-color: #d97706 } .error { background: #fef2f2; border-color: #dc2626 }
 .completed { color: #15803d } .failed { color: #dc2626 } .cancelled, .skipped { color: #6b7280 }
-.timeline { width: 100% } .timeline td:last-child { width: 65% } .bar { height: 1.2rem; min-width: 2px; background: #2563eb }
+.timeline { width: 100% } .timeline td:last-child { width: 65% }
+.bar { height: 1.2rem; min-width: 2px; background: #2563eb }
 """
 
 
@@ -54,5 +56,8 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
     parts.append(
         f"<h2>Settings</h2><details><summary>All settings</summary><pre>{html_text(config.to_yaml())}</pre></details>"
     )
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{name}</title><style>{_STYLE}</style>'
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" '
+        f'content="width=device-width"><title>{name}</title><style>{_STYLE}</style>'
+    )
     return "\n".join(['<!doctype html><html lang="en">', head, *parts, "</html>"])

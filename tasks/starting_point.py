@@ -55,7 +55,8 @@ def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Archit
     location = config.model.load_parameters_path
     if (tokenizer_size or 0) > inherited.vocab_size or config.tokenizer.vocab_size not in (None, inherited.vocab_size):
         raise SettingsError(
-            f"{location} has a vocabulary of {inherited.vocab_size}, but this run's is {config.tokenizer.vocab_size or tokenizer_size}. "
+            f"{location} has a vocabulary of {inherited.vocab_size}, but this run's is "
+            f"{config.tokenizer.vocab_size or tokenizer_size}. "
             "Leave vocab_size and tokenizer_path unset, and both follow the model."
         )
     log.info("%s", f"The model's shape is that of {location}, whatever the settings say.")

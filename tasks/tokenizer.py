@@ -79,7 +79,8 @@ def describe(prepared: PreparedTokenizer) -> Description:
     ]
     if report.documents_with_u2581 and report.type == "sentencepiece":
         warnings.append(
-            f"SentencePiece reads U+2581 as a space; it is in {counted(report.documents_with_u2581, 'checked document')}."
+            "SentencePiece reads U+2581 as a space; "
+            f"it is in {counted(report.documents_with_u2581, 'checked document')}."
         )
     elif report.documents and report.round_trip < 1:
         warnings.append(f"The tokenizer changes text: {report.round_trip:.1%} of documents survive encode and decode.")

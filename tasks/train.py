@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.manifest import Manifest
-from headrace.errors import counted
+from headrace.errors import SettingsError, counted
 from headrace.pipeline.tally import Tally
-from headrace.schema import fingerprint
 from headrace.stores.run_folder import read_lines
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
@@ -39,7 +38,7 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
         config=config,
         architecture=starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None),
         manifest_path=folder.manifest if data.to_read is data.checked else folder.token_manifest,
-        data_fingerprint=fingerprint([split.content_fingerprint for _, split in data.checked.splits()]),
+        data_fingerprint=data.checked.content_fingerprint,
         tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
     )
 
@@ -62,8 +61,19 @@ def _ready_folder(spec: JobSpec, data: PreparedData) -> None:
     folder = spec.config.run_folder
     if not plan_to_keep(spec, data):
         storage.remove(folder.plan)
+    done, steps = max(folder.checkpoint_steps(), default=0), spec.config.training.steps
+    if steps and steps < done:
+        raise SettingsError(
+            f"{folder.path} has already trained {done} steps, more than steps={steps}. Choose another run_name."
+        )
+    folder.remove_unfinished_checkpoints()
+    for stale in (folder.summary, folder.report):  # they must not say "completed" while a job changes the run
+        storage.remove(stale)
     if data.tokenizer:
         path = load_tokenizer(data.tokenizer.path).save(folder.tokenizer)
+        for file in storage.list_folder(folder.tokenizer).files:  # of an earlier start with another kind
+            if file.name.startswith("tokenizer.") and file.path != path:
+                storage.remove(file.path)
         data.tokenizer.replace(path=path).save(folder.tokenizer_report)
     data.checked.save(folder.manifest)
     if data.to_read is not data.checked:
@@ -92,7 +102,8 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
     warnings = []
     if config.training.steps and result.stopped_by == "end_of_data":
         warnings.append(
-            f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}. Raise num_epoch, or leave it unset."
+            f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}. "
+            "Raise num_epoch, or leave it unset."
         )
     if tally.truncated_tokens:
         share = tally.truncated_tokens / (tally.tokens + tally.truncated_tokens)

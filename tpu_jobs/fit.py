@@ -36,7 +36,8 @@ class Fit(Stored):
     def require_fits(self) -> None:
         if not self.fits:
             raise SettingsError(
-                f"{self} Take a larger slice or a smaller batch, raise gradient_accumulation_steps, or set remat_policy=full."
+                f"{self} Take a larger slice or a smaller batch, raise gradient_accumulation_steps, or set "
+                "remat_policy=full."
             )
 
 

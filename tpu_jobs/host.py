@@ -14,6 +14,8 @@ import sys
 import time
 from typing import Any
 
+from headrace.errors import HeadraceError, TransientError
+
 _BEAT_SECONDS = 1.0
 _BUCKET_BEAT_SECONDS = 3.0
 _SECONDS_TO_SAVE = 120
@@ -101,10 +103,15 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         Supervisor(arguments).run()
-    except OSError as error:  # with a full disk, standard error is the only way left to name the cause
+    except (OSError, HeadraceError) as error:
+        # When the job's folder cannot be written, standard error is the only way left to name the cause.
         with contextlib.suppress(OSError):
-            print(f"Cannot write to {arguments.job}: {error.strerror or error}.", file=sys.stderr, flush=True)
-        os._exit(os.EX_IOERR)
+            print(
+                f"Cannot write to {arguments.job}: {getattr(error, 'strerror', None) or error}",
+                file=sys.stderr,
+                flush=True,
+            )
+        os._exit(os.EX_TEMPFAIL if isinstance(error, TransientError) else os.EX_IOERR)
 
 
 if __name__ == "__main__":

@@ -13,10 +13,11 @@ from tpu_jobs.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
-# These decide what each step sees, or what the checkpoint's arrays are.
+# These decide what each step sees, or what the checkpoint's arrays are and came from.
 _FIXED_SETTINGS = (
     "train_data_columns", "tokenize_train_data", "use_dpo", "dataset_type", "max_target_length", "add_bos", "add_eos",
     "packing", "use_truncation", "enable_data_shuffling", "data_shuffle_seed", "pretokenize",
+    "load_parameters_path", "init_weights_seed",
 )  # fmt: skip
 _START_ANEW = "Restore that, or choose another run_name; load_parameters_path carries the weights over."
 
@@ -43,6 +44,8 @@ class RunRecord(Stored):
         planned = plan.model_dump(exclude={"format_version"})
         before = fixed(self) | planned
         after = fixed(now) | {key: now.settings[key] or value for key, value in planned.items()}
+        if now.settings["use_dpo"]:  # a pair is one row either way, and this is the cure for one that is too long
+            del before["use_truncation"]
         changes = [f"{key} was {before[key]} and is now {after[key]}" for key in before if before[key] != after[key]]
         if self.tokenizer_fingerprint != now.tokenizer_fingerprint:
             changes.append("the tokenizer is another one")
@@ -61,7 +64,8 @@ def _same_content(before: Shard, now: Shard) -> bool:
         return False
     log.warning(
         "%s",
-        f"{now.file.path} has a new stamp. Its size and both ends are unchanged, and quick validation compares no more.",
+        f"{now.file.path} has a new stamp. "
+        "Its size and both ends are unchanged, and quick validation compares no more.",
     )
     return True
 

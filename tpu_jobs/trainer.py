@@ -52,7 +52,7 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         print(json.dumps({"steps_done": done, "steps_planned": planned}), file=status, flush=True)
 
-    result = Job(spec, stop.is_set, on_progress).run()
+    result = Job(spec, arguments.host == 0, stop.is_set, on_progress).run()
     if jax.process_count() > 1:
         jax.distributed.shutdown()  # a barrier: the coordinator must outlive the others' last collective
     if result is None:
@@ -69,6 +69,7 @@ def main() -> NoReturn:
     arguments = parser.parse_args()
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises
     logging.getLogger("tpu_jobs").setLevel(logging.INFO)
     with open(arguments.status, "w") as status:
         try:

@@ -1,22 +1,26 @@
 """The `headrace` command. Each command imports what it needs only when it runs, so that help is quick."""
 
 import sys
+from collections.abc import Callable
 
 import cyclopts
 
 from flows.cli import data_commands, model_commands, run_commands, settings_commands
-from flows.cli.output import run_command
+from flows.cli.output import Answer, run_command
 
 app = cyclopts.App(
     name="headrace",
     help="From a text dataset in a bucket to a trained language model.",
-    help_epilogue="CONFIG is a YAML file or a preset, such as `demo` or `tiny`. With `--json`, standard output is one JSON object.",
+    help_epilogue=(
+        "CONFIG is a YAML file or a preset, such as `demo` or `tiny`. "
+        "With `--json`, standard output is one JSON object."
+    ),
     usage="Usage: headrace COMMAND [CONFIG] [key=value ...] [--json]",
     default_parameter=cyclopts.Parameter(negative=()),
     help_format="markdown",
     result_action="return_value",
 )
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[..., Answer]] = {
     "run": run_commands.run,
     "train": run_commands.train,
     "discover": data_commands.discover,

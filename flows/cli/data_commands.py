@@ -167,7 +167,7 @@ def convert(
     notes: list[str] = []
     patterns = {split: pattern} | ({"validation": (validation,)} if validation else {})
     files = {
-        part: [file for each in given for file in match_files(storage.absolute(each), notes)[0]]
+        part: [file for each in given for file in match_files(storage.absolute(each), notes, shards=False)[0]]
         for part, given in patterns.items()
     }
     for note in notes:

@@ -95,7 +95,8 @@ def run_command(app: cyclopts.App, arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except BaseException as raised:
-        summary = getattr(raised, "summary", None)
+        # After SIGTERM, Prefect raises the signal again, on top of the error that carries the summary.
+        summary = getattr(raised, "summary", None) or getattr(raised.__context__, "summary", None)
         fields, error = (
             summary.model_dump(mode="json") if summary else {"status": "failed", "ok": False},
             _as_expected(raised),

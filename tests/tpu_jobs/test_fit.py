@@ -10,6 +10,14 @@ needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu exists only f
 
 
 @needs_libtpu
+def test_a_sharded_step_with_splash_attention_compiles_for_a_pod_slice():
+    shape = {"head_dim": 128, "dtype": "bfloat16", "remat_policy": "full", "ici_tensor_parallelism": 2}
+    fit = headrace("compile", "tiny", accelerator_type="v6e-16", **shape).ok()
+    assert fit["fits"] and 0 < fit["bytes_per_device"] < 1 << 30
+
+
+@needs_libtpu
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", [name for name in PRESETS if load_config([name]).compute.accelerator_type])
 def test_every_tpu_preset_compiles_for_its_slice(preset):
     fit = headrace("compile", preset).ok()

@@ -81,7 +81,8 @@ def read_architecture(location: str) -> Architecture:
     content = model_files.read(location, "config.json")
     if content is None:
         raise SettingsError(
-            f"load_parameters_path {location} is neither a Headrace run (run.json) nor a Hugging Face model (config.json)."
+            f"load_parameters_path {location} is neither a Headrace run (run.json) nor a Hugging Face model "
+            "(config.json)."
         )
     try:
         return _from_huggingface(json.loads(content), location)

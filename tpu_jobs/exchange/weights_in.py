@@ -23,7 +23,7 @@ def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:
     whole = model_files.find(location, "model.safetensors")
     index = None if whole else model_files.read(location, "model.safetensors.index.json")
     names = sorted(set(json.loads(index)["weight_map"].values())) if index else ["model.safetensors"]
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name in names:
         if not (path := whole or model_files.find(location, name)):
             raise SettingsError(f"{location} has no {name}. Headrace reads weights in safetensors format only.")
@@ -33,6 +33,10 @@ def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:
             raise SettingsError(f"{path} is cut off or damaged: {error}.") from error
         tensors |= dict.fromkeys(file.keys(), file)
     return tensors
+
+
+def _placed(whole: Any, leaf: Any) -> Any:
+    return jax.make_array_from_callback(leaf.shape, leaf.sharding, lambda part: whole[part].astype(np.float32))
 
 
 def _read_safetensors(location: str, shape: Architecture, abstract: Weights) -> Weights:
@@ -49,9 +53,7 @@ def _read_safetensors(location: str, shape: Architecture, abstract: Weights) -> 
             whole = np.stack(parts) if is_stacked(name) else parts[0]
             if whole.shape != leaf.shape:
                 raise SettingsError(f"In {location}, {theirs[0]} does not have the shape that config.json implies.")
-            weights[name] = jax.make_array_from_callback(
-                leaf.shape, leaf.sharding, lambda at, whole=whole: whole[at].astype(np.float32)
-            )  # type: ignore[misc]
+            weights[name] = _placed(whole, leaf)
     return weights
 
 

@@ -18,6 +18,7 @@ from tpu_jobs.spec import ExitRecord, JobResult, JobSpec
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_SAVE = 25.0  # Prefect kills a cancelled flow after 30
+_SECONDS_OF_SILENCE = 10
 
 
 class Outcome(Stored):
@@ -61,10 +62,32 @@ def _is_live(job: JobFolder) -> bool:
         return False
     launcher = launcher_for(JobSpec.load(job.spec).config)
     exited = all(storage.stat(job.exit(host)) for host in range(launcher.hosts))
-    return not exited and (not storage.stat(job.launch) or launcher.poll(job).state != "ended")
+    state = "ended" if exited else launcher.poll(job).state
+    return _shows_life(job) if state == "unknown" else state != "ended"
 
 
-def _next_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress) -> JobFolder | JobResult:
+def _shows_life(job: JobFolder) -> bool:
+    """A live job or its watcher rewrites a file every few seconds."""
+    before = storage.list_folder(job.path)
+    for _ in range(_SECONDS_OF_SILENCE):
+        time.sleep(1)
+        if storage.list_folder(job.path) != before:
+            return True
+    return False
+
+
+def _close(job: JobFolder) -> Outcome:
+    """Settles an attempt that ended while nobody watched."""
+    launcher = launcher_for(JobSpec.load(job.spec).config)
+    launcher.release(job)
+    exits = [ExitRecord.load_if_present(job.exit(host)) for host in range(launcher.hosts)]
+    record = exits[0] if exits[0] and all(exits) else ExitRecord(kind="lost", message="The job ended unwatched.")
+    outcome = Outcome(record=record, seconds=0)
+    outcome.save(job.outcome)
+    return outcome
+
+
+def _next_job(spec: JobSpec, prepare: Callable[[], None]) -> JobFolder | JobResult:
     folder = spec.config.run_folder
     while True:
         last = _last_job(folder)
@@ -72,13 +95,13 @@ def _next_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgres
         if last and _is_live(last):
             if not same_work:
                 raise SettingsError(
-                    f"{folder.path} has a live job with other settings or data. Wait for it or cancel it, or choose another run_name."
+                    f"{folder.path} has a live job with other settings or data. "
+                    "Wait for it or cancel it, or choose another run_name."
                 )
             log.info("%s", f"Attaching to the live job {last.path}.")
             return last
         if last:
-            outcome = Outcome.load_if_present(last.outcome)
-            result = (outcome.record if outcome else _follow(last, on_progress)).result
+            result = (Outcome.load_if_present(last.outcome) or _close(last)).record.result
             kept = not spec.config.training.enable_checkpointing or (
                 result and result.steps in folder.checkpoint_steps()
             )
@@ -94,7 +117,7 @@ def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress)
     """`prepare` readies the run folder. It is called before each new attempt, never beside a live one."""
     budget = spec.config.compute.max_preemptions
     for attempts in range(1, budget + 2):
-        job = _next_job(spec, prepare, on_progress)
+        job = _next_job(spec, prepare)
         if isinstance(job, JobResult):
             return Finished(job, attempts - 1)
         record = _follow(job, on_progress)
@@ -106,7 +129,8 @@ def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress)
             raise Cancelled
         log.warning("%s", record.message + (" Resuming from the last checkpoint." if attempts <= budget else ""))
     raise HeadraceError(
-        f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. Run again to resume."
+        f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. "
+        "Run again to resume."
     )
 
 

@@ -8,7 +8,7 @@ from tpu_jobs.spec import ExitRecord
 
 
 class Status(NamedTuple):
-    state: Literal["waiting", "running", "ended"]
+    state: Literal["waiting", "running", "unknown", "ended"]
     detail: str = ""
     ending: ExitRecord | None = None  # why it ended, for when the hosts could not say
 

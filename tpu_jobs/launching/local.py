@@ -14,7 +14,7 @@ from headrace import storage
 from headrace.schema import Stored
 from tpu_jobs.launching.job_folder import JobFolder
 from tpu_jobs.launching.launcher import Status
-from tpu_jobs.spec import ExitRecord
+from tpu_jobs.spec import ExitKind, ExitRecord
 
 # A job outlives its watcher this long, so that a restarted flow can attach; then it saves and ends.
 LEASE_SECONDS = 20.0
@@ -74,19 +74,20 @@ class LocalLauncher:
         for child in self._children:
             if (child.poll() or 0) > 0 and child.stderr:
                 lines = child.stderr.read().decode(errors="replace").strip().splitlines() or ["no message"]
-                return ExitRecord(
-                    kind="failed", message=lines[-1] if child.returncode == os.EX_IOERR else "\n".join(lines[-12:])
-                )
+                kind: ExitKind = "transient" if child.returncode == os.EX_TEMPFAIL else "failed"
+                return ExitRecord(kind=kind, message="\n".join(lines[-12:]))
         return None
 
     def poll(self, job: JobFolder) -> Status:
         launch = _Launch.load_if_present(job.launch)
-        if launch and launch.machine != socket.gethostname():
-            return Status("running", f"on {launch.machine}")  # only its heartbeat can tell
-        if launch and not launch.supervisors and _alive(*launch.submitter):
+        if not launch:
+            return Status("unknown")
+        if launch.machine != socket.gethostname():
+            return Status("unknown", f"it was started on {launch.machine}")  # only its heartbeat can tell
+        if not launch.supervisors and _alive(*launch.submitter):
             return Status("waiting")
-        gone = [host for host, each in enumerate(launch.supervisors) if not _alive(*each)] if launch else []
-        if launch and launch.supervisors and all(storage.stat(job.exit(host)) for host in gone):
+        gone = [host for host, each in enumerate(launch.supervisors) if not _alive(*each)]
+        if launch.supervisors and all(storage.stat(job.exit(host)) for host in gone):
             return Status("running")
         return Status(
             "ended", ending=self._last_words() or ExitRecord(kind="lost", message="The job's processes were killed.")

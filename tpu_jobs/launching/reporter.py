@@ -50,6 +50,7 @@ class Reporter:
         return time.monotonic() - self._renewed_at > self._lease_seconds
 
     def finish(self, reported: dict[str, Any] | None, returncode: int) -> None:
-        self._log.close()
+        with contextlib.suppress(TransientError):
+            self._log.close()
         record = ExitRecord.model_validate(reported) if reported else _record_of_silent_exit(returncode)
         record.save(self._job.exit(self._host))

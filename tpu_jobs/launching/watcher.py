@@ -65,10 +65,8 @@ class Watcher:
         """`ending` is what the launcher or the heartbeats say, if they say that the job is over."""
         everyone = len(self._exits) == self._launcher.hosts
         failures = [(host, record) for host, record in self._exits.items() if record.kind != "completed"]
-        if everyone and not failures:  # JAX's first host, which holds the metrics, need not be ours
-            return max(
-                self._exits.values(), key=lambda record: bool(record.result and record.result.train_loss is not None)
-            )
+        if everyone and not failures:
+            return self._exits[0]
         failures += [(-1, ending)] if ending and not everyone else []
         if not failures:
             return None
@@ -78,6 +76,10 @@ class Watcher:
         self._first_crash_at = self._first_crash_at or time.monotonic()
         if not everyone and time.monotonic() - self._first_crash_at < _SECONDS_FOR_THE_CAUSE * (1 + 5 * self._interval):
             return None
+        waited = time.monotonic() - self._first_crash_at
+        for other in set(range(self._launcher.hosts)) - set(self._exits):
+            if (change := self._changes.get(self._job.heartbeat(other))) and time.monotonic() - change[1] >= waited:
+                return ExitRecord(kind="lost", message=f"Host {other} has gone silent.")
         if host > 0:
             tail = storage.read_from(self._job.log(host), 0).decode(errors="replace").splitlines()[-_CRASH_LOG_LINES:]
             log.info("%s", "\n".join(f"host {host}: {line}" for line in tail))
@@ -99,7 +101,7 @@ class Watcher:
         self._detail = status.detail
         if status.state == "waiting":
             self._changes.clear()
-        return self._verdict(status.ending or (self._hung(files) if status.state == "running" else None))
+        return self._verdict(status.ending or (self._hung(files) if status.state != "waiting" else None))
 
     def wait(self, seconds: float = float("inf")) -> ExitRecord | None:
         """The job's end, or None if it has not come in time. Outlasts a short outage of storage."""

@@ -32,7 +32,7 @@ class Architecture(Frozen):
     def from_options(cls, options: ModelOptions, vocab_size: int) -> Self:
         shape = options.model_dump(include=set(cls.model_fields))
         heads = options.base_num_kv_heads or options.base_num_query_heads
-        return cls(**shape | {"vocab_size": vocab_size, "base_num_kv_heads": heads})
+        return cls.model_validate(shape | {"vocab_size": vocab_size, "base_num_kv_heads": heads})
 
     @property
     def _layer_weights(self) -> int:

@@ -15,7 +15,7 @@ from tpu_jobs.model.mesh import BATCH, sharding
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 
 SPLASH_MULTIPLE = 128
-_SPLASH_BLOCK = 1024
+_SPLASH_BLOCK = 512
 
 
 def _masked_attention(
@@ -43,14 +43,13 @@ def splash_attention(segments_BxL: jax.Array, mesh: Mesh) -> Attend:
 
     length = segments_BxL.shape[1]
     block = math.gcd(length, _SPLASH_BLOCK)
-    inner = min(block, 512)
     blocks = splash.BlockSizes(
         block_q=block,
         block_kv=block,
-        block_kv_compute=inner,
+        block_kv_compute=block,
         block_q_dkv=block,
         block_kv_dkv=block,
-        block_kv_dkv_compute=inner,
+        block_kv_dkv_compute=block,
         block_q_dq=block,
         block_kv_dq=block,
     )
@@ -59,7 +58,7 @@ def splash_attention(segments_BxL: jax.Array, mesh: Mesh) -> Attend:
         mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
         interpret = mesh.devices.flat[0].platform != "tpu"
         kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
-        return jax.vmap(kernel)(q, k, v, splash.SegmentIds(segments, segments))  # type: ignore[return-value]
+        return jax.vmap(kernel)(q, k, v, splash.SegmentIds(segments, segments))  # type: ignore[no-any-return]
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         # The compiler cannot partition a kernel, so each device gets its rows and heads by hand.

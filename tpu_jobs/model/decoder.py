@@ -108,14 +108,15 @@ class Decoder(nnx.Module):
         self, tokens_BxL: jax.Array, positions_BxL: jax.Array, attend: Attend, caches: Any = None
     ) -> tuple[jax.Array, Any]:
         """The last hidden states, and the layers' new caches."""
-        x_BxLxD = constrain(self.embedding[...].astype(self.runtime.dtype)[tokens_BxL], self.runtime.mesh, BATCH)
+        # Cast after the look-up, or the gradient of a frequent token would be summed in bfloat16.
+        x_BxLxD = constrain(self.embedding[...][tokens_BxL].astype(self.runtime.dtype), self.runtime.mesh, BATCH)
         angles = positions_BxL[:, None, :, None] * _rope_frequencies(self.shape)
         rotation = jnp.cos(angles), jnp.sin(angles)
         graph, stacked = nnx.split(self.layers)
 
         def apply_layer(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
             weights, cache = layer
-            return nnx.merge(graph, weights)(x, rotation, attend, cache)  # type: ignore[no-any-return]
+            return nnx.merge(graph, weights)(x, rotation, attend, cache)
 
         unroll = self.shape.base_num_decoder_layers <= _MOST_UNROLLED_LAYERS
         if self.runtime.remat_policy in _REMAT_POLICIES:

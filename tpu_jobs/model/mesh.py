@@ -34,7 +34,7 @@ def sharding(mesh: Mesh, shape: Sequence[int], *axes: Axis) -> NamedSharding:
         names = (axis,) if isinstance(axis, str) else axis or ()
         return axis if size % math.prod(mesh.shape[name] for name in names) == 0 else None
 
-    return NamedSharding(mesh, PartitionSpec(*map(fitting, shape, axes)))  # type: ignore[no-untyped-call]
+    return NamedSharding(mesh, PartitionSpec(*map(fitting, shape, axes)))
 
 
 def constrain(array: jax.Array, mesh: Mesh, *axes: Axis) -> jax.Array:

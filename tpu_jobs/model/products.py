@@ -14,7 +14,7 @@ def _cpu_product(x_NxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
 def _backward(saved: Any, gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array]:
     x_NxI, weight_IxO = saved
     # Left alone, XLA's CPU backend transposes the output's gradient, often the largest array of the step.
-    transposed = jax.lax.optimization_barrier
+    transposed: Any = jax.lax.optimization_barrier
     if x_NxI.shape[1] <= gradient_NxO.shape[1]:
         weight_gradient = transposed(x_NxI.T) @ gradient_NxO
     else:

@@ -59,14 +59,14 @@ def _deviation(name: str, sizes: tuple[int, ...], shape: Architecture) -> float:
     return 1 / math.sqrt(sizes[1] * branches)
 
 
-def _mix(bits: jax.Array) -> jax.Array:
+def _mix(bits: Any) -> Any:
     """MurmurHash3's finalizer."""
     bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
     return bits ^ bits >> 16
 
 
-def _noise(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+def _noise(key: Any, sizes: tuple[int, ...]) -> Any:
     """Uniform with variance 1, as a hash of each index. jax.random takes seconds to compile, in every new run."""
     for axis in range(len(sizes)):
         key = _mix(key + _mix(jax.lax.broadcasted_iota(jnp.uint32, sizes, axis) + jnp.uint32(0x9E3779B9)))

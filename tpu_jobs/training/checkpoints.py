@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from tpu_jobs.training.progress import Progress
 from tpu_jobs.training.step import TrainState
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
+_TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
 
 
 @contextlib.contextmanager
@@ -29,15 +31,30 @@ def _explained(action: str, path: str) -> Iterator[None]:
         causes = " ".join(str(each) for each in (error, error.__cause__) if each)
         if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in causes or "ENOSPC" in causes:
             raise HeadraceError(f"Cannot {action} {path}: No space left on device. Free some and run again.") from error
-        passing = isinstance(error, TimeoutError | ConnectionError) or any(word in causes for word in _TRANSIENT)
-        fix = " If it is damaged, remove that folder, and the run resumes from the one before." * (action == "restore")
-        raise (TransientError if passing else HeadraceError)(f"Cannot {action} {path}: {causes[:400]}.{fix}") from error
+        status = getattr(error, "code", None) or getattr(error.__cause__, "code", None)
+        if (
+            isinstance(error, TimeoutError | ConnectionError)
+            or status in _TRANSIENT_STATUS
+            or any(word in causes for word in _TRANSIENT)
+        ):
+            raise TransientError(f"Cannot {action} {path}: {causes[:400]}.") from error
+        damaged = action == "restore" and (
+            isinstance(error, FileNotFoundError) or re.search("DATA_LOSS|NOT_FOUND", causes)
+        )
+        fix = " It is damaged: move it away, and the checkpoint before it is used." if damaged else ""
+        raise HeadraceError(f"Cannot {action} {path}: {causes[:400]}.{fix}") from error
+
+
+def _array_handler() -> Any:
+    # Plain Zarr. OCDBT pays for thousands of small arrays; with layers stacked there are a dozen large ones.
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False)
 
 
 def restore_item(folder: RunFolder, step: int, item: str, abstract: Any) -> Any:
     path = f"{folder.checkpoints}/{step}"
-    with _explained("restore", path), ocp.Checkpointer(ocp.StandardCheckpointHandler()) as reader:
-        return reader.restore(f"{path}/{item}", args=ocp.args.StandardRestore(abstract))
+    with _explained("restore", path), ocp.Checkpointer(_array_handler()) as reader:
+        placement = ocp.checkpoint_utils.construct_restore_args(abstract)
+        return reader.restore(f"{path}/{item}", args=ocp.args.PyTreeRestore(abstract, restore_args=placement))
 
 
 def _gathered(position: State, lanes: int, sources: int) -> State:
@@ -68,10 +85,12 @@ class Checkpoints:
         if progress.steps == self.latest or progress.position is None:
             return
         progress = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
-        items = {item: ocp.args.StandardSave(tree) for item, tree in state.items()}
+        items = {item: ocp.args.PyTreeSave(tree) for item, tree in state.items()}
         with _explained("write a checkpoint in", self._folder.checkpoints):
             self._manager = self._manager or ocp.CheckpointManager(
-                self._folder.checkpoints, options=ocp.CheckpointManagerOptions(max_to_keep=self._keep)
+                self._folder.checkpoints,
+                options=ocp.CheckpointManagerOptions(max_to_keep=self._keep),
+                item_handlers={item: _array_handler() for item in state} | {"progress": ocp.JsonCheckpointHandler()},
             )
             saved = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress.model_dump()))
             self._manager.save(progress.steps, args=saved, force=True)

@@ -16,19 +16,30 @@ from tpu_jobs.training.step import Steps, TrainState
 
 
 class Evaluator:
-    def __init__(self, steps: Steps, inputs: Inputs, batch_size: int, on_batch: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        inputs: Inputs,
+        batch_size: int,
+        stop_requested: Callable[[], bool],
+        on_batch: Callable[[], None],
+    ) -> None:
         length = inputs.config.pipeline.max_target_length
         self._feed = Feed(steps.runtime.mesh, batch_size, 1, length, steps.pairs, inputs.host_count)
         self._inputs, self._batch_size, self._on_batch = inputs, batch_size, on_batch
+        self._stop_requested = stop_requested
         self._step, self._most_batches = steps.evaluation(), steps.options.eval_steps or None
 
-    def __call__(self, state: TrainState) -> dict[str, Any]:
+    def __call__(self, state: TrainState) -> dict[str, Any] | None:
+        """None if a stop was requested meanwhile: the time left is the checkpoint's."""
         manifest, loss_sum, terms, tally = self._inputs.manifest, 0.0, 0, Tally()
         assert manifest.eval is not None
         with contextlib.closing(iter(self._inputs.evaluation(self._batch_size).build_steps(endless=True))) as batches:
             for batch in itertools.islice(batches, self._most_batches):
-                outputs = jax.device_get(self._step(state, *self._feed.put(batch)))
-                counts = read_ledger(outputs.ledger).tally
+                outputs = jax.device_get(self._step(state, *self._feed.put(batch, self._stop_requested())))
+                counts, _, stop = read_ledger(outputs.ledger)
+                if stop:
+                    return None
                 loss_sum, terms, tally = (
                     loss_sum + float(outputs.loss_sum),
                     terms + int(outputs.terms),

@@ -76,7 +76,7 @@ class Feed:
         missing = self.padded_batch_size // self._hosts - len(rows)
         return np.pad(rows, ((0, missing), (0, 0))) if missing else rows
 
-    def _place(self, rows: Any) -> jax.Array:
+    def _place(self, rows: Any) -> Any:
         local = rows.reshape(self._parts, -1, rows.shape[1])
         return jax.make_array_from_process_local_data(self._sharding, local, (self._parts, self._rows, rows.shape[1]))
 

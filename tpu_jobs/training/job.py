@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from headrace.datasets.manifest import Manifest
-from headrace.errors import DataError, HeadraceError, counted
+from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
 from tpu_jobs.accelerators import peak_flops
@@ -36,13 +36,22 @@ _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
 
 class Job:
     def __init__(
-        self, spec: JobSpec, stop_requested: Callable[[], bool], on_progress: Callable[[int, int], None]
+        self,
+        spec: JobSpec,
+        first_host: bool,
+        stop_requested: Callable[[], bool],
+        on_progress: Callable[[int, int], None],
     ) -> None:
         self._config, self._folder = spec.config, spec.config.run_folder
         self._stop_requested, self._on_progress = stop_requested, on_progress
-        self._first_host = jax.process_index() == 0
+        self._first_host = first_host  # by the launcher's count, which on a TPU slice need not be JAX's
         self._manifest = Manifest.load(spec.manifest_path)
         tokenizer = load_tokenizer(self._folder.tokenizer) if spec.tokenizer_fingerprint else None
+        found = Manifest.load(self._folder.manifest).content_fingerprint, tokenizer and tokenizer.fingerprint
+        if found != (spec.data_fingerprint, spec.tokenizer_fingerprint):
+            raise SettingsError(
+                f"Another command wrote into {self._folder.path} just now. Give each run its own run_name."
+            )
         hosts = jax.process_index(), jax.process_count()
         self._inputs = Inputs(self._config, self._manifest, tokenizer, spec.architecture.vocab_size, *hosts)
         mesh = create_mesh(self._config.compute.mesh_axes, jax.devices())
@@ -74,7 +83,8 @@ class Job:
             log.warning(f"The devices do not divide the batch, so it is padded to {feed.padded_batch_size} rows.")
         if (self._config.training.steps or 0) > plan.learning_rate_schedule_steps:
             log.warning(
-                f"The learning rate schedule ends at step {plan.learning_rate_schedule_steps}; its last rate holds after that."
+                f"The learning rate schedule ends at step {plan.learning_rate_schedule_steps}; "
+                "its last rate holds after that."
             )
         if self._config.pipeline.dataset_type == "tfds":
             log.warning(TFDS_ADVICE)
@@ -110,7 +120,9 @@ class Job:
             batches=batches,
             feed=feed,
             train_step=train_step.result(),
-            evaluator=Evaluator(steps, self._inputs, evaluation_rows, self._report) if self._manifest.eval else None,
+            evaluator=Evaluator(steps, self._inputs, evaluation_rows, self._stop_requested, self._report)
+            if self._manifest.eval
+            else None,
             checkpoints=checkpoints,
             metrics=MetricsWriter(self._folder, progress.steps, options.enable_tensorboard)
             if self._first_host

@@ -45,7 +45,7 @@ class Loop:
     batches: Iterator[Step]
     feed: Feed
     train_step: Callable[..., tuple[TrainState, Outputs]]
-    evaluator: Callable[[TrainState], dict[str, Any]] | None
+    evaluator: Callable[[TrainState], dict[str, Any] | None] | None
     checkpoints: Checkpoints
     metrics: MetricsWriter | None  # on the first host only
     speed: Speed
@@ -65,14 +65,14 @@ class Loop:
             evaluation_due = self.options.eval_interval and step % self.options.eval_interval == 0
             checkpoint_due = step % self.options.checkpoint_period == 0
             if evaluation_due or checkpoint_due:
-                in_flight = self._finish(in_flight)
+                self._finish(in_flight)
+                in_flight = None
                 self._pause(bool(evaluation_due) and not self._ending, checkpoint_due)
         self._finish(in_flight)
-        ending = "steps" if self.progress.steps >= (self.options.steps or math.inf) else self._ending or "steps"
         self._pause(evaluate=False, save=True)
-        self._pause(evaluate=ending != "stop_request", save=False)
+        self._pause(evaluate=self._ending != "stop_request", save=False)
         self.checkpoints.wait()
-        return ending
+        return self._ending or "steps"
 
     def _dispatch(self, step: int) -> _InFlight:
         start = time.perf_counter()
@@ -93,6 +93,7 @@ class Loop:
             return
         loss, norm = float(outputs.loss_sum) / max(int(outputs.terms), 1), float(outputs.gradient_norm)
         if not math.isfinite(loss + norm):
+            self.checkpoints.wait()  # every host is here at once, and a save under way holds good steps
             kept = f"The checkpoint of step {self.checkpoints.latest} is kept. " if self.checkpoints.latest else ""
             raise HeadraceError(
                 f"Training diverged at step {step}: the loss is {loss} and the gradient norm {norm} (NaN or infinite). "
@@ -124,7 +125,9 @@ class Loop:
     def _pause(self, evaluate: bool, save: bool) -> None:
         if evaluate and self.evaluator and self._evaluated_at != self.progress.steps:
             scores, self._evaluated_at = self.evaluator(self.state), self.progress.steps
-            if self.metrics:
+            if scores is None:
+                self._ending = "stop_request"
+            elif self.metrics:
                 self.metrics.write_evaluation({"step": self.progress.steps - 1} | scores)
         if self.metrics:
             self.metrics.publish()  # before the checkpoint, so that a resume finds every earlier step

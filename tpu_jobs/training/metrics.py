@@ -52,7 +52,8 @@ class MetricsWriter:
             self._write("eval", line)
         bits = f", bits per byte: {line['bits_per_byte']:.4f}" if line["bits_per_byte"] else ""
         log.info(
-            f"evaluated after step: {line['step']}, total_weights: {line['total_weights']}, loss: {line['loss']:.3f}{bits}"
+            f"evaluated after step: {line['step']}, total_weights: {line['total_weights']}, loss: "
+            f"{line['loss']:.3f}{bits}"
         )
 
     def publish(self) -> None:

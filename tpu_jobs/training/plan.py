@@ -22,7 +22,8 @@ def global_batch_size(options: TrainingOptions, devices: int) -> int:
     rows = (options.per_device_batch_size or _DEFAULT_PER_DEVICE) * devices
     if not math.isclose(rows, round(rows)):
         raise SettingsError(
-            f"per_device_batch_size={options.per_device_batch_size:g} on {devices} device(s) is no whole number of rows."
+            f"per_device_batch_size={options.per_device_batch_size:g} on {devices} device(s) is no whole number "
+            "of rows."
         )
     return round(rows) * options.gradient_accumulation_steps
 

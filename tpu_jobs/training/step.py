@@ -65,7 +65,7 @@ class Steps:
     def _summed_gradients(self, state: TrainState, batch: Arrays) -> tuple[jax.Array, Weights]:
         of_part = functools.partial(jax.value_and_grad(self._loss_sum), state["weights"], state)
         if len(next(iter(batch.values()))) == 1:
-            return of_part({name: array[0] for name, array in batch.items()})  # type: ignore[no-any-return]
+            return of_part({name: array[0] for name, array in batch.items()})
         zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, state["weights"])
         return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, of_part(part)), None), zeros, batch)[0]
 

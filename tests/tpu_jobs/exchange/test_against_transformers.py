@@ -1,4 +1,4 @@
-"""Needs torch, which `make test-transformers` installs in an environment of its own."""
+"""Needs torch, which `make test-slow` installs in an environment of its own."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import create_mesh
 
 TORCH_PYTHON = os.environ.get("HEADRACE_TORCH_PYTHON")
-pytestmark = pytest.mark.skipif(not TORCH_PYTHON, reason="run `make test-transformers`")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TORCH_PYTHON, reason="run `make test-slow`")]
 
 PROMPT = 'The  "class" statement,\n\tnaïvely, defines 12 objects. When a function is called, the'
 REFERENCE = """if True:

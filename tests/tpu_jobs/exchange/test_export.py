@@ -1,4 +1,4 @@
-"""What can be checked without torch. `make test-transformers` compares logits and continuations."""
+"""What can be checked without torch. `make test-slow` compares logits and continuations."""
 
 import json
 import pathlib

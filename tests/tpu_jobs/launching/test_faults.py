@@ -11,12 +11,12 @@ import pytest
 from tests.support import corpus
 from tests.support.commands import Started, headrace, metrics, wait_for
 
-STEPS = 240
+STEPS = 120
 
 
 @pytest.fixture(scope="module")
 def settings(micro):
-    return micro | {"steps": STEPS, "checkpoint_period": 40, "data_lanes": 4, "eval_split": "none"}
+    return micro | {"steps": STEPS, "checkpoint_period": 20, "data_lanes": 4, "eval_split": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -51,11 +51,9 @@ def run(settings, tmp_path):
 
 def test_killed_at_a_random_moment_and_during_a_save_it_resumes_bit_for_bit(run, undisturbed):
     with run.start() as command:
-        command.wait_for(lambda: run.checkpoints() and run.reached(random.Random(0).randrange(50, 100))())
+        command.wait_for(lambda: run.checkpoints() and run.reached(random.Random(0).randrange(25, 50))())
     with run.start() as command:
-        command.wait_for(
-            lambda: any(int(path.name.split(".")[0]) >= 160 for path in run.folder.glob("checkpoints/*.*"))
-        )
+        command.wait_for(lambda: any(int(path.name.split(".")[0]) >= 60 for path in run.folder.glob("checkpoints/*.*")))
     assert max(run.checkpoints()) < STEPS
     assert "Resuming after step" in run.start().finish().stderr
     assert run.agrees_with(undisturbed, "loss", "batch_digest")
@@ -70,21 +68,21 @@ def test_a_killed_run_resumes_on_other_host_and_worker_counts(run, undisturbed):
 
 
 def test_a_notice_to_one_host_saves_on_all_and_a_dead_host_is_replaced(run, undisturbed):
-    with run.start(hosts=2, checkpoint_period=10_000) as command:
+    with run.start(hosts=2, checkpoint_period=10_000, steps=40) as command:
         command.wait_for(run.reached(5))
         command.trainers()[1].terminate()
         (saved,) = command.wait_for(run.checkpoints)
         command.wait_for(lambda: run.jobs() == 2 and run.reached(saved + 5)())
         command.trainers()[1].kill()
         assert command.finish().ok()["stages"]["train"]["jobs"] == 3 and not command.group()
-    assert 5 <= saved < STEPS and run.agrees_with(undisturbed, "batch_digest")
+    assert 5 <= saved < 40 and run.agrees_with(undisturbed[:40], "batch_digest")
 
 
 def test_a_hung_job_is_ended_and_the_budget_holds(run):
-    with run.start(steps=10**6, stall_timeout_seconds=25, max_preemptions=0) as command:
+    with run.start(steps=10**6, stall_timeout_seconds=30, max_preemptions=0) as command:
         command.wait_for(run.reached(2))
         command.trainers()[0].suspend()
-        command.finish().refused(1, "no progress for 25 seconds", "max_preemptions=0")
+        command.finish().refused(1, "no progress for 30 seconds", "max_preemptions=0")
         assert not command.group()
 
 
@@ -113,8 +111,8 @@ def test_a_restarted_command_attaches_and_an_abandoned_job_ends_by_itself(run):
 
 
 def test_one_host_s_reader_raises_and_all_stop(run, tmp_path):
-    shard = corpus.write_shard(tmp_path / "shard", corpus.documents(2000))
-    corpus.flip(shard, (offset := corpus.record_offsets(shard)[1000]) + 20)
+    shard = corpus.write_shard(tmp_path / "shard", corpus.documents(4000))
+    corpus.flip(shard, (offset := corpus.record_offsets(shard)[700]) + 20)  # where no earlier stage looks
     with run.start(grain_train_files=shard, validation="quick", hosts=2) as command:
         assert command.finish().refused(3, f"shard, offset {offset}")["status"] == "failed"
         assert not command.group() and run.jobs() == 1

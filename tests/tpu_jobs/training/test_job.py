@@ -14,7 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import corpus
 from tests.support.commands import headrace, metrics
 
-STEP_LINE = r"completed step: 4, seconds: [\d.]+, TFLOP/s/device: [\d.e-]+, Tokens/s/device: \d+, total_weights: \d+, loss: [\d.]+"
+STEP_LINE = (
+    r"completed step: 4, seconds: [\d.]+, TFLOP/s/device: [\d.e-]+, Tokens/s/device: \d+, "
+    r"total_weights: \d+, loss: [\d.]+"
+)
 
 
 def checkpoints(summary):
@@ -93,6 +96,7 @@ def test_a_resume_that_cannot_continue_the_run_is_refused_with_the_difference(fi
     resume(base_mlp_dim=96, data_shuffle_seed=1).refused(
         2, "base_mlp_dim was 64 and is now 96", "data_shuffle_seed was 0"
     )
+    resume(steps=20).refused(2, "already trained 30 steps")
     resume(global_batch_size=16).refused(2, "global_batch_size was 8 and is now 16")
     resume(tokenizer_path="", vocab_size=512, tokenizer_algorithm="bpe").refused(2, "tokenizer is another")
     shutil.copytree(settings["dataset_path"], tmp_path / "copy")

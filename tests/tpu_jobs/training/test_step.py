@@ -53,7 +53,7 @@ def batches(tmp_path_factory, tokenizer_path):
 def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, **runtime):
     mesh = create_mesh(axes, devices[: math.prod(axes)])
     steps, feed = (
-        Steps(SHAPE, Runtime(mesh, **runtime), TrainingOptions(), pairs),
+        Steps(SHAPE, Runtime(mesh, **runtime), TrainingOptions(gradient_clipping_threshold=0.5), pairs),
         Feed(mesh, ROWS, parts, LENGTH, pairs, 1),
     )
     step, state, seen = (
@@ -108,7 +108,7 @@ def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline
     monkeypatch.setattr("tpu_jobs.model.products._cpu_product", jax.numpy.matmul)
     weights = initial_weights(SHAPE, runtime.mesh, 0)
     adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not is_norm(name) for name in weights})
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), adamw)
 
     @jax.jit
     def update(weights, state, batch):
@@ -121,7 +121,7 @@ def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline
     state = optimizer.init(weights)
     for batch in batches:
         weights, state = update(weights, state, batch.batch)
-    assert baseline[0][0, 0] == pytest.approx(math.log(512), abs=0.1) and baseline[0][:, 1].max() > 1
+    assert baseline[0][0, 0] == pytest.approx(math.log(512), abs=0.1) and baseline[0][:, 1].max() > 0.5
     for name, weight in weights.items():
         np.testing.assert_allclose(baseline[1]["weights"][name], weight, atol=3e-4)
 
