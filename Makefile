@@ -4,7 +4,7 @@ UV := UV_PYTHON_DOWNLOADS=never .tools/bin/uv
 SYNC := $(UV) sync --locked --python .tools/bin/python
 BIN := .venv/bin
 
-.PHONY: install install-dev demo test lint test-transformers bench
+.PHONY: install install-dev demo test lint test-slow bench
 
 .tools/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Headrace needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -35,8 +35,8 @@ lint: install-dev
 	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers
 	touch $@
 
-test-transformers: install-dev .peers/torch/ready
-	HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch/bin/python $(BIN)/pytest tests/tpu_jobs/exchange/test_against_transformers.py
+test-slow: install-dev .peers/torch/ready
+	HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch/bin/python $(BIN)/pytest -m slow
 
 PYTHON312 ?= python3.12
 .peers/maxtext/ready: .tools/bin/uv

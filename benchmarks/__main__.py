@@ -1,0 +1,31 @@
+"""Runs the benchmarks, and prints each figure beside its target."""
+
+import argparse
+import pathlib
+import tempfile
+
+from tests.support.offline import stay_offline
+
+stay_offline()
+
+from benchmarks import data, pipeline, scale, training, validation  # noqa: E402
+
+SUITES = {"validation": validation.run, "pipeline": pipeline.run, "scale": scale.run, "training": training.run}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--documents", help="TFRecord files whose `text` is repeated; by default, Python's own docs")
+    parser.add_argument("--work", help="a folder that keeps the generated data (1.2 GB) for the next run")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus = data.Corpus(pathlib.Path(arguments.work or scratch).absolute(), arguments.documents)
+        for name in arguments.suites or SUITES:
+            print(f"\n{name}", flush=True)
+            for figure in SUITES[name](corpus):
+                print(f"  {figure}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Shards of C4-like documents: C4's five features, and its spread of lengths."""
+
+import functools
+import itertools
+import pathlib
+import random
+import shutil
+from collections.abc import Iterator
+
+import headrace
+from headrace.formats.examples import serialize
+from headrace.formats.frames import frame
+
+
+class Corpus:
+    def __init__(self, folder: pathlib.Path, documents: str | None) -> None:
+        self.folder, self._pattern = folder, documents
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        if self._pattern:
+            return [
+                example["text"][0].decode()
+                for example in itertools.islice(headrace.read_examples(self._pattern), 20_000)
+            ]
+        shards = headrace.discover(
+            headrace.DataOptions(dataset_path="builtin:python"), cache_dir=str(self.folder)
+        ).train.shards
+        words = b" ".join(
+            each["text"][0] for shard in shards for each in headrace.read_examples(shard.file.path)
+        ).split()
+        text, rng = b" ".join(words).decode(), random.Random(0)
+        spans = ((rng.randrange(len(text)), int(rng.lognormvariate(7.05, 1.05))) for _ in range(1000))
+        return [text[start : start + length] for start, length in spans]
+
+    def _records(self, seed: int) -> Iterator[bytes]:
+        rng = random.Random(seed)
+        while True:
+            name = f"{rng.getrandbits(40):x}"
+            text = f"{name} {rng.choice(self._texts)}".encode()
+            page = {"url": f"https://example.com/{name}".encode(), "timestamp": b"2019-04-25T12:57:54Z"}
+            yield frame(
+                serialize({"text": text, "content-length": b"%d" % len(text), "content-type": b"text/plain"} | page)
+            )
+
+    def shards(self, count: int, megabytes: float) -> str:
+        """A pattern for `count` different shards."""
+        folder = self.folder / f"{count}x{megabytes}"
+        if not (folder / "_SUCCESS").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            for at in range(count):
+                with open(folder / f"c4-train.tfrecord-{at:05d}-of-{count:05d}", "wb") as out:
+                    records = self._records(at)
+                    while out.tell() < megabytes * 2**20:
+                        out.write(next(records))
+            (folder / "_SUCCESS").touch()
+        return f"{folder}/c4-train.*"
+
+    def linked(self, count: int) -> str:
+        """A pattern for any number of 128 MiB shards, as links to eight real ones."""
+        real = sorted(pathlib.Path(self.shards(8, 128)).parent.glob("c4-*"))
+        folder = self.folder / f"linked-{count}"
+        if not folder.exists():
+            folder.mkdir()
+            for at in range(count):
+                (folder / f"c4-train.tfrecord-{at:05d}-of-{count:05d}").symlink_to(real[at % len(real)])
+        return f"{folder}/c4-train.*"
+
+    def tokenizer(self, algorithm: str, vocab_size: int = 8192) -> str:
+        manifest = headrace.discover(headrace.DataOptions(grain_train_files=self.shards(8, 0.25)))
+        options = headrace.TokenizerOptions(vocab_size=vocab_size, tokenizer_algorithm=algorithm)
+        return headrace.train_tokenizer(manifest, options, cache_dir=str(self.folder / "tokenizers")).path
+
+    def empty_folder(self, name: str) -> str:
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        return str(self.folder / name)
