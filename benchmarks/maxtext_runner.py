@@ -33,9 +33,9 @@ def pipeline(arguments: list[str]) -> None:
     from maxtext.utils.maxtext_utils import create_device_mesh
 
     config = pyconfig.initialize(arguments)
-    batches = make_grain_train_iterator(config, jax.sharding.Mesh(create_device_mesh(config), config.mesh_axes), [0])
+    owner = make_grain_train_iterator(config, jax.sharding.Mesh(create_device_mesh(config), config.mesh_axes), [0])
     # Its host-side iterator, so that it pays for no transfer that ours does not.
-    batches, measures = batches.local_iterator, {}
+    batches, measures = owner.local_iterator, {}
     list(itertools.islice(batches, _WARM_BATCHES))
     with timed(measures):
         measures["tokens"] = sum(

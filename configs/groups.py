@@ -28,8 +28,8 @@ class OutputOptions(Options):
     """Holds the run folders, on disk or on gs://."""
     cache_dir: PathText = ""
     """Shared by runs and machines. Unset: `.cache` under `base_output_directory`."""
-    model_name: str = "default"
-    """Names the model across runs. Unlike MaxText's, it chooses no architecture."""
+    model_name: str = Field(default="default", min_length=1, max_length=100)
+    """Names the model across runs, in the registry. Unlike MaxText's, it chooses no architecture."""
 
     @pydantic.field_validator("run_name", "model_name")
     @classmethod
@@ -158,8 +158,8 @@ class TrainingOptions(Options):
     """Older checkpoints are removed. Unset: all are kept."""
     enable_tensorboard: bool = True
     """Write TensorBoard events into the run folder."""
-    sample_prompt: str = ""
-    """If set, the trained model continues this text, for the summary and the report."""
+    sample_prompt: str = "The"
+    """The trained model continues this text, for the summary and the report. Empty: no sample."""
 
     @pydantic.model_validator(mode="after")
     def _check_batch(self) -> Self:
@@ -181,8 +181,8 @@ class TrainingOptions(Options):
 class ComputeOptions(Options):
     """Where the job runs."""
 
-    launcher: Literal["local"] = "local"
-    """`local` runs the job on this machine."""
+    launcher: Literal["local", "queued_resource", "compute_engine"] = "local"
+    """This machine; a slice from the Cloud TPU API (v4, v5e); or one from Compute Engine (v5p, v6e)."""
     hosts: int = Field(default=1, ge=1, le=64)
     """Local processes under `jax.distributed`."""
     accelerator_type: str = ""
@@ -193,12 +193,16 @@ class ComputeOptions(Options):
     """Devices that share both the batch and the weights."""
     ici_tensor_parallelism: int = 1
     """Devices that share each layer's heads and hidden width."""
+    ray_address: str = ""
+    """Validate and pretokenize on this Ray cluster; `local` starts one. Unset: in local processes."""
     max_retries: int = Field(default=3, ge=0)
     """How often a flow tries a stage again after a storage or network fault."""
     max_preemptions: int = Field(default=10, ge=0)
     """How often a job that was preempted, killed or hung is resumed."""
     stall_timeout_seconds: float = Field(default=1800, gt=0)
     """A job that shows no progress for this long counts as hung."""
+    heartbeat_timeout_seconds: float = Field(default=180, gt=0)
+    """A host that is silent for this long counts as lost."""
 
     @pydantic.model_validator(mode="after")
     def _check_mesh(self) -> Self:

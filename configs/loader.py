@@ -147,16 +147,12 @@ def build(layers: Sequence[Layer]) -> RunConfig:
         raise SettingsError("\n".join(explain(error))) from error
 
 
-def load_config(arguments: Sequence[str]) -> RunConfig:
+def load_config(arguments: Sequence[str], base: RunConfig | None = None) -> RunConfig:
     """`arguments` are `[CONFIG] [key=value ...]`, where CONFIG is a preset or a YAML file."""
     has_config = (
         bool(arguments)
         and (arguments[0].partition("=")[0] not in GROUP_OF)
         and ("=" not in arguments[0] or arguments[0].endswith((".yaml", ".yml")))
     )
-    layers = _file_layers(arguments[0]) if has_config else []
+    layers = ([base.flat()] if base else []) + (_file_layers(arguments[0]) if has_config else [])
     return build([*layers, _override_layer(arguments[has_config:])]).with_absolute_paths()
-
-
-def apply_overrides(config: RunConfig, overrides: Sequence[str]) -> RunConfig:
-    return build([config.flat(), _override_layer(overrides)]).with_absolute_paths()

@@ -19,8 +19,8 @@ CONFIG is a preset or a YAML file; a file can build on a preset with `preset: ti
 stand under its group or at the top. Overrides come last. `none` or -1 unsets a count, and relative paths start at the
 working folder.
 
-Setting one of `steps` and `num_epoch`, or one of the two batch sizes, clears the other if it came from an earlier layer.
-In the same way `tokenizer_path` and `load_parameters_path` clear `vocab_size`, and `dataset_path` clears
+Setting one of `steps` and `num_epoch`, or one of the two batch sizes, clears the other if it came from an earlier
+layer. In the same way `tokenizer_path` and `load_parameters_path` clear `vocab_size`, and `dataset_path` clears
 `grain_train_files`.
 
 With `--json`, standard output is one JSON object, on failure too (with `error`). The exit status is 0 when done, 1 on

@@ -1,23 +1,28 @@
 """All settings of a run."""
 
-import datetime
-import os
 from typing import Any, Self
 
 import pydantic
 import yaml
 
+from configs.cloud import CloudOptions
 from configs.groups import ComputeOptions, ModelOptions, OutputOptions, PipelineOptions, TrainingOptions
+from configs.retraining import RetrainingOptions
 from headrace import model_files, storage
 from headrace.datasets.options import DataOptions
 from headrace.schema import Options
+from headrace.stores.registry import Registry
 from headrace.stores.run_folder import RunFolder
 from headrace.tokenizers.options import TokenizerOptions
 from headrace.validation.options import CheckOptions
 
+_WORKER_SETTINGS = ("validation_workers", "grain_worker_count")
+
 
 class RunConfig(Options):
-    """Every leaf name is unique, so flat `key=value` settings work too."""
+    """A run's settings, in groups."""
+
+    # Every leaf name is unique, so flat `key=value` settings work too.
 
     data: DataOptions = pydantic.Field(default_factory=DataOptions)
     checks: CheckOptions = pydantic.Field(default_factory=CheckOptions)
@@ -26,6 +31,8 @@ class RunConfig(Options):
     model: ModelOptions = pydantic.Field(default_factory=ModelOptions)
     training: TrainingOptions = pydantic.Field(default_factory=TrainingOptions)
     compute: ComputeOptions = pydantic.Field(default_factory=ComputeOptions)
+    cloud: CloudOptions = pydantic.Field(default_factory=CloudOptions)
+    retraining: RetrainingOptions = pydantic.Field(default_factory=RetrainingOptions)
     output: OutputOptions = pydantic.Field(default_factory=OutputOptions)
 
     @pydantic.model_validator(mode="after")
@@ -49,6 +56,13 @@ class RunConfig(Options):
     def flat(self) -> dict[str, Any]:
         return {key: value for group in self.model_dump(mode="json").values() for key, value in group.items()}
 
+    def deciding_settings(self) -> dict[str, Any]:
+        """Those that change the model or its scores, unlike those that say where and how fast it is made.
+        Defaults are left out, so that a setting added by a later release does not make finished work look new."""
+        where_and_when = {"compute", "cloud", "retraining", "output"}
+        groups = self.model_dump(mode="json", exclude=where_and_when, exclude_defaults=True).values()
+        return {key: value for group in groups for key, value in group.items() if key not in _WORKER_SETTINGS}
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=120)
 
@@ -70,11 +84,9 @@ class RunConfig(Options):
             and model_files.locate(self.model.load_parameters_path),
         )
 
-    def named(self, started: datetime.datetime | None = None, unique: str | None = None) -> Self:
-        if self.output.run_name:
-            return self
-        started = started or datetime.datetime.now(datetime.UTC)
-        return self.replace(run_name=f"{started:%Y%m%d-%H%M%S}-{unique or os.urandom(3).hex()}")
+    @property
+    def registry(self) -> Registry:
+        return Registry(self.output.base_output_directory, self.output.model_name)
 
 
 GROUPS: dict[str, Any] = {name: field.annotation for name, field in RunConfig.model_fields.items()}

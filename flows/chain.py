@@ -3,77 +3,99 @@
 import logging
 
 from configs.run_config import RunConfig
-from headrace import storage
-from headrace.errors import HeadraceError
+from flows.run import Ending, Run
+from headrace.datasets.manifest import Manifest
+from headrace.stores.registry import Candidate
+from headrace.validation.report import ValidationReport
 from tasks import tokenizer
 from tasks.discover import DISCOVER
+from tasks.drift import DRIFT
 from tasks.fit import COMPILE
+from tasks.preflight import PREFLIGHT
 from tasks.pretokenize import PRETOKENIZE
-from tasks.report import render_report
+from tasks.promote import PROMOTE
+from tasks.retraining import START, finished_with, require_retrainable, work_of
 from tasks.stage import StageRunner
-from tasks.summary import RunSummary
-from tasks.train import TRAIN, PreparedData, Trained
+from tasks.train import TRAIN, PreparedData
 from tasks.validate import VALIDATE
-from tpu_jobs.launching.attempts import Cancelled
+from tpu_jobs.spec import JobResult
 
 log = logging.getLogger(__name__)
 
 
-def prepare_data(config: RunConfig, call: StageRunner) -> PreparedData:
-    manifest = call(DISCOVER, config)
-    checked = call(VALIDATE, config, manifest).manifest
+def _validate(config: RunConfig, call: StageRunner, manifest: Manifest) -> ValidationReport:
+    return call(VALIDATE, config, manifest, call.fan_out("validate"))
+
+
+def check_data(config: RunConfig, call: StageRunner) -> Manifest:
+    return _validate(config, call, call(DISCOVER, config)).manifest
+
+
+def prepare_tokens(config: RunConfig, call: StageRunner, checked: Manifest) -> PreparedData:
     report = call(tokenizer.TOKENIZER, config, checked).report if tokenizer.is_needed(config, checked) else None
-    to_read = call(PRETOKENIZE, config, checked, report).manifest if report and config.pipeline.pretokenize else checked
-    return PreparedData(checked, to_read, report)
+    if not report or not config.pipeline.pretokenize:
+        return PreparedData(checked, checked, report)
+    return PreparedData(
+        checked, call(PRETOKENIZE, config, checked, report, call.fan_out("pretokenize")).manifest, report
+    )
 
 
-def _train(config: RunConfig, call: StageRunner) -> Trained:
-    if config.compute.accelerator_type:
-        call(COMPILE, config)
-    return call(TRAIN, config, prepare_data(config, call), call.show_progress)
+def _check_cloud(run: Run) -> None:
+    if run.config.compute.launcher != "local":
+        run.call(PREFLIGHT, run.config)
 
 
-class Run:
-    """One pass through the stages. However it ends, `summary` says so, and the run's folder has it and a report."""
+def _check_fit(run: Run) -> None:
+    compute = run.config.compute
+    if compute.accelerator_type and compute.launcher == "local":
+        log.warning(f"launcher=local trains on this machine's own devices, and asks for no {compute.accelerator_type}.")
+    if compute.accelerator_type:
+        run.call(COMPILE, run.config)
 
-    def __init__(self, config: RunConfig, call: StageRunner) -> None:
-        self._config, self._call = config, call
-        self._folder = config.run_folder
-        self.summary = RunSummary(
-            status="failed", run_name=config.output.run_name, run_dir=self._folder.path, stages={}
-        )
 
-    def _conclude(self, save: bool = True, **fields: object) -> None:
-        stages = {name: record.summary() for name, record in self._call.records.items()}
-        self.summary = self.summary.replace(stages=stages, **fields)
-        if save:
-            self.summary.save(self._folder.summary)
-            storage.write(self._folder.report, render_report(self._config, self.summary, self._call.records).encode())
+def _trained(result: JobResult) -> Ending:
+    evaluation = result.evaluation or {}
+    scores = {"eval_loss": evaluation.get("loss"), "eval_bits_per_byte": evaluation.get("bits_per_byte")}
+    return scores | result.model_dump(include={"steps", "stopped_by", "train_loss", "sample", "gate_bits_per_byte"})
 
-    def _record_failure(self, error: BaseException) -> None:
-        cancelled = isinstance(error, Cancelled) or not isinstance(error, Exception)
-        message = str(Cancelled() if cancelled else error if isinstance(error, HeadraceError) else repr(error))
-        self._conclude(save=False, status="cancelled" if cancelled else "failed", error=message)
-        try:
-            # A call that was refused before it started a job leaves a finished run's summary alone.
-            earlier = RunSummary.load_if_present(self._folder.summary)
-            untouched = earlier and earlier.status == "completed"
-            self._conclude(save=not untouched, steps=max(self._folder.checkpoint_steps(), default=0))
-        except (HeadraceError, OSError) as problem:
-            log.debug("The summary could not be written: %s", problem)
 
-    def execute(self) -> RunSummary:
-        try:
-            result = _train(self._config, self._call).result
-        except BaseException as error:
-            self._record_failure(error)
-            error.summary = self.summary  # type: ignore[attr-defined]
-            raise
-        evaluation = result.evaluation or {}
-        self._conclude(
-            status="completed",
-            eval_loss=evaluation.get("loss"),
-            eval_bits_per_byte=evaluation.get("bits_per_byte"),
-            **result.model_dump(include={"steps", "stopped_by", "train_loss", "sample"}),
-        )
-        return self.summary
+def train(run: Run) -> Ending:
+    config, call = run.config, run.call
+    _check_cloud(run)
+    _check_fit(run)
+    data = prepare_tokens(config, call, check_data(config, call))
+    return _trained(call(TRAIN, config, data, call.show_progress).result)
+
+
+def check(run: Run) -> Ending:
+    run.rename(f"check-{run.call.fresh_name}")
+    check_data(run.config, run.call)
+    return {}
+
+
+def _skipped(earlier: Candidate) -> Ending:
+    return {"status": "skipped", "reason": f"The data and settings are those of {earlier.run_name}."}
+
+
+def retrain(run: Run) -> Ending:
+    call, model = run.call, run.config.output.model_name
+    run.rename(own_name := f"{model}-{call.fresh_name}")
+    require_retrainable(run.config)
+    manifest = call(DISCOVER, run.config)
+    if earlier := finished_with(run.config, by_stamps := work_of(run.config, manifest.fingerprint)):
+        return _skipped(earlier)
+    run.rename(f"{model}-{by_stamps[:12]}")
+    _check_cloud(run)
+    checked = _validate(run.config, call, manifest)
+    # Files that were only copied or touched have new stamps.
+    if earlier := finished_with(run.config, by_content := work_of(run.config, checked.manifest.content_fingerprint)):
+        run.rename(own_name)
+        return _skipped(earlier)
+    start = call(START, run.config, checked.manifest)
+    run.config = start.config
+    _check_fit(run)
+    data = prepare_tokens(run.config, call, start.manifest)._replace(gate=start.gate_split)
+    drift = call(DRIFT, run.config, checked, data.tokenizer)
+    result = call(TRAIN, run.config, data, call.show_progress).result
+    candidate = call(PROMOTE, start, result, drift, (by_stamps, by_content)).candidate
+    return _trained(result) | {"promotion": candidate.decision, "reason": candidate.reason}

@@ -4,7 +4,7 @@ import collections
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -59,3 +59,10 @@ def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], 
         finally:
             pool.shutdown(kill_workers=True)
     return [results[at] for at in range(len(items))]
+
+
+class FanOut(NamedTuple):
+    """A way to spread work on shards over processes or machines."""
+
+    map: Callable[[Callable[[Any], Any], Sequence[Any], int], list[Any]] = map_in_processes
+    start_seconds: float = 0.5  # work that takes less is done at once, in this process

@@ -42,8 +42,12 @@ class Stored(Frozen):
 
     @classmethod
     def load(cls, path: str) -> Self:
+        return cls.parse(storage.read(path), path)
+
+    @classmethod
+    def parse(cls, content: bytes, path: str) -> Self:
         try:
-            fields = json.loads(storage.read(path))
+            fields = json.loads(content)
             version, known = fields["format_version"], cls.model_fields["format_version"].default
             if version > known:
                 raise HeadraceError(

@@ -15,11 +15,15 @@ import prefect
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
+from prefect.events import emit_event
 from prefect.logging.handlers import APILogHandler
+from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, TransientError
+from headrace.parallel import FanOut
+from tasks.fan_out import map_in_tasks, require_ray
 from tasks.rendering import to_markdown
 from tasks.stage import Arguments, Description, Result, Stage, StageRunner
 
@@ -27,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
 _PROGRESS_SECONDS = 2.0
+_WORKER_START_SECONDS = 3.0
 
 
 def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
@@ -60,7 +65,11 @@ def logs_in_prefect() -> Iterator[None]:
 class PrefectRunner(StageRunner):
     def __init__(self, config: RunConfig) -> None:
         super().__init__()
-        self._retries = config.compute.max_retries
+        # It follows from the flow run, so a retry resumes the same folder.
+        self.fresh_name = f"{flow_run.scheduled_start_time:%Y%m%d-%H%M%S}-{str(flow_run.id)[-6:]}"
+        self._config, self._retries = config, config.compute.max_retries
+        if config.compute.ray_address:
+            require_ray()
         self._key = re.sub(r"[^a-z0-9]+", "-", config.output.model_name.lower()).strip("-") or "model"
         self._previous: list[State[Any]] = []
         self._progress: UUID | None = None
@@ -69,7 +78,6 @@ class PrefectRunner(StageRunner):
 
     def __call__(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call, results = functools.partial(super().__call__, stage, *args, **kwargs), []
-
         errors: list[BaseException] = []
 
         # Arguments and results bypass Prefect, which would walk through each of 10,000 shards to find futures.
@@ -103,12 +111,29 @@ class PrefectRunner(StageRunner):
         self._previous = [state]
         return results[-1]
 
+    def fan_out(self, name: str) -> FanOut:
+        address = self._config.compute.ray_address
+        asked_for = address or (self._config.checks.validation_workers or 1) > 1
+        return FanOut(functools.partial(map_in_tasks, name, address), 0 if asked_for else _WORKER_START_SECONDS)
+
+    def name_run(self, run_name: str) -> None:
+        with _server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
+            client.set_flow_run_name(UUID(flow_run.id), run_name)
+
+    def announce(self, event: str, details: dict[str, Any]) -> None:
+        model = self._config.output.model_name
+        resource = {"prefect.resource.id": f"headrace.model.{model}", "prefect.resource.name": model}
+        emit_event(f"headrace.{event}", resource, payload=details)
+
     def publish(self, name: str, description: Description) -> None:
         if name == "train" and self._sender:
             self._sender.join()
             self._send_progress(100.0)
-        with _artifact_may_fail():
-            create_markdown_artifact(to_markdown(description), key=f"{self._key}-{name}", description=name.capitalize())
+        metrics = self.records[name].summary()
+        self.announce("stage.finished", {"stage": name} | metrics)
+        with _server_may_fail("an artifact"):
+            page = to_markdown(description, metrics)
+            create_markdown_artifact(page, key=f"{self._key}-{name}", description=name.capitalize())
 
     def show_progress(self, done: int, planned: int) -> None:
         # On a thread: the caller renews the job's lease, and must not wait for a server that is down.
@@ -120,7 +145,7 @@ class PrefectRunner(StageRunner):
             self._sender.start()
 
     def _send_progress(self, percent: float) -> None:
-        with _artifact_may_fail():
+        with _server_may_fail("the progress"):
             if self._progress:
                 update_progress_artifact(self._progress, percent)
             else:
@@ -128,9 +153,9 @@ class PrefectRunner(StageRunner):
 
 
 @contextlib.contextmanager
-def _artifact_may_fail() -> Iterator[None]:
+def _server_may_fail(what: str) -> Iterator[None]:
     """A server that is restarting must not end a training job."""
     try:
         yield
     except Exception as error:
-        log.warning("%s", f"Prefect did not take an artifact: {error!r}")
+        log.warning("%s", f"Prefect did not take {what}: {error!r}")

@@ -3,20 +3,23 @@
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
+from headrace.parallel import FanOut
 from headrace.pipeline.pretokenize import Pretokenized, pretokenize
 from headrace.stores.cache import Cache
 from headrace.tokenizers.report import TokenizerReport
 from tasks.stage import Description, Stage
 
 
-def write_token_shards(config: RunConfig, manifest: Manifest, tokenizer: TokenizerReport) -> Pretokenized:
-    return pretokenize(manifest, tokenizer, Cache(config.cache_dir), config.checks.validation_workers)
+def write_token_shards(
+    config: RunConfig, manifest: Manifest, tokenizer: TokenizerReport, fan_out: FanOut
+) -> Pretokenized:
+    return pretokenize(manifest, tokenizer, Cache(config.cache_dir), config.checks.validation_workers, fan_out)
 
 
 def describe(result: Pretokenized) -> Description:
     return Description(
         f"{result.tokens:,} tokens in {counted(len(result.manifest.train.shards), 'shard')}",
-        result.model_dump(include={"tokens", "shards_written", "skipped_records"}),
+        result.model_dump(include={"tokens", "shards_written", "skipped_records", "withheld_documents"}),
         cached=not result.shards_written,
         warnings=[f"Left out: {counted(result.skipped_records, 'damaged record')}."] * bool(result.skipped_records),
     )

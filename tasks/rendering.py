@@ -26,13 +26,14 @@ def _markdown_table(table: Table) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def to_markdown(description: Description) -> str:
+def to_markdown(description: Description, metrics: dict[str, object]) -> str:
+    rows = [(name, f"{value:.4g}" if isinstance(value, float) else value) for name, value in metrics.items()]
     blocks = [f"**{_markdown_text(description.headline)}**"]
     blocks += [f"> {_markdown_text(warning)}" for warning in description.warnings]
     blocks += [
         f"![chart](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})" for svg in description.charts
     ]
-    return "\n\n".join([*blocks, *map(_markdown_table, description.tables)])
+    return "\n\n".join([*blocks, *map(_markdown_table, [*description.tables, Table(("Metric", ""), rows)])])
 
 
 def text_table(table: Table) -> list[str]:
@@ -48,7 +49,7 @@ def html_text(value: object) -> str:
 def html_table(table: Table) -> str:
     header = "".join(f"<th>{html_text(cell)}</th>" for cell in table.header)
     rows = "".join(f"<tr>{''.join(f'<td>{html_text(cell)}</td>' for cell in row)}</tr>" for row in table.rows)
-    return f"<table><tr>{header}</tr>{rows}</table>"
+    return f"<table>{header and f'<tr>{header}</tr>'}{rows}</table>"
 
 
 def to_html(description: Description) -> str:

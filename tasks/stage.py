@@ -1,10 +1,14 @@
 """What a stage is, and the record of those that a run has called."""
 
 import dataclasses
+import datetime
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+from headrace.parallel import FanOut
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +59,7 @@ class StageRunner:
 
     def __init__(self) -> None:
         self.records: dict[str, StageRecord] = {}
+        self.fresh_name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
 
     def __call__(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         record, started = self.records.setdefault(stage.name, StageRecord()), time.perf_counter()
@@ -73,6 +78,16 @@ class StageRunner:
         self.publish(stage.name, description)
         stage.judge(result)
         return result
+
+    def fan_out(self, name: str) -> FanOut:
+        """How a stage spreads its work on shards."""
+        return FanOut()
+
+    def name_run(self, run_name: str) -> None:
+        """Shows the run under its folder's name, anywhere beyond the log."""
+
+    def announce(self, event: str, details: dict[str, Any]) -> None:
+        """Tells automations, where there are any."""
 
     def publish(self, name: str, description: Description) -> None:
         """Shows a stage's result anywhere beyond the log."""

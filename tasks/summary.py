@@ -11,11 +11,21 @@ class RunSummary(Stored):
     status: Status
     run_name: str
     run_dir: str
+    model_name: str
+    started_at: str
     steps: int = 0
     stopped_by: str | None = None
     train_loss: float | None = None
     eval_loss: float | None = None
     eval_bits_per_byte: float | None = None
+    gate_bits_per_byte: float | None = None
+    promotion: str | None = None
+    """The registry's decision on a retraining run."""
+    reason: str | None = None
+    """For that decision, or for skipping."""
+    attempts: int = 0
+    chip_hours: float = 0
+    goodput: float | None = None
     sample: str | None = None
     error: str | None = None
     stages: dict[str, dict[str, Any]]

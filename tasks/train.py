@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import SettingsError, counted
+from headrace.pipeline.blocks import block_sources
 from headrace.pipeline.tally import Tally
 from headrace.stores.run_folder import read_lines
 from headrace.tokenizers.loading import load_tokenizer
@@ -14,22 +15,27 @@ from tasks import starting_point
 from tasks.charts import line_chart
 from tasks.stage import Description, Stage, Table
 from tpu_jobs.launching.attempts import run_job
+from tpu_jobs.launching.history import outcomes
 from tpu_jobs.launching.watcher import OnProgress
 from tpu_jobs.run_record import RunRecord, require_same_data
 from tpu_jobs.spec import JobResult, JobSpec
 from tpu_jobs.training.plan import Plan
+
+_EXCERPT_CHARS = 300
 
 
 class PreparedData(NamedTuple):
     checked: Manifest
     to_read: Manifest  # the same, or its token shards
     tokenizer: TokenizerReport | None
+    gate: Split | None = None
 
 
 class Trained(NamedTuple):
     config: RunConfig
     result: JobResult
     jobs: int  # 0: an earlier job had already done the work
+    excerpts: list[str]
 
 
 def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
@@ -40,6 +46,7 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
         manifest_path=folder.manifest if data.to_read is data.checked else folder.token_manifest,
         data_fingerprint=data.checked.content_fingerprint,
         tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
+        gate=data.gate,
     )
 
 
@@ -82,9 +89,27 @@ def _ready_folder(spec: JobSpec, data: PreparedData) -> None:
     RunRecord.of(spec).save(folder.record)
 
 
+def _excerpts(manifest: Manifest) -> list[str]:
+    """The starts of a few training documents, from blocks far apart."""
+    if manifest.train.columns.token_ids:
+        return []
+    sources = block_sources(manifest.train, skip_damage=True)
+    parts = (part for source in sources for part in source.read(range(0, len(source), len(source) // 3 + 1)))
+    return [part.columns[0][0].decode(errors="replace")[:_EXCERPT_CHARS] for part in parts if part]
+
+
 def train_model(config: RunConfig, data: PreparedData, on_progress: OnProgress) -> Trained:
     spec = job_spec(config, data)
-    return Trained(config, *run_job(spec, lambda: _ready_folder(spec, data), on_progress))
+    finished = run_job(spec, lambda: _ready_folder(spec, data), on_progress)
+    return Trained(config, *finished, _excerpts(data.checked))
+
+
+def attempts_table(config: RunConfig) -> Table:
+    rows = [
+        (attempt, each.place, f"{each.seconds:,.0f}", f"{each.chip_hours:.3f}", each.record.kind, each.record.message)
+        for attempt, each in outcomes(config.run_folder).items()
+    ]
+    return Table(("Attempt", "Where", "Seconds", "Chip-hours", "Ended", ""), rows)
 
 
 def curves(config: RunConfig) -> list[str]:
@@ -114,7 +139,7 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
 
 
 def describe(trained: Trained) -> Description:
-    config, result, jobs = trained
+    config, result, jobs, excerpts = trained
     tally, evaluation = Tally(**result.tally), result.evaluation or {}
     counts = {
         "steps": result.steps,
@@ -122,6 +147,7 @@ def describe(trained: Trained) -> Description:
         "documents": tally.documents,
         "dropped_tokens": tally.dropped_tokens,
         "skipped_records": tally.skipped_records,
+        "withheld_documents": tally.withheld_documents,
         "fill": tally.tokens / result.positions,
         "jobs": jobs,
     }
@@ -132,6 +158,7 @@ def describe(trained: Trained) -> Description:
         ("Documents", tally.documents),
         ("Documents longer than a row", tally.cut_documents),
         ("Damaged records left out", tally.skipped_records),
+        ("Documents of the gate set left out", tally.withheld_documents),
         ("Rows filled", f"{counts['fill']:.2%}"),
     ]
     headline = (
@@ -142,9 +169,18 @@ def describe(trained: Trained) -> Description:
     headline += f", evaluation loss {evaluation['loss']:.3f}" if evaluation else ""
     tables = [
         Table(("Where the tokens went", ""), tokens),
-        *([Table(("Sample",), [(result.sample,)])] if result.sample else []),
+        Table(("A sample of the model",), [(result.sample,)] * bool(result.sample)),
+        Table(("Samples of the training data",), [(text,) for text in excerpts]),
+        attempts_table(config),
     ]
-    return Description(headline, counts, not jobs, tables, _warnings(config, result, tally), curves(config))
+    return Description(
+        headline,
+        counts,
+        not jobs,
+        [table for table in tables if table.rows],
+        _warnings(config, result, tally),
+        curves(config),
+    )
 
 
 TRAIN = Stage("train", train_model, describe)

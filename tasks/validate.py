@@ -3,8 +3,10 @@
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
+from headrace.parallel import FanOut
+from headrace.stores.cache import Cache
 from headrace.validation.report import ValidationReport
-from headrace.validation.validate import validate
+from headrace.validation.validate import validate_on
 from tasks.stage import Description, Stage, Table
 from tasks.starting_point import vocab_size_for_ids
 
@@ -24,10 +26,10 @@ _STATISTICS = {
 }
 
 
-def validate_shards(config: RunConfig, manifest: Manifest) -> ValidationReport:
+def validate_shards(config: RunConfig, manifest: Manifest, fan_out: FanOut) -> ValidationReport:
     has_ids = any(split.columns.token_ids for _, split in manifest.splits())
     vocab_size = vocab_size_for_ids(config) if has_ids else None
-    return validate(manifest, config.checks, vocab_size=vocab_size, cache_dir=config.cache_dir)
+    return validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
 
 
 def describe(report: ValidationReport) -> Description:

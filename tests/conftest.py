@@ -12,6 +12,7 @@ import jax  # noqa: E402
 
 from tests.support import corpus  # noqa: E402
 from tests.support.bucket import Emulator  # noqa: E402
+from tests.support.prefect_server import PrefectServer  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -69,7 +70,11 @@ def micro(dataset, tokenizer_path, tmp_path_factory):
     """Settings for a model that takes milliseconds a step. Runs share one cache, so its step compiles once."""
     shape = {"base_emb_dim": 32, "base_num_query_heads": 4, "base_num_kv_heads": 2, "head_dim": 8, "base_mlp_dim": 64}
     paths = {"dataset_path": dataset, "tokenizer_path": tokenizer_path, "cache_dir": tmp_path_factory.mktemp("cache")}
-    return shape | paths | {"max_target_length": 64, "base_output_directory": tmp_path_factory.mktemp("runs")}
+    return (
+        shape
+        | paths
+        | {"max_target_length": 64, "sample_prompt": "", "base_output_directory": tmp_path_factory.mktemp("runs")}
+    )
 
 
 @pytest.fixture(scope="session")
@@ -95,3 +100,10 @@ def emulator(_emulator):
 def devices():
     """Four CPU devices in this process; the commands that tests start still have one."""
     return jax.devices()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    server = PrefectServer(tmp_path_factory.mktemp("prefect"))
+    yield server
+    server.stop()

@@ -7,6 +7,7 @@ from typing import Any
 from headrace.datasets.manifest import Shard, Split
 from headrace.errors import DataError, SettingsError, listed
 from headrace.schema import Stored
+from tpu_jobs.cloud.bundle import code_version
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.spec import JobSpec
 from tpu_jobs.training.plan import Plan
@@ -26,6 +27,7 @@ class RunRecord(Stored):
     settings: dict[str, Any]
     architecture: Architecture
     tokenizer_fingerprint: str | None
+    code_version: str
     work: str
 
     @classmethod
@@ -34,6 +36,7 @@ class RunRecord(Stored):
             settings=spec.config.flat(),
             architecture=spec.architecture,
             tokenizer_fingerprint=spec.tokenizer_fingerprint,
+            code_version=code_version(),
             work=spec.work,
         )
 
@@ -71,6 +74,8 @@ def _same_content(before: Shard, now: Shard) -> bool:
 
 
 def _data_changes(before: Split, now: Split) -> Iterator[str]:
+    if before.withheld != now.withheld:
+        yield "other documents are left out for the gate set (a retraining run is resumed by retraining)"
     mixtures = [[(source.format, source.weight) for source in split.sources] for split in (before, now)]
     if mixtures[0] != mixtures[1]:
         yield f"the formats and weights were {mixtures[0]} and are now {mixtures[1]}"

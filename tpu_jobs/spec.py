@@ -3,6 +3,7 @@
 from typing import Any, Literal, Self
 
 from configs.run_config import RunConfig
+from headrace.datasets.manifest import Split
 from headrace.errors import DataError, HeadraceError, SettingsError, TransientError
 from headrace.schema import Stored, fingerprint
 from tpu_jobs.model.architecture import Architecture
@@ -22,14 +23,14 @@ class JobSpec(Stored):
     manifest_path: str
     data_fingerprint: str
     tokenizer_fingerprint: str | None
+    gate: Split | None = None
+    """The documents on which a candidate for promotion is scored."""
 
     @property
     def work(self) -> str:
         """Equal for two jobs with the same result, wherever they run."""
-        settings = self.config.model_dump(
-            exclude={"compute": True, "checks": {"validation_workers"}, "pipeline": {"grain_worker_count"}}
-        )
-        return fingerprint(settings, self.architecture, self.data_fingerprint, self.tokenizer_fingerprint)
+        inputs = self.data_fingerprint, self.tokenizer_fingerprint, self.gate and self.gate.content_fingerprint
+        return fingerprint(self.config.deciding_settings(), self.architecture, *inputs)
 
 
 class JobResult(Stored):
@@ -41,6 +42,7 @@ class JobResult(Stored):
     positions: int
     """In all batches, full or not."""
     sample: str | None
+    gate_bits_per_byte: float | None = None
 
 
 class ExitRecord(Stored):
@@ -64,7 +66,8 @@ class ExitRecord(Stored):
 
 
 class Heartbeat(Stored):
-    beat: int
+    seconds: float
+    """Since the host's supervisor started."""
     quiet_seconds: float
     """Since the trainer last showed progress."""
     steps_done: int

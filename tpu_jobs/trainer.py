@@ -32,8 +32,6 @@ def _join_other_hosts(arguments: argparse.Namespace) -> None:
             coordinator_bind_address=arguments.coordinator,
             cluster_detection_method="deactivate",
         )
-    elif arguments.hosts > 1:
-        jax.distributed.initialize()  # a TPU slice knows its own hosts
 
 
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import cyclopts
 
-from flows.cli import data_commands, model_commands, run_commands, settings_commands
+from flows.cli import data_commands, model_commands, operating_commands, run_commands, settings_commands
 from flows.cli.output import Answer, run_command
 
 app = cyclopts.App(
@@ -23,6 +23,13 @@ app = cyclopts.App(
 _COMMANDS: dict[str, Callable[..., Answer]] = {
     "run": run_commands.run,
     "train": run_commands.train,
+    "retrain": run_commands.retrain,
+    "serve": run_commands.serve,
+    "runs": operating_commands.runs,
+    "logs": operating_commands.logs,
+    "cancel": operating_commands.cancel,
+    "promote": operating_commands.promote,
+    "sweep": operating_commands.sweep,
     "discover": data_commands.discover,
     "validate": data_commands.validate,
     "tokenizer": data_commands.tokenizer,

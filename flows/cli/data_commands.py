@@ -44,7 +44,12 @@ def validate(*settings: Settings) -> Answer:
     from tasks.validate import VALIDATE
 
     config, call = load_config(settings), StageRunner()
-    report = call(dataclasses.replace(VALIDATE, judge=lambda report: None), config, call(DISCOVER, config))
+    report = call(
+        dataclasses.replace(VALIDATE, judge=lambda report: None),
+        config,
+        call(DISCOVER, config),
+        call.fan_out("validate"),
+    )
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
     answer = Answer(
         fields | report.model_dump(mode="json", exclude={"manifest"}), text_table(VALIDATE.describe(report).tables[-1])
@@ -59,14 +64,13 @@ def validate(*settings: Settings) -> Answer:
 def tokenizer(*settings: Settings) -> Answer:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
     from configs.loader import load_config
-    from tasks.discover import DISCOVER
+    from flows.chain import check_data
     from tasks.rendering import text_table
     from tasks.stage import StageRunner
     from tasks.tokenizer import TOKENIZER
-    from tasks.validate import VALIDATE
 
     config, call = load_config(settings), StageRunner()
-    prepared = call(TOKENIZER, config, call(VALIDATE, config, call(DISCOVER, config)).manifest)
+    prepared = call(TOKENIZER, config, check_data(config, call))
     return Answer(prepared.report.model_dump(mode="json"), text_table(TOKENIZER.describe(prepared).tables[0]))
 
 
@@ -78,12 +82,12 @@ def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str 
         out: A .npz file for the arrays, as [step, row, position].
     """
     from configs.loader import load_config
-    from flows.chain import prepare_data
+    from flows.chain import check_data, prepare_tokens
     from tasks.batches import replay
     from tasks.stage import StageRunner
 
-    config = load_config(settings)
-    fields = replay(config, prepare_data(config, StageRunner()), start, out)
+    config, call = load_config(settings), StageRunner()
+    fields = replay(config, prepare_tokens(config, call, check_data(config, call)), start, out)
     text = (
         f"{counted(fields['steps'], 'step')}, {counted(fields['documents'], 'document')}, {fields['tokens']:,} tokens, "
     )

@@ -23,6 +23,12 @@ class Answer(NamedTuple):
     fields: dict[str, Any]  # for --json; a value may be an iterator, which is only read then
     text: str | Iterable[str]
     error: HeadraceError | None = None  # the command has an answer, and still fails
+    live: bool = False  # the lines come as things happen
+
+
+def printable(line: str) -> str:
+    """A model's or a dataset's text may hold control characters, which a terminal would obey."""
+    return "".join(filter(str.isprintable, line))
 
 
 class _Formatter(logging.Formatter):
@@ -79,7 +85,7 @@ def _answer(app: cyclopts.App, arguments: list[str], as_json: bool) -> Answer:
             fields={key: list(value) if isinstance(value, Iterator) else value for key, value in answer.fields.items()}
         )
     for line in [answer.text] if isinstance(answer.text, str) else answer.text:
-        print(line)
+        print(line, flush=answer.live)
     return answer
 
 
@@ -89,7 +95,7 @@ def run_command(app: cyclopts.App, arguments: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        fields, _, error = _answer(app, [each for each in arguments if each != "--json"], as_json)
+        fields, _, error, _ = _answer(app, [each for each in arguments if each != "--json"], as_json)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

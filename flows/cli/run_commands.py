@@ -1,23 +1,24 @@
-"""Commands that train."""
+"""Commands that train, now or on a schedule."""
 
+import contextlib
+import json
 import logging
-import os
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
-from flows.cli.output import Answer, Settings
+from cyclopts import Parameter, validators
+
+from flows.cli.output import Answer, Settings, printable
+from flows.prefect_settings import apply_defaults
+from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
+    from configs.run_config import RunConfig
     from tasks.summary import RunSummary
 
-# A local run opens no outside connection, unless the user's own environment says otherwise.
-_PREFECT_DEFAULTS = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
-    "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
-    "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
-}
+log = logging.getLogger(__name__)
+
+DryRun = Annotated[bool, Parameter(help="Check the settings and print the requests for a slice. Contacts nothing.")]
 
 
 def _answer(summary: "RunSummary") -> Answer:
@@ -25,46 +26,113 @@ def _answer(summary: "RunSummary") -> Answer:
         "Training loss": summary.train_loss,
         "Evaluation loss": summary.eval_loss,
         "Bits per byte": summary.eval_bits_per_byte,
+        "Chip-hours": summary.chip_hours or None,
     }
-    lines = [f"Run {summary.run_name} {summary.status} after {summary.steps:,} steps."]
+    lines = [f"Run {summary.run_name} {summary.status}{f' after {summary.steps:,} steps' if summary.steps else ''}."]
+    if summary.reason:
+        lines.append(f"The model is {summary.promotion}: {summary.reason}." if summary.promotion else summary.reason)
     lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items() if value is not None]
     lines += [f"  {'Report':<17}{summary.run_dir}/report.html"]
-    if summary.sample:  # a model's text may hold control characters
-        lines += ["Sample:", *(f"  {''.join(filter(str.isprintable, line))}" for line in summary.sample.splitlines())]
+    if summary.sample:
+        lines += ["Sample:", *(f"  {printable(line)}" for line in summary.sample.splitlines())]
     return Answer(summary.model_dump(mode="json"), lines)
 
 
-def run(*settings: Settings) -> Answer:
-    """Run the whole flow under Prefect: discover, validate, tokenizer, train."""
-    from configs.loader import load_config
-    from headrace.errors import HeadraceError
+def _dry_run(config: "RunConfig") -> Answer:
+    from tasks.preflight import check_settings
+    from tasks.stage import StageRunner
+    from tpu_jobs.cloud.order import script
 
-    config = load_config(settings)
-    for name, value in _PREFECT_DEFAULTS.items():
-        os.environ.setdefault(name, value)
+    if config.compute.launcher == "local":
+        return Answer({"requests": []}, "The settings are valid. launcher=local asks for no slice.")
+    messages = check_settings(config.replace(run_name=config.output.run_name or StageRunner().fresh_name))
+    requests = [
+        {
+            "type": type(each).__name__,
+            "body": json.loads(
+                type(each).to_json(each, use_integers_for_enums=False, always_print_fields_with_no_presence=False)
+            ),
+        }
+        for each in messages
+    ]
+    shown, scripts = json.dumps(requests, indent=2), {name: script(name) for name in ("startup", "shutdown")}
+    for name, text in scripts.items():
+        shown = shown.replace(json.dumps(text), f'"(the {name} script, below)"')
+    lines = [f"The settings are valid. These requests would go to {config.cloud.zones[0]}:", shown, *scripts.values()]
+    return Answer({"requests": requests} | {f"{name}_script": text for name, text in scripts.items()}, lines)
+
+
+@contextlib.contextmanager
+def _using_prefect() -> Iterator[str | None]:
+    """Gives the URL of the user's server, if there is one."""
+    apply_defaults()
+    import httpx
     from prefect.settings import get_current_settings
 
-    from flows.train import train
-
-    # Our own lines tell the story here; Prefect's still go to its server.
-    for handler in [*logging.getLogger().handlers, *logging.getLogger("prefect").handlers]:
-        handler.setLevel(logging.CRITICAL)
     server = get_current_settings().api.url
-    logging.getLogger(__name__).info(
-        f"Using Prefect at {server}." if server else "Starting a temporary Prefect server."
-    )
     try:
-        return _answer(train(config))
-    except RuntimeError as error:
-        if "Failed to reach API" not in str(error):
+        yield server
+    except (RuntimeError, httpx.ConnectError) as error:
+        if isinstance(error, RuntimeError) and "Failed to reach API" not in str(error):
             raise
         raise HeadraceError(f"No Prefect server answers at {server}. Start it, or unset PREFECT_API_URL.") from error
+    except httpx.HTTPStatusError as error:
+        if error.response.status_code not in (401, 403):
+            raise
+        raise HeadraceError(f"{server} refuses access. Set PREFECT_API_AUTH_STRING or PREFECT_API_KEY.") from error
 
 
-def train(*settings: Settings) -> Answer:
+def run(*settings: Settings, dry_run: DryRun = False) -> Answer:
+    """Run the whole flow under Prefect: discover, validate, tokenizer, train."""
+    from configs.loader import load_config
+
+    config = load_config(settings)
+    if dry_run:
+        return _dry_run(config)
+    with _using_prefect() as server:
+        from flows import definitions
+
+        # Our own lines tell the story here; Prefect's still go to its server.
+        for handler in [*logging.getLogger().handlers, *logging.getLogger("prefect").handlers]:
+            handler.setLevel(logging.CRITICAL)
+        log.info(f"Using Prefect at {server}." if server else "Starting a temporary Prefect server.")
+        return _answer(definitions.train(config))  # type: ignore[arg-type]
+
+
+def train(*settings: Settings, dry_run: DryRun = False) -> Answer:
     """Run the same stages without Prefect."""
     from configs.loader import load_config
-    from flows.chain import Run
+    from flows import chain
+    from flows.run import Run
     from tasks.stage import StageRunner
 
-    return _answer(Run(load_config(settings).named(), StageRunner()).execute())
+    config = load_config(settings)
+    return _dry_run(config) if dry_run else _answer(Run(config, StageRunner()).execute(chain.train))
+
+
+def retrain(*settings: Settings) -> Answer:
+    """Retrain once, without Prefect: skip if nothing changed, and promote the model if it is no worse."""
+    from configs.loader import load_config
+    from flows import chain
+    from flows.run import Run
+    from tasks.stage import StageRunner
+
+    return _answer(Run(load_config(settings), StageRunner()).execute(chain.retrain))
+
+
+def serve(
+    *settings: Settings, port: Annotated[int, Parameter(validator=validators.Number(gte=1, lt=1 << 16))] = 4200
+) -> Answer:
+    """Serve the deployments, with these settings as their defaults, and start Prefect's server and UI.
+
+    Args:
+        port: Of the server on 127.0.0.1. With `PREFECT_API_URL` set, that server is used and none is started.
+    """
+    from configs.loader import load_config
+
+    config = load_config(settings)
+    with _using_prefect():
+        from flows import deployments
+
+        deployments.serve(config, port)
+    return Answer({"status": "stopped"}, [])

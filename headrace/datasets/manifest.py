@@ -49,6 +49,8 @@ class Split(Frozen):
     columns: Columns
     tokenized_by: str | None = None
     """The tokenizer's fingerprint, if these are Headrace's own token shards, which lack BOS and EOS."""
+    withheld: tuple[int, ...] = ()
+    """The hashes of documents that readers leave out: the registry's gate set."""
 
     @property
     def shards(self) -> list[Shard]:
@@ -84,7 +86,7 @@ class Split(Frozen):
 
     def identity(self, of_shard: Callable[[Shard], object]) -> list[object]:
         parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]
-        return [self.columns, parts]
+        return [self.columns, parts, self.withheld]
 
     @property
     def content_fingerprint(self) -> str:

@@ -27,6 +27,10 @@ class Columns(NamedTuple):
     names: tuple[str, ...]
     token_ids: bool  # False: text
 
+    @property
+    def are_one_text(self) -> bool:
+        return len(self.names) == 1 and not self.token_ids
+
 
 class Damage(NamedTuple):
     """Bytes that hold no usable record."""
@@ -75,6 +79,7 @@ class Documents:
     positions: list[int]
     damage: list[Damage]
     path: str = "the dataset"  # for messages
+    withheld: int = 0  # left out, as members of the gate set
 
     def __len__(self) -> int:
         return len(self.positions)

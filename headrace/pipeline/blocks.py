@@ -12,7 +12,8 @@ from headrace import storage
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.errors import DataError
 from headrace.formats import format_for
-from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, Layout, ShardReader
+from headrace.formats.hashing import without
+from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout, ShardReader
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.stores.cache import Cache
 
@@ -50,8 +51,9 @@ def laid_out(split: Split, cache: Cache) -> Split:
 
 
 class BlockSource:
-    def __init__(self, source: Source, columns: Columns, skip_damage: bool) -> None:
-        self._shards, self._columns, self._skip_damage = source.shards, columns, skip_damage
+    def __init__(self, source: Source, split: Split, skip_damage: bool) -> None:
+        self._shards, self._columns, self._skip_damage = source.shards, split.columns, skip_damage
+        self._withheld = frozenset(split.withheld)
         self._format = format_for(source.format)
         self.data_bytes = sum(shard.data_bytes for shard in source.shards)
         fitting = 1 << max(self.data_bytes // _BLOCKS_WANTED, 1).bit_length() - 1
@@ -83,7 +85,7 @@ class BlockSource:
                 "on_bad_data=skip leaves damaged records out."
             )
         documents.path = shard.file.path
-        return documents
+        return without(documents, self._withheld)
 
     def read(self, blocks: Sequence[int] | Any) -> list[Documents]:
         """The blocks' records in file order. Neighbours share one request, and requests run at once."""
@@ -111,4 +113,4 @@ class BlockSource:
 
 
 def block_sources(split: Split, skip_damage: bool) -> list[BlockSource]:
-    return [BlockSource(source, split.columns, skip_damage) for source in split.sources]
+    return [BlockSource(source, split, skip_damage) for source in split.sources]

@@ -10,15 +10,16 @@ from headrace.errors import DataError
 from headrace.formats import format_for
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
+from headrace.formats.hashing import without
 from headrace.formats.interface import Columns, FileFormat, Layout
-from headrace.parallel import map_in_processes, map_in_threads, usable_cores
+from headrace.parallel import FanOut, map_in_threads, usable_cores
 from headrace.pipeline.tally import Tally
-from headrace.schema import Stored
+from headrace.schema import Stored, fingerprint
 from headrace.stores.cache import Cache, CacheEntry
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 
-_BYTES_WORTH_A_PROCESS = 32 << 20
+_BYTES_A_SECOND = 16e6  # on threads, which the tokenizers can use
 
 
 class _Job(NamedTuple):
@@ -27,6 +28,7 @@ class _Job(NamedTuple):
     columns: Columns
     tokenizer_path: str
     skip_damage: bool
+    withheld: frozenset[int]
     entry: CacheEntry
 
 
@@ -35,6 +37,7 @@ class _TokenShard(Stored):
     tokens: int
     skipped_records: int
     skipped_bytes: int
+    withheld_documents: int
 
 
 class Pretokenized(Stored):
@@ -42,6 +45,7 @@ class Pretokenized(Stored):
     """Its training split holds ids without BOS and EOS, which the pipeline adds."""
     tokens: int
     skipped_records: int
+    withheld_documents: int
     shards_written: int
 
 
@@ -53,7 +57,7 @@ def _cached(job: _Job) -> _TokenShard | None:
 def _tokenize_shard(job: _Job) -> _TokenShard:
     assert job.shard.layout is not None
     tokenizer, path = load_tokenizer(job.tokenizer_path), job.entry.unused_path("tokens", "tfrecord")
-    records = tokens = skipped_records = skipped_bytes = 0
+    records = tokens = skipped_records = skipped_bytes = withheld = 0
     with storage.writing(path) as scratch, open(scratch, "wb") as out:
         for documents in format_for(job.file_format).open(job.shard.layout).read_all(job.shard.span, job.columns):
             for damage in documents.damage:
@@ -61,6 +65,8 @@ def _tokenize_shard(job: _Job) -> _TokenShard:
                     raise DataError(damage.describe(job.shard.file.path))
                 skipped_records += damage.records
                 skipped_bytes += damage.size
+            documents = without(documents, job.withheld)
+            withheld += documents.withheld
             for record in zip(*map(tokenizer.encode_batch, documents.columns), strict=True):
                 out.write(frame(serialize(dict(zip(job.columns.names, map(np.ndarray.tolist, record), strict=True)))))
                 tokens += sum(map(len, record))
@@ -68,22 +74,39 @@ def _tokenize_shard(job: _Job) -> _TokenShard:
     file = storage.stat(path)
     assert file is not None
     shard = Shard(file=file, records=records, layout=Layout(file=file, extent=file.size, data_bytes=file.size))
-    done = _TokenShard(shard=shard, tokens=tokens, skipped_records=skipped_records, skipped_bytes=skipped_bytes)
+    done = _TokenShard(
+        shard=shard,
+        tokens=tokens,
+        skipped_records=skipped_records,
+        skipped_bytes=skipped_bytes,
+        withheld_documents=withheld,
+    )
     job.entry.save(done)
     return done
 
 
 def pretokenize(
-    manifest: Manifest, tokenizer: TokenizerReport, cache: Cache, workers: int | None = None
+    manifest: Manifest,
+    tokenizer: TokenizerReport,
+    cache: Cache,
+    workers: int | None = None,
+    fan_out: FanOut | None = None,
 ) -> Pretokenized:
     """Takes a validated manifest. Evaluation stays text, which exact bits per byte need."""
     split, skip = manifest.train, manifest.max_bad_fraction is not None
+    withheld, withheld_key, fan_out = frozenset(split.withheld), fingerprint(split.withheld), fan_out or FanOut()
     jobs = {}
     for source in split.sources:
         for shard in source.shards:
             key = (source.format, shard.digest or (shard.file, shard.slice), split.columns, tokenizer.fingerprint, skip)
             jobs[shard] = _Job(
-                source.format, shard, split.columns, tokenizer.path, skip, cache.entry("tokens", 1, *key)
+                source.format,
+                shard,
+                split.columns,
+                tokenizer.path,
+                skip,
+                withheld,
+                cache.entry("tokens", 1, *key, withheld_key),
             )
     by_folder = {job.entry.folder: job for job in jobs.values()}  # identical shards share their tokens
     done = {
@@ -92,8 +115,8 @@ def pretokenize(
         if each
     }
     todo = [job for folder, job in by_folder.items() if folder not in done]
-    large = sum(job.shard.data_bytes for job in todo) > _BYTES_WORTH_A_PROCESS
-    fresh = (map_in_processes if large else map_in_threads)(_tokenize_shard, todo, workers or usable_cores())
+    large = sum(job.shard.data_bytes for job in todo) / _BYTES_A_SECOND > fan_out.start_seconds
+    fresh = (fan_out.map if large else map_in_threads)(_tokenize_shard, todo, workers or usable_cores())
     done |= {job.entry.folder: each for job, each in zip(todo, fresh, strict=True)}
 
     results = {shard: done[job.entry.folder] for shard, job in jobs.items()}
@@ -109,9 +132,10 @@ def pretokenize(
     columns = split.columns._replace(token_ids=True)
     return Pretokenized(
         manifest=manifest.replace(
-            train=split.replace(sources=sources, columns=columns, tokenized_by=tokenizer.fingerprint)
+            train=split.replace(sources=sources, columns=columns, tokenized_by=tokenizer.fingerprint, withheld=())
         ),
         tokens=sum(results[shard].tokens for shard in split.shards),
         skipped_records=skipped.skipped_records,
+        withheld_documents=sum(results[shard].withheld_documents for shard in split.shards),
         shards_written=len(todo),
     )

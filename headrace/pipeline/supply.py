@@ -100,10 +100,12 @@ class ManifestSupply:
         def compute(number: int, parts: list[Documents]) -> Window:
             with computing:
                 window = self._rows.window(parts)
-            if number < plan.windows_per_epoch and (damage := [each for part in parts for each in part.damage]):
+            if number < plan.windows_per_epoch:
+                damage = [each for part in parts for each in part.damage]
                 skipped = Tally(
                     skipped_records=sum(each.records for each in damage),
                     skipped_bytes=sum(each.size for each in damage),
+                    withheld_documents=sum(part.withheld for part in parts),
                 )
                 window = dataclasses.replace(window, rowless=window.rowless.plus(skipped))
             return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window

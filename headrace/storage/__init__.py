@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 
 from headrace.errors import SettingsError
-from headrace.storage.backend import Backend, File, Listing, ReadRange
+from headrace.storage.backend import Backend, Change, File, Listing, ReadRange
 from headrace.storage.disk import Disk
 
 __all__ = ["File", "Listing", "ReadRange"]
@@ -70,6 +70,11 @@ def write(path: str, content: bytes) -> None:
 def create(path: str, content: bytes) -> bool:
     """Writes a file only if it is not there. Of several racing callers, exactly one gets True."""
     return _backend(path).create(path, content)
+
+
+def update(path: str, change: Change) -> None:
+    """Reads, changes and writes a file as one step, whoever else does. `change` may be called more than once."""
+    _backend(path).update(path, change)
 
 
 @contextlib.contextmanager

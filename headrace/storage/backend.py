@@ -7,6 +7,8 @@ from headrace.errors import DataError
 
 # (offset, size) to bytes; fewer than `size` only at the end of the file.
 ReadRange = Callable[[int, int], bytes]
+# A file's content, or None if it is absent, to its new content.
+Change = Callable[[bytes | None], bytes]
 
 BROKEN_LINK = "broken link"  # as a stamp
 
@@ -34,6 +36,7 @@ class Backend(Protocol):
     def range_reader(self, file: File) -> ReadRange: ...
     def publish(self, scratch: str, path: str) -> None: ...
     def create(self, path: str, content: bytes) -> bool: ...
+    def update(self, path: str, change: Change) -> None: ...
     def remove(self, path: str) -> None: ...
 
 

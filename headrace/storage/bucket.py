@@ -6,7 +6,9 @@ import contextlib
 import functools
 import logging
 import os
+import random
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +18,11 @@ from gcsfs.retry import HttpError, is_retriable
 from google.auth.exceptions import GoogleAuthError
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
-from headrace.storage.backend import File, Listing, ReadRange, require_unchanged
+from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
 
 REQUEST_TIMEOUT_SECONDS = 120
 _READ_ATTEMPTS = 3
+_UPDATE_ATTEMPTS = 30
 
 # gcsfs logs a traceback for each error that it also raises.
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
@@ -163,20 +166,32 @@ class Bucket:
         with _writing_to(path):
             _client().put_file(scratch, path)
 
-    def create(self, path: str, content: bytes) -> bool:
+    def _write_if(self, path: str, content: bytes, generation: int) -> bool:
+        """Generation 0 stands for an absent object."""
         from google.api_core.exceptions import NotFound, PreconditionFailed
 
         bucket, name = _split(path)
-        if self.stat(path):
-            return False
         with _writing_to(path):
             try:
-                _conditional_client().bucket(bucket).blob(name).upload_from_string(content, if_generation_match=0)
+                blob = _conditional_client().bucket(bucket).blob(name)
+                blob.upload_from_string(content, if_generation_match=generation)
             except PreconditionFailed:
                 return False
             except NotFound as error:
                 raise FileNotFoundError(path) from error
         return True
+
+    def create(self, path: str, content: bytes) -> bool:
+        return not self.stat(path) and self._write_if(path, content, 0)
+
+    def update(self, path: str, change: Change) -> None:
+        for attempt in range(_UPDATE_ATTEMPTS):
+            # The generation first: content that is newer than it fails the precondition, and is read again.
+            generation = self._describe(path)[1]
+            if self._write_if(path, change(self.read(path) if generation else None), int(generation or 0)):
+                return
+            time.sleep(random.uniform(0, min(0.1 * 2**attempt, 2)))
+        raise TransientError(f"{path} is changed by others so often that it could not be updated.")
 
     def remove(self, path: str) -> None:
         files, folders = self.list_folder(path)

@@ -1,11 +1,12 @@
 """The local file system."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import stat
 
-from headrace.storage.backend import BROKEN_LINK, File, Listing, ReadRange, require_unchanged
+from headrace.storage.backend import BROKEN_LINK, Change, File, Listing, ReadRange, require_unchanged
 
 
 def _file(path: str, status: os.stat_result) -> File:
@@ -74,6 +75,17 @@ class Disk:
         finally:
             os.unlink(scratch)
         return True
+
+    def update(self, path: str, change: Change) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(f"{path}.lock", "wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel releases it if this process is killed
+            content = change(self.read(path) if self.stat(path) else None)
+            with open(f"{path}.tmp", "wb") as out:
+                out.write(content)
+                out.flush()
+                os.fsync(out.fileno())
+            os.replace(out.name, path)
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):

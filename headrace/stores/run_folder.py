@@ -21,6 +21,8 @@ class RunFolder:
         self.record = f"{path}/run.json"
         self.plan = f"{path}/plan.json"
         self.checkpoints = f"{path}/checkpoints"
+        self.pinned = f"{path}/pinned"
+        self.retraining = f"{path}/retraining.json"
         self.metrics = f"{path}/metrics.jsonl"
         self.evaluations = f"{path}/evaluations.jsonl"
         self.tensorboard = f"{path}/tensorboard"
@@ -33,6 +35,13 @@ class RunFolder:
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
         marks = [PROGRESS_FILE, *[_COMMIT_MARK] * storage.in_bucket(self.path)]
         return [step for step in steps if all(storage.stat(f"{self.checkpoints}/{step}/{mark}") for mark in marks)]
+
+    def pin(self, step: int) -> None:
+        """Keeps a checkpoint from being pruned, should the run be continued."""
+        storage.write(f"{self.pinned}/{step}", b"")
+
+    def pinned_steps(self) -> set[int]:
+        return {int(file.name) for file in storage.list_folder(self.pinned).files if file.name.isdecimal()}
 
     def remove_unfinished_checkpoints(self) -> None:
         """What a kill during a save left. Only safe while no job runs."""

@@ -19,4 +19,4 @@ class CheckOptions(Options):
     max_bad_fraction: float = pydantic.Field(default=0.01, ge=0, le=1)
     """Under `skip`, the share of a split's bytes that may be damaged before it is refused."""
     validation_workers: int | None = pydantic.Field(default=None, ge=1)
-    """Processes for full validation. One a core if unset."""
+    """Processes for full validation and pretokenizing. Unset: one a core, if the data is worth starting them."""

@@ -10,6 +10,7 @@ import xxhash
 from headrace import storage
 from headrace.datasets.manifest import Shard
 from headrace.formats import format_for
+from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Columns, Damage, Documents, FileFormat, Layout, UnreadableShardError
 from headrace.schema import Stored
 from headrace.stores.cache import Cache, CacheEntry
@@ -54,16 +55,6 @@ class ShardResult(Stored):
     bad_bytes: int = 0
     ends_digest: str | None = None
     digest: str | None = None
-
-
-def document_hashes(documents: Documents, token_ids: bool) -> Any:
-    """A 64-bit hash of each record's wanted columns, the same in every format."""
-    combined = np.zeros(len(documents), "<u8")
-    for column in documents.columns:
-        values = (ids.astype("<i8").tobytes() for ids in column) if token_ids else column
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, values), "<u8", len(documents))
-        combined = combined * np.uint64(0x9E3779B97F4A7C15) + hashes
-    return combined
 
 
 def _not_utf8(texts: list[bytes]) -> Iterable[int]:

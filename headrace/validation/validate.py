@@ -8,7 +8,7 @@ from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import counted
 from headrace.formats import format_for
 from headrace.formats.interface import Layout
-from headrace.parallel import IO_THREADS, map_in_processes, map_in_threads, usable_cores
+from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
 from headrace.stores.cache import Cache
 from headrace.validation.duplicates import count_duplicates
 from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
@@ -16,8 +16,7 @@ from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, ValidationReport
 from headrace.validation.shard_check import ShardJob, ShardResult, cached_result, check_shard, copy_is_intact
 
-# Starting a worker costs about as much as checking this many bytes.
-_BYTES_WORTH_A_PROCESS = 128 << 20
+_BYTES_A_SECOND = 300e6
 _SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
@@ -27,15 +26,17 @@ def _threads(jobs: list[ShardJob]) -> int:
     return IO_THREADS // 2 if remote else 1
 
 
-def _check_shards(jobs: list[ShardJob], options: CheckOptions) -> tuple[dict[ShardJob, ShardResult], int]:
+def _check_shards(
+    jobs: list[ShardJob], options: CheckOptions, fan_out: FanOut
+) -> tuple[dict[ShardJob, ShardResult], int]:
     """Each job's result, and how many shards had to be read."""
     look_up = functools.partial(cached_result, trust_damage=options.on_bad_data == "skip")
     cached = map_in_threads(look_up, jobs, _threads(jobs))
     results = {job: result for job, result in zip(jobs, cached, strict=True) if result}
     unread = [job for job in jobs if job not in results]
     size = sum(job.shard.file.size for job in unread)
-    if options.validation == "full" and size > _BYTES_WORTH_A_PROCESS:
-        fresh = map_in_processes(check_shard, unread, options.validation_workers or usable_cores())
+    if options.validation == "full" and size / _BYTES_A_SECOND > fan_out.start_seconds:
+        fresh = fan_out.map(check_shard, unread, options.validation_workers or usable_cores())
     else:
         fresh = map_in_threads(check_shard, unread, _threads(unread))
     return results | dict(zip(unread, fresh, strict=True)), len(unread)
@@ -73,7 +74,9 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
     return split.with_shards(complete)
 
 
-def _validate(manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache) -> ValidationReport:
+def _validate(
+    manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache, fan_out: FanOut
+) -> ValidationReport:
     full = options.validation == "full"
     jobs = {
         role: [
@@ -81,7 +84,9 @@ def _validate(manifest: Manifest, options: CheckOptions, vocab_size: int | None,
         ]
         for role, split in manifest.splits()
     }
-    results, shards_read = _check_shards(list(dict.fromkeys(job for each in jobs.values() for job in each)), options)
+    results, shards_read = _check_shards(
+        list(dict.fromkeys(job for each in jobs.values() for job in each)), options, fan_out
+    )
     checked = {role: [CheckedShard(job.file_format, job.shard, results[job]) for job in jobs[role]] for role in jobs}
     for role, split in manifest.splits():
         require_columns(role, split, checked[role])
@@ -129,7 +134,12 @@ def validate(
     (True, 0)
     >>> manifest = report.require_ok()
     """
-    options, cache = options or CheckOptions(), Cache(cache_dir)
+    return validate_on(FanOut(), manifest, options or CheckOptions(), vocab_size, Cache(cache_dir))
+
+
+def validate_on(
+    fan_out: FanOut, manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache
+) -> ValidationReport:
     promised = [[shard.records for shard in split.shards] for _, split in manifest.splits()]
     policy = options.model_dump(exclude={"validation_workers"})
     entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size)
@@ -138,7 +148,7 @@ def validate(
         splits = {role: done.replace(name=getattr(manifest, role).name) for role, done in report.manifest.splits()}
         report = report.replace(manifest=report.manifest.replace(**splits, notes=manifest.notes), shards_read=0)
     else:
-        report = _validate(manifest, options, vocab_size, cache)
+        report = _validate(manifest, options, vocab_size, cache, fan_out)
         if report.ok:
             entry.save(report)
     notes = (Problem(severity="warning", kind="ignored", message=note) for note in manifest.notes)

@@ -1,6 +1,6 @@
 import pytest
 
-from configs.loader import PRESETS, apply_overrides, load_config
+from configs.loader import PRESETS, load_config
 from configs.run_config import GROUP_OF, GROUPS
 from headrace import SettingsError
 
@@ -23,7 +23,7 @@ def test_printed_settings_load_back(preset, tmp_path):
     config = load_config(
         [preset, "run_name=no", "eval_split=none", "grain_train_files=a*,0.3;b*,0.7", "max_num_checkpoints_to_keep=-1"]
     )
-    assert from_file(tmp_path, config.to_yaml()) == config == apply_overrides(config, [])
+    assert from_file(tmp_path, config.to_yaml()) == config == load_config([], config)
 
 
 @pytest.mark.parametrize(

@@ -10,16 +10,8 @@ import pytest
 from headrace import storage
 from tests.support import corpus
 from tests.support.commands import Started, free_port, headrace, metrics
-from tests.support.prefect_server import PrefectServer
 
 STAGES = ("discover", "validate", "tokenizer", "train")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    server = PrefectServer(tmp_path_factory.mktemp("prefect"))
-    yield server
-    server.stop()
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +24,7 @@ def test_four_tasks_with_artifacts_and_a_second_run_reuses_their_work(server, se
     for name in ("tasks.py", "flows.py", "configs.py", "tpu_jobs.py"):
         (tmp_path / name).write_text("raise SystemExit('the user\\'s own module was imported')")
     local = settings | {"base_output_directory": "runs", "cache_dir": ""}
-    first = headrace("run", "tiny", **local, sample_prompt="The", cwd=tmp_path, env=server.environment).ok()
+    first = headrace("run", "tiny", **local | {"sample_prompt": "The"}, cwd=tmp_path, env=server.environment).ok()
     flow_run = server.last_flow_run()
     assert flow_run["state_name"] == "Completed" and server.tasks(flow_run, 4) == dict.fromkeys(
         STAGES, ("Completed", 1)

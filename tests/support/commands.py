@@ -80,12 +80,12 @@ class Started:
         self.process.wait()
         wait_for(lambda: not self.group())
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, pause=0.005):
         def met():
             assert (found := condition()) or self.process.poll() is None, self.finish().stderr[-3000:]
             return found
 
-        return wait_for(met, pause=0.005)
+        return wait_for(met, pause=pause)
 
     def __enter__(self):
         return self

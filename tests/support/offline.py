@@ -2,9 +2,13 @@ import os
 import pathlib
 
 
-def stay_offline():
+def offline_variables():
     lines = (pathlib.Path(__file__).parents[1] / "offline.env").read_text().splitlines()
-    os.environ.update(line.split("=", 1) for line in lines if not line.startswith("#"))
+    return dict(line.split("=", 1) for line in lines if not line.startswith("#"))
+
+
+def stay_offline():
+    os.environ.update(offline_variables())
     for name in ("GOOGLE_APPLICATION_CREDENTIALS", "PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
         os.environ.pop(name, None)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

@@ -8,28 +8,34 @@ import httpx
 from tests.support.commands import BIN, free_port, wait_for
 
 
-class PrefectServer:
-    def __init__(self, home):
-        port = free_port()
+class PrefectApi:
+    def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}/api"
         self.environment = {"PREFECT_API_URL": self.url}
-        settings = {"PREFECT_HOME": str(home), "PREFECT_SERVER_UI_ENABLED": "false"}
-        command = [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-        self._process = subprocess.Popen(
-            command,
-            env=os.environ | self.environment | settings,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        wait_for(self._is_up)
 
-    def _is_up(self):
+    def is_up(self):
         with contextlib.suppress(httpx.TransportError):
             return httpx.get(f"{self.url}/health").is_success
 
     def find(self, kind, **body):
-        return httpx.post(f"{self.url}/{kind}/filter", json=body, timeout=60).raise_for_status().json()
+        return self.post(f"{kind}/filter", **body)
+
+    def get(self, path):
+        return httpx.get(f"{self.url}/{path}", timeout=60).raise_for_status().json()
+
+    def post(self, path, **body):
+        return httpx.post(f"{self.url}/{path}", json=body, timeout=60).raise_for_status().json()
+
+    def start_run(self, deployment, *overrides):
+        id = self.get(f"deployments/name/{deployment}")["id"]
+        return self.post(f"deployments/{id}/create_flow_run", parameters={"overrides": overrides})
+
+    def ended(self, flow_run):
+        def final():
+            now = self.get(f"flow_runs/{flow_run['id']}")
+            return now["state_type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and now
+
+        return wait_for(final, pause=0.5)
 
     def last_flow_run(self):
         return self.find("flow_runs", sort="START_TIME_DESC", limit=1)[0]
@@ -50,10 +56,33 @@ class PrefectServer:
             for each in self.find("artifacts", artifacts={"flow_run_id": {"any_": [flow_run["id"]]}})
         }
 
-    def logs(self, flow_run):
-        return "\n".join(
-            each["message"] for each in self.find("logs", logs={"flow_run_id": {"any_": [flow_run["id"]]}})
+    def logs(self, flow_run, until=""):
+        def all_pages():
+            lines, of_run = [], {"flow_run_id": {"any_": [flow_run["id"]]}}
+            while page := self.find("logs", logs=of_run, offset=len(lines)):
+                lines += [each["message"] for each in page]
+            return until in (text := "\n".join(lines)) and text
+
+        return wait_for(all_pages, 60, 0.5)
+
+    def events(self, name):
+        found = wait_for(lambda: self.find("events", filter={"event": {"name": [name]}})["events"], 60, 0.5)
+        return [event["payload"] for event in found]
+
+
+class PrefectServer(PrefectApi):
+    def __init__(self, home):
+        super().__init__(port := free_port())
+        settings = {"PREFECT_HOME": str(home), "PREFECT_SERVER_UI_ENABLED": "false"}
+        command = [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+        self._process = subprocess.Popen(
+            command,
+            env=os.environ | self.environment | settings,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
         )
+        wait_for(self.is_up)
 
     def stop(self):
         os.killpg(self._process.pid, signal.SIGKILL)

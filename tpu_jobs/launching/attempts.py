@@ -6,24 +6,21 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, counted
-from headrace.schema import Stored
-from headrace.stores.run_folder import RunFolder
+from tpu_jobs.cloud.budget import require_chip_hours_left
+from tpu_jobs.launching.history import Outcome, last_job
 from tpu_jobs.launching.job_folder import JobFolder
-from tpu_jobs.launching.launcher import launcher_for
+from tpu_jobs.launching.launcher import Launcher
+from tpu_jobs.launching.local import LocalLauncher
 from tpu_jobs.launching.watcher import OnProgress, Watcher
 from tpu_jobs.spec import ExitRecord, JobResult, JobSpec
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_SAVE = 25.0  # Prefect kills a cancelled flow after 30
+_SECONDS_TO_SAVE = 22.0  # Prefect kills a cancelled flow after 30, and the release must be asked for by then
 _SECONDS_OF_SILENCE = 10
-
-
-class Outcome(Stored):
-    record: ExitRecord
-    seconds: float
 
 
 class Finished(NamedTuple):
@@ -31,33 +28,44 @@ class Finished(NamedTuple):
     attempts: int  # 0: an earlier job had already done this work
 
 
+class Cancelled(HeadraceError):
+    def __init__(self) -> None:
+        super().__init__("The run was cancelled. Run it again under the same run_name to resume.")
+
+
+def launcher_for(config: RunConfig) -> Launcher:
+    if config.compute.launcher == "local":
+        return LocalLauncher(config.compute.hosts)
+    from tpu_jobs.cloud.launcher import CloudLauncher  # Google's clients take seconds to import
+
+    return CloudLauncher(config)
+
+
 def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
     """Submits the attempt if nobody has, watches it, and releases it however that ends."""
     config = JobSpec.load(job.spec).config
-    launcher, started = launcher_for(config), time.monotonic()
-    watcher = Watcher(job, launcher, config.compute.stall_timeout_seconds, on_progress)
-    record = None
+    launcher = launcher_for(config)
+    watcher = Watcher(job, launcher, config.compute, on_progress)
+    record = ExitRecord(kind="preempted", message="The run was cancelled.")
     try:
+        job.renew_lease()
         launcher.submit(job)
-        record = watcher.wait()
-    except BaseException as error:
-        if not isinstance(error, Exception):  # cancelled: let the job save first
-            storage.write(job.stop, b"")
-            watcher.wait(_SECONDS_TO_SAVE)
+        record = watcher.wait() or record
+    except Exception as error:
+        record = ExitRecord.of_error(error)
+        raise
+    except BaseException:  # cancelled or timed out: let the job save first
+        storage.write(job.stop, b"")
+        watcher.wait(_SECONDS_TO_SAVE)
         raise
     finally:
-        launcher.release(job)
-        record = record or ExitRecord(kind="preempted", message="The run was cancelled or its watcher failed.")
+        usage = launcher.release(job)
         with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
-            Outcome(record=record, seconds=time.monotonic() - started).save(job.outcome)
+            Outcome.of(job, record, usage).save(job.outcome)
     return record
 
 
-def _last_job(folder: RunFolder) -> JobFolder | None:
-    return next((job for job in reversed(JobFolder.all_of(folder)) if storage.stat(job.spec)), None)
-
-
-def _is_live(job: JobFolder) -> bool:
+def is_live(job: JobFolder) -> bool:
     if storage.stat(job.outcome):
         return False
     launcher = launcher_for(JobSpec.load(job.spec).config)
@@ -76,13 +84,13 @@ def _shows_life(job: JobFolder) -> bool:
     return False
 
 
-def _close(job: JobFolder) -> Outcome:
-    """Settles an attempt that ended while nobody watched."""
+def settle(job: JobFolder) -> Outcome:
+    """Releases an attempt that nobody watches, and records how it ended."""
     launcher = launcher_for(JobSpec.load(job.spec).config)
-    launcher.release(job)
+    usage = launcher.release(job)
     exits = [ExitRecord.load_if_present(job.exit(host)) for host in range(launcher.hosts)]
     record = exits[0] if exits[0] and all(exits) else ExitRecord(kind="lost", message="The job ended unwatched.")
-    outcome = Outcome(record=record, seconds=0)
+    outcome = Outcome.of(job, record, usage)
     outcome.save(job.outcome)
     return outcome
 
@@ -90,23 +98,22 @@ def _close(job: JobFolder) -> Outcome:
 def _next_job(spec: JobSpec, prepare: Callable[[], None]) -> JobFolder | JobResult:
     folder = spec.config.run_folder
     while True:
-        last = _last_job(folder)
+        last = last_job(folder)
         same_work = last is not None and JobSpec.load(last.spec).work == spec.work
-        if last and _is_live(last):
+        if last and is_live(last):
             if not same_work:
                 raise SettingsError(
                     f"{folder.path} has a live job with other settings or data. "
-                    "Wait for it or cancel it, or choose another run_name."
+                    "Wait for it, stop it with `headrace cancel`, or choose another run_name."
                 )
             log.info("%s", f"Attaching to the live job {last.path}.")
             return last
         if last:
-            result = (Outcome.load_if_present(last.outcome) or _close(last)).record.result
-            kept = not spec.config.training.enable_checkpointing or (
-                result and result.steps in folder.checkpoint_steps()
-            )
-            if result and same_work and kept:
+            result = (Outcome.load_if_present(last.outcome) or settle(last)).record.result
+            saves = spec.config.training.enable_checkpointing
+            if result and same_work and (not saves or result.steps in folder.checkpoint_steps()):
                 return result
+        require_chip_hours_left(spec.config)
         prepare()
         job = JobFolder.of_attempt(folder, last.attempt + 1 if last else 1)
         if storage.create(job.spec, spec.model_dump_json(indent=1).encode()):
@@ -123,17 +130,13 @@ def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress)
         record = _follow(job, on_progress)
         if record.result:
             return Finished(record.result, attempts)
-        if record.kind not in ("preempted", "lost"):
-            raise record.error()
         if storage.stat(job.stop):
             raise Cancelled
+        if record.kind not in ("preempted", "lost"):
+            raise record.error()
+        require_chip_hours_left(spec.config)
         log.warning("%s", record.message + (" Resuming from the last checkpoint." if attempts <= budget else ""))
     raise HeadraceError(
         f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. "
         "Run again to resume."
     )
-
-
-class Cancelled(HeadraceError):
-    def __init__(self) -> None:
-        super().__init__("The run was cancelled. Run it again under the same run_name to resume.")

@@ -1,5 +1,6 @@
 """One attempt's folder, the only channel between a job and whoever watches it."""
 
+import time
 from typing import Self
 
 from headrace import storage
@@ -13,6 +14,7 @@ class JobFolder:
         self.lease = f"{path}/lease"  # rewritten while somebody watches
         self.stop = f"{path}/stop"  # asks the job to save and end
         self.launch = f"{path}/launch.json"  # the launcher's own notes
+        self.code = f"{path}/code.tar.gz"  # what a cloud machine runs
         self.outcome = f"{path}/outcome.json"  # written once the machines are released
 
     @classmethod
@@ -27,6 +29,13 @@ class JobFolder:
     @property
     def attempt(self) -> int:
         return int(self.path.rpartition("/")[2])
+
+    def renew_lease(self) -> None:
+        storage.write(self.lease, f"{time.time():.6f}".encode())
+
+    def seconds_unwatched(self) -> float:
+        """By the clocks of two machines, so only good for long spans."""
+        return time.time() - float(storage.read_from(self.lease, 0) or 0)
 
     def log(self, host: int) -> str:
         return f"{self.path}/host-{host}.log"

@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple, Protocol
 
-from configs.run_config import RunConfig
 from tpu_jobs.launching.job_folder import JobFolder
 from tpu_jobs.spec import ExitRecord
 
@@ -13,19 +12,22 @@ class Status(NamedTuple):
     ending: ExitRecord | None = None  # why it ended, for when the hosts could not say
 
 
+class Usage(NamedTuple):
+    """What an attempt held, as far as its launcher saw."""
+
+    place: str = "local"
+    seconds: float = 0.0
+    chips: int = 0  # that are paid for by the hour
+
+
 class Launcher(Protocol):
     hosts: int
 
     def submit(self, job: JobFolder) -> None:
         """Starts the job, unless this attempt is already started."""
 
-    def poll(self, job: JobFolder) -> Status: ...
+    def poll(self, job: JobFolder) -> Status:
+        """Starts nothing, unless this launcher has submitted the job."""
 
-    def release(self, job: JobFolder) -> None:
+    def release(self, job: JobFolder) -> Usage:
         """Ends whatever still runs and gives the machines back. Safe to call again."""
-
-
-def launcher_for(config: RunConfig) -> Launcher:
-    from tpu_jobs.launching.local import LocalLauncher
-
-    return LocalLauncher(config.compute.hosts)

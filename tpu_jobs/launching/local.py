@@ -13,7 +13,7 @@ import psutil
 from headrace import storage
 from headrace.schema import Stored
 from tpu_jobs.launching.job_folder import JobFolder
-from tpu_jobs.launching.launcher import Status
+from tpu_jobs.launching.launcher import Status, Usage
 from tpu_jobs.spec import ExitKind, ExitRecord
 
 # A job outlives its watcher this long, so that a restarted flow can attach; then it saves and ends.
@@ -22,6 +22,7 @@ LEASE_SECONDS = 20.0
 
 class _Launch(Stored):
     machine: str
+    started_at: float
     submitter: tuple[int, float]
     supervisors: tuple[tuple[int, float], ...] = ()  # process id and start time, since ids are used again
 
@@ -52,7 +53,7 @@ class LocalLauncher:
         self._empty_folder: tempfile.TemporaryDirectory[str] | None = None
 
     def submit(self, job: JobFolder) -> None:
-        launch = _Launch(machine=socket.gethostname(), submitter=_identify(psutil.Process()))
+        launch = _Launch(machine=socket.gethostname(), started_at=time.time(), submitter=_identify(psutil.Process()))
         if not storage.create(job.launch, launch.model_dump_json().encode()):
             return
         command = [sys.executable, "-P", "-m", "tpu_jobs.host", job.path, f"--hosts={self.hosts}"]
@@ -93,7 +94,7 @@ class LocalLauncher:
             "ended", ending=self._last_words() or ExitRecord(kind="lost", message="The job's processes were killed.")
         )
 
-    def release(self, job: JobFolder) -> None:
+    def release(self, job: JobFolder) -> Usage:
         launch = _Launch.load_if_present(job.launch)
         recorded = launch.supervisors if launch and launch.machine == socket.gethostname() else ()
         running = [psutil.Process(child.pid) for child in self._children if child.poll() is None]
@@ -109,4 +110,5 @@ class LocalLauncher:
             child.communicate()
         if self._empty_folder:
             self._empty_folder.cleanup()
-        self._children = []
+        ours, self._children = bool(self._children), []
+        return Usage(seconds=time.time() - launch.started_at if launch and ours else 0)

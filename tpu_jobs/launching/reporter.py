@@ -25,9 +25,8 @@ class Reporter:
     def __init__(self, job: str, host: int, lease_seconds: float) -> None:
         self._job, self._host, self._lease_seconds = JobFolder(job), host, lease_seconds
         self._log = GrowingFile(self._job.log(host))
-        self._beats = 0
         self._lease: storage.File | None = None
-        self._renewed_at = time.monotonic()
+        self._started_at = self._renewed_at = time.monotonic()
 
     def log(self, content: bytes) -> None:
         with contextlib.suppress(TransientError):  # the lines are kept, and go with the next upload
@@ -35,9 +34,11 @@ class Reporter:
 
     def beat(self, quiet_seconds: float, steps_done: int, steps_planned: int) -> bool:
         """Whether the job should save and end: somebody asked, or nobody has watched it for too long."""
-        self._beats += 1
         heartbeat = Heartbeat(
-            beat=self._beats, quiet_seconds=quiet_seconds, steps_done=steps_done, steps_planned=steps_planned
+            seconds=time.monotonic() - self._started_at,
+            quiet_seconds=quiet_seconds,
+            steps_done=steps_done,
+            steps_planned=steps_planned,
         )
         with contextlib.suppress(TransientError):
             heartbeat.save(self._job.heartbeat(self._host))

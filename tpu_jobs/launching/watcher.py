@@ -1,10 +1,10 @@
 """Follows one attempt through its folder until it ends, whatever launched it."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 
+from configs.groups import ComputeOptions
 from headrace import storage
 from headrace.errors import TransientError
 from tpu_jobs.launching.job_folder import JobFolder
@@ -17,7 +17,6 @@ OnProgress = Callable[[int, int], None]  # steps done, steps planned
 
 _LEASE_RENEWAL_SECONDS = 3.0
 _OUTAGE_SECONDS = 300.0
-_HEARTBEAT_SECONDS = 180.0
 # When one host fails, the others crash for lack of it. The first kind here is the likeliest cause.
 _CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "failed", "transient", "lost", "preempted", "crashed")
 _SECONDS_FOR_THE_CAUSE = 5.0
@@ -25,8 +24,9 @@ _CRASH_LOG_LINES = 25
 
 
 class Watcher:
-    def __init__(self, job: JobFolder, launcher: Launcher, stall_seconds: float, on_progress: OnProgress) -> None:
-        self._job, self._launcher, self._stall_seconds, self._on_progress = job, launcher, stall_seconds, on_progress
+    def __init__(self, job: JobFolder, launcher: Launcher, options: ComputeOptions, on_progress: OnProgress) -> None:
+        self._job, self._launcher, self._on_progress = job, launcher, on_progress
+        self._stall_seconds, self._silence_seconds = options.stall_timeout_seconds, options.heartbeat_timeout_seconds
         self._interval = 1.0 if storage.in_bucket(job.path) else 0.1
         self._exits: dict[int, ExitRecord] = {}
         self._changes: dict[str, tuple[storage.File | None, float]] = {}
@@ -49,7 +49,7 @@ class Watcher:
         for host in range(self._launcher.hosts):
             file = files.get(path := self._job.heartbeat(host))
             # Before its first heartbeat a host may still be installing.
-            limit = min(_HEARTBEAT_SECONDS, self._stall_seconds) if file else self._stall_seconds
+            limit = min(self._silence_seconds, self._stall_seconds) if file else self._stall_seconds
             if host not in self._exits and self._seconds_unchanged(path, file) > limit:
                 return ExitRecord(kind="lost", message=f"Host {host} has sent no heartbeat for {limit:g} seconds.")
         # The hosts step together, so the first one's progress is everyone's.
@@ -71,6 +71,8 @@ class Watcher:
         if not failures:
             return None
         host, record = min(failures, key=lambda failure: _CAUSES_FIRST.index(failure[1].kind))
+        if record.kind == "preempted" and ending and ending.kind == "preempted":
+            return ending  # the launcher knows who told the hosts to stop
         if record.kind != "crashed":
             return record
         self._first_crash_at = self._first_crash_at or time.monotonic()
@@ -87,7 +89,7 @@ class Watcher:
 
     def look(self) -> ExitRecord | None:
         if time.monotonic() - self._renewed_at > _LEASE_RENEWAL_SECONDS:
-            storage.write(self._job.lease, os.urandom(8).hex().encode())
+            self._job.renew_lease()
             self._renewed_at = time.monotonic()
         # The launcher first: a job that it calls ended has written all that it ever will.
         status = self._launcher.poll(self._job)
@@ -99,6 +101,8 @@ class Watcher:
         if status.detail and status.detail != self._detail:
             log.info("%s", f"The job is {status.state}: {status.detail}.")
         self._detail = status.detail
+        if self._job.stop in files and self._job.heartbeat(0) not in files:
+            return ExitRecord(kind="preempted", message="The job was told to stop before it had started.")
         if status.state == "waiting":
             self._changes.clear()
         return self._verdict(status.ending or (self._hung(files) if status.state != "waiting" else None))

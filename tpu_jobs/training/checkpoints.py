@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -69,6 +69,18 @@ def _gathered(position: State, lanes: int, sources: int) -> State:
     return position | {"lanes": {str(lane): each for lane, each in enumerate(everyone.max(axis=0).tolist())}}
 
 
+class _LatestAndPinned:
+    """Orbax asks at each save, so a checkpoint that is promoted during the run is kept too."""
+
+    def __init__(self, folder: RunFolder, keep: int | None) -> None:
+        self._folder, self._keep = folder, keep
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = {*steps[-(self._keep or 0) :], *self._folder.pinned_steps()}
+        return [step in kept for step in steps]
+
+
 class Checkpoints:
     def __init__(self, folder: RunFolder, keep: int | None, lanes: int, sources: int) -> None:
         self._folder, self._lanes, self._sources = folder, lanes, sources
@@ -89,7 +101,7 @@ class Checkpoints:
         with _explained("write a checkpoint in", self._folder.checkpoints):
             self._manager = self._manager or ocp.CheckpointManager(
                 self._folder.checkpoints,
-                options=ocp.CheckpointManagerOptions(max_to_keep=self._keep),
+                options=ocp.CheckpointManagerOptions(preservation_policy=_LatestAndPinned(self._folder, self._keep)),
                 item_handlers={item: _array_handler() for item in state} | {"progress": ocp.JsonCheckpointHandler()},
             )
             saved = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress.model_dump()))

@@ -28,7 +28,7 @@ class Evaluator:
         self._feed = Feed(steps.runtime.mesh, batch_size, 1, length, steps.pairs, inputs.host_count)
         self._inputs, self._batch_size, self._on_batch = inputs, batch_size, on_batch
         self._stop_requested = stop_requested
-        self._step, self._most_batches = steps.evaluation(), steps.options.eval_steps or None
+        self._step, self._most_batches = steps.evaluation(), inputs.config.training.eval_steps or None
 
     def __call__(self, state: TrainState) -> dict[str, Any] | None:
         """None if a stop was requested meanwhile: the time left is the checkpoint's."""

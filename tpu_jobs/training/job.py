@@ -1,6 +1,7 @@
 """Puts one host's part of a training job together, and runs it."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Callable
@@ -45,7 +46,7 @@ class Job:
         self._config, self._folder = spec.config, spec.config.run_folder
         self._stop_requested, self._on_progress = stop_requested, on_progress
         self._first_host = first_host  # by the launcher's count, which on a TPU slice need not be JAX's
-        self._manifest = Manifest.load(spec.manifest_path)
+        self._manifest, self._gate = Manifest.load(spec.manifest_path), spec.gate
         tokenizer = load_tokenizer(self._folder.tokenizer) if spec.tokenizer_fingerprint else None
         found = Manifest.load(self._folder.manifest).content_fingerprint, tokenizer and tokenizer.fingerprint
         if found != (spec.data_fingerprint, spec.tokenizer_fingerprint):
@@ -95,6 +96,16 @@ class Job:
         self._done = done or self._done
         self._on_progress(self._done, self._config.training.steps or self._plan.learning_rate_schedule_steps)
 
+    def _evaluator(self, inputs: Inputs) -> Evaluator:
+        rows = math.ceil(self._plan.global_batch_size / self._config.training.gradient_accumulation_steps)
+        return Evaluator(self._steps, inputs, rows, self._stop_requested, self._report)
+
+    def _score_on_gate(self, state: TrainState) -> dict[str, Any] | None:
+        """All of it, whatever the run's own evaluation leaves out: scores of different runs are compared."""
+        config = self._config.replace(eval_steps=None, use_truncation=False)
+        manifest = self._manifest.replace(eval=self._gate, max_bad_fraction=None)
+        return self._evaluator(dataclasses.replace(self._inputs, config=config, manifest=manifest))(state)
+
     def _loop(self, batches: Any) -> Loop:
         options, plan, steps = self._config.training, self._plan, self._steps
         length, parts = self._config.pipeline.max_target_length, options.gradient_accumulation_steps
@@ -109,7 +120,6 @@ class Job:
         with ThreadPoolExecutor(1) as compiler:
             train_step = compiler.submit(lambda: steps.lower_training(*feed.abstract()).compile())
             state, progress = self._starting_state(checkpoints)
-        evaluation_rows = math.ceil(plan.global_batch_size / parts)
         # DPO runs both sides of a pair, and the reference model forward.
         flops = steps.shape.training_flops(length) * length * plan.global_batch_size * (8 / 3 if steps.pairs else 1)
         return Loop(
@@ -120,9 +130,7 @@ class Job:
             batches=batches,
             feed=feed,
             train_step=train_step.result(),
-            evaluator=Evaluator(steps, self._inputs, evaluation_rows, self._stop_requested, self._report)
-            if self._manifest.eval
-            else None,
+            evaluator=self._evaluator(self._inputs) if self._manifest.eval else None,
             checkpoints=checkpoints,
             metrics=MetricsWriter(self._folder, progress.steps, options.enable_tensorboard)
             if self._first_host
@@ -154,7 +162,8 @@ class Job:
                     if jax.process_count() == 1:
                         loop.checkpoints.wait()
                 raise
-        if ending == "stop_request":
+        gate = self._score_on_gate(loop.state) if self._gate and ending != "stop_request" else {}
+        if ending == "stop_request" or gate is None:
             log.info(f"Stopped on request after {counted(loop.progress.steps, 'step')}.")
             return None
         if not loop.progress.steps:
@@ -171,4 +180,5 @@ class Job:
             * self._config.pipeline.max_target_length
             * (1 + self._steps.pairs),
             sample=self._sample(loop.state),
+            gate_bits_per_byte=gate.get("bits_per_byte"),
         )

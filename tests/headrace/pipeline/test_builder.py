@@ -264,7 +264,10 @@ def test_pretokenized_shards_hold_the_same_tokens_and_unfinished_ones_are_never_
 
     import tensorflow as tf
 
-    records = map(tf.train.Example.FromString, tf.data.TFRecordDataset([*map(str, paths)]).as_numpy_iterator())
+    records = map(
+        tf.train.Example.FromString,
+        tf.data.TFRecordDataset([s.file.path for s in again.manifest.train.shards]).as_numpy_iterator(),
+    )
     written = [list(record.features.feature["text"].int64_list.value) for record in records]
     assert written == sentencepiece.SentencePieceProcessor(tokenizer_path).encode(texts)
     streamed, stored = (

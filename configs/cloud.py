@@ -1,0 +1,76 @@
+"""The settings of a TPU slice on Google Cloud."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field
+
+from headrace.schema import Options
+
+OWNER_LABEL = "managed-by"
+
+_ResourceName = Annotated[str, Field(pattern=r"^[\w./:@-]*$")]
+
+
+class CloudOptions(Options):
+    """The TPU slice, for the launchers `queued_resource` and `compute_engine`."""
+
+    project: str = Field(default="", pattern=r"^[a-z0-9.:-]*$")
+    """The Google Cloud project's id."""
+    zones: tuple[str, ...] = ()
+    """Tried in turn while there is no capacity or quota."""
+    provisioning_model: Literal["on_demand", "spot", "reserved"] = "on_demand"
+    """How the slice is paid for."""
+    reservation: _ResourceName = ""
+    """The reservation's name. Compute Engine needs it for `reserved`."""
+    network: _ResourceName = "default"
+    """A VPC network's name, or its path in a shared VPC."""
+    subnetwork: _ResourceName = ""
+    """A subnetwork's name or path. Unset: the network's own in the zone's region."""
+    external_ips: bool = True
+    """Without them, the hosts need Cloud NAT to install the job."""
+    service_account: _ResourceName = ""
+    """The address of the account that the hosts run as. Unset: the project's default."""
+    labels: tuple[str, ...] = ()
+    """Each as `key=value`."""
+    runtime_version: _ResourceName = ""
+    """The TPU runtime, or for Compute Engine an image's path. Unset: the one for the TPU's generation."""
+    zone_wait_seconds: float = Field(default=600, gt=0)
+    """How long a request waits in one zone before the next is tried."""
+    capacity_wait_seconds: float = Field(default=6 * 3600, gt=0)
+    """How long an attempt waits in all zones together before the run fails."""
+    max_chip_hours: float | None = Field(default=None, gt=0)
+    """The run saves and stops once its attempts together have used so many. Unset: no limit."""
+    max_slice_hours: float = Field(default=168, gt=0, le=2400)
+    """After so long a slice saves and releases itself, and the run resumes on a new one."""
+    unwatched_seconds: float = Field(default=1800, gt=0)
+    """How long a slice outlives its flow, so that a restarted one can attach. Then it saves and releases itself."""
+
+    @pydantic.field_validator("zones")
+    @classmethod
+    def _are_zones(cls, zones: tuple[str, ...]) -> tuple[str, ...]:
+        if wrong := next((zone for zone in zones if not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z][a-z0-9]*", zone)), None):
+            raise ValueError(f"{wrong!r} is not a zone such as us-east5-a")
+        return tuple(dict.fromkeys(filter(None, zones)))
+
+    @pydantic.field_validator("labels", mode="before")
+    @classmethod
+    def _accept_a_mapping(cls, labels: Any) -> Any:
+        return [f"{key}={value or ''}" for key, value in labels.items()] if isinstance(labels, dict) else labels
+
+    @pydantic.field_validator("labels")
+    @classmethod
+    def _are_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+        for label in labels:
+            if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}=[a-z0-9_-]{0,63}", label):
+                raise ValueError(f"{label!r} is not key=value in lower-case letters, digits, - and _")
+            if label.startswith(f"{OWNER_LABEL}="):
+                raise ValueError(f"{OWNER_LABEL} is the label by which Headrace finds its own slices")
+        return labels
+
+    @pydantic.model_validator(mode="after")
+    def _check_reservation(self) -> Self:
+        if self.reservation and self.provisioning_model != "reserved":
+            raise ValueError("reservation is set, so set provisioning_model=reserved too")
+        return self

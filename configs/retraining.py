@@ -1,0 +1,45 @@
+"""The settings of scheduled retraining."""
+
+import datetime
+import zoneinfo
+
+import pydantic
+from cronsim import CronSim, CronSimError
+from pydantic import Field
+
+from headrace.schema import Options
+
+
+class RetrainingOptions(Options):
+    """When retraining runs, what it starts from, and what it promotes."""
+
+    from_scratch: bool = False
+    """Start from new weights and a new tokenizer, and not from the promoted model."""
+    promotion_tolerance: float = Field(default=0.005, ge=0)
+    """A candidate's bits per byte may exceed the best promoted score by this share."""
+    gate_documents: int = Field(default=2000, ge=1, le=100_000)
+    """The most held-out documents that the first promotion pins as the gate set."""
+    cron: str = "0 3 * * *"
+    """When `headrace serve` retrains. Empty: only when asked."""
+    timezone: str = "UTC"
+    """Of the schedules, such as Europe/Berlin."""
+    sweep_cron: str = "*/15 * * * *"
+    """When `headrace serve` releases stray slices. Empty: only when asked."""
+
+    @pydantic.field_validator("cron", "sweep_cron")
+    @classmethod
+    def _is_cron(cls, cron: str) -> str:
+        if cron.lower() in ("", "none"):
+            return ""
+        try:
+            CronSim(cron, datetime.datetime.now())
+        except CronSimError as error:
+            raise ValueError(f"{str(error).lower()}; write five fields in quotes, like 'cron=0 3 * * *'") from error
+        return cron
+
+    @pydantic.field_validator("timezone")
+    @classmethod
+    def _is_timezone(cls, name: str) -> str:
+        if name != "UTC" and name not in zoneinfo.available_timezones():
+            raise ValueError("it is no time zone; write it like Europe/Berlin or America/New_York")
+        return name

@@ -1,0 +1,117 @@
+"""Commands about runs that exist. They need only the run folders, and no Prefect."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import Parameter, validators
+
+from flows.cli.output import Answer, Settings, printable
+from headrace.errors import SettingsError
+
+RunArguments = Annotated[
+    str, Parameter(name="RUN_DIR", help="A run's folder or name; or `[CONFIG] [key=value ...]` with its `run_name`.")
+]
+
+
+def _run_path(arguments: Sequence[str]) -> str:
+    from configs.loader import load_config
+    from headrace import storage
+
+    first, others = (arguments[0].strip(), arguments[1:]) if arguments else ("", [])
+    if any(other.startswith("run_name=") for other in arguments) or storage.stat(storage.absolute(first)):
+        config = load_config(arguments)
+        first, others = config.output.run_name, [f"base_output_directory={config.output.base_output_directory}"]
+    elif any(storage.list_folder(storage.absolute(first))) and first:
+        return storage.absolute(first)
+    if not first:
+        raise SettingsError("Name the run: give its folder, or its run_name.")
+    return storage.absolute(first) if "/" in first else f"{load_config(others).output.base_output_directory}/{first}"
+
+
+def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None) -> Answer:
+    """List the runs under `base_output_directory`, with their standing in the registry.
+
+    Args:
+        compare: Names of runs to show side by side, with the settings that differ.
+    """
+    from configs.loader import load_config
+    from tasks import run_listing
+    from tasks.rendering import text_table
+
+    base = load_config(settings).output.base_output_directory
+    found = run_listing.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare])
+    if compare:
+        differing = run_listing.differing_settings(found)
+        return Answer(
+            {"runs": found, "settings": differing}, text_table(run_listing.comparison_table(found, differing))
+        )
+    return Answer({"runs": found}, text_table(run_listing.runs_table(found)) if found else f"{base} holds no run.")
+
+
+def logs(
+    *run: RunArguments,
+    host: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
+    follow: Annotated[bool, Parameter(negative="--no-follow")] = True,
+) -> Answer:
+    """Print the log of a run's job, and follow it until the run ends.
+
+    Args:
+        host: Whose log. Host 0 has the steps.
+        follow: Wait for more while the job is live.
+    """
+    from headrace.stores.run_folder import RunFolder
+    from tpu_jobs.launching.control import log_lines
+
+    lines = log_lines(RunFolder(_run_path(run)), host, follow)
+    return Answer({"lines": lines}, map(printable, lines), live=True)
+
+
+def cancel(*run: RunArguments) -> Answer:
+    """Have a run's job save and stop, and wait until its machines are released."""
+    from flows.run import record_cancellation
+    from headrace.stores.run_folder import RunFolder
+    from tpu_jobs.launching import control
+
+    folder = RunFolder(_run_path(run))
+    if not control.cancel(folder):
+        return Answer({"run_dir": folder.path, "cancelled": False}, f"{folder.path} has no live job.")
+    steps = record_cancellation(folder)
+    text = f"Cancelled, with {steps:,} steps saved. Run it again under the same run_name to resume."
+    return Answer({"run_dir": folder.path, "cancelled": True, "steps": steps}, text)
+
+
+def promote(*run: RunArguments, rollback: bool = False) -> Answer:
+    """Make a run's model the champion, whatever its score.
+
+    Args:
+        rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
+    """
+    from configs.loader import load_config
+    from tasks.promote import promote_by_hand
+
+    if rollback:
+        registry = load_config(run).registry
+        records = registry.roll_back()[1]
+    else:
+        named = (each.partition("=")[2] for each in run if each.startswith("model_name="))
+        registry, records = promote_by_hand(_run_path(run), next(named, None))
+    assert records.champion is not None
+    fields = {"model_name": registry.model_name, "champion": records.champion.run_name}
+    path = registry.checkpoint(records.champion)
+    return Answer(fields | {"checkpoint": path}, f"The champion of {registry.model_name} is now {path}")
+
+
+def sweep(*settings: Settings, dry_run: bool = False) -> Answer:
+    """Release the slices in `project` and `zones` that Headrace labelled and no live run owns.
+
+    Args:
+        dry_run: Only list them.
+    """
+    from configs.loader import load_config
+    from tasks.rendering import text_table
+    from tasks.stage import StageRunner
+    from tasks.sweep import SWEEP
+
+    swept = StageRunner()(SWEEP, load_config(settings), dry_run)
+    lines = [line for table in SWEEP.describe(swept).tables for line in text_table(table)]
+    return Answer({"slices": [each._asdict() for each in swept.verdicts], "dry_run": dry_run}, lines)

@@ -1,0 +1,70 @@
+"""The deployments that `headrace serve` offers. prefect.yaml gives the same ones on a work pool."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import tempfile
+from typing import Any
+
+from prefect import Flow
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.types.entrypoint import EntrypointType
+
+from configs.run_config import RunConfig
+from flows import definitions
+from flows.server import own_server
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 2
+
+
+def _deployment(flow: Flow[Any, Any], config: RunConfig, cron: str | None = None) -> Any:
+    """With `cron`, even an empty one, runs never overlap: a late one waits for its turn."""
+    return flow.to_deployment(
+        name="ad-hoc" if cron is None else "scheduled",
+        parameters={"config": config.model_dump(mode="json"), "overrides": []},
+        schedules=[Cron(cron, timezone=config.retraining.timezone)] if cron else [],
+        concurrency_limit=None if cron is None else 1,
+        paused=False,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+
+
+def _deployments(config: RunConfig) -> list[Any]:
+    # A schedule that has nothing to work on could only fail.
+    has_data = config.data.dataset_path or config.data.grain_train_files
+    has_slices = config.cloud.project and config.cloud.zones
+    return [
+        _deployment(definitions.train, config),
+        _deployment(definitions.retrain, config, config.retraining.cron if has_data else ""),
+        _deployment(definitions.check_data, config),
+        _deployment(definitions.sweep, config, config.retraining.sweep_cron if has_slices else ""),
+    ]
+
+
+def serve(config: RunConfig, port: int) -> None:
+    """Until it is interrupted."""
+    os.environ[definitions.WORKING_FOLDER] = os.getcwd()
+    with contextlib.ExitStack() as stack:
+        # Runs start here, where a user's own flows.py cannot be found in place of ours.
+        stack.enter_context(
+            contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-serve-")))
+        )
+        if not (url := get_current_settings().api.url):
+            log.info("Starting a Prefect server.")
+            os.environ["PREFECT_API_URL"] = url = stack.enter_context(own_server(port))
+            stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+        runner, lines = Runner("headrace", query_seconds=_POLL_SECONDS, prefetch_seconds=0), []
+        for each in _deployments(config):
+            runner.add_deployment(each)
+            when = "".join(f" at '{one.schedule.cron}' ({one.schedule.timezone})" for one in each.schedules or ())
+            lines.append(f"  {each.full_name}{when}")
+        lines += [f"The UI is at {url.removesuffix('/').removesuffix('/api')}. To start a run from a shell:"]
+        lines += [f"  PREFECT_API_URL={url} prefect deployment run train/ad-hoc"]
+        log.info("%s", "\n".join(["Serving:", *lines]))
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            asyncio.run(runner.start())

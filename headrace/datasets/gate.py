@@ -1,0 +1,68 @@
+"""The gate set: held-out documents, copied once, on which every candidate for promotion is scored."""
+
+import xxhash
+
+from headrace import storage
+from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.errors import DataError
+from headrace.formats.examples import serialize
+from headrace.formats.frames import frame
+from headrace.formats.hashing import document_hashes
+from headrace.formats.interface import Columns, Layout
+from headrace.permutation import shuffled_order
+from headrace.pipeline.blocks import block_sources
+from headrace.schema import Frozen
+
+_MOST_BYTES = 16 << 20
+_COLUMNS = Columns(("text",), token_ids=False)
+
+
+def _drawn(split: Split, count: int, skip_damage: bool) -> list[bytes]:
+    """Distinct whole documents, from blocks all over the split."""
+    blocks = [(source, at) for source in block_sources(split, skip_damage) for at in range(len(source))]
+    texts: dict[bytes, None] = {}
+    size = 0
+    for source, at in (blocks[each] for each in shuffled_order(len(blocks), 0).tolist()):
+        for text in filter(None, source[at].columns[0]):
+            texts[text], size = None, size + len(text)
+            if len(texts) >= count or size >= _MOST_BYTES:
+                return [*texts]
+    return [*texts]
+
+
+class Gate(Frozen):
+    digest: str
+    documents: int
+
+    def _path(self, folder: str) -> str:
+        return f"{folder}/gate-{self.digest}.tfrecord"
+
+    @classmethod
+    def draw(cls, manifest: Manifest, count: int, folder: str) -> "Gate | None":
+        """None where there is no held-out text: bits per byte need one column of it."""
+        if not manifest.eval or not all(split.columns.are_one_text for _, split in manifest.splits()):
+            return None
+        if not (texts := _drawn(manifest.eval, count, manifest.max_bad_fraction is not None)):
+            return None
+        content = b"".join(frame(serialize({"text": text})) for text in texts)
+        gate = cls(digest=xxhash.xxh3_64_hexdigest(content), documents=len(texts))
+        storage.create(gate._path(folder), content)
+        return gate
+
+    def split(self, folder: str) -> Split:
+        file = storage.stat(self._path(folder))
+        if not file or xxhash.xxh3_64_hexdigest(storage.read(file.path)) != self.digest:
+            raise DataError(
+                f"The gate set {self._path(folder)} is {'damaged' if file else 'gone'}, so no score can be compared. "
+                "Restore it, or start anew under another model_name."
+            )
+        layout = Layout(file=file, extent=file.size, data_bytes=file.size)
+        shard = Shard(file=file, records=self.documents, layout=layout, digest=self.digest)
+        return Split(name="the gate set", sources=(Source(format="tfrecord", shards=(shard,)),), columns=_COLUMNS)
+
+
+def withholding(manifest: Manifest, gate: Split) -> Manifest:
+    """The same data, but with training leaving out the gate's documents."""
+    (source,) = block_sources(gate, skip_damage=False)
+    hashes = (each for part in source.read(range(len(source))) for each in document_hashes(part, False).tolist())
+    return manifest.replace(train=manifest.train.replace(withheld=tuple(sorted(hashes))))

@@ -1,0 +1,81 @@
+"""Spreads work on shards over Prefect's task runners, a group of shards to a task run."""
+
+import functools
+import importlib.util
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import prefect
+from prefect.cache_policies import NO_CACHE
+from prefect.futures import as_completed
+from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
+
+from headrace.errors import SettingsError, TransientError
+
+# Enough that no worker idles for long at the end, and few enough for the UI to show.
+_GROUPS_A_PROCESS, _MOST_GROUPS = 4, 256
+
+
+def _work_through(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [function(item) for item in items]
+
+
+def _run_group(group: Callable[[], list[Any]]) -> list[Any]:
+    return group()
+
+
+def _end_with_parent() -> None:
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("prefect_ray"):
+        raise SettingsError("ray_address needs prefect-ray. Install Headrace with its `ray` extra.")
+
+
+def _task_runner(ray_address: str, workers: int) -> Any:
+    if not ray_address:
+        return ProcessPoolTaskRunner(workers, initializer=_end_with_parent)
+    from prefect_ray import RayTaskRunner
+
+    own_cluster = {"include_dashboard": False, "num_cpus": workers} if ray_address == "local" else {}
+    return RayTaskRunner(ray_address, {"log_to_driver": False, **own_cluster})
+
+
+def _gather(runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[Any]]]) -> list[Any]:
+    task = prefect.Task(_run_group, name=f"{name}-shards", cache_policy=NO_CACHE, persist_result=False)
+    before = set(multiprocessing.active_children())
+    try:
+        futures = [
+            runner.submit(task.with_options(task_run_name=f"{name} {at}/{len(groups)}"), {"group": group})
+            for at, group in enumerate(groups, 1)
+        ]
+        for future in as_completed(futures):
+            future.result()  # the first error ends the stage
+        return [result for future in futures for result in future.result()]
+    except BaseException:
+        # The pool would wait for the groups that are running. What they have finished is in the cache.
+        for worker in set(multiprocessing.active_children()) - before:
+            worker.kill()
+        raise
+
+
+def map_in_tasks(
+    name: str, ray_address: str, function: Callable[[Any], Any], items: Sequence[Any], workers: int
+) -> list[Any]:
+    count = min(len(items), _MOST_GROUPS, _MOST_GROUPS if ray_address else workers * _GROUPS_A_PROCESS)
+    parts = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
+    try:
+        with _task_runner(ray_address, min(workers, count)) as runner:
+            # As a partial, since Prefect would walk through every shard of a plain argument to find futures.
+            return _gather(runner, name, [functools.partial(_work_through, function, part) for part in parts])
+    except ConnectionError as error:
+        raise TransientError(f"No Ray cluster answers at {ray_address}: {error}") from error

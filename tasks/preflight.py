@@ -1,0 +1,65 @@
+"""Stage: what can be checked before a slice is paid for."""
+
+import os
+from typing import Any
+
+from configs.run_config import RunConfig
+from headrace import model_files, storage
+from headrace.datasets.options import BUILTIN_DATASET, parse_mixture
+from headrace.errors import SettingsError
+from tasks.stage import Description, Stage
+from tpu_jobs.accelerators import Slice, parse_slice
+from tpu_jobs.cloud.launch import Launch
+from tpu_jobs.cloud.provisioner import provisioner_for
+from tpu_jobs.launching.job_folder import JobFolder
+
+
+def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
+    data, model = config.data, config.model.load_parameters_path
+    paths = [("base_output_directory", config.output.base_output_directory), ("cache_dir", config.output.cache_dir)]
+    for key in ("grain_train_files", "grain_eval_files"):
+        paths += [(key, part.pattern) for part in parse_mixture(files)] if (files := getattr(data, key)) else []
+    if data.dataset_path != BUILTIN_DATASET and (not data.grain_train_files or data.eval_dataset_name):
+        paths.append(("dataset_path", data.dataset_path))
+    return paths + [("load_parameters_path", model)] * (not model_files.on_hub(model))
+
+
+def check_settings(config: RunConfig) -> list[Any]:
+    """Contacts nothing. Returns the requests for the first zone."""
+    launcher = config.compute.launcher
+    wanted = {"accelerator_type": config.compute.accelerator_type} | config.cloud.model_dump(
+        include={"project", "zones"}
+    )
+    problems = [f"launcher={launcher} needs {key}." for key, value in wanted.items() if not value]
+    if not config.data.dataset_path and not config.data.grain_train_files:
+        problems.append("No data is set. Give dataset_path or grain_train_files.")
+    problems += [
+        f"{key} is {path}, which a TPU host cannot reach. Put it on gs://."
+        for key, path in _read_by_hosts(config)
+        if path and not storage.in_bucket(path)
+    ]
+    if config.compute.hosts > 1:
+        problems.append("hosts is for launcher=local; a slice's hosts follow from accelerator_type.")
+    if not config.training.enable_checkpointing and config.cloud.provisioning_model == "spot":
+        problems.append("A spot slice with enable_checkpointing=false would start anew at every preemption.")
+    if problems:
+        raise SettingsError("\n".join(problems))
+    order = Launch.first(config, 0).order(config, JobFolder.of_attempt(config.run_folder, 1))
+    return provisioner_for(launcher, config.cloud.project).requests(order)
+
+
+def check_cloud(config: RunConfig) -> Slice:
+    check_settings(config)
+    for folder in (config.run_folder.path, config.cache_dir):
+        storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
+        storage.remove(probe)
+    # Missing credentials or a disabled API show now, not after hours of validation.
+    provisioner_for(config.compute.launcher, config.cloud.project).owned(config.cloud.zones[0])
+    return parse_slice(config.compute.accelerator_type)
+
+
+def describe(tpu: Slice) -> Description:
+    return Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})
+
+
+PREFLIGHT = Stage("preflight", check_cloud, describe)

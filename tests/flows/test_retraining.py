@@ -1,0 +1,88 @@
+"""One model's life, under a real Prefect server. The flow runs in this process, which saves starting one each time."""
+
+import os
+import pathlib
+
+import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from configs.loader import load_config
+from flows import definitions
+from headrace import DataError
+from headrace.formats.tfrecord import TFRecordReader
+from tests.support import corpus
+from tests.support.commands import headrace
+
+
+def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_path, monkeypatch):
+    own = {"dataset_path": tmp_path / "data", "base_output_directory": tmp_path / "runs", "model_name": "story"}
+    settings = micro | own | {"steps": 30, "max_num_checkpoints_to_keep": 1}
+    config = load_config(["tiny", *(f"{key}={value}" for key, value in settings.items())])
+    held_out, registry = corpus.documents(20, 1), config.registry
+
+    def deliver(version, train, validation):
+        return corpus.write_dataset(tmp_path / "data/corpus" / version, {"train": train, "validation": validation})
+
+    def retrain(*overrides):
+        with temporary_settings({PREFECT_API_URL: server.url}):
+            return definitions.retrain(config, list(overrides))
+
+    shards = deliver("1.0.0", corpus.documents(200), held_out)
+    first = retrain()
+    assert (first.promotion, first.gate_bits_per_byte) == ("promoted", pytest.approx(first.eval_bits_per_byte))
+    kept = pathlib.Path(first.run_dir, "summary.json").read_text()
+
+    with monkeypatch.context() as patch:
+        patch.delattr(TFRecordReader, "_scan")  # no record can be read
+        second = retrain("grain_worker_count=1")
+    assert (second.status, [*second.stages], server.last_flow_run()["state_name"]) == (
+        "skipped",
+        ["discover"],
+        "Skipped",
+    )
+    assert second.run_dir != first.run_dir and pathlib.Path(first.run_dir, "summary.json").read_text() == kept
+    os.utime(shards["train"][0])
+    touched = retrain()
+    assert (touched.status, touched.stages["validate"]["shards_read"]) == ("skipped", 1)
+
+    # The new version has other held-out data, and seven of the gate's documents have slipped into training.
+    deliver("1.1.0", [*corpus.documents(100, 2, mean_words=120), *held_out[:7]], corpus.documents(20, 3))
+    third = retrain("num_epoch=1", "eval_steps=1")
+    champion = registry.read().champion
+    assert third.promotion == "promoted" and third.gate_bits_per_byte < first.gate_bits_per_byte
+    assert third.stages["train"]["withheld_documents"] == 7 and third.stages["train"]["documents"] == 100
+    assert third.stages["drift"]["documents_change"] == pytest.approx(107 / 200 - 1)
+    assert third.stages["drift"]["median_length_change"] > 0.25 and "bytes_per_token_change" in third.stages["drift"]
+    assert champion.lineage.parent == f"{first.run_dir}/checkpoints/30" and champion.gate.documents == 20
+
+    ruined = retrain("learning_rate=3", "steps=5")
+    assert (ruined.status, ruined.promotion) == ("completed", "rejected") and registry.read().champion == champion
+    assert {"story-promote", "story-drift", "story-train"} < set(server.artifacts(server.last_flow_run()))
+    assert all(word in pathlib.Path(ruined.run_dir, "report.html").read_text() for word in ("rejected", "Lineage"))
+
+    corpus.flip(deliver("1.2.0", corpus.documents(200, 4), held_out)["train"][2], 500)
+    before = registry.read()
+    with pytest.raises(DataError, match="1.2.0/corpus-train.tfrecord-00002") as refused:
+        retrain()
+    assert registry.read() == before and pathlib.Path(refused.value.summary.run_dir, "report.html").exists()
+
+    def announced(event):
+        return {each["run_name"] for each in server.events(f"headrace.{event}") if each["model_name"] == "story"}
+
+    assert announced("model.promoted") == {first.run_name, third.run_name}
+    assert announced("model.rejected") == {ruined.run_name}
+
+    where = {"base_output_directory": tmp_path / "runs"}
+    listed = {each["run_name"]: (each["status"], each["standing"]) for each in headrace("runs", **where).ok()["runs"]}
+    assert [*listed.values()] == [
+        ("completed", "promoted"),
+        *[("skipped", None)] * 2,
+        ("completed", "champion"),
+        ("completed", "rejected"),
+        ("failed", None),
+    ]
+    compared = headrace("runs", f"base_output_directory={tmp_path}/runs", "--compare", first.run_name, ruined.run_name)
+    assert compared.ok()["settings"]["learning_rate"] == [0.003, 3]
+    assert headrace("promote", ruined.run_dir).ok()["champion"] == ruined.run_name
+    assert headrace("promote", "--rollback", **where, model_name="story").ok()["champion"] == third.run_name
+    assert refused.value.summary.run_name in announced("run.failed")

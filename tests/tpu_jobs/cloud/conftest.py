@@ -1,0 +1,61 @@
+import json
+import uuid
+
+import pytest
+
+from headrace import storage
+from headrace.stores.run_folder import RunFolder, read_lines
+from tests.support.cloud.service import FakeCloud
+from tests.support.commands import Started
+
+ZONES = ("us-east5-a", "us-east5-b")
+
+
+@pytest.fixture(scope="session")
+def linked_packages(tmp_path_factory):
+    return tmp_path_factory.mktemp("linked")
+
+
+@pytest.fixture
+def cloud(tmp_path, emulator, linked_packages, monkeypatch, request):
+    cloud = FakeCloud(tmp_path, linked_packages, emulator.environment, getattr(request, "param", None))
+    for name, value in cloud.environment.items():
+        monkeypatch.setenv(name, value)
+    yield cloud
+    cloud.stop()
+
+
+@pytest.fixture(scope="session")
+def bucket_settings(micro, _emulator):
+    root = f"gs://bucket/{uuid.uuid4().hex[:8]}"
+    _emulator.upload(micro["dataset_path"], f"{root}/data")
+    paths = {"dataset_path": f"{root}/data", "cache_dir": f"{root}/cache", "base_output_directory": f"{root}/runs"}
+    return micro | paths | {"project": "p", "zones": ",".join(ZONES), "eval_split": "none", "data_lanes": 4}
+
+
+@pytest.fixture
+def run(bucket_settings, cloud):
+    class Run:
+        # A name that a shell would act on.
+        name = f"a b$(touch x)'`id`&{uuid.uuid4().hex[:4]}"
+        folder = RunFolder(f"{bucket_settings['base_output_directory']}/{name}")
+
+        def start(self, launcher, accelerator_type, command="train", env=None, **changes):
+            slice_ = {"launcher": launcher, "accelerator_type": accelerator_type, "run_name": self.name}
+            return Started(command, "tiny", env=env, **bucket_settings | slice_ | changes)
+
+        def lines(self):
+            return read_lines(self.folder.metrics)
+
+        def training(self, attempt=1):
+            path = f"{self.folder.jobs}/{attempt:04d}/host-0.heartbeat.json"
+            return lambda: json.loads(storage.read_from(path, 0) or "{}").get("steps_done")
+
+        def summary(self):
+            return json.loads(storage.read(self.folder.summary))
+
+        def endings(self):
+            outcomes = (f"{self.folder.jobs}/{n}/outcome.json" for n in storage.list_folder(self.folder.jobs).folders)
+            return [json.loads(storage.read(path))["record"] for path in outcomes]
+
+    return Run()

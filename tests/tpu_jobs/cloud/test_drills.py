@@ -1,0 +1,133 @@
+"""Google's real clients against fake services, whose machines really run the startup script and the job."""
+
+import os
+import pathlib
+import signal
+import threading
+
+import pytest
+
+from headrace import storage
+from tests.support.cloud.service import TOKEN
+from tests.support.commands import Started, headrace, wait_for
+
+ENDLESS = {"steps": 10**6, "checkpoint_period": 10**6}
+
+
+def digests(bucket_settings, steps):
+    return headrace("batches", "tiny", **bucket_settings, steps=steps).ok()["batch_digests"]
+
+
+def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemptions(
+    run, cloud, emulator, bucket_settings, server
+):
+    cloud.without_capacity, cloud.lose_next_answer, cut = {"us-east5-a"}, True, threading.Event()
+
+    def preempt_at_the_first_save_and_during_the_next_slice_s(method, path, byte_range):
+        if method == "POST" and "/checkpoints/10/" in path and len(cloud.machines) == 2:
+            cloud.created[-1].preempt()
+        if method == "POST" and "/checkpoints/30/weights" in path and len(cloud.machines) == 4:
+            cloud.created[-1].preempt(notice_seconds=0)
+            wait_for(lambda: not any(machine.processes() for machine in cloud.machines))
+            cut.set()
+
+    emulator.fault = preempt_at_the_first_save_and_during_the_next_slice_s
+    settings = {"steps": 40, "checkpoint_period": 10, "zone_wait_seconds": 2, "provisioning_model": "spot"}
+    with run.start("queued_resource", "v5p-16", "run", server.environment, **settings) as command:
+        summary = command.finish(550).ok()
+        assert cloud.is_empty() and not command.group() and cut.is_set()
+    assert [each.zone for each in cloud.created] == ["us-east5-a", "us-east5-b"] * 3
+    assert [each["kind"] for each in run.endings()] == ["preempted", "preempted", "completed"]
+    assert [line["batch_digest"] for line in run.lines()] == digests(bucket_settings, 40)
+    assert summary["attempts"] == 3 and 0 < summary["goodput"] < 1 and summary["stages"]["compile"]["fits"]
+    assert 0 < summary["chip_hours"] <= 8 * summary["stages"]["train"]["seconds"] / 3600
+    logs = server.logs(server.last_flow_run(), until="train: 40 steps")
+    assert "Stopped on request" in logs and "2 hosts" in logs and "completed step: 39" in logs
+
+    shown = headrace("logs", run.folder.path, "--host", 1, as_json=False).stdout
+    assert shown.count("Resuming after step") == 2 and "Attempt 3 ended as completed" in shown
+    told = [logs, shown, *(str(each.body) for each in cloud.created)]
+    told += [path.read_text() for machine in cloud.machines for path in machine.home.glob("[cs][oe][nt]*")]
+    assert not any(TOKEN in text for text in told) and not list(cloud.machines[0].home.rglob("x"))
+
+
+def test_in_an_instance_group_one_host_dies_one_hangs_and_the_flow_is_cancelled(run, cloud, bucket_settings, server):
+    settings = ENDLESS | {"heartbeat_timeout_seconds": 12}
+    with run.start("compute_engine", "v5p-16", "run", server.environment, **settings) as command:
+        command.wait_for(run.training(1), 0.5)
+        cloud.machines[1].power_off()
+        command.wait_for(run.training(2), 0.5)
+        cloud.machines[3].signal(signal.SIGSTOP)
+        command.wait_for(run.training(3), 0.5)
+        command.process.terminate()
+        assert command.finish().refused(1)["status"] == "cancelled" and cloud.is_empty() and not command.group()
+    died, hung, _ = run.endings()
+    assert died["kind"] == hung["kind"] == "lost" and "Host 1" in died["message"] and "Host 1" in hung["message"]
+    assert run.folder.checkpoint_steps() == [steps := len(run.lines())]
+    assert [line["batch_digest"] for line in run.lines()] == digests(bucket_settings, steps)
+
+
+def test_a_killed_flow_is_attached_to_and_can_be_followed_and_cancelled_from_elsewhere(run, cloud):
+    cloud.without_capacity, cloud.lose_next_answer = {"us-east5-a"}, True
+    with run.start("compute_engine", "v5p-8", **ENDLESS) as first:
+        first.wait_for(lambda: cloud.machines, 0.1)
+    with (
+        Started("logs", run.folder.path, as_json=False) as logs,
+        run.start("compute_engine", "v5p-8", **ENDLESS) as second,
+    ):
+        second.wait_for(run.training(), 0.5)
+        assert headrace("sweep", project="p", zones="us-east5-b").ok()["slices"][0]["reason"] == "its run is live"
+        no_access = dict.fromkeys(cloud.environment, "http://127.0.0.1:9/")
+        cancelled = headrace("cancel", run.folder.path, env=no_access).ok()
+        assert cloud.is_empty() and cancelled["steps"] == len(run.lines()) > 0
+        result = second.finish()
+        assert result.refused(1)["status"] == run.summary()["status"] == "cancelled" and "Attaching" in result.stderr
+        assert f"completed step: {cancelled['steps'] - 1}," in logs.finish().stdout
+    assert [each.zone for each in cloud.created] == ["us-east5-b"]
+    assert not headrace("cancel", run.folder.path).ok()["cancelled"]
+
+
+def test_a_slice_whose_flow_stays_away_saves_and_releases_itself(run, cloud):
+    with run.start("queued_resource", "v5p-8", **ENDLESS, unwatched_seconds=8) as command:
+        command.wait_for(run.training(), 0.5)
+    wait_for(cloud.is_empty, 120, 0.5)
+    assert cloud.requests[-1][::2] == ("DELETE", f"Bearer {TOKEN}")
+    assert run.folder.checkpoint_steps() == [len(run.lines())]
+
+
+def test_the_run_stops_at_max_chip_hours_and_asks_for_no_other_slice(run, cloud):
+    hours = 4 * 10 / 3600
+    for _ in range(2):
+        summary = (
+            run.start("queued_resource", "v5p-8", **ENDLESS, max_chip_hours=hours).finish().refused(1, "max_chip_hours")
+        )
+        assert summary["stopped_by"] == "max_chip_hours" and summary["chip_hours"] > 0.9 * hours
+        assert len(cloud.created) == 1 and cloud.is_empty()
+
+
+def test_cancelled_while_waiting_the_request_is_withdrawn(run, cloud):
+    cloud.without_capacity = {"us-east5-a"}
+    with run.start("queued_resource", "v5p-8") as command:
+        command.wait_for(lambda: cloud.resources, 0.1)
+        os.killpg(command.process.pid, signal.SIGINT)
+        summary = command.finish().refused(1)
+    assert (summary["status"], summary["chip_hours"]) == ("cancelled", 0) and cloud.is_empty() and not cloud.machines
+
+
+def test_a_failed_install_is_shown_and_not_tried_on_another_slice(run, cloud):
+    cloud.machine_environment["PACKAGE_INDEX_IS_DOWN"] = "1"
+    result = run.start("compute_engine", "v5p-8").finish()
+    result.refused(1, "could not install the job")
+    assert "Failed to fetch the package index" in result.stderr and len(cloud.created) == 1 and cloud.is_empty()
+
+
+_UV = pathlib.Path(__file__).parents[3] / ".tools/bin/uv"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cloud", [_UV], indirect=True)
+def test_the_pinned_packages_install_from_the_package_index(run, cloud):
+    cloud.machine_environment |= {name: value for name, value in os.environ.items() if name.startswith(("UV_", "SSL_"))}
+    assert run.start("queued_resource", "v5p-8", steps=3).finish().ok()["steps"] == 3 and cloud.is_empty()
+    assert list(cloud.machines[0].home.glob("venv/lib/*/site-packages/jaxlib"))
+    assert storage.stat(f"{run.folder.jobs}/0001/code.tar.gz")

@@ -1,0 +1,162 @@
+"""Getting and losing a slice, without a job on it."""
+
+import io
+import tarfile
+import time
+
+import pytest
+
+from configs.loader import load_config
+from headrace import storage
+from headrace.errors import HeadraceError, SettingsError
+from tasks.preflight import check_cloud, check_settings
+from tests.support.cloud.resources import TICK
+from tests.support.commands import headrace, wait_for
+from tpu_jobs.cloud.bundle import build_bundle
+from tpu_jobs.cloud.launcher import CloudLauncher
+from tpu_jobs.cloud.sweep import sweep
+from tpu_jobs.launching import control
+from tpu_jobs.launching.attempts import run_job
+from tpu_jobs.launching.job_folder import JobFolder
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.spec import JobSpec
+
+KINDS = [("queued_resource", "v5p-16"), ("compute_engine", "v5p-8"), ("compute_engine", "v5p-16")]
+ON_GS = ["tiny", "dataset_path=gs://b/data", "base_output_directory=gs://b/runs", "project=p", "zones=us-east5-a"]
+
+
+@pytest.fixture
+def spec(emulator, cloud):
+    cloud.boot = lambda resource: []
+
+    def spec(launcher, tpu, *overrides):
+        where = [f"base_output_directory={emulator.root}", "run_name=r", "zones=us-east5-a,us-east5-b"]
+        config = load_config([*ON_GS, *where, f"launcher={launcher}", f"accelerator_type={tpu}", *overrides])
+        shape = Architecture.from_options(config.model, 512)
+        return JobSpec(
+            config=config, architecture=shape, manifest_path="", data_fingerprint="", tokenizer_fingerprint=""
+        )
+
+    return spec
+
+
+def started(spec):
+    job, launcher = JobFolder.of_attempt(spec.config.run_folder, 1), CloudLauncher(spec.config)
+    spec.save(job.spec)
+    job.renew_lease()
+    launcher.submit(job)
+    wait_for(lambda: launcher.poll(job).state == "running", 60)
+    return job, launcher
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_refused_quota_fails_at_once_with_each_zone_s_words(spec, cloud, kind):
+    cloud.without_quota = {"us-east5-a", "us-east5-b"}
+    with pytest.raises(HeadraceError, match=r"No quota for v5p.*us-east5-a: .*exceeded.*us-east5-b: ") as raised:
+        run_job(spec(*kind), lambda: None, print)
+    assert raised.type is HeadraceError and cloud.is_empty() and not cloud.created
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_waiting_for_capacity_times_out_and_leaves_nothing(spec, cloud, kind):
+    cloud.without_capacity = {"us-east5-a", "us-east5-b"}
+    with pytest.raises(HeadraceError, match="No capacity .* capacity_wait_seconds=3"):
+        run_job(spec(*kind, "zone_wait_seconds=1", "capacity_wait_seconds=3"), lambda: None, print)
+    assert cloud.is_empty()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_submitting_twice_takes_one_slice_and_preemption_is_told_from_deletion(spec, cloud, kind):
+    cloud.without_quota, cloud.lose_next_answer = {"us-east5-a"}, True
+    started(spec(*kind))
+    job, launcher = started(spec(*kind))
+    (resource,) = cloud.created
+    resource.preempt(0)
+    assert wait_for(lambda: launcher.poll(job).ending).kind == "preempted"
+    assert launcher.release(job).place == "us-east5-b" and cloud.is_empty()
+    assert "service account" in CloudLauncher(spec(*kind).config).poll(job).ending.message
+
+
+def test_cancel_releases_the_slice_itself_when_no_flow_is_left(spec, cloud, monkeypatch):
+    monkeypatch.setattr(control, "_SECONDS_OF_SILENCE", 1)
+    started(job := spec(*KINDS[0]))
+    assert control.cancel(job.config.run_folder) and cloud.is_empty()
+
+
+def test_the_sweep_releases_strays_and_nothing_else(spec, cloud, emulator):
+    names = ["live", "ended", "unwatched", "removed", "unreadable"]
+    jobs = {name: started(spec(*kind, f"run_name={name}"))[0] for name, kind in zip(names, KINDS * 2)}
+    storage.write(jobs["ended"].outcome, b"{}")
+    storage.write(jobs["unwatched"].lease, str(time.time() - 7200).encode())
+    storage.remove(jobs["removed"].path)
+    emulator.fault = lambda method, path, byte_range: 403 if "unreadable" in path else None
+    theirs = {"tpu": {"nodeSpec": [{"node": {"acceleratorType": "v5p-8", "metadata": {"headrace-job": "gs://b/x"}}}]}}
+    cloud.create("/v2/projects/p/locations/us-east5-a/queuedResources", theirs | {"name": "headrace-theirs-a"})
+    cloud.create("/compute/v1/projects/p/zones/us-east5-a/instances", {"name": "headrace-web-a"})
+    config, before = spec(*KINDS[0]).config, len(cloud.resources)
+
+    listed = sweep(config, dry_run=True)
+    time.sleep(3 * TICK)
+    assert len(cloud.resources) == before and len(listed.errors) == 1
+    assert {each.job.split("/")[-3] for each in listed.verdicts if each.stray} == {"ended", "unwatched", "removed"}
+    assert sweep(config).verdicts == listed.verdicts
+    assert [*cloud.resources.values()] == [cloud.created[at] for at in (0, 4, 5, 6)]
+
+    emulator.heal()
+    cloud.disabled_apis = {"compute"}
+    assert (len((swept := sweep(config)).warnings), swept.errors) == (2, [])
+    cloud.disabled_apis = {"v2"}
+    assert "disabled" in sweep(config).errors[0]
+
+
+def test_preflight_names_a_bucket_that_cannot_be_written_and_an_api_that_is_off(spec, cloud, emulator):
+    config = spec(*KINDS[0]).config
+    assert check_cloud(config).hosts == 2 and not any(storage.list_folder(config.run_folder.path))
+    cloud.disabled_apis = {"v2"}
+    with pytest.raises(HeadraceError, match="No permission in the project p: This API"):
+        check_cloud(config)
+    emulator.fault = lambda method, path, byte_range: 403 if method == "POST" else None
+    with pytest.raises(HeadraceError, match="No permission for gs://"):
+        check_cloud(config)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["project=", "zones="], "needs project.*\n.*needs zones"),
+        (["dataset_path=data", "cache_dir=cache"], "cache_dir is /.*\n.*dataset_path is /"),
+        (["grain_train_files=gs://b/a*,1;b*,1"], "grain_train_files is /.*cannot reach"),
+        (["load_parameters_path=/runs/a"], "load_parameters_path is /runs/a"),
+        (["accelerator_type=v4-8"], "Set launcher=queued_resource"),
+        (["provisioning_model=reserved"], "needs the name"),
+        (["zones=us-east5"], "not a zone"),
+        (["labels=Team=ML"], "lower-case"),
+        (["labels=managed-by=me"], "its own slices"),
+    ],
+)
+def test_wrong_cloud_settings_are_named(overrides, words):
+    with pytest.raises(SettingsError, match=words):
+        check_settings(load_config([*ON_GS, "launcher=compute_engine", "accelerator_type=v6e-8", *overrides]))
+
+
+def test_a_dry_run_prints_the_requests_and_contacts_nothing(cloud, emulator):
+    chosen = ["network=n", "subnetwork=s", "service_account=a@p.iam", "labels=team=ml", "external_ips=false"]
+    queued = ["launcher=queued_resource", "accelerator_type=v5e-16", "provisioning_model=spot"]
+    answer = headrace("run", *ON_GS, *chosen, *queued, "run_name=my$run", "--dry-run").ok()
+    resource = answer["requests"][0]["body"]["queuedResource"]
+    node = resource["tpu"]["nodeSpec"][0]["node"]
+    assert resource["spot"] == {} and node["labels"] == {"team": "ml", "managed-by": "headrace"}
+    assert (node["acceleratorType"], node["runtimeVersion"]) == ("v5litepod-16", "v2-alpha-tpuv5-lite")
+    assert node["networkConfig"] == {"network": "n", "subnetwork": "s"} and node["serviceAccount"]["email"] == "a@p.iam"
+    assert node["metadata"]["startup-script"] == answer["startup_script"] and "my$run" not in answer["startup_script"]
+    reserved = ["launcher=compute_engine", "accelerator_type=v6e-16", "provisioning_model=reserved", "reservation=mine"]
+    shown = headrace("train", *ON_GS, *chosen, *reserved, "--dry-run", as_json=False).stdout
+    assert all(word in shown for word in ('"4x4"', "ct6e-standard-4t", '"mine"', '"targetSize": 4', "#!/bin/bash"))
+    assert not cloud.requests and not emulator.requests
+
+
+def test_the_bundle_holds_the_running_code_and_exact_versions():
+    with tarfile.open(fileobj=io.BytesIO(build_bundle(with_tensorflow=False))) as archive:
+        pins = dict(line.split("==") for line in archive.extractfile("requirements.txt").read().decode().split())
+        assert {"tpu_jobs/host.py", "configs/presets/tiny.yaml"} < {*archive.getnames()}
+    assert {"jax[tpu]", "jaxlib", "tensorstore"} < {*pins} and not {"prefect", "tensorflow", "headrace"} & {*pins}

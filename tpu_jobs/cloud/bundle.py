@@ -1,0 +1,65 @@
+"""The running code and the versions of what it needs, as one archive that a machine installs from."""
+
+import gzip
+import hashlib
+import importlib.metadata
+import importlib.resources
+import io
+import pathlib
+import sys
+import tarfile
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+_JOB_PACKAGES = ("headrace", "configs", "tpu_jobs")
+_NOT_FOR_THE_JOB = {"prefect", "cyclopts", "google-cloud-compute", "google-cloud-tpu", "tensorflow"}
+
+
+def _source_files() -> dict[str, bytes]:
+    """Read from where they were imported, so a checkout, a wheel and a git install are all the same."""
+    files = {}
+    for package in _JOB_PACKAGES:
+        folder = pathlib.Path(str(importlib.resources.files(package)))
+        for path in sorted(folder.rglob("*")):
+            if path.suffix in (".py", ".yaml", ".sh"):
+                files[path.relative_to(folder.parent).as_posix()] = path.read_bytes()
+    return files
+
+
+def code_version() -> str:
+    digest = hashlib.sha256(repr(_source_files()).encode()).hexdigest()
+    return f"{importlib.metadata.version('headrace')}+{digest[:12]}"
+
+
+def _needs(name: str, extra: str) -> list[Requirement]:
+    listed = map(Requirement, importlib.metadata.requires(name) or ())
+    return [each for each in listed if not each.marker or each.marker.evaluate({"extra": extra})]
+
+
+def locked_requirements(with_tensorflow: bool) -> str:
+    """Every package that the job needs, at the version that is running here. JAX's own pin chooses libtpu."""
+    left_out = _NOT_FOR_THE_JOB - ({"tensorflow"} if with_tensorflow else set())
+    pending = [each for each in _needs("headrace", "") if each.name not in left_out]
+    seen: set[tuple[str, str]] = set()
+    while pending:
+        requirement = pending.pop()
+        for key in {(canonicalize_name(requirement.name), extra) for extra in ("", *requirement.extras)} - seen:
+            seen.add(key)
+            pending += _needs(*key)
+    names = sorted({name for name, _ in seen})
+    return "".join(f"{name}{'[tpu]' * (name == 'jax')}=={importlib.metadata.version(name)}\n" for name in names)
+
+
+def build_bundle(with_tensorflow: bool) -> bytes:
+    files = _source_files() | {
+        "requirements.txt": locked_requirements(with_tensorflow).encode(),
+        "python-version": f"{sys.version_info.major}.{sys.version_info.minor}".encode(),
+    }
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return gzip.compress(packed.getvalue(), mtime=0)

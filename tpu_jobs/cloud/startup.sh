@@ -1,0 +1,85 @@
+#!/bin/bash
+# Runs as root on each host of a slice. The text never varies: all that differs between jobs is read from metadata.
+set -u -o pipefail
+export HOME="${HEADRACE_HOME:-/var/lib/headrace}"
+mkdir -p "$HOME/code" "$HOME/empty" && cd "$HOME" || exit 1
+
+fetch() { curl --fail --silent --show-error --location --retry 5 --connect-timeout 20 --max-time 600 "$@"; }
+metadata() {
+  fetch --noproxy '*' -H 'Metadata-Flavor: Google' \
+    "http://${GCE_METADATA_HOST:-metadata.google.internal}/computeMetadata/v1/instance/$1"
+}
+# The token goes through a pipe, so that it is in no command line and no log.
+google() {
+  metadata service-accounts/default/token |
+    sed -E 's/.*"access_token" *: *"([^"]+)".*/Authorization: Bearer \1/' | fetch -H @- "$@"
+}
+upload() { google --output /dev/null -H 'Content-Type: text/plain' --data-binary "@$1" "${upload_url}host-$host.$2"; }
+report() {
+  printf '{"format_version": 1, "kind": "%s", "message": "%s"}' "$1" "$2" >exit.json
+  upload exit.json exit.json
+}
+
+# The flow normally releases the slice within this wait. A TPU that is only shut down may still be billed.
+release() {
+  sleep "$grace_seconds"
+  google --output /dev/null -X DELETE "$(metadata attributes/headrace-release-url)" && sleep "$grace_seconds"
+  shutdown -h now
+}
+
+install_job() {
+  google --output code.tar.gz "$(metadata attributes/headrace-code-url)" && tar -xzmf code.tar.gz -C code || return
+  if ! command -v uv >/dev/null; then
+    fetch "https://github.com/astral-sh/uv/releases/download/0.13.15/uv-$(uname -m)-unknown-linux-gnu.tar.gz" |
+      tar -xz --strip-components=1 -C "$HOME" || return
+    PATH="$HOME:$PATH"
+  fi
+  uv venv --clear --managed-python --python "$(cat code/python-version)" venv &&
+    uv pip install --python venv --compile-bytecode --requirements code/requirements.txt
+}
+
+run_job() {
+  local workers first options=(--host "$host" --hosts "$hosts")
+  options+=(--lease-seconds "$(metadata attributes/headrace-unwatched-seconds)")
+  if [ "$hosts" -gt 1 ]; then
+    # Each worker is listed as a name, or as name:id:address.
+    workers=$(metadata attributes/worker-network-endpoints) first=${workers%%,*}
+    options+=(--coordinator "${first##*:}:8482")
+  fi
+  ulimit -n "$(ulimit -Hn)"
+  ulimit -l unlimited
+  cd empty || return
+  # Naming the platform makes a TPU that does not start an error, where JAX would fall back to the CPU.
+  JAX_PLATFORMS="${JAX_PLATFORMS:-tpu,cpu}" PYTHONPATH="$HOME/code" \
+    "$HOME/venv/bin/python" -P -m tpu_jobs.host "$(metadata attributes/headrace-job)" "${options[@]}" &
+  cd "$HOME" && echo $! >job.pid
+  wait $!
+}
+
+upload_url=$(metadata attributes/headrace-upload-url)
+grace_seconds=$(metadata attributes/headrace-grace-seconds)
+hosts=$(metadata attributes/headrace-hosts) host=0
+[ "$hosts" -eq 1 ] || host=$(metadata attributes/agent-worker-number)
+
+# The deadline holds whatever becomes of the job, the flow or this script.
+{
+  sleep "$(metadata attributes/headrace-deadline-seconds)"
+  [ -f job.pid ] && kill "$(cat job.pid)"
+  release
+} &
+
+if [ -e started ]; then
+  # After a restart the other hosts have lost this one, so the attempt cannot go on.
+  rm -f job.pid
+  [ -e finished ] || report lost "A host was restarted."
+elif touch started && { install_job || install_job; } >setup.log 2>&1 && run_job >>setup.log 2>&1; then
+  touch finished
+elif [ -e job.pid ]; then
+  upload setup.log setup.log
+  report lost "A host's supervisor died."
+else
+  upload setup.log log
+  report crashed "A host could not install the job."
+fi
+rm -f job.pid
+release

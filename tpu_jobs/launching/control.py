@@ -1,0 +1,79 @@
+"""Follows or stops a run from any machine that sees its folder."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+from headrace import storage
+from headrace.errors import SettingsError
+from headrace.stores.run_folder import RunFolder
+from tpu_jobs.launching.attempts import is_live, settle
+from tpu_jobs.launching.history import Outcome, last_job
+from tpu_jobs.launching.job_folder import JobFolder
+
+log = logging.getLogger(__name__)
+
+_SECONDS_OF_SILENCE = 15  # a job and its watcher each write every few seconds
+_SECONDS_TO_SAVE = 150
+_SECONDS_FOR_THE_NEXT_ATTEMPT = 120
+
+
+class _Silence:
+    """How long nothing in a job's folder has changed, by this machine's clock alone."""
+
+    def __init__(self, job: JobFolder) -> None:
+        self._job, self._seen, self._since = job, storage.Listing([], []), time.monotonic()
+
+    def seconds(self) -> float:
+        if (now := storage.list_folder(self._job.path)) != self._seen:
+            self._seen, self._since = now, time.monotonic()
+        return time.monotonic() - self._since
+
+
+def _last_job(run: RunFolder) -> JobFolder:
+    if job := last_job(run):
+        return job
+    raise SettingsError(f"{run.path} has no job: it is no run's folder, or the run has not reached training.")
+
+
+def cancel(run: RunFolder) -> bool:
+    """Has the job save and end, and returns once its machines are released. False if it had already ended."""
+    job = _last_job(run)
+    if storage.stat(job.outcome):
+        return False
+    storage.write(job.stop, b"")
+    log.info("Asked the job to save and stop.")
+    silence, deadline = _Silence(job), time.monotonic() + _SECONDS_TO_SAVE
+    # Releasing is the watcher's work, so that cancelling needs no right but to write the folder.
+    while not storage.stat(job.outcome):
+        if silence.seconds() > _SECONDS_OF_SILENCE or time.monotonic() > deadline:
+            settle(job)
+        time.sleep(0.5)
+    return True
+
+
+def _may_go_on(run: RunFolder, job: JobFolder, silence: _Silence) -> bool:
+    if not (outcome := Outcome.load_if_present(job.outcome)):
+        return silence.seconds() < _SECONDS_OF_SILENCE or is_live(job)
+    resumable = outcome.record.kind in ("preempted", "lost", "transient") and not storage.stat(job.stop)
+    return resumable and not storage.stat(run.summary) and silence.seconds() < _SECONDS_FOR_THE_NEXT_ATTEMPT
+
+
+def log_lines(run: RunFolder, host: int, follow: bool) -> Iterator[str]:
+    """One host's log of every attempt, and then, with `follow`, what it adds until the run ends."""
+    _last_job(run)
+    job = JobFolder.all_of(run)[0]
+    while True:
+        yield f"Attempt {job.attempt}"
+        following = JobFolder.of_attempt(run, job.attempt + 1)
+        offset, silence, last_look = 0, _Silence(job), False
+        while not last_look:
+            last_look = not follow or bool(storage.stat(following.spec)) or not _may_go_on(run, job, silence)
+            lines, newline, _ = storage.read_from(job.log(host), offset).rpartition(b"\n")
+            offset += len(lines) + len(newline)
+            yield from lines.decode(errors="replace").splitlines()
+            time.sleep(0 if last_look else 1)
+        if outcome := Outcome.load_if_present(job.outcome):
+            yield f"Attempt {job.attempt} ended as {outcome.record.kind}. {outcome.record.message}".strip()
+        if not storage.stat((job := following).spec):
+            return
