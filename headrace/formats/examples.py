@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from headrace.formats.interface import Columns, Damage, Documents
-from headrace.formats.messages import Example, PackedExample
+from headrace.formats.messages import Example, JoinedExamples, JoinedFeatures
 
 Values = list[bytes] | list[float] | list[int]
 
@@ -70,14 +70,16 @@ def _decode_varints(packed: list[bytes]) -> list[Any] | None:
 def _extract_regular(payloads: list[bytes], name: str, token_ids: bool) -> list[Any] | None:
     """The fast path, for when every record holds exactly what is wanted."""
     try:
-        if token_ids:
-            parse = PackedExample.FromString
-            lists = [parse(payload).features.feature[name].int64_list.value for payload in payloads]
-            return _decode_varints([packed for (packed,) in lists])
-        parse = Example.FromString
-        return [text for payload in payloads for (text,) in (parse(payload).features.feature[name].bytes_list.value,)]
-    except (DecodeError, ValueError):
+        features = [example.feature[name] for example in JoinedExamples.FromString(b"".join(payloads)).features]
+        joined = JoinedFeatures.FromString(b"".join(features))
+    except DecodeError:
         return None
+    values: list[bytes] = (joined.int64_list if token_ids else joined.bytes_list).value[:]
+    # Joining hides where each record ends, so each must prove to have given one value, and its own.
+    one_each = len(values) == len(features) == len(payloads) and all(payloads)
+    if not one_each or not all(map(bytes.endswith, features, values)):
+        return None
+    return _decode_varints(values) if token_ids else values
 
 
 def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str]:

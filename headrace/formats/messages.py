@@ -55,5 +55,16 @@ _MESSAGES = declare("headrace", _SCHEMA)
 Example: Any = _MESSAGES["Example"]
 SequenceExample: Any = _MESSAGES["SequenceExample"]
 
-# The same message with integers left as their packed bytes, for NumPy to decode many records at once.
-PackedExample: Any = declare("headrace", _SCHEMA | {"Int64List": {1: "repeated bytes value"}})["Example"]
+# Views for parsing many records in one call, with few Python objects for each. Messages that are written one after
+# another merge: joined Examples give a list of their Features, and joined Features give one list of all their values.
+_JOINED = declare(
+    "joined",
+    {
+        "Examples": {1: "repeated Features features"},
+        "Features": {1: "map bytes feature"},
+        "Feature": {1: "Values bytes_list", 3: "Values int64_list"},  # integers stay packed, for NumPy to decode
+        "Values": {1: "repeated bytes value"},
+    },
+)
+JoinedExamples: Any = _JOINED["Examples"]
+JoinedFeatures: Any = _JOINED["Feature"]
