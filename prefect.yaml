@@ -9,11 +9,12 @@ definitions:
       name: headrace
       job_variables:
         env:
+          # A preset, or a YAML file that the workers can read, such as gs://bucket/model.yaml.
+          HEADRACE_CONFIG: "{{ $HEADRACE_CONFIG }}"
           PREFECT_CLIENT_MAX_RETRIES: "8" # a run outlasts a restart of the server
     parameters:
       config: {}
-      # A preset or YAML file that the workers can read, such as gs://bucket/model.yaml.
-      overrides: ["{{ $HEADRACE_CONFIG }}"]
+      overrides: []
 
 deployments:
   - <<: *shared

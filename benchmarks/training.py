@@ -67,6 +67,7 @@ def run(corpus: Corpus) -> Iterator[Figure]:
             *shared,
             f"base_output_directory={folder}",
             "run_name=b",
+            "sample_prompt=",
         ]
     )
     helped = maxtext({"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})

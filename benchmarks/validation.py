@@ -10,7 +10,7 @@ from benchmarks.measuring import Figure, Measures, measure, timed
 from headrace.formats import format_for
 from headrace.stores.cache import Cache
 
-_ROUNDS = 3
+_ROUNDS = 5
 
 
 def with_tf_data(pattern: str) -> Measures:

@@ -15,6 +15,8 @@ class RetrainingOptions(Options):
 
     from_scratch: bool = False
     """Start from new weights and a new tokenizer, and not from the promoted model."""
+    force_retraining: bool = False
+    """Train even if the data and settings are those of a finished run."""
     promotion_tolerance: float = Field(default=0.005, ge=0)
     """A candidate's bits per byte may exceed the best promoted score by this share."""
     gate_documents: int = Field(default=2000, ge=1, le=100_000)
@@ -31,10 +33,12 @@ class RetrainingOptions(Options):
     def _is_cron(cls, cron: str) -> str:
         if cron.lower() in ("", "none"):
             return ""
+        if len(cron.split()) != 5:  # libraries disagree on what a sixth means
+            raise ValueError("write five fields in quotes, like 'cron=0 3 * * *'")
         try:
             CronSim(cron, datetime.datetime.now())
         except CronSimError as error:
-            raise ValueError(f"{str(error).lower()}; write five fields in quotes, like 'cron=0 3 * * *'") from error
+            raise ValueError(f"{str(error).lower()}; the fields are minute, hour, day, month and weekday") from error
         return cron
 
     @pydantic.field_validator("timezone")

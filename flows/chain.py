@@ -5,17 +5,19 @@ import logging
 from configs.run_config import RunConfig
 from flows.run import Ending, Run
 from headrace.datasets.manifest import Manifest
+from headrace.pipeline.tally import Tally
 from headrace.stores.registry import Candidate
 from headrace.validation.report import ValidationReport
 from tasks import tokenizer
 from tasks.discover import DISCOVER
 from tasks.drift import DRIFT
+from tasks.earlier_work import look_up_work, require_retrainable
 from tasks.fit import COMPILE
 from tasks.preflight import PREFLIGHT
 from tasks.pretokenize import PRETOKENIZE
 from tasks.promote import PROMOTE
-from tasks.retraining import START, finished_with, require_retrainable, work_of
 from tasks.stage import StageRunner
+from tasks.start import START
 from tasks.train import TRAIN, PreparedData
 from tasks.validate import VALIDATE
 from tpu_jobs.spec import JobResult
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def _validate(config: RunConfig, call: StageRunner, manifest: Manifest) -> ValidationReport:
-    return call(VALIDATE, config, manifest, call.fan_out("validate"))
+    return call(VALIDATE, config, manifest, call.fan_out("validate", config))
 
 
 def check_data(config: RunConfig, call: StageRunner) -> Manifest:
@@ -35,9 +37,9 @@ def prepare_tokens(config: RunConfig, call: StageRunner, checked: Manifest) -> P
     report = call(tokenizer.TOKENIZER, config, checked).report if tokenizer.is_needed(config, checked) else None
     if not report or not config.pipeline.pretokenize:
         return PreparedData(checked, checked, report)
-    return PreparedData(
-        checked, call(PRETOKENIZE, config, checked, report, call.fan_out("pretokenize")).manifest, report
-    )
+    stored = call(PRETOKENIZE, config, checked, report, call.fan_out("pretokenize", config))
+    left_out = Tally(skipped_records=stored.skipped_records, withheld_documents=stored.withheld_documents)
+    return PreparedData(checked, stored.manifest, report, left_out=left_out)
 
 
 def _check_cloud(run: Run) -> None:
@@ -64,7 +66,7 @@ def train(run: Run) -> Ending:
     _check_cloud(run)
     _check_fit(run)
     data = prepare_tokens(config, call, check_data(config, call))
-    return _trained(call(TRAIN, config, data, call.show_progress).result)
+    return _trained(call(TRAIN, config, data, call.show_progress, run.followed).result)
 
 
 def check(run: Run) -> Ending:
@@ -78,24 +80,24 @@ def _skipped(earlier: Candidate) -> Ending:
 
 
 def retrain(run: Run) -> Ending:
-    call, model = run.call, run.config.output.model_name
-    run.rename(own_name := f"{model}-{call.fresh_name}")
+    call = run.call
+    run.rename(own_name := f"{run.config.output.model_name}-{call.fresh_name}")
     require_retrainable(run.config)
     manifest = call(DISCOVER, run.config)
-    if earlier := finished_with(run.config, by_stamps := work_of(run.config, manifest.fingerprint)):
-        return _skipped(earlier)
-    run.rename(f"{model}-{by_stamps[:12]}")
+    if (by_stamps := look_up_work(run.config, manifest.fingerprint)).finished:
+        return _skipped(by_stamps.finished)
+    run.rename(by_stamps.run_name)
     _check_cloud(run)
     checked = _validate(run.config, call, manifest)
     # Files that were only copied or touched have new stamps.
-    if earlier := finished_with(run.config, by_content := work_of(run.config, checked.manifest.content_fingerprint)):
+    if (by_content := look_up_work(run.config, checked.manifest.content_fingerprint)).finished:
         run.rename(own_name)
-        return _skipped(earlier)
+        return _skipped(by_content.finished)
     start = call(START, run.config, checked.manifest)
     run.config = start.config
     _check_fit(run)
     data = prepare_tokens(run.config, call, start.manifest)._replace(gate=start.gate_split)
     drift = call(DRIFT, run.config, checked, data.tokenizer)
-    result = call(TRAIN, run.config, data, call.show_progress).result
-    candidate = call(PROMOTE, start, result, drift, (by_stamps, by_content)).candidate
+    result = call(TRAIN, run.config, data, call.show_progress, run.followed).result
+    candidate = call(PROMOTE, start, result, drift, (by_stamps.key, by_content.key)).candidate
     return _trained(result) | {"promotion": candidate.decision, "reason": candidate.reason}

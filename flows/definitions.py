@@ -1,4 +1,4 @@
-"""The Prefect flows. Their docstrings are what the run form shows."""
+"""The Prefect flows. The run form shows their docstrings, and `overrides` above the long list of settings."""
 
 import contextlib
 import os
@@ -11,39 +11,65 @@ from prefect.client.schemas import State
 from prefect.runtime import deployment
 from prefect.states import Completed
 
-from configs.loader import load_config
+from configs.loader import build, load_config
 from configs.run_config import RunConfig
 from flows import chain
 from flows.run import Ending, Run
 from headrace import storage
 from headrace.errors import SettingsError
-from tasks.prefect_runner import PrefectRunner, logs_in_prefect
+from tasks.prefect_runner import PrefectRunner, emit, logs_in_prefect
 from tasks.sweep import SWEEP
 
-# Where a deployment's relative paths start: its runs begin in a temporary folder.
+# Set by `serve`: where relative paths start, as its runs begin in a temporary folder.
 WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"
+# Set by prefect.yaml: the CONFIG that lies beneath a work pool's parameters.
+_POOL_CONFIG = "HEADRACE_CONFIG"
+
+
+def _settings_on_a_pool(config: RunConfig, overrides: list[str]) -> RunConfig:
+    beneath = load_config([name] if (name := os.environ.get(_POOL_CONFIG)) else [])
+    defaults = RunConfig().flat()
+    changed = {key: value for key, value in config.flat().items() if value != defaults[key]}
+    config = load_config(overrides, build([beneath.flat(), changed]))
+    if (output := config.output.base_output_directory).startswith(f"{storage.absolute('.')}/"):
+        raise SettingsError(f"base_output_directory is {output}, in the worker's temporary folder. Give a full path.")
+    return config
+
+
+def _settings(config: RunConfig, overrides: list[str]) -> RunConfig:
+    if deployment.id and WORKING_FOLDER not in os.environ:
+        return _settings_on_a_pool(config, overrides)
+    with contextlib.chdir(os.environ.get(WORKING_FOLDER, ".")):
+        return load_config(overrides, config)
 
 
 @contextlib.contextmanager
-def _resolved(config: RunConfig, overrides: list[str] | None) -> Iterator[RunConfig]:
-    with contextlib.chdir(os.environ.get(WORKING_FOLDER) or "."):
-        config = load_config(overrides or [], config)
-    output = config.output.base_output_directory
-    if deployment.id and not os.environ.get(WORKING_FOLDER) and output.startswith(f"{storage.absolute('.')}/"):
-        raise SettingsError(f"base_output_directory is {output}, in the worker's temporary folder. Give a full path.")
-    # Prefect puts the working folder on the import path, where a user's own tasks.py must not be found.
-    with tempfile.TemporaryDirectory(prefix="headrace-flow-") as empty, contextlib.chdir(empty), logs_in_prefect():
-        yield config
+def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
+    with logs_in_prefect(), tempfile.TemporaryDirectory(prefix="headrace-flow-") as empty:
+        try:
+            config = _settings(config, overrides)
+            # Prefect puts the working folder on the import path, where a user's own tasks.py must not be found.
+            with contextlib.chdir(empty):
+                yield config
+        except Exception as error:
+            if not hasattr(error, "summary"):  # a run that has one has announced it
+                model = config.output.model_name
+                emit(
+                    "run.failed",
+                    model,
+                    {"status": "failed", "model_name": model, "run_name": None, "error": str(error)},
+                )
+            raise
 
 
-def _execute(stages: Callable[[Run], Ending], config: RunConfig, overrides: list[str] | None) -> State[Any]:
+def _execute(stages: Callable[[Run], Ending], config: RunConfig, overrides: list[str]) -> State[Any]:
     with _resolved(config, overrides) as config:
         summary = Run(config, PrefectRunner(config)).execute(stages)
     return Completed(name=(summary.promotion or summary.status).capitalize(), message=summary.reason, data=summary)
 
 
 @flow(name="train", persist_result=False)
-def train(config: RunConfig, overrides: list[str] = []) -> State[Any]:
+def train(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Discovers and validates the dataset, trains a tokenizer, then trains and evaluates the model.
 
     Args:
@@ -54,7 +80,7 @@ def train(config: RunConfig, overrides: list[str] = []) -> State[Any]:
 
 
 @flow(name="retrain", persist_result=False)
-def retrain(config: RunConfig, overrides: list[str] = []) -> State[Any]:
+def retrain(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Continues the promoted model on the newest data, if anything changed, and promotes it if it is no worse.
 
     Args:
@@ -65,7 +91,7 @@ def retrain(config: RunConfig, overrides: list[str] = []) -> State[Any]:
 
 
 @flow(name="check-data", persist_result=False)
-def check_data(config: RunConfig, overrides: list[str] = []) -> State[Any]:
+def check_data(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing.
 
     Args:
@@ -76,7 +102,7 @@ def check_data(config: RunConfig, overrides: list[str] = []) -> State[Any]:
 
 
 @flow(name="sweep", persist_result=False)
-def sweep(config: RunConfig, overrides: list[str] = []) -> None:
+def sweep(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Releases the TPU slices that Headrace labelled and no live run owns.
 
     Args:
@@ -84,4 +110,7 @@ def sweep(config: RunConfig, overrides: list[str] = []) -> None:
         overrides: Settings as key=value, applied last. The first may be a preset or a YAML file.
     """
     with _resolved(config, overrides) as config:
+        if not config.cloud.project:
+            return Completed(name="Skipped", message="No project is set.")
         PrefectRunner(config)(SWEEP, config, False)
+    return Completed()

@@ -7,7 +7,8 @@ import os
 import tempfile
 from typing import Any
 
-from prefect import Flow
+from prefect import Flow, get_client
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -22,10 +23,10 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
 
 
-def _deployment(flow: Flow[Any, Any], config: RunConfig, cron: str | None = None) -> Any:
+def _deployment(flow: Flow[Any, Any], config: RunConfig, suffix: str, cron: str | None = None) -> Any:
     """With `cron`, even an empty one, runs never overlap: a late one waits for its turn."""
     return flow.to_deployment(
-        name="ad-hoc" if cron is None else "scheduled",
+        name=("ad-hoc" if cron is None else "scheduled") + f"-{suffix}" * bool(suffix),
         parameters={"config": config.model_dump(mode="json"), "overrides": []},
         schedules=[Cron(cron, timezone=config.retraining.timezone)] if cron else [],
         concurrency_limit=None if cron is None else 1,
@@ -34,19 +35,27 @@ def _deployment(flow: Flow[Any, Any], config: RunConfig, cron: str | None = None
     )
 
 
-def _deployments(config: RunConfig) -> list[Any]:
+def _deployments(config: RunConfig, suffix: str) -> list[Any]:
     # A schedule that has nothing to work on could only fail.
     has_data = config.data.dataset_path or config.data.grain_train_files
     has_slices = config.cloud.project and config.cloud.zones
     return [
-        _deployment(definitions.train, config),
-        _deployment(definitions.retrain, config, config.retraining.cron if has_data else ""),
-        _deployment(definitions.check_data, config),
-        _deployment(definitions.sweep, config, config.retraining.sweep_cron if has_slices else ""),
+        _deployment(definitions.train, config, suffix),
+        _deployment(definitions.retrain, config, suffix, config.retraining.cron if has_data else ""),
+        _deployment(definitions.check_data, config, suffix),
+        _deployment(definitions.sweep, config, suffix, config.retraining.sweep_cron if has_slices else ""),
     ]
 
 
-def serve(config: RunConfig, port: int) -> None:
+def _warn_of_takeover(name: str, config: RunConfig) -> None:
+    with contextlib.suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        existing = client.read_deployment_by_name(name)
+        model = existing.parameters.get("config", {}).get("output", {}).get("model_name")
+        if model != config.output.model_name and not existing.paused:
+            log.warning("%s", f"{name} served the model {model}, and is taken over. To serve both, give --suffix.")
+
+
+def serve(config: RunConfig, port: int, suffix: str) -> None:
     """Until it is interrupted."""
     os.environ[definitions.WORKING_FOLDER] = os.getcwd()
     with contextlib.ExitStack() as stack:
@@ -59,12 +68,13 @@ def serve(config: RunConfig, port: int) -> None:
             os.environ["PREFECT_API_URL"] = url = stack.enter_context(own_server(port))
             stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
         runner, lines = Runner("headrace", query_seconds=_POLL_SECONDS, prefetch_seconds=0), []
-        for each in _deployments(config):
+        for each in _deployments(config, suffix):
+            _warn_of_takeover(each.full_name, config)
             runner.add_deployment(each)
             when = "".join(f" at '{one.schedule.cron}' ({one.schedule.timezone})" for one in each.schedules or ())
             lines.append(f"  {each.full_name}{when}")
         lines += [f"The UI is at {url.removesuffix('/').removesuffix('/api')}. To start a run from a shell:"]
-        lines += [f"  PREFECT_API_URL={url} prefect deployment run train/ad-hoc"]
+        lines += [f"  PREFECT_API_URL={url} prefect deployment run {lines[0].strip()}"]
         log.info("%s", "\n".join(["Serving:", *lines]))
         with contextlib.suppress(KeyboardInterrupt, SystemExit):
             asyncio.run(runner.start())

@@ -28,6 +28,7 @@ class Run:
     def __init__(self, config: RunConfig, call: StageRunner) -> None:
         self.config, self.call = config, call
         self._started_at = now()
+        self.followed: set[str] = set()  # the job's attempts that this run has watched
         self.rename(config.output.run_name or call.fresh_name)
 
     def rename(self, run_name: str) -> None:
@@ -51,6 +52,13 @@ class Run:
         summary.save(folder.summary)
         return summary
 
+    def _must_leave_folder_alone(self) -> bool:
+        """A call that was refused before it had a job says nothing about a finished run, or a live one."""
+        folder = self.config.run_folder
+        earlier, job = RunSummary.load_if_present(folder.summary), last_job(folder)
+        live = job and job.path not in self.followed and not storage.stat(job.outcome)
+        return bool(live or (earlier and earlier.status == "completed"))
+
     def failure(self, error: BaseException) -> RunSummary:
         cancelled = isinstance(error, Cancelled) or not isinstance(error, Exception)
         summary = self._summary(
@@ -62,9 +70,7 @@ class Run:
         )
         try:
             summary = summary.replace(steps=max(self.config.run_folder.checkpoint_steps(), default=0))
-            # A call that was refused before it started a job leaves a finished run's summary alone.
-            earlier = RunSummary.load_if_present(self.config.run_folder.summary)
-            return summary if earlier and earlier.status == "completed" else self._saved(summary)
+            return summary if self._must_leave_folder_alone() else self._saved(summary)
         except (HeadraceError, OSError) as problem:
             log.debug("The summary could not be written: %s", problem)
             return summary

@@ -2,13 +2,17 @@
 
 import hashlib
 import json
-from typing import Self
+from typing import Any, Self
 
 import pydantic
 import pydantic_core
 
 from headrace import storage
 from headrace.errors import HeadraceError
+
+
+def _without_example(schema: dict[str, Any]) -> None:
+    schema["description"] = schema.get("description", "").partition("\n\n")[0]
 
 
 class Options(pydantic.BaseModel):
@@ -22,6 +26,9 @@ class Options(pydantic.BaseModel):
         allow_inf_nan=False,
         validate_default=True,
         defer_build=True,
+        # The form shows each setting under the name that files and overrides use.
+        field_title_generator=lambda name, field: name,
+        json_schema_extra=_without_example,
     )
 
 

@@ -13,13 +13,17 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import as_completed
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
+from configs.run_config import RunConfig
+from headrace import storage
 from headrace.errors import SettingsError, TransientError
 
 # Enough that no worker idles for long at the end, and few enough for the UI to show.
 _GROUPS_A_PROCESS, _MOST_GROUPS = 4, 256
 
 
-def _work_through(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+def _work_through(function: Callable[[Any], Any], items: Sequence[Any], mark: str) -> list[Any]:
+    if not storage.stat(mark):
+        raise SettingsError(f"The workers cannot see {mark}. Put cache_dir on gs://, or on a disk that they share.")
     return [function(item) for item in items]
 
 
@@ -36,14 +40,11 @@ def _end_with_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def require_ray() -> None:
-    if not importlib.util.find_spec("prefect_ray"):
-        raise SettingsError("ray_address needs prefect-ray. Install Headrace with its `ray` extra.")
-
-
 def _task_runner(ray_address: str, workers: int) -> Any:
     if not ray_address:
         return ProcessPoolTaskRunner(workers, initializer=_end_with_parent)
+    if not importlib.util.find_spec("prefect_ray"):
+        raise SettingsError("ray_address needs prefect-ray. Install Headrace with its `ray` extra.")
     from prefect_ray import RayTaskRunner
 
     own_cluster = {"include_dashboard": False, "num_cpus": workers} if ray_address == "local" else {}
@@ -69,13 +70,17 @@ def _gather(runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[A
 
 
 def map_in_tasks(
-    name: str, ray_address: str, function: Callable[[Any], Any], items: Sequence[Any], workers: int
+    name: str, config: RunConfig, function: Callable[[Any], Any], items: Sequence[Any], workers: int
 ) -> list[Any]:
+    ray_address, mark = config.compute.ray_address, f"{config.cache_dir}/.shared-{os.urandom(4).hex()}"
+    storage.write(mark, b"")
     count = min(len(items), _MOST_GROUPS, _MOST_GROUPS if ray_address else workers * _GROUPS_A_PROCESS)
     parts = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
     try:
         with _task_runner(ray_address, min(workers, count)) as runner:
             # As a partial, since Prefect would walk through every shard of a plain argument to find futures.
-            return _gather(runner, name, [functools.partial(_work_through, function, part) for part in parts])
+            return _gather(runner, name, [functools.partial(_work_through, function, part, mark) for part in parts])
     except ConnectionError as error:
         raise TransientError(f"No Ray cluster answers at {ray_address}: {error}") from error
+    finally:
+        storage.remove(mark)

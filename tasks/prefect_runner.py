@@ -23,7 +23,7 @@ from prefect.states import Completed
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, TransientError
 from headrace.parallel import FanOut
-from tasks.fan_out import map_in_tasks, require_ray
+from tasks.fan_out import map_in_tasks
 from tasks.rendering import to_markdown
 from tasks.stage import Arguments, Description, Result, Stage, StageRunner
 
@@ -62,14 +62,17 @@ def logs_in_prefect() -> Iterator[None]:
             logger.removeHandler(handler)
 
 
+def emit(event: str, model_name: str, details: dict[str, Any]) -> None:
+    resource = {"prefect.resource.id": f"headrace.model.{model_name}", "prefect.resource.name": model_name}
+    emit_event(f"headrace.{event}", resource, payload=details)
+
+
 class PrefectRunner(StageRunner):
     def __init__(self, config: RunConfig) -> None:
         super().__init__()
         # It follows from the flow run, so a retry resumes the same folder.
         self.fresh_name = f"{flow_run.scheduled_start_time:%Y%m%d-%H%M%S}-{str(flow_run.id)[-6:]}"
         self._config, self._retries = config, config.compute.max_retries
-        if config.compute.ray_address:
-            require_ray()
         self._key = re.sub(r"[^a-z0-9]+", "-", config.output.model_name.lower()).strip("-") or "model"
         self._previous: list[State[Any]] = []
         self._progress: UUID | None = None
@@ -111,19 +114,16 @@ class PrefectRunner(StageRunner):
         self._previous = [state]
         return results[-1]
 
-    def fan_out(self, name: str) -> FanOut:
-        address = self._config.compute.ray_address
-        asked_for = address or (self._config.checks.validation_workers or 1) > 1
-        return FanOut(functools.partial(map_in_tasks, name, address), 0 if asked_for else _WORKER_START_SECONDS)
+    def fan_out(self, name: str, config: RunConfig) -> FanOut:
+        asked_for = config.compute.ray_address or (config.checks.validation_workers or 1) > 1
+        return FanOut(functools.partial(map_in_tasks, name, config), 0 if asked_for else _WORKER_START_SECONDS)
 
     def name_run(self, run_name: str) -> None:
         with _server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
             client.set_flow_run_name(UUID(flow_run.id), run_name)
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
-        model = self._config.output.model_name
-        resource = {"prefect.resource.id": f"headrace.model.{model}", "prefect.resource.name": model}
-        emit_event(f"headrace.{event}", resource, payload=details)
+        emit(event, self._config.output.model_name, details)
 
     def publish(self, name: str, description: Description) -> None:
         if name == "train" and self._sender:
@@ -136,7 +136,7 @@ class PrefectRunner(StageRunner):
             create_markdown_artifact(page, key=f"{self._key}-{name}", description=name.capitalize())
 
     def show_progress(self, done: int, planned: int) -> None:
-        # On a thread: the caller renews the job's lease, and must not wait for a server that is down.
+        # On a thread: the caller watches the job, and must not wait for a server that is down.
         if time.monotonic() - self._progress_at > _PROGRESS_SECONDS and not (self._sender and self._sender.is_alive()):
             self._progress_at, percent = time.monotonic(), min(100.0, 100 * done / planned)
             self._sender = threading.Thread(

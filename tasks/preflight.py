@@ -9,6 +9,7 @@ from headrace.datasets.options import BUILTIN_DATASET, parse_mixture
 from headrace.errors import SettingsError
 from tasks.stage import Description, Stage
 from tpu_jobs.accelerators import Slice, parse_slice
+from tpu_jobs.cloud.bundle import build_bundle
 from tpu_jobs.cloud.launch import Launch
 from tpu_jobs.cloud.provisioner import provisioner_for
 from tpu_jobs.launching.job_folder import JobFolder
@@ -50,6 +51,7 @@ def check_settings(config: RunConfig) -> list[Any]:
 
 def check_cloud(config: RunConfig) -> Slice:
     check_settings(config)
+    build_bundle(config.pipeline.dataset_type == "tfds")
     for folder in (config.run_folder.path, config.cache_dir):
         storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
         storage.remove(probe)

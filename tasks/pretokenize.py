@@ -21,7 +21,6 @@ def describe(result: Pretokenized) -> Description:
         f"{result.tokens:,} tokens in {counted(len(result.manifest.train.shards), 'shard')}",
         result.model_dump(include={"tokens", "shards_written", "skipped_records", "withheld_documents"}),
         cached=not result.shards_written,
-        warnings=[f"Left out: {counted(result.skipped_records, 'damaged record')}."] * bool(result.skipped_records),
     )
 
 

@@ -3,20 +3,32 @@
 from typing import NamedTuple
 
 from configs.loader import load_config
+from configs.run_config import RunConfig
+from headrace.errors import SettingsError
+from headrace.schema import fingerprint
 from headrace.stores.registry import Candidate, Records, Registry
+from headrace.tokenizers.report import TokenizerReport
 from tasks.drift import Drift
 from tasks.lineage import lineage_of
-from tasks.retraining import Start
 from tasks.stage import Description, Stage, Table
+from tasks.start import Start
 from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.spec import JobResult
 
 _LISTED_CANDIDATES = 10
+_LOSSLESS_ROUND_TRIP = 0.9  # SentencePiece's own U+2581 spoils a few documents
 
 
 class Judged(NamedTuple):
     candidate: Candidate
     records: Records
+
+
+def _scoring(config: RunConfig) -> str:
+    """BOS and EOS add or remove predictions, and a tokenizer that loses text leaves less to predict."""
+    tokenizer = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
+    lossy = tokenizer.fingerprint if tokenizer and tokenizer.round_trip < _LOSSLESS_ROUND_TRIP else None
+    return fingerprint(config.pipeline.add_bos, config.pipeline.add_eos, lossy)
 
 
 def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[str, ...]) -> Judged:
@@ -27,22 +39,24 @@ def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[
         lineage=lineage_of(config.run_folder),
         gate=start.gate,
         gate_bits_per_byte=result.gate_bits_per_byte,
+        scoring=_scoring(config),
         work=work,
         data_profile=drift.profile,
     )
-    return Judged(*config.registry.submit(candidate, config.retraining.promotion_tolerance))
+    records = config.registry.submit(candidate, config.retraining.promotion_tolerance)
+    return Judged(records.find(candidate.id) or candidate, records)
 
 
-def promote_by_hand(path: str, model_name: str | None) -> tuple[Registry, Records]:
+def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
     """`path` is a run's folder or one of its checkpoints. By default it joins the model that it was trained as."""
     folder, step, record = open_run(path)
     base, _, run_name = folder.path.rpartition("/")
-    registry = (
-        load_config([f"model_name={model_name or record.settings['model_name']}"])
-        .replace(base_output_directory=base)
-        .registry
-    )
-    return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))[1]
+    unset = load_config([]).output
+    if config.output.base_output_directory not in (base, unset.base_output_directory):
+        raise SettingsError(f"{folder.path} is not in {config.output.base_output_directory}. Copy it there first.")
+    named = "model_name" in config.output.model_fields_set
+    registry = Registry(base, config.output.model_name if named else record.settings["model_name"])
+    return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
 
 
 def standing(candidate: Candidate, records: Records) -> str:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+from configs.run_config import RunConfig
 from headrace.parallel import FanOut
 
 log = logging.getLogger(__name__)
@@ -79,8 +80,10 @@ class StageRunner:
         stage.judge(result)
         return result
 
-    def fan_out(self, name: str) -> FanOut:
+    def fan_out(self, name: str, config: RunConfig) -> FanOut:
         """How a stage spreads its work on shards."""
+        if config.compute.ray_address:
+            log.warning("ray_address is used only under Prefect; this command works in local processes.")
         return FanOut()
 
     def name_run(self, run_name: str) -> None:

@@ -29,6 +29,7 @@ class PreparedData(NamedTuple):
     to_read: Manifest  # the same, or its token shards
     tokenizer: TokenizerReport | None
     gate: Split | None = None
+    left_out: Tally = Tally()  # while pretokenizing, so that the job never sees it
 
 
 class Trained(NamedTuple):
@@ -36,6 +37,7 @@ class Trained(NamedTuple):
     result: JobResult
     jobs: int  # 0: an earlier job had already done the work
     excerpts: list[str]
+    left_out: Tally
 
 
 def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
@@ -95,13 +97,14 @@ def _excerpts(manifest: Manifest) -> list[str]:
         return []
     sources = block_sources(manifest.train, skip_damage=True)
     parts = (part for source in sources for part in source.read(range(0, len(source), len(source) // 3 + 1)))
-    return [part.columns[0][0].decode(errors="replace")[:_EXCERPT_CHARS] for part in parts if part]
+    texts = (part.columns[0][0][: 8 * _EXCERPT_CHARS].decode(errors="replace") for part in parts if part)
+    return [text[:_EXCERPT_CHARS] + " …" * (len(text) > _EXCERPT_CHARS) for text in texts]
 
 
-def train_model(config: RunConfig, data: PreparedData, on_progress: OnProgress) -> Trained:
+def train_model(config: RunConfig, data: PreparedData, on_progress: OnProgress, followed: set[str]) -> Trained:
     spec = job_spec(config, data)
-    finished = run_job(spec, lambda: _ready_folder(spec, data), on_progress)
-    return Trained(config, *finished, _excerpts(data.checked))
+    finished = run_job(spec, lambda: _ready_folder(spec, data), on_progress, followed)
+    return Trained(config, *finished, _excerpts(data.checked), data.left_out)
 
 
 def attempts_table(config: RunConfig) -> Table:
@@ -139,8 +142,8 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
 
 
 def describe(trained: Trained) -> Description:
-    config, result, jobs, excerpts = trained
-    tally, evaluation = Tally(**result.tally), result.evaluation or {}
+    config, result, jobs, excerpts, left_out = trained
+    tally, evaluation = Tally(**result.tally).plus(left_out), result.evaluation or {}
     counts = {
         "steps": result.steps,
         "tokens": tally.tokens,

@@ -7,6 +7,8 @@ import pytest
 from tests.support.offline import stay_offline
 
 stay_offline()
+# Test models are tiny and compile for longer than they run.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 
 import jax  # noqa: E402
 

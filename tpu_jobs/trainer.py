@@ -1,6 +1,7 @@
 """The trainer process of one host. `tpu_jobs.host` starts it, and hears from it through a pipe."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -65,6 +66,7 @@ def main() -> NoReturn:
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--coordinator")
     arguments = parser.parse_args()
+    gc.set_threshold(50_000)  # at the default of 700, collecting takes a sixth of the time to import and trace
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises

@@ -1,5 +1,6 @@
 """The `headrace` command. Each command imports what it needs only when it runs, so that help is quick."""
 
+import gc
 import sys
 from collections.abc import Callable
 
@@ -47,4 +48,5 @@ for _order, (_name, _command) in enumerate(_COMMANDS.items()):
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports create many objects and no garbage
     sys.exit(run_command(app, sys.argv[1:]))

@@ -48,7 +48,7 @@ def validate(*settings: Settings) -> Answer:
         dataclasses.replace(VALIDATE, judge=lambda report: None),
         config,
         call(DISCOVER, config),
-        call.fan_out("validate"),
+        call.fan_out("validate", config),
     )
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
     answer = Answer(

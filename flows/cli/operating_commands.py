@@ -1,31 +1,34 @@
 """Commands about runs that exist. They need only the run folders, and no Prefect."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
 from flows.cli.output import Answer, Settings, printable
 from headrace.errors import SettingsError
 
+if TYPE_CHECKING:
+    from configs.run_config import RunConfig
+
 RunArguments = Annotated[
     str, Parameter(name="RUN_DIR", help="A run's folder or name; or `[CONFIG] [key=value ...]` with its `run_name`.")
 ]
 
 
-def _run_path(arguments: Sequence[str]) -> str:
+def _named_run(arguments: Sequence[str]) -> tuple[str, "RunConfig"]:
+    """The run's path, and the settings given beside it."""
     from configs.loader import load_config
     from headrace import storage
 
-    first, others = (arguments[0].strip(), arguments[1:]) if arguments else ("", [])
-    if any(other.startswith("run_name=") for other in arguments) or storage.stat(storage.absolute(first)):
-        config = load_config(arguments)
-        first, others = config.output.run_name, [f"base_output_directory={config.output.base_output_directory}"]
-    elif any(storage.list_folder(storage.absolute(first))) and first:
-        return storage.absolute(first)
-    if not first:
-        raise SettingsError("Name the run: give its folder, or its run_name.")
-    return storage.absolute(first) if "/" in first else f"{load_config(others).output.base_output_directory}/{first}"
+    first = arguments[0].strip() if arguments else ""
+    if not first or any(each.startswith("run_name=") for each in arguments) or storage.stat(storage.absolute(first)):
+        if not (config := load_config(arguments)).output.run_name:
+            raise SettingsError("Name the run: give its folder, or its run_name.")
+        return config.run_folder.path, config
+    config = load_config(arguments[1:])
+    is_path = "/" in first or any(storage.list_folder(storage.absolute(first)))
+    return storage.absolute(first) if is_path else f"{config.output.base_output_directory}/{first}", config
 
 
 def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None) -> Answer:
@@ -62,7 +65,7 @@ def logs(
     from headrace.stores.run_folder import RunFolder
     from tpu_jobs.launching.control import log_lines
 
-    lines = log_lines(RunFolder(_run_path(run)), host, follow)
+    lines = log_lines(RunFolder(_named_run(run)[0]), host, follow)
     return Answer({"lines": lines}, map(printable, lines), live=True)
 
 
@@ -72,7 +75,7 @@ def cancel(*run: RunArguments) -> Answer:
     from headrace.stores.run_folder import RunFolder
     from tpu_jobs.launching import control
 
-    folder = RunFolder(_run_path(run))
+    folder = RunFolder(_named_run(run)[0])
     if not control.cancel(folder):
         return Answer({"run_dir": folder.path, "cancelled": False}, f"{folder.path} has no live job.")
     steps = record_cancellation(folder)
@@ -91,10 +94,9 @@ def promote(*run: RunArguments, rollback: bool = False) -> Answer:
 
     if rollback:
         registry = load_config(run).registry
-        records = registry.roll_back()[1]
+        records = registry.roll_back()
     else:
-        named = (each.partition("=")[2] for each in run if each.startswith("model_name="))
-        registry, records = promote_by_hand(_run_path(run), next(named, None))
+        registry, records = promote_by_hand(*_named_run(run))
     assert records.champion is not None
     fields = {"model_name": registry.model_name, "champion": records.champion.run_name}
     path = registry.checkpoint(records.champion)

@@ -96,7 +96,7 @@ def run(*settings: Settings, dry_run: DryRun = False) -> Answer:
         for handler in [*logging.getLogger().handlers, *logging.getLogger("prefect").handlers]:
             handler.setLevel(logging.CRITICAL)
         log.info(f"Using Prefect at {server}." if server else "Starting a temporary Prefect server.")
-        return _answer(definitions.train(config))  # type: ignore[arg-type]
+        return _answer(definitions.train(config=config))  # type: ignore[arg-type]
 
 
 def train(*settings: Settings, dry_run: DryRun = False) -> Answer:
@@ -121,12 +121,15 @@ def retrain(*settings: Settings) -> Answer:
 
 
 def serve(
-    *settings: Settings, port: Annotated[int, Parameter(validator=validators.Number(gte=1, lt=1 << 16))] = 4200
+    *settings: Settings,
+    port: Annotated[int, Parameter(validator=validators.Number(gte=1, lt=1 << 16))] = 4200,
+    suffix: str = "",
 ) -> Answer:
     """Serve the deployments, with these settings as their defaults, and start Prefect's server and UI.
 
     Args:
         port: Of the server on 127.0.0.1. With `PREFECT_API_URL` set, that server is used and none is started.
+        suffix: Added to the deployments' names, to serve several models from one server.
     """
     from configs.loader import load_config
 
@@ -134,5 +137,5 @@ def serve(
     with _using_prefect():
         from flows import deployments
 
-        deployments.serve(config, port)
+        deployments.serve(config, port, suffix)
     return Answer({"status": "stopped"}, [])

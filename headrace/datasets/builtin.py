@@ -16,17 +16,8 @@ from headrace.stores.cache import Cache
 
 _NAME = "python_docs"
 _PACKAGES = (
-    "asyncio",
-    "collections",
-    "concurrent",
-    "email",
-    "http",
-    "importlib",
-    "json",
-    "logging",
-    "unittest",
-    "urllib",
-)
+    "asyncio", "collections", "concurrent", "email", "http", "importlib", "json", "logging", "unittest", "urllib",
+)  # fmt: skip
 _SHORTEST_DOCSTRING = 120
 _HELD_OUT_ONE_IN = 20
 _SHARDS = 4

@@ -19,6 +19,7 @@ from google.auth.exceptions import GoogleAuthError
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
+from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
 
 REQUEST_TIMEOUT_SECONDS = 120
 _READ_ATTEMPTS = 3
@@ -59,11 +60,10 @@ def explained(path: str) -> Iterator[None]:
         raise
     except Exception as error:
         code = getattr(error, "code", None)
+        if is_failed_refresh(error):
+            raise TransientError(f"Cannot get a Google Cloud token for {path}: {error}") from error
         if code == 401 or isinstance(error, GoogleAuthError):
-            raise HeadraceError(
-                f"No valid Google Cloud credentials for {path}. Run `gcloud auth application-default login`, "
-                "or set GOOGLE_APPLICATION_CREDENTIALS."
-            ) from error
+            raise HeadraceError(NO_CREDENTIALS.format(path)) from error
         if code == 403 or str(error).startswith("Forbidden"):
             raise HeadraceError(
                 f"No permission for {path}. Grant this account roles/storage.objectViewer on a bucket it "

@@ -4,8 +4,6 @@ import datetime
 from collections.abc import Callable
 from typing import Any, Literal
 
-import pydantic
-
 from headrace import storage
 from headrace.datasets.gate import Gate
 from headrace.errors import SettingsError
@@ -13,6 +11,7 @@ from headrace.schema import Frozen, Stored
 from headrace.stores.run_folder import RunFolder
 
 Decision = Literal["promoted", "rejected", "undecided", "rolled_back"]
+_DECISION_FIELDS = {"decision", "reason", "decided_at"}
 
 
 def now() -> str:
@@ -35,9 +34,11 @@ class Candidate(Frozen):
     lineage: Lineage
     decision: Decision = "undecided"
     reason: str = ""
-    decided_at: str = pydantic.Field(default_factory=now)
+    decided_at: str = ""
     gate: Gate | None = None
     gate_bits_per_byte: float | None = None
+    scoring: str = ""
+    """Scores compare only if this is equal: what was predicted, and through which lossy tokenizer."""
     work: tuple[str, ...] = ()
     """Hashes of its data and settings, by which retraining knows that they need no run."""
     data_profile: dict[str, float] = {}
@@ -46,6 +47,9 @@ class Candidate(Frozen):
     def id(self) -> str:
         """Its checkpoint, from `base_output_directory`."""
         return f"{self.run_name}/checkpoints/{self.step}"
+
+    def decided(self, decision: Decision, reason: str) -> "Candidate":
+        return self.replace(decision=decision, reason=reason, decided_at=now())
 
 
 class Records(Stored):
@@ -61,37 +65,54 @@ class Records(Stored):
     def champion(self) -> Candidate | None:
         return self.find(self.promotions[-1]) if self.promotions else None
 
-    @property
-    def best_score(self) -> float | None:
-        """Of all promoted models, not the champion's: tolerances must not add up over many promotions."""
-        promoted = (each for each in self.candidates if each.decision == "promoted" and each.gate == self.gate)
-        return min((each.gate_bits_per_byte for each in promoted if each.gate_bits_per_byte is not None), default=None)
+    def has_withdrawn_parent(self, candidate: Candidate) -> bool:
+        withdrawn = (each for each in self.candidates if each.decision == "rolled_back")
+        return any(candidate.lineage.parent.endswith(f"/{each.id}") for each in withdrawn)
+
+    def _comparable(self, candidate: Candidate) -> list[Candidate]:
+        promoted = (each for each in self.candidates if each.decision == "promoted" and each.gate_bits_per_byte)
+        return [each for each in promoted if (each.gate, each.scoring) == (candidate.gate, candidate.scoring)]
 
     def judge(self, candidate: Candidate, tolerance: float) -> tuple[Decision, str]:
-        score, best = candidate.gate_bits_per_byte, self.best_score
+        score, comparable = candidate.gate_bits_per_byte, self._comparable(candidate)
         if score is None:
             return "undecided", "there is no held-out text to score it on"
+        if self.has_withdrawn_parent(candidate):
+            return "undecided", "the model that it started from was rolled back"
         if self.gate and candidate.gate != self.gate:
             return "undecided", "another gate set was pinned while it trained"
-        if best is None and self.champion:
-            return "undecided", f"the champion {self.champion.run_name} has no score to compare with"
-        if best is None:
+        if not self.champion:
             return "promoted", f"it is the first, with {score:.4f} bits per byte"
+        if self.champion not in comparable:
+            return "undecided", (
+                f"the champion {self.champion.run_name} has no score that compares; "
+                "promote this one by hand, and later ones are judged again"
+            )
+        # The best of all promoted models, not the champion's: tolerances must not add up over many promotions.
+        best = min(each.gate_bits_per_byte or 0 for each in comparable)
         passes = score <= best * (1 + tolerance)
         comparison = f"{score:.4f} bits per byte against the best promoted {best:.4f}, {score / best - 1:+.2%}"
         return "promoted" if passes else "rejected", f"{comparison}, with {tolerance:.2%} tolerated"
 
-    def including(self, candidate: Candidate) -> "Records":
+    def with_entry(self, candidate: Candidate) -> "Records":
+        """Adds or replaces it. A newly promoted one becomes the champion, and the first pins its gate set."""
         known = tuple(candidate if each.id == candidate.id else each for each in self.candidates)
-        promotions = tuple(id for id in self.promotions if id != candidate.id)
-        records = self.replace(candidates=known if candidate in known else (*known, candidate), promotions=promotions)
+        records = self.replace(candidates=known if candidate in known else (*known, candidate))
         if candidate.decision != "promoted":
-            return records
-        return records.replace(promotions=(*promotions, candidate.id), gate=self.gate or candidate.gate)
+            return records.replace(promotions=tuple(id for id in self.promotions if id != candidate.id))
+        promotions = tuple(dict.fromkeys((*self.promotions, candidate.id)))
+        return records.replace(promotions=promotions, gate=self.gate or candidate.gate)
+
+    def back_at(self, id: str) -> "Records":
+        """Withdraws all later promotions, and their scores with them."""
+        records = self
+        for later in filter(None, map(self.find, self.promotions[self.promotions.index(id) + 1 :])):
+            records = records.with_entry(later.decided("rolled_back", "rolled back by hand"))
+        return records
 
 
 class Registry:
-    """One file for each model, beside the runs that it names. Every change is one atomic step."""
+    """One file for each model, beside the runs that it names. Every change is one atomic step, and safe to repeat."""
 
     def __init__(self, base_output_directory: str, model_name: str) -> None:
         self._runs, self.model_name = base_output_directory, model_name
@@ -101,47 +122,53 @@ class Registry:
     def read(self) -> Records:
         return Records.load_if_present(self._path) or Records()
 
+    def run_folder(self, candidate: Candidate) -> RunFolder:
+        return RunFolder(f"{self._runs}/{candidate.run_name}")
+
     def checkpoint(self, candidate: Candidate) -> str:
+        if candidate.step not in self.run_folder(candidate).checkpoint_steps():
+            raise SettingsError(
+                f"{self._runs}/{candidate.id}, a promoted checkpoint of the model {self.model_name}, is gone. "
+                "Restore it, choose another with `headrace promote`, or retrain with from_scratch=true."
+            )
         return f"{self._runs}/{candidate.id}"
 
-    def _change(self, decide: Callable[[Records], Candidate]) -> tuple[Candidate, Records]:
-        outcomes = []
+    def _change(self, change: Callable[[Records], Records]) -> Records:
+        results = []
 
         def changed(content: bytes | None) -> bytes:
-            records = Records() if content is None else Records.parse(content, self._path)
-            candidate = decide(records)
-            if candidate.decision == "promoted":
-                RunFolder(f"{self._runs}/{candidate.run_name}").pin(candidate.step)
-            records = records if records.find(candidate.id) == candidate else records.including(candidate)
-            outcomes.append((candidate, records))
+            before = Records() if content is None else Records.parse(content, self._path)
+            results.append(records := change(before))
+            if records.champion and records.champion.id not in before.promotions:
+                self.run_folder(records.champion).pin(records.champion.step)
             return records.model_dump_json(indent=1).encode()
 
         storage.update(self._path, changed)
-        return outcomes[-1]
+        return results[-1]
 
-    def submit(self, candidate: Candidate, tolerance: float) -> tuple[Candidate, Records]:
-        """Judges a candidate against the registry as it is at that instant. Submitting it again changes nothing."""
+    def submit(self, candidate: Candidate, tolerance: float) -> Records:
+        """Judges a candidate against the registry as it is at that instant. A decision that was made stands."""
 
-        def decide(records: Records) -> Candidate:
-            decision, reason = records.judge(candidate, tolerance)
-            return records.find(candidate.id) or candidate.replace(decision=decision, reason=reason)
+        def judged(records: Records) -> Records:
+            if known := records.find(candidate.id):
+                return records.with_entry(candidate.replace(**known.model_dump(include=_DECISION_FIELDS)))
+            return records.with_entry(candidate.decided(*records.judge(candidate, tolerance)))
 
-        return self._change(decide)
+        return self._change(judged)
 
-    def promote(self, candidate: Candidate) -> tuple[Candidate, Records]:
-        """Whatever its score. One that is already known keeps its score and lineage."""
+    def promote(self, candidate: Candidate) -> Records:
+        """Whatever its score. Promoting an earlier champion rolls the later ones back."""
 
-        def decide(records: Records) -> Candidate:
-            known = records.find(candidate.id) or candidate
-            return known.replace(decision="promoted", reason="promoted by hand", decided_at=now())
+        def promoted(records: Records) -> Records:
+            if candidate.id in records.promotions:
+                return records.back_at(candidate.id)
+            return records.with_entry((records.find(candidate.id) or candidate).decided("promoted", "promoted by hand"))
 
-        return self._change(decide)
+        return self._change(promoted)
 
-    def roll_back(self) -> tuple[Candidate, Records]:
-        """Withdraws the champion, and its score, in favour of the one before."""
-        seen = self.read()
-        if not seen.champion or len(seen.promotions) < 2:
+    def roll_back(self) -> Records:
+        records = self.read()
+        if len(records.promotions) < 2 or not (previous := records.find(records.promotions[-2])):
             raise SettingsError(f"The model {self.model_name} has no earlier champion to roll back to.")
-        # Named beforehand, so that a write which is repeated does not go back twice.
-        withdrawn = seen.champion.replace(decision="rolled_back", reason="rolled back by hand", decided_at=now())
-        return self._change(lambda records: withdrawn)
+        self.checkpoint(previous)
+        return self.promote(previous)

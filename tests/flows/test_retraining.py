@@ -25,7 +25,7 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
 
     def retrain(*overrides):
         with temporary_settings({PREFECT_API_URL: server.url}):
-            return definitions.retrain(config, list(overrides))
+            return definitions.retrain(config=config, overrides=list(overrides))
 
     shards = deliver("1.0.0", corpus.documents(200), held_out)
     first = retrain()

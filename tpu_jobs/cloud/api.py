@@ -10,9 +10,10 @@ from typing import Any
 import requests
 from google.api_core import exceptions
 from google.auth.credentials import AnonymousCredentials
-from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.exceptions import GoogleAuthError
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
 from tpu_jobs.cloud.provisioner import Sighting
 
 _TIMEOUT_SECONDS = 30
@@ -29,7 +30,7 @@ def endpoint(service: str) -> str:
 
 def shortage(message: str) -> Sighting | None:
     """A refusal that another zone may not give. Both APIs tell the two kinds apart only in words."""
-    if "quota" in message.lower() and not re.search("quota project", message) and not _RATE_LIMIT.search(message):
+    if "quota" in message.lower() and "quota project" not in message and not _RATE_LIMIT.search(message):
         return Sighting("no_quota", message)
     return Sighting("no_capacity", message) if _NO_CAPACITY.search(message) else None
 
@@ -42,7 +43,7 @@ def _may_pass(error: Exception) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
         busy = isinstance(error, exceptions.ServerError | exceptions.TooManyRequests)
         return (busy and not shortage(reason(error))) or bool(_RATE_LIMIT.search(reason(error)))
-    return isinstance(error, requests.RequestException | TransportError)
+    return isinstance(error, requests.RequestException) or is_failed_refresh(error)
 
 
 @contextlib.contextmanager
@@ -50,10 +51,7 @@ def explained(project: str) -> Iterator[None]:
     try:
         yield
     except (GoogleAuthError, exceptions.Unauthorized) as error:
-        raise HeadraceError(
-            "No valid Google Cloud credentials. Run `gcloud auth application-default login`, "
-            "or set GOOGLE_APPLICATION_CREDENTIALS."
-        ) from error
+        raise HeadraceError(NO_CREDENTIALS.format(f"the project {project}")) from error
     except exceptions.Forbidden as error:
         raise HeadraceError(
             f"No permission in the project {project}: {reason(error)}. docs/tpu.md lists the APIs and roles needed."

@@ -1,5 +1,6 @@
 """The running code and the versions of what it needs, as one archive that a machine installs from."""
 
+import functools
 import gzip
 import hashlib
 import importlib.metadata
@@ -16,6 +17,7 @@ _JOB_PACKAGES = ("headrace", "configs", "tpu_jobs")
 _NOT_FOR_THE_JOB = {"prefect", "cyclopts", "google-cloud-compute", "google-cloud-tpu", "tensorflow"}
 
 
+@functools.cache
 def _source_files() -> dict[str, bytes]:
     """Read from where they were imported, so a checkout, a wheel and a git install are all the same."""
     files = {}
@@ -51,7 +53,9 @@ def locked_requirements(with_tensorflow: bool) -> str:
     return "".join(f"{name}{'[tpu]' * (name == 'jax')}=={importlib.metadata.version(name)}\n" for name in names)
 
 
+@functools.cache
 def build_bundle(with_tensorflow: bool) -> bytes:
+    """Built once, so that an upgrade during a long run changes nothing for its later attempts."""
     files = _source_files() | {
         "requirements.txt": locked_requirements(with_tensorflow).encode(),
         "python-version": f"{sys.version_info.major}.{sys.version_info.minor}".encode(),

@@ -22,8 +22,10 @@ class Launch(Stored):
     due_at: float
     """When this turn's request is, or was, to be sent."""
     requested: bool = False
+    withdrawing: bool = False
     refusals: dict[str, tuple[str, str]] = {}
     """Each zone's last: its kind and its words."""
+    starting_since: float | None = None
     running_since: float | None = None
     held_until: float | None = None
     """When the slice was last seen running."""
@@ -41,6 +43,11 @@ class Launch(Stored):
     @property
     def name(self) -> str:
         return f"{OWNER}-{self.token}-{self.turn}-{self.zone.rpartition('-')[2]}"
+
+    def next_turn(self, round_pause_seconds: float) -> Self:
+        turn = self.turn + 1
+        due_at = time.time() + (0 if turn % len(self.zones) else round_pause_seconds)
+        return self.replace(turn=turn, due_at=due_at, requested=False, withdrawing=False, starting_since=None)
 
     def order(self, config: RunConfig, job: JobFolder) -> Order:
         tpu = parse_slice(config.compute.accelerator_type)

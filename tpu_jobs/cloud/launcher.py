@@ -13,7 +13,7 @@ from tpu_jobs.cloud.order import grace_seconds
 from tpu_jobs.cloud.provisioner import Provisioner, Sighting, provisioner_for
 from tpu_jobs.launching.history import chip_hours_used
 from tpu_jobs.launching.job_folder import JobFolder
-from tpu_jobs.launching.launcher import Status, Usage
+from tpu_jobs.launching.launcher import Status, Usage, never_reported
 from tpu_jobs.spec import ExitKind, ExitRecord
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _LONGEST_POLL_SECONDS = 15
 _ROUND_PAUSE_SECONDS = 60
 _SECONDS_TO_APPEAR = 60  # a request that was accepted may not be readable at once
-_SECONDS_TO_DELETE = 1200
+_SECONDS_TO_START, _SECONDS_TO_DELETE = 3600, 1200
 
 
 def delete_and_wait(provisioner: Provisioner, name: str, zone: str) -> None:
@@ -54,19 +54,26 @@ class CloudLauncher:
             storage.create(job.launch, launch.model_dump_json(indent=1).encode())
         self._submitted = True
 
-    def poll(self, job: JobFolder) -> Status:
-        if self._status.state != "ended" and time.monotonic() >= self._next_poll:
-            self._launch = launch = Launch.load_if_present(job.launch)
+    def poll(self, job: JobFolder, fresh: bool = False) -> Status:
+        if self._status.state == "ended" or (time.monotonic() < self._next_poll and not fresh):
+            return self._status
+        self._launch = launch = Launch.load_if_present(job.launch)
+        try:
             status = self._advance(job, launch) if launch else Status("unknown")
-            if status != self._status:
-                self._status, self._changed_at = status, time.monotonic()
-            # Often after a change, and rarely once things are steady: the APIs limit requests a minute.
-            self._next_poll = time.monotonic() + min((time.monotonic() - self._changed_at) / 20, _LONGEST_POLL_SECONDS)
-        return self._status
+        except TransientError:
+            if (status := self._status).state != "running":  # heartbeats can tell about a running job
+                raise
+        if status != self._status:
+            self._status, self._changed_at = status, time.monotonic()
+        # Often after a change, and rarely once things are steady: the APIs limit requests a minute.
+        self._next_poll = time.monotonic() + min((time.monotonic() - self._changed_at) / 20, _LONGEST_POLL_SECONDS)
+        return status
 
     def _advance(self, job: JobFolder, launch: Launch) -> Status:
         order = launch.order(self._config, job)
-        acting = self._submitted and not storage.stat(job.stop)
+        acting = self._submitted and not job.is_called_off()
+        if launch.withdrawing:
+            return self._next_zone(job, launch) if acting else Status("waiting")
         if not launch.requested and acting:
             if time.time() < launch.due_at:
                 return Status("waiting", "no zone has capacity; asking again shortly")
@@ -76,51 +83,60 @@ class CloudLauncher:
             sighting = self._provisioner.look(order)
         if sighting.state == "running":
             return self._running(job, launch)
-        if sighting.state == "preempted":
-            return _ended("preempted", f"The slice in {launch.zone} was preempted.")
-        if launch.running_since or (sighting.state == "absent" and storage.stat(job.heartbeat(0))):
-            return self._gone(job, launch)
+        unseen = sighting.state == "absent" and job.has_word_from_hosts()  # it came and went while nobody watched
+        if sighting.state == "preempted" or launch.running_since or unseen:
+            return self._gone(job, launch, sighting.state == "preempted")
         return self._not_yet_running(job, launch, sighting, acting)
 
     def _running(self, job: JobFolder, launch: Launch) -> Status:
         now = time.time()
-        if now - (launch.held_until or 0) > _LONGEST_POLL_SECONDS:
+        if self._submitted and now - (launch.held_until or 0) > _LONGEST_POLL_SECONDS:
             launch.replace(requested=True, running_since=launch.running_since or now, held_until=now).save(job.launch)
         if now - (launch.running_since or now) > launch.deadline_seconds + grace_seconds(self._options):
             return _ended("preempted", "The slice has passed its deadline.")
         return Status("running", f"{self._tpu.name} in {launch.zone}, as {launch.name}")
 
-    def _gone(self, job: JobFolder, launch: Launch) -> Status:
-        if any(storage.stat(path) for path in (job.heartbeat(0), job.exit(0))):
-            return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone.")
-        return _ended(
-            "failed",
-            f"The slice in {launch.zone} ended without a word from its hosts. "
-            f"Check that their service account may read and write {self._config.run_folder.path}.",
-        )
+    def _gone(self, job: JobFolder, launch: Launch, stopped: bool) -> Status:
+        # A host that cannot reach the bucket shuts down, which looks like a preemption. Spot gets a second chance.
+        before = JobFolder.of_attempt(self._config.run_folder, job.attempt - 1)
+        excused = stopped and self._options.provisioning_model == "spot"
+        if not job.has_word_from_hosts() and not (excused and (job.attempt == 1 or before.has_word_from_hosts())):
+            return Status("ended", ending=never_reported(job))
+        if stopped:
+            return _ended("preempted", f"The slice in {launch.zone} was preempted.")
+        return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone.")
+
+    def _has_waited_enough(self, job: JobFolder, launch: Launch, sighting: Sighting) -> bool:
+        now = time.time()
+        if sighting.state == "starting":
+            if not launch.starting_since:
+                launch.replace(starting_since=now).save(job.launch)
+            return now - (launch.starting_since or now) > _SECONDS_TO_START
+        # With one zone, asking anew would only lose the place in its queue.
+        others_wait = len(launch.zones) > 1 and now - launch.due_at > self._options.zone_wait_seconds
+        return others_wait or now - launch.submitted_at > self._options.capacity_wait_seconds
 
     def _not_yet_running(self, job: JobFolder, launch: Launch, sighting: Sighting, acting: bool) -> Status:
-        waited, options = time.time() - launch.due_at, self._options
+        waited = time.time() - launch.due_at
         if sighting.state == "failed":
             return _ended("failed", f"Google Cloud could not create the slice in {launch.zone}: {sighting.detail}.")
         if sighting.state == "absent" and not launch.requested:
             return Status("unknown")
         if sighting.state == "absent" and waited > _SECONDS_TO_APPEAR:
             return _ended("lost", f"The request for a slice in {launch.zone} is gone.")
-        if acting and sighting.state in ("no_capacity", "no_quota"):
-            return self._next_zone(job, launch, sighting)
-        out_of_time = time.time() - launch.submitted_at > options.capacity_wait_seconds
-        # With one zone, asking anew would only lose the place in its queue.
-        others_wait = len(launch.zones) > 1 and waited > options.zone_wait_seconds
-        if acting and sighting.state == "waiting" and (out_of_time or others_wait):
-            return self._next_zone(job, launch, Sighting("no_capacity", f"still waiting after {waited:.0f} s"))
-        return Status("waiting", f"{self._tpu.name} in {launch.zone} is {sighting.detail or 'requested'}")
+        refused = sighting.state in ("no_capacity", "no_quota")
+        if not acting or not (refused or self._has_waited_enough(job, launch, sighting)):
+            return Status("waiting", f"{self._tpu.name} in {launch.zone} is {sighting.detail or 'requested'}")
+        refusal = tuple(sighting) if refused else ("no_capacity", f"still waiting after {waited:.0f} s")
+        log.info("%s", f"No slice in {launch.zone}: {refusal[1]}.")
+        launch = launch.replace(withdrawing=True, refusals=launch.refusals | {launch.zone: refusal})
+        launch.save(job.launch)
+        return self._next_zone(job, launch)
 
-    def _next_zone(self, job: JobFolder, launch: Launch, refusal: Sighting) -> Status:
+    def _next_zone(self, job: JobFolder, launch: Launch) -> Status:
         delete_and_wait(self._provisioner, launch.name, launch.zone)
-        refusals = launch.refusals | {launch.zone: (refusal.state, refusal.detail)}
-        told = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in refusals.items())
-        if [kind for kind, _ in refusals.values()] == ["no_quota"] * len(launch.zones):
+        told = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
+        if [kind for kind, _ in launch.refusals.values()] == ["no_quota"] * len(launch.zones):
             return _ended("failed", f"No quota for {self._tpu.name} ({told}). Ask for more, or set other zones.")
         if time.time() - launch.submitted_at > (patience := self._options.capacity_wait_seconds):
             return _ended(
@@ -128,10 +144,8 @@ class CloudLauncher:
                 f"No capacity for {self._tpu.name} within capacity_wait_seconds={patience:g} ({told}). "
                 "Add zones, or run again later.",
             )
-        log.info("%s", f"No slice in {launch.zone}: {refusal.detail}.")
-        turn = launch.turn + 1
-        pause = 0 if turn % len(launch.zones) else min(_ROUND_PAUSE_SECONDS, self._options.zone_wait_seconds)
-        launch.replace(turn=turn, due_at=time.time() + pause, requested=False, refusals=refusals).save(job.launch)
+        if Launch.load(job.launch).turn == launch.turn:  # another flow that watches too may have gone on already
+            launch.next_turn(min(_ROUND_PAUSE_SECONDS, self._options.zone_wait_seconds)).save(job.launch)
         return Status("waiting")
 
     def release(self, job: JobFolder) -> Usage:
@@ -142,11 +156,13 @@ class CloudLauncher:
                 raise
         if not launch:
             return Usage(place="")
-        held = not self._provisioner.delete(launch.name, launch.zone)
-        until = time.time() if held else launch.held_until or 0
-        if held:
+        # A slice that has stopped by itself was billed only until about when it was last seen.
+        billed = (
+            self._status.state == "running"
+            or self._provisioner.look(launch.order(self._config, job)).state == "running"
+        )
+        until = time.time() if billed else launch.held_until or 0
+        if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")
-            delete_and_wait(self._provisioner, launch.name, launch.zone)
-        # A stopped slice that nobody watched has not been billed since: by then it had released itself.
-        until = min(until, (launch.held_until or 0) + self._options.unwatched_seconds + grace_seconds(self._options))
+        delete_and_wait(self._provisioner, launch.name, launch.zone)
         return Usage(launch.zone, until - launch.running_since if launch.running_since else 0, self._tpu.chips)

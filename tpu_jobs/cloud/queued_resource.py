@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 from typing import Any
 
 from google.api_core import exceptions
@@ -20,6 +21,14 @@ _RUNTIMES = {
     "v6e": "v2-alpha-tpuv6e",
 }
 _SECONDS_TO_EXPIRE = 600  # past the launcher's own patience, so that it only matters once the flow is gone
+_OPERATION_SECONDS = 60
+# Deadline exceeded, resource exhausted, aborted, internal and unavailable: another zone may do better.
+_ZONE_FAULTS = (4, 8, 10, 13, 14)
+
+
+def _failure(error: Any) -> Sighting:
+    message = error.message.rstrip(".")
+    return api.shortage(message) or Sighting("no_capacity" if error.code in _ZONE_FAULTS else "failed", message)
 
 
 class QueuedResources:
@@ -72,8 +81,13 @@ class QueuedResources:
                 if refusal := api.shortage(api.reason(error)):
                     return refusal
                 raise
-            if message := operation.operation.error.message:
-                return api.shortage(message) or Sighting("failed", message)
+            # It ends once the request is queued; if it fails, only it says why.
+            operation, deadline = operation.operation, time.monotonic() + _OPERATION_SECONDS
+            while not operation.done and time.monotonic() < deadline:
+                time.sleep(0.5)
+                operation = api.find(self._client.get_operation, {"name": operation.name}) or operation
+            if operation.error.code:
+                return _failure(operation.error)
         return Sighting("waiting", "requested")
 
     def _get(self, name: str, zone: str) -> Any:
@@ -94,8 +108,7 @@ class QueuedResources:
             case "SUSPENDING" | "SUSPENDED" | "DELETING":
                 return Sighting("absent")
             case "FAILED":
-                message = resource.state.failed_data.error.message.rstrip(".")
-                return api.shortage(message) or Sighting("failed", message)
+                return _failure(resource.state.failed_data.error)
         return Sighting("waiting", state)
 
     def delete(self, name: str, zone: str) -> bool:

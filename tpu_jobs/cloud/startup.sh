@@ -20,10 +20,13 @@ report() {
   upload exit.json exit.json
 }
 
-# The flow normally releases the slice within this wait. A TPU that is only shut down may still be billed.
+# The flow normally releases the slice within the first wait. A TPU that is only shut down may still be billed.
 release() {
-  sleep "$grace_seconds"
-  google --output /dev/null -X DELETE "$(metadata attributes/headrace-release-url)" && sleep "$grace_seconds"
+  for _ in {1..10}; do
+    sleep "$grace_seconds"
+    google --output /dev/null -X DELETE "$(metadata attributes/headrace-release-url)" 2>>release.log ||
+      upload release.log release.log
+  done
   shutdown -h now
 }
 
@@ -72,11 +75,14 @@ if [ -e started ]; then
   # After a restart the other hosts have lost this one, so the attempt cannot go on.
   rm -f job.pid
   [ -e finished ] || report lost "A host was restarted."
-elif touch started && { install_job || install_job; } >setup.log 2>&1 && run_job >>setup.log 2>&1; then
+elif date >started && upload started started &&
+  { install_job || install_job; } >setup.log 2>&1 && run_job >>setup.log 2>&1; then
   touch finished
 elif [ -e job.pid ]; then
   upload setup.log setup.log
   report lost "A host's supervisor died."
+elif [ ! -e setup.log ]; then
+  grace_seconds=$((${grace_seconds%.*} / 10)) # the bucket is out of reach, so there is nothing to wait for
 else
   upload setup.log log
   report crashed "A host could not install the job."

@@ -10,6 +10,7 @@ from tpu_jobs.cloud.launch import Launch
 from tpu_jobs.cloud.launcher import delete_and_wait
 from tpu_jobs.cloud.order import grace_seconds
 from tpu_jobs.cloud.provisioner import Owned, Provisioner, provisioner_for
+from tpu_jobs.launching import lease
 from tpu_jobs.launching.job_folder import JobFolder
 from tpu_jobs.spec import JobSpec
 
@@ -39,7 +40,7 @@ def _why_stray(owned: Owned) -> str | None:
     if storage.stat(job.outcome):
         return "its job has ended"
     options = spec.config.cloud
-    if job.seconds_unwatched() > options.unwatched_seconds + grace_seconds(options):
+    if lease.seconds_unwatched(job) > options.unwatched_seconds + grace_seconds(options):
         return "no flow watches its job"
     return None
 
@@ -58,14 +59,14 @@ def _sweep_one(provisioner: Provisioner, owned: Owned, dry_run: bool) -> Verdict
 def sweep(config: RunConfig, dry_run: bool = False) -> Swept:
     if not config.cloud.project or not config.cloud.zones:
         raise SettingsError("Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b")
-    found, refusals = [], {}
+    found, refusals, outages = [], {}, []
     for launcher in ("queued_resource", "compute_engine"):
         provisioner = provisioner_for(launcher, config.cloud.project)
         for zone in config.cloud.zones:
             try:
                 found += [(provisioner, owned) for owned in provisioner.owned(zone)]
-            except TransientError:
-                raise
+            except TransientError as error:
+                outages.append(f"{launcher} in {zone} was not searched. {error}")
             except HeadraceError as error:
                 refusals[launcher, zone] = f"{launcher} in {zone} was not searched. {error}"
     results = map_in_threads(lambda each: _sweep_one(*each, dry_run), found)
@@ -78,6 +79,6 @@ def sweep(config: RunConfig, dry_run: bool = False) -> Swept:
     return Swept(
         [result for result in results if isinstance(result, Verdict)],
         [text for text in refusals.values() if text not in needed],
-        needed + [result for result in results if isinstance(result, str)],
+        needed + outages + [result for result in results if isinstance(result, str)],
         dry_run,
     )

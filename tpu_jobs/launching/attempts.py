@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.errors import HeadraceError, SettingsError, counted
+from headrace.errors import HeadraceError, SettingsError, TransientError, counted
 from tpu_jobs.cloud.budget import require_chip_hours_left
+from tpu_jobs.launching import lease
 from tpu_jobs.launching.history import Outcome, last_job
 from tpu_jobs.launching.job_folder import JobFolder
 from tpu_jobs.launching.launcher import Launcher
@@ -41,31 +42,45 @@ def launcher_for(config: RunConfig) -> Launcher:
     return CloudLauncher(config)
 
 
+def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, final: bool) -> None:
+    """A fault here is raised, so that a retry releases again; but not over a `final` ending, which it would undo."""
+    try:
+        usage = launcher.release(job)
+        with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
+            storage.create(job.outcome, Outcome.of(job, record, usage).model_dump_json(indent=1).encode())
+    except HeadraceError as error:
+        if not final:
+            raise
+        log.warning("%s", f"The job's machines may not be released: {error} `headrace sweep` releases them.")
+
+
 def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
     """Submits the attempt if nobody has, watches it, and releases it however that ends."""
     config = JobSpec.load(job.spec).config
     launcher = launcher_for(config)
     watcher = Watcher(job, launcher, config.compute, on_progress)
-    record = ExitRecord(kind="preempted", message="The run was cancelled.")
-    try:
-        job.renew_lease()
-        launcher.submit(job)
-        record = watcher.wait() or record
-    except Exception as error:
-        record = ExitRecord.of_error(error)
-        raise
-    except BaseException:  # cancelled or timed out: let the job save first
-        storage.write(job.stop, b"")
-        watcher.wait(_SECONDS_TO_SAVE)
-        raise
-    finally:
-        usage = launcher.release(job)
-        with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
-            Outcome.of(job, record, usage).save(job.outcome)
+    record, cancelled = ExitRecord(kind="preempted", message="The run was cancelled."), False
+    with lease.held(job):
+        try:
+            launcher.submit(job)
+            record = watcher.wait() or record
+        except Exception as error:
+            record = ExitRecord.of_error(error)
+            raise
+        except BaseException:  # cancelled or timed out: let the job save first
+            cancelled = True
+            with contextlib.suppress(HeadraceError, OSError):
+                storage.write(job.stop, b"")
+                watcher.wait(_SECONDS_TO_SAVE)
+            raise
+        finally:
+            _release(job, launcher, record, final=cancelled or record.kind in ("settings", "data", "failed", "crashed"))
+    with contextlib.suppress(TransientError):
+        watcher.relay_log()  # what the job wrote while it was being released
     return record
 
 
-def is_live(job: JobFolder) -> bool:
+def _is_live(job: JobFolder) -> bool:
     if storage.stat(job.outcome):
         return False
     launcher = launcher_for(JobSpec.load(job.spec).config)
@@ -95,12 +110,12 @@ def settle(job: JobFolder) -> Outcome:
     return outcome
 
 
-def _next_job(spec: JobSpec, prepare: Callable[[], None]) -> JobFolder | JobResult:
+def _next_job(spec: JobSpec, prepare: Callable[[], None], followed: set[str]) -> JobFolder | JobResult:
     folder = spec.config.run_folder
     while True:
         last = last_job(folder)
         same_work = last is not None and JobSpec.load(last.spec).work == spec.work
-        if last and is_live(last):
+        if last and _is_live(last):
             if not same_work:
                 raise SettingsError(
                     f"{folder.path} has a live job with other settings or data. "
@@ -117,16 +132,20 @@ def _next_job(spec: JobSpec, prepare: Callable[[], None]) -> JobFolder | JobResu
         prepare()
         job = JobFolder.of_attempt(folder, last.attempt + 1 if last else 1)
         if storage.create(job.spec, spec.model_dump_json(indent=1).encode()):
+            if last and last.path in followed and storage.stat(last.stop):  # cancelled between two attempts
+                storage.write(job.stop, b"")
             return job
 
 
-def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress) -> Finished:
-    """`prepare` readies the run folder. It is called before each new attempt, never beside a live one."""
+def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress, followed: set[str]) -> Finished:
+    """`prepare` readies the run folder. It is called before each new attempt, never beside a live one.
+    `followed` collects the attempts that this command has watched, over all its retries."""
     budget = spec.config.compute.max_preemptions
     for attempts in range(1, budget + 2):
-        job = _next_job(spec, prepare)
+        job = _next_job(spec, prepare, followed)
         if isinstance(job, JobResult):
             return Finished(job, attempts - 1)
+        followed.add(job.path)
         record = _follow(job, on_progress)
         if record.result:
             return Finished(record.result, attempts)

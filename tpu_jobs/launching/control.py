@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from headrace import storage
 from headrace.errors import SettingsError
 from headrace.stores.run_folder import RunFolder
-from tpu_jobs.launching.attempts import is_live, settle
+from tpu_jobs.launching.attempts import settle
 from tpu_jobs.launching.history import Outcome, last_job
 from tpu_jobs.launching.job_folder import JobFolder
 
 log = logging.getLogger(__name__)
 
-_SECONDS_OF_SILENCE = 15  # a job and its watcher each write every few seconds
-_SECONDS_TO_SAVE = 150
+_SECONDS_OF_SILENCE = 20  # a job and its watcher each write every few seconds
 _SECONDS_FOR_THE_NEXT_ATTEMPT = 120
 
 
@@ -39,14 +38,16 @@ def _last_job(run: RunFolder) -> JobFolder:
 def cancel(run: RunFolder) -> bool:
     """Has the job save and end, and returns once its machines are released. False if it had already ended."""
     job = _last_job(run)
-    if storage.stat(job.outcome):
+    if storage.stat(job.outcome) and storage.stat(run.summary):
         return False
     storage.write(job.stop, b"")
+    if (newer := _last_job(run)).path != job.path:  # the flow began another attempt just now
+        storage.write((job := newer).stop, b"")
     log.info("Asked the job to save and stop.")
-    silence, deadline = _Silence(job), time.monotonic() + _SECONDS_TO_SAVE
+    silence = _Silence(job)
     # Releasing is the watcher's work, so that cancelling needs no right but to write the folder.
     while not storage.stat(job.outcome):
-        if silence.seconds() > _SECONDS_OF_SILENCE or time.monotonic() > deadline:
+        if silence.seconds() > _SECONDS_OF_SILENCE:
             settle(job)
         time.sleep(0.5)
     return True
@@ -54,7 +55,7 @@ def cancel(run: RunFolder) -> bool:
 
 def _may_go_on(run: RunFolder, job: JobFolder, silence: _Silence) -> bool:
     if not (outcome := Outcome.load_if_present(job.outcome)):
-        return silence.seconds() < _SECONDS_OF_SILENCE or is_live(job)
+        return silence.seconds() < _SECONDS_OF_SILENCE
     resumable = outcome.record.kind in ("preempted", "lost", "transient") and not storage.stat(job.stop)
     return resumable and not storage.stat(run.summary) and silence.seconds() < _SECONDS_FOR_THE_NEXT_ATTEMPT
 
@@ -69,9 +70,8 @@ def log_lines(run: RunFolder, host: int, follow: bool) -> Iterator[str]:
         offset, silence, last_look = 0, _Silence(job), False
         while not last_look:
             last_look = not follow or bool(storage.stat(following.spec)) or not _may_go_on(run, job, silence)
-            lines, newline, _ = storage.read_from(job.log(host), offset).rpartition(b"\n")
-            offset += len(lines) + len(newline)
-            yield from lines.decode(errors="replace").splitlines()
+            lines, offset = job.log_from(host, offset)
+            yield from lines
             time.sleep(0 if last_look else 1)
         if outcome := Outcome.load_if_present(job.outcome):
             yield f"Attempt {job.attempt} ended as {outcome.record.kind}. {outcome.record.message}".strip()

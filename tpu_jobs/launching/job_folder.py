@@ -1,6 +1,5 @@
 """One attempt's folder, the only channel between a job and whoever watches it."""
 
-import time
 from typing import Self
 
 from headrace import storage
@@ -30,15 +29,19 @@ class JobFolder:
     def attempt(self) -> int:
         return int(self.path.rpartition("/")[2])
 
-    def renew_lease(self) -> None:
-        storage.write(self.lease, f"{time.time():.6f}".encode())
+    def has_word_from_hosts(self) -> bool:
+        return any(file.name.startswith("host-") for file in storage.list_folder(self.path).files)
 
-    def seconds_unwatched(self) -> float:
-        """By the clocks of two machines, so only good for long spans."""
-        return time.time() - float(storage.read_from(self.lease, 0) or 0)
+    def is_called_off(self) -> bool:
+        return bool(storage.stat(self.stop) or storage.stat(self.outcome))
 
     def log(self, host: int) -> str:
         return f"{self.path}/host-{host}.log"
+
+    def log_from(self, host: int, offset: int) -> tuple[list[str], int]:
+        """The whole lines past `offset`, and where they end."""
+        lines, newline, _ = storage.read_from(self.log(host), offset).rpartition(b"\n")
+        return lines.decode(errors="replace").splitlines(), offset + len(lines) + len(newline)
 
     def heartbeat(self, host: int) -> str:
         return f"{self.path}/host-{host}.heartbeat.json"

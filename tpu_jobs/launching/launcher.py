@@ -26,8 +26,17 @@ class Launcher(Protocol):
     def submit(self, job: JobFolder) -> None:
         """Starts the job, unless this attempt is already started."""
 
-    def poll(self, job: JobFolder) -> Status:
-        """Starts nothing, unless this launcher has submitted the job."""
+    def poll(self, job: JobFolder, fresh: bool = False) -> Status:
+        """Starts nothing, unless this launcher has submitted the job. Unless `fresh`, it may be seconds old."""
 
     def release(self, job: JobFolder) -> Usage:
         """Ends whatever still runs and gives the machines back. Safe to call again."""
+
+
+def never_reported(job: JobFolder) -> ExitRecord:
+    """Another slice would fare no better."""
+    return ExitRecord(
+        kind="failed",
+        message=f"The slice ran, but its hosts never wrote to {job.path}. Check that their service account may read "
+        "and write there, and that their network reaches Cloud Storage.",
+    )

@@ -79,7 +79,7 @@ class LocalLauncher:
                 return ExitRecord(kind=kind, message="\n".join(lines[-12:]))
         return None
 
-    def poll(self, job: JobFolder) -> Status:
+    def poll(self, job: JobFolder, fresh: bool = False) -> Status:
         launch = _Launch.load_if_present(job.launch)
         if not launch:
             return Status("unknown")

@@ -43,7 +43,7 @@ class Reporter:
         with contextlib.suppress(TransientError):
             heartbeat.save(self._job.heartbeat(self._host))
             self._log.publish_if_due()
-            if storage.stat(self._job.stop):
+            if self._job.is_called_off():
                 return True
             # Only a change is looked for, so no two clocks have to agree.
             if (lease := storage.stat(self._job.lease)) != self._lease:

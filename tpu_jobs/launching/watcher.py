@@ -7,19 +7,19 @@ from collections.abc import Callable
 from configs.groups import ComputeOptions
 from headrace import storage
 from headrace.errors import TransientError
+from tpu_jobs.launching.history import Outcome
 from tpu_jobs.launching.job_folder import JobFolder
-from tpu_jobs.launching.launcher import Launcher
+from tpu_jobs.launching.launcher import Launcher, never_reported
 from tpu_jobs.spec import ExitKind, ExitRecord, Heartbeat
 
 log = logging.getLogger(__name__)
 
 OnProgress = Callable[[int, int], None]  # steps done, steps planned
 
-_LEASE_RENEWAL_SECONDS = 3.0
 _OUTAGE_SECONDS = 300.0
-# When one host fails, the others crash for lack of it. The first kind here is the likeliest cause.
-_CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "failed", "transient", "lost", "preempted", "crashed")
-_SECONDS_FOR_THE_CAUSE = 5.0
+# When one host is lost or fails, the others fail or crash for lack of it. The first kind here is the likeliest cause.
+_CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "lost", "preempted", "failed", "transient", "crashed")
+_MAY_BE_EFFECTS = ("failed", "transient", "crashed")
 _CRASH_LOG_LINES = 25
 
 
@@ -27,17 +27,17 @@ class Watcher:
     def __init__(self, job: JobFolder, launcher: Launcher, options: ComputeOptions, on_progress: OnProgress) -> None:
         self._job, self._launcher, self._on_progress = job, launcher, on_progress
         self._stall_seconds, self._silence_seconds = options.stall_timeout_seconds, options.heartbeat_timeout_seconds
-        self._interval = 1.0 if storage.in_bucket(job.path) else 0.1
+        self._remote = options.launcher != "local"
+        self._interval, self._seconds_for_the_cause = (1.0, 20.0) if storage.in_bucket(job.path) else (0.1, 5.0)
         self._exits: dict[int, ExitRecord] = {}
         self._changes: dict[str, tuple[storage.File | None, float]] = {}
-        self._log_offset, self._renewed_at, self._detail = 0, 0.0, ""
-        self._first_crash_at: float | None = None
+        self._log_offset, self._detail = 0, ""
+        self._first_failure_at: float | None = None
         self._last_heartbeat: Heartbeat | None = None
 
-    def _relay_log(self) -> None:
-        lines, newline, _ = storage.read_from(self._job.log(0), self._log_offset).rpartition(b"\n")
-        self._log_offset += len(lines) + len(newline)
-        for line in lines.decode(errors="replace").splitlines():
+    def relay_log(self) -> None:
+        lines, self._log_offset = self._job.log_from(0, self._log_offset)
+        for line in lines:
             log.info("%s", line)
 
     def _seconds_unchanged(self, path: str, file: storage.File | None) -> float:
@@ -51,6 +51,8 @@ class Watcher:
             # Before its first heartbeat a host may still be installing.
             limit = min(self._silence_seconds, self._stall_seconds) if file else self._stall_seconds
             if host not in self._exits and self._seconds_unchanged(path, file) > limit:
+                if self._remote and not self._job.has_word_from_hosts():
+                    return never_reported(self._job)
                 return ExitRecord(kind="lost", message=f"Host {host} has sent no heartbeat for {limit:g} seconds.")
         # The hosts step together, so the first one's progress is everyone's.
         heartbeat = Heartbeat.load(self._job.heartbeat(0)) if self._job.heartbeat(0) in files else None
@@ -61,46 +63,54 @@ class Watcher:
             return ExitRecord(kind="lost", message=f"The job has made no progress for {self._stall_seconds:g} seconds.")
         return None
 
+    def _silent_host(self, seconds: float) -> int | None:
+        running = sorted(set(range(self._launcher.hosts)) - set(self._exits))
+        changes = ((host, self._changes.get(self._job.heartbeat(host))) for host in running)
+        return next((host for host, change in changes if change and time.monotonic() - change[1] >= seconds), None)
+
+    def _with_log(self, host: int, record: ExitRecord) -> ExitRecord:
+        if host > 0:
+            log.info(
+                "%s", "\n".join(f"host {host}: {line}" for line in self._job.log_from(host, 0)[0][-_CRASH_LOG_LINES:])
+            )
+        return record.replace(message=f"{record.message} Its log is {self._job.log(max(host, 0))}")
+
     def _verdict(self, ending: ExitRecord | None) -> ExitRecord | None:
         """`ending` is what the launcher or the heartbeats say, if they say that the job is over."""
         everyone = len(self._exits) == self._launcher.hosts
         failures = [(host, record) for host, record in self._exits.items() if record.kind != "completed"]
         if everyone and not failures:
             return self._exits[0]
-        failures += [(-1, ending)] if ending and not everyone else []
+        if ending and (not everyone or ending.kind == "preempted"):
+            failures.insert(0, (-1, ending))
         if not failures:
             return None
         host, record = min(failures, key=lambda failure: _CAUSES_FIRST.index(failure[1].kind))
-        if record.kind == "preempted" and ending and ending.kind == "preempted":
-            return ending  # the launcher knows who told the hosts to stop
-        if record.kind != "crashed":
+        if record.kind not in _MAY_BE_EFFECTS or host < 0:
             return record
-        self._first_crash_at = self._first_crash_at or time.monotonic()
-        if not everyone and time.monotonic() - self._first_crash_at < _SECONDS_FOR_THE_CAUSE * (1 + 5 * self._interval):
+        # At least one more look, which asks the launcher afresh.
+        first_look, self._first_failure_at = not self._first_failure_at, self._first_failure_at or time.monotonic()
+        waited = time.monotonic() - self._first_failure_at
+        if first_look or (not everyone and waited < self._seconds_for_the_cause):
             return None
-        waited = time.monotonic() - self._first_crash_at
-        for other in set(range(self._launcher.hosts)) - set(self._exits):
-            if (change := self._changes.get(self._job.heartbeat(other))) and time.monotonic() - change[1] >= waited:
-                return ExitRecord(kind="lost", message=f"Host {other} has gone silent.")
-        if host > 0:
-            tail = storage.read_from(self._job.log(host), 0).decode(errors="replace").splitlines()[-_CRASH_LOG_LINES:]
-            log.info("%s", "\n".join(f"host {host}: {line}" for line in tail))
-        return record.replace(message=f"{record.message} Its log is {self._job.log(max(host, 0))}")
+        # On one machine, a full disk silences the other hosts too.
+        if (self._remote or record.kind == "crashed") and (silent := self._silent_host(waited / 2)) is not None:
+            return ExitRecord(kind="lost", message=f"Host {silent} has gone silent.")
+        return self._with_log(host, record) if record.kind == "crashed" else record
 
     def look(self) -> ExitRecord | None:
-        if time.monotonic() - self._renewed_at > _LEASE_RENEWAL_SECONDS:
-            self._job.renew_lease()
-            self._renewed_at = time.monotonic()
         # The launcher first: a job that it calls ended has written all that it ever will.
-        status = self._launcher.poll(self._job)
+        status = self._launcher.poll(self._job, fresh=bool(self._exits))
         files = {file.path: file for file in storage.list_folder(self._job.path).files}
         for host in range(self._launcher.hosts):
             if host not in self._exits and self._job.exit(host) in files:
                 self._exits[host] = ExitRecord.load(self._job.exit(host))
-        self._relay_log()
         if status.detail and status.detail != self._detail:
             log.info("%s", f"The job is {status.state}: {status.detail}.")
         self._detail = status.detail
+        self.relay_log()
+        if self._job.outcome in files:  # another flow watches too, and was faster
+            return Outcome.load(self._job.outcome).record
         if self._job.stop in files and self._job.heartbeat(0) not in files:
             return ExitRecord(kind="preempted", message="The job was told to stop before it had started.")
         if status.state == "waiting":
@@ -118,5 +128,6 @@ class Watcher:
             except TransientError:
                 if time.monotonic() - answered_at > _OUTAGE_SECONDS:
                     raise
+                self._changes.clear()  # the hosts could not write either
             time.sleep(self._interval)
         return None

@@ -7,7 +7,7 @@ from headrace import storage
 from headrace.datasets.gate import Gate
 from headrace.errors import HeadraceError, SettingsError
 from headrace.stores.registry import Candidate, Lineage, Registry
-from headrace.stores.run_folder import RunFolder
+from headrace.stores.run_folder import PROGRESS_FILE, RunFolder
 
 GATE = Gate(digest="a", documents=1)
 LINEAGE = Lineage(data="d", data_fingerprint="", tokenizer_fingerprint="", code_version="", parent="", settings={})
@@ -22,8 +22,12 @@ def registry(tmp_path):
     return Registry(str(tmp_path), "m")
 
 
+def decision(registry, entry):
+    return registry.submit(entry, 0.01).find(entry.id).decision
+
+
 def decisions(registry, **scores):
-    return [registry.submit(candidate(name, score), 0.01)[0].decision for name, score in scores.items()]
+    return [decision(registry, candidate(name, score)) for name, score in scores.items()]
 
 
 def test_tolerance_is_measured_from_the_best_score_so_it_never_adds_up(registry, tmp_path):
@@ -41,17 +45,30 @@ def test_submitting_again_changes_nothing(registry):
 def test_scores_that_cannot_be_compared_promote_nothing(registry):
     registry.promote(candidate("by-hand", None, None))
     assert decisions(registry, a=9.0) == ["undecided"] and registry.read().gate is None
-    assert registry.promote(candidate("a", None, None))[1].gate == GATE
-    assert registry.submit(candidate("b", 1.0, Gate(digest="b", documents=1)), 0)[0].decision == "undecided"
+    assert registry.promote(candidate("a", None, None)).gate == GATE
+    assert decision(registry, candidate("b", 1.0, Gate(digest="b", documents=1))) == "undecided"
+    assert decision(registry, candidate("c", 1.0).replace(scoring="without EOS")) == "undecided"
+    registry.promote(candidate("unscored", None, None))
+    assert decisions(registry, d=8.0) == ["undecided"]
 
 
-def test_overriding_and_rolling_back(registry):
+def test_a_run_promoted_by_hand_before_it_was_judged_gets_its_score(registry):
+    registry.promote(candidate("a", None, None))
+    assert decisions(registry, a=2.0, b=3.0) == ["promoted", "rejected"] and registry.read().gate == GATE
+
+
+def test_rolling_back_withdraws_later_scores_and_children(registry, tmp_path):
     with pytest.raises(SettingsError, match="no earlier champion"):
         registry.roll_back()
     decisions(registry, a=2.0, leaked=0.1, c=1.9)
-    assert registry.roll_back()[1].champion.run_name == "a" and decisions(registry, d=1.95) == ["promoted"]
-    promoted, records = registry.promote(candidate("c", None, None))
-    assert records.champion == promoted and promoted.gate_bits_per_byte == 1.9
+    with pytest.raises(SettingsError, match="a/checkpoints/5.* is gone"):
+        registry.roll_back()
+    storage.write(f"{tmp_path}/a/checkpoints/5/{PROGRESS_FILE}", b"")
+    assert registry.roll_back().champion.run_name == "a"
+    child = candidate("child", 0.1).replace(lineage=LINEAGE.replace(parent=f"{tmp_path}/leaked/checkpoints/5"))
+    assert decision(registry, child) == "undecided" and decisions(registry, d=1.95) == ["promoted"]
+    assert registry.promote(candidate("c", None, None)).champion.gate_bits_per_byte == 1.9
+    assert registry.promote(candidate("a", None, None)).promotions == ("a/checkpoints/5",)
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])

@@ -89,8 +89,8 @@ class FakeCloud(http.server.ThreadingHTTPServer):
     def _operation(self, path, name=None, error=None):
         name = name or uuid.uuid4().hex
         if path.startswith("/v2/"):
-            self._operations[name] = {"name": f"operations/{name}", "done": False}
-            return self._operations[name]
+            self._operations[name] = {"name": "/".join([*path.split("/")[2:6], "operations", name]), "done": True}
+            return self._operations[name] | {"done": False}
         self._operations[name] = {"name": name, "status": "DONE"} | ({"error": {"errors": [error]}} if error else {})
         return {"name": name, "status": "RUNNING"}
 

@@ -49,7 +49,7 @@ def run(bucket_settings, cloud):
 
         def training(self, attempt=1):
             path = f"{self.folder.jobs}/{attempt:04d}/host-0.heartbeat.json"
-            return lambda: json.loads(storage.read_from(path, 0) or "{}").get("steps_done")
+            return lambda: storage.stat(path) and json.loads(storage.read(path))["steps_done"]
 
         def summary(self):
             return json.loads(storage.read(self.folder.summary))

@@ -3,6 +3,7 @@
 import io
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -15,8 +16,8 @@ from tests.support.commands import headrace, wait_for
 from tpu_jobs.cloud.bundle import build_bundle
 from tpu_jobs.cloud.launcher import CloudLauncher
 from tpu_jobs.cloud.sweep import sweep
-from tpu_jobs.launching import control
-from tpu_jobs.launching.attempts import run_job
+from tpu_jobs.launching import control, lease
+from tpu_jobs.launching.attempts import Cancelled, run_job
 from tpu_jobs.launching.job_folder import JobFolder
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.spec import JobSpec
@@ -43,7 +44,7 @@ def spec(emulator, cloud):
 def started(spec):
     job, launcher = JobFolder.of_attempt(spec.config.run_folder, 1), CloudLauncher(spec.config)
     spec.save(job.spec)
-    job.renew_lease()
+    lease.renew(job)
     launcher.submit(job)
     wait_for(lambda: launcher.poll(job).state == "running", 60)
     return job, launcher
@@ -53,7 +54,7 @@ def started(spec):
 def test_refused_quota_fails_at_once_with_each_zone_s_words(spec, cloud, kind):
     cloud.without_quota = {"us-east5-a", "us-east5-b"}
     with pytest.raises(HeadraceError, match=r"No quota for v5p.*us-east5-a: .*exceeded.*us-east5-b: ") as raised:
-        run_job(spec(*kind), lambda: None, print)
+        run_job(spec(*kind), lambda: None, print, set())
     assert raised.type is HeadraceError and cloud.is_empty() and not cloud.created
 
 
@@ -61,7 +62,7 @@ def test_refused_quota_fails_at_once_with_each_zone_s_words(spec, cloud, kind):
 def test_waiting_for_capacity_times_out_and_leaves_nothing(spec, cloud, kind):
     cloud.without_capacity = {"us-east5-a", "us-east5-b"}
     with pytest.raises(HeadraceError, match="No capacity .* capacity_wait_seconds=3"):
-        run_job(spec(*kind, "zone_wait_seconds=1", "capacity_wait_seconds=3"), lambda: None, print)
+        run_job(spec(*kind, "zone_wait_seconds=1", "capacity_wait_seconds=3"), lambda: None, print, set())
     assert cloud.is_empty()
 
 
@@ -71,10 +72,27 @@ def test_submitting_twice_takes_one_slice_and_preemption_is_told_from_deletion(s
     started(spec(*kind))
     job, launcher = started(spec(*kind))
     (resource,) = cloud.created
+    storage.write(f"{job.path}/host-0.started", b"")
     resource.preempt(0)
     assert wait_for(lambda: launcher.poll(job).ending).kind == "preempted"
     assert launcher.release(job).place == "us-east5-b" and cloud.is_empty()
-    assert "service account" in CloudLauncher(spec(*kind).config).poll(job).ending.message
+    assert CloudLauncher(spec(*kind).config).poll(job).ending.kind == "lost"
+
+
+def test_a_slice_whose_hosts_never_report_is_not_bought_again(spec, cloud):
+    with pytest.raises(HeadraceError, match="service account"):
+        run_job(spec(*KINDS[0], "stall_timeout_seconds=1"), lambda: None, print, set())
+    assert len(cloud.created) == 1 and cloud.is_empty()
+
+
+def test_two_flows_go_through_the_zones_together_and_take_one_slice(spec, cloud):
+    cloud.without_capacity, job = {"us-east5-a"}, spec(*KINDS[0], "zone_wait_seconds=1")
+    with ThreadPoolExecutor(2) as pool:
+        flows = [pool.submit(run_job, job, lambda: None, print, set()) for _ in range(2)]
+        wait_for(lambda: cloud.created and cloud.created[-1].state == "ACTIVE")
+        control.cancel(job.config.run_folder)
+    assert [type(flow.exception()) for flow in flows] == [Cancelled] * 2
+    assert [each.zone for each in cloud.created] == ["us-east5-a", "us-east5-b"] and cloud.is_empty()
 
 
 def test_cancel_releases_the_slice_itself_when_no_flow_is_left(spec, cloud, monkeypatch):

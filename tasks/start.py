@@ -1,4 +1,4 @@
-"""Whether retraining has anything to do, and the stage that fixes what a run starts from and is judged on."""
+"""Stage: fix what a retraining run starts from, and what it is judged on."""
 
 from typing import NamedTuple
 
@@ -6,26 +6,12 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.gate import Gate, withholding
 from headrace.datasets.manifest import Manifest, Split
-from headrace.errors import SettingsError, counted
-from headrace.schema import Stored, fingerprint
-from headrace.stores.registry import Candidate
+from headrace.errors import counted, listed
+from headrace.schema import Stored
+from headrace.tokenizers.loading import load_tokenizer
 from tasks.stage import Description, Stage
+from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.launching.history import last_job
-
-
-def require_retrainable(config: RunConfig) -> None:
-    if not config.training.enable_checkpointing:
-        raise SettingsError("Retraining needs enable_checkpointing=true: there would be no model to promote.")
-    if config.pipeline.dataset_type == "tfds":
-        raise SettingsError("Retraining needs dataset_type=grain: tf.data cannot leave the gate set out.")
-
-
-def work_of(config: RunConfig, data_fingerprint: str) -> str:
-    return fingerprint(data_fingerprint, config.deciding_settings(), config.retraining.from_scratch)
-
-
-def finished_with(config: RunConfig, work: str) -> Candidate | None:
-    return next((each for each in config.registry.read().candidates if work in each.work), None)
 
 
 class _Choices(Stored):
@@ -38,6 +24,7 @@ class Start(NamedTuple):
     manifest: Manifest  # without the gate's documents
     gate: Gate | None
     gate_split: Split | None
+    overruled: list[str]  # settings that the promoted model does not follow
 
 
 def _earlier_choices(config: RunConfig) -> _Choices | None:
@@ -46,6 +33,15 @@ def _earlier_choices(config: RunConfig) -> _Choices | None:
     job = last_job(folder)
     begun = folder.checkpoint_steps() or (job and not storage.stat(job.outcome))
     return _Choices.load_if_present(folder.retraining) if begun else None
+
+
+def _overruled(config: RunConfig, parent: str) -> list[str]:
+    record, settings = open_run(parent).record, config.flat()
+    shape = record.architecture.model_dump()
+    changed = [key for key, value in shape.items() if settings.get(key) not in (None, value, record.settings.get(key))]
+    given = config.tokenizer.tokenizer_path
+    another = given and storage.stat(given) and load_tokenizer(given).fingerprint != record.tokenizer_fingerprint
+    return changed + ["tokenizer_path"] * bool(another)
 
 
 def choose_start(config: RunConfig, manifest: Manifest) -> Start:
@@ -57,22 +53,28 @@ def choose_start(config: RunConfig, manifest: Manifest) -> Start:
             gate=records.gate or Gate.draw(manifest, options.gate_documents, registry.folder),
         )
         choices.save(config.run_folder.retraining)
+    overruled = _overruled(config, choices.parent) if choices.parent else []
     if choices.parent:
         config = config.replace(
             load_parameters_path=choices.parent, tokenizer_path="", tokenizer_type=None, vocab_size=None
         )
     if not choices.gate or not manifest.train.columns.are_one_text:
-        return Start(config, manifest, None, None)
+        return Start(config, manifest, None, None, overruled)
     split = choices.gate.split(registry.folder)
-    return Start(config, withholding(manifest, split), choices.gate, split)
+    return Start(config, withholding(manifest, split), choices.gate, split, overruled)
 
 
 def describe(start: Start) -> Description:
     parent, documents = start.config.model.load_parameters_path, start.gate.documents if start.gate else 0
+    warnings = ["There is no held-out text to score the model on, so it will not be promoted."] * (not start.gate)
+    if start.overruled:
+        warnings.append(
+            f"The promoted model keeps its own {listed(start.overruled)}. To change it, set from_scratch=true."
+        )
     return Description(
         f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}",
         {"parent": parent, "gate_documents": documents},
-        warnings=["There is no held-out text to score the model on, so it will not be promoted."] * (not start.gate),
+        warnings=warnings,
     )
 
 
