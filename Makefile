@@ -4,7 +4,7 @@ UV := UV_PYTHON_DOWNLOADS=never .tools/bin/uv
 SYNC := $(UV) sync --locked --python .tools/bin/python
 BIN := .venv/bin
 
-.PHONY: install install-dev demo test lint test-slow bench
+.PHONY: install install-dev demo test lint test-install test-slow fuzz bench
 
 .tools/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Headrace needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -22,6 +22,15 @@ demo: install
 
 test: install-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-install: install-dev
+	$(BIN)/pytest -m install
+
+FUZZ_SECONDS ?= 180
+fuzz: install-dev
+	for target in tfrecord_reader example_parser split_parser; do \
+		$(UV) run --no-sync --with atheris python -m tests.fuzzing $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
+	done
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -103,7 +103,7 @@ def run(corpus: Corpus) -> Iterator[Figure]:
         "Streaming, tokens a CPU-second over MaxText's best", _rate(one) / max(peers), at_least=1.6, detail=detail
     )
     stored = max(
-        _rate(measure(one_epoch, pattern, tokenizer, 1, str(corpus.folder / "tokens"))) for _ in range(_ROUNDS)
+        _rate(measure(one_epoch, pattern, tokenizer, 1, str(corpus.folder / "tokens"), cores=1)) for _ in range(3)
     )
     yield Figure(
         "Pretokenized, tokens a CPU-second over MaxText's best",

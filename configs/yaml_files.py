@@ -6,8 +6,8 @@ import yaml
 
 from headrace import storage
 from headrace.errors import SettingsError
+from headrace.limits import MAX_CONFIG_BYTES
 
-MAX_CONFIG_BYTES = 1 << 20
 _KEPT_TAGS = ("tag:yaml.org,2002:merge", "tag:yaml.org,2002:null")
 
 
@@ -26,6 +26,17 @@ class _NoRepeatsLoader(_TextLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
             seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
         return super().construct_mapping(node, deep)
+
+
+def _require_bounded(content: Any, where: str) -> None:
+    """Aliases let a few lines stand for billions of values."""
+    pending = [content]
+    for _ in range(MAX_CONFIG_BYTES):
+        if not pending:
+            return
+        value = pending.pop()
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    raise SettingsError(f"{where} expands past the limit of {MAX_CONFIG_BYTES:,} values.")
 
 
 def parse(text: str | bytes, where: str, *, repeats: bool = False) -> Any:
@@ -49,6 +60,7 @@ def read_mapping(path: str, *, repeats: bool = False) -> dict[str, Any]:
     if file.size > MAX_CONFIG_BYTES:
         raise SettingsError(f"{path} has {file.size:,} bytes, over the limit of {MAX_CONFIG_BYTES:,} for settings.")
     content = parse(storage.read(path), path, repeats=repeats)
+    _require_bounded(content, path)
     if not isinstance(content, dict | None):
         raise SettingsError(f"{path} must hold `key: value` lines, with a space after each colon.")
     return {str(key).strip(): value for key, value in (content or {}).items()}

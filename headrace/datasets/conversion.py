@@ -13,7 +13,8 @@ from typing import IO, Any, Literal
 from headrace import storage
 from headrace.datasets.writing import Record
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats.interface import MAX_RECORD_BYTES, format_by_signature
+from headrace.formats.interface import format_by_signature
+from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far
 from headrace.storage import File
 from headrace.storage.range_file import RangeFile
 
@@ -28,6 +29,7 @@ _TABLE_NAME = re.compile(r".*\.(csv|tsv)(\.gz)?", re.IGNORECASE)
 def _lines(file: File, stream: IO[bytes], encoding: str) -> Iterator[tuple[int, str]]:
     # Undecodable bytes are kept as surrogates, so that the error can name their line.
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    total = 0
     for number in itertools.count(1):
         try:
             line = text.readline(MAX_RECORD_BYTES + 1)
@@ -41,6 +43,8 @@ def _lines(file: File, stream: IO[bytes], encoding: str) -> Iterator[tuple[int, 
             raise DataError(f"{file.path} is cut off or damaged after line {number - 1:,}: {error}") from error
         if len(line) > MAX_RECORD_BYTES:
             raise DataError(f"{file.path}, line {number:,}: over the limit of {MAX_RECORD_BYTES:,} bytes.")
+        if inflates_too_far(total := total + len(line), file.size):
+            raise DataError(f"{file.path} {TOO_INFLATED}.")
         if "\0" in line:
             raise DataError(f"{file.path}, line {number:,}: a NUL byte. If this is text, try --encoding utf-16-le.")
         if not line:
@@ -48,13 +52,24 @@ def _lines(file: File, stream: IO[bytes], encoding: str) -> Iterator[tuple[int, 
         yield number, line
 
 
-def _text_documents(lines: Iterator[str], unit: DocumentUnit) -> Iterator[str]:
+def _joined(file: File, lines: Iterator[str]) -> str:
+    document = bytearray()
+    for line in lines:
+        document += line.encode()
+        if len(document) > MAX_RECORD_BYTES:
+            raise DataError(
+                f"{file.path}: a document is over the limit of {MAX_RECORD_BYTES:,} bytes. Try --document line."
+            )
+    return document.decode()
+
+
+def _text_documents(file: File, lines: Iterator[str], unit: DocumentUnit) -> Iterator[str]:
     if unit == "file":
-        yield "".join(lines)
+        yield _joined(file, lines)
     elif unit == "line":
         yield from (line.removesuffix("\n") for line in lines)
     else:
-        yield from ("".join(group).removesuffix("\n") for _, group in itertools.groupby(lines, str.isspace))
+        yield from (_joined(file, group).removesuffix("\n") for _, group in itertools.groupby(lines, str.isspace))
 
 
 def _json_value(where: str, name: str, row: dict[str, Any]) -> bytes | list[int]:
@@ -132,7 +147,7 @@ def _file_records(
         return _json_records(file, lines, columns)
     if len(columns) != 1:
         raise SettingsError(f"{file.path} is plain text, which fills one column, not {list(columns)}.")
-    documents = _text_documents((line for _, line in lines), unit)
+    documents = _text_documents(file, (line for _, line in lines), unit)
     return ({columns[0]: text.encode()} for text in documents if text.strip())
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from headrace.errors import DataError, listed
 from headrace.formats.interface import FileFormat
-
-MAX_SHARDS = 1_000_000
+from headrace.limits import MAX_SHARDS
 
 METADATA_FILE = "dataset_info.json"
 _METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")

@@ -10,6 +10,7 @@ from headrace import storage
 from headrace.datasets import file_names
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats.interface import FileFormat
+from headrace.limits import MAX_METADATA_BYTES
 from headrace.storage import File, Listing
 
 DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -66,6 +67,10 @@ class TfdsFolder:
 
     def _read_info(self) -> _DatasetInfo:
         path = f"{self.path}/{file_names.METADATA_FILE}"
+        if (
+            size := next(file.size for file in self._listing.files if file.name == file_names.METADATA_FILE)
+        ) > MAX_METADATA_BYTES:
+            raise DataError(f"{path} has {size:,} bytes, over the limit of {MAX_METADATA_BYTES:,} for metadata.")
         try:
             return _DatasetInfo.model_validate(json.loads(storage.read(path)))
         except pydantic.ValidationError as error:

@@ -14,7 +14,7 @@ from headrace.datasets.tfds_folder import DEFAULT_TEMPLATE
 from headrace.errors import DataError, SettingsError
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
-from headrace.formats.interface import MAX_RECORD_BYTES
+from headrace.limits import MAX_RECORD_BYTES
 
 Record = Mapping[str, bytes | list[int]]
 

@@ -12,6 +12,7 @@ from headrace.errors import TransientError
 from headrace.formats import examples
 from headrace.formats.frames import CHUNK_BYTES
 from headrace.formats.interface import Columns, Damage, Documents, Layout, Span, UnreadableShardError
+from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import File
 from headrace.storage.backend import require_unchanged
 from headrace.stores.cache import Cache
@@ -92,6 +93,9 @@ class ArrayRecordReader:
         for start, stop in ranges:
             if start < stop:
                 self._gather(start, stop, payloads, damage)
+        for number in [number for number, payload in payloads.items() if len(payload) > MAX_RECORD_BYTES]:
+            size = len(payloads.pop(number))
+            damage.append(Damage("record_too_large", number, min(size, self._layout.file.size), record_too_large(size)))
         if not storage.in_bucket(self._layout.file.path):  # in a bucket, checked when the shard is opened
             require_unchanged(self._layout.file, storage.stat(self._layout.file.path))
         return examples.extract(list(payloads.values()), list(payloads), damage, columns)

@@ -3,9 +3,11 @@
 import zlib
 from collections.abc import Iterator
 
+from headrace import storage
 from headrace.formats.frames import CHUNK_BYTES, HEADER_BYTES, header_length
-from headrace.formats.interface import Damage
-from headrace.storage import ReadRange
+from headrace.formats.interface import Damage, UnreadableShardError
+from headrace.limits import TOO_INFLATED, inflates_too_far
+from headrace.storage import File
 
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
@@ -24,12 +26,13 @@ class Inflater:
     A broken stream just ends, and `damage` then says why.
     """
 
-    def __init__(self, read: ReadRange, size: int) -> None:
+    def __init__(self, file: File) -> None:
         self.damage: Damage | None = None
-        self._chunks = self._inflate(read, size)
+        self._chunks = self._inflate(file)
         self._buffer, self._base = bytearray(), 0
 
-    def _inflate(self, read: ReadRange, size: int) -> Iterator[bytes]:
+    def _inflate(self, file: File) -> Iterator[bytes]:
+        read, size, inflated = storage.range_reader(file), file.size, 0
         stream, offset, pending = zlib.decompressobj(_GZIP_OR_ZLIB), 0, b""
         while True:
             if not pending:
@@ -51,6 +54,8 @@ class Inflater:
                 return
             left = stream.unused_data if stream.eof else stream.unconsumed_tail
             pending = left + pending[64 << 10 :]
+            if inflates_too_far(inflated := inflated + len(content), offset - len(pending)):
+                raise UnreadableShardError(file.path, Damage("too_inflated", None, size, TOO_INFLATED))
             yield content
 
     def read(self, offset: int, size: int) -> bytes:

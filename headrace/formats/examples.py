@@ -1,6 +1,5 @@
 """Columns out of serialized Examples, and Examples out of columns."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from headrace.formats.interface import Columns, Damage, Documents
 from headrace.formats.messages import Example, JoinedExamples, JoinedFeatures
+from headrace.formats.varints import decode_varints
 
 Values = list[bytes] | list[float] | list[int]
 
@@ -44,29 +44,6 @@ def column_types(payload: bytes) -> dict[str, str]:
     return {name: _type_of(features[name]) for name in sorted(features)}
 
 
-def _decode_varints(packed: list[bytes]) -> list[Any] | None:
-    """The ids of many records in a few array operations; None unless all are plain, of at most 28 bits."""
-    joined = np.frombuffer(b"".join(packed), np.uint8)
-    if not len(joined):
-        return [np.zeros(0, np.int32)] * len(packed)
-    record_ends = np.cumsum([len(each) for each in packed])
-    is_last = joined < 0x80
-    if not is_last[record_ends - 1].all():
-        return None
-    ends = np.flatnonzero(is_last)
-    ids = joined[ends].astype(np.int32)
-    sizes = np.diff(ends, prepend=-1)
-    if sizes.max() > 4:
-        return None
-    # Most ids take two bytes, so that step is done for all of them, and the rarer ones by index.
-    ids = np.where(sizes > 1, ids << 7 | joined[ends - 1] & 0x7F, ids)
-    for back in (2, 3):
-        longer = np.flatnonzero(sizes > back)
-        ids[longer] = ids[longer] << 7 | joined[ends[longer] - back] & 0x7F
-    bounds = [0, *np.searchsorted(ends, record_ends).tolist()]
-    return [ids[start:stop] for start, stop in itertools.pairwise(bounds)]
-
-
 def _extract_regular(payloads: list[bytes], name: str, token_ids: bool) -> list[Any] | None:
     """The fast path, for when every record holds exactly what is wanted."""
     try:
@@ -79,7 +56,7 @@ def _extract_regular(payloads: list[bytes], name: str, token_ids: bool) -> list[
     one_each = len(values) == len(features) == len(payloads) and all(payloads)
     if not one_each or not all(map(bytes.endswith, features, values)):
         return None
-    return _decode_varints(values) if token_ids else values
+    return decode_varints(values) if token_ids else values
 
 
 def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str]:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from google_crc32c import value as crc32c
 
-from headrace.formats.interface import MAX_RECORD_BYTES, MIN_BLOCK_BYTES, Damage
+from headrace.formats.interface import MIN_BLOCK_BYTES, Damage
+from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import ReadRange
 
 HEADER_BYTES = 12
@@ -158,7 +159,7 @@ class FrameScanner:
         if offset >= self._stop and length < 1 << 32:  # the next block can find this header, and reports it
             return None
         if length > MAX_RECORD_BYTES:
-            return "record_too_large", f"a record claims {length:,} bytes, over the limit of {MAX_RECORD_BYTES:,}"
+            return "record_too_large", record_too_large(length)
         self._have(offset, length + FRAME_BYTES)
         at = offset - self._base + HEADER_BYTES
         if at + length + 4 > len(self._buffer):

@@ -11,7 +11,6 @@ from headrace.stores.cache import Cache
 
 FileFormat = Literal["tfrecord", "arrayrecord", "parquet"]
 
-MAX_RECORD_BYTES = 128 << 20
 # Every TFRecord block starts on a multiple of this, whatever the block size.
 MIN_BLOCK_BYTES = 8 << 10
 

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from headrace import storage
 from headrace.formats.interface import Columns, Damage, Documents, Layout, Span, UnreadableShardError
 from headrace.formats.seekable_copy import seekable_copy
+from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far, record_too_large
 from headrace.storage import File, ReadRange
 from headrace.storage.range_file import RangeFile
 from headrace.stores.cache import Cache
@@ -38,11 +39,23 @@ def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> A
     raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message))
 
 
+def _require_within_limits(file: File, metadata: Any) -> None:
+    """By the sizes that the footer states, so that nothing has to be inflated to find out."""
+    groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
+    if inflates_too_far(sum(group.total_byte_size for group in groups), file.size):
+        raise UnreadableShardError(file.path, Damage("too_inflated", None, file.size, TOO_INFLATED))
+    if (
+        mean := max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
+    ) > MAX_RECORD_BYTES:
+        raise UnreadableShardError(file.path, Damage("record_too_large", None, file.size, record_too_large(mean)))
+
+
 @functools.lru_cache(_CACHED_FOOTERS)
 def _footer(file: File) -> tuple[Any, list[int]]:
     """The file's metadata, and the row at which each group starts."""
     metadata = open_parquet(file).metadata
     rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
+    _require_within_limits(file, metadata)
     return metadata, [0, *itertools.accumulate(rows)]
 
 

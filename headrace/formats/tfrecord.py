@@ -54,7 +54,7 @@ def _open_plain(file: File) -> tuple[ReadRange, Inflater | None]:
     if not is_compressed(head):
         _require_tfrecord(file, head)
         return read, None
-    inflater = Inflater(read, file.size)
+    inflater = Inflater(file)
     _require_tfrecord(file, inflater.read(0, _HEAD_BYTES))
     return inflater.read, inflater
 
@@ -69,7 +69,7 @@ def stream_frames(file: File) -> Iterator[Frames]:
 
 def _inflate_to(file: File, scratch: str) -> Damage | None:
     for _ in range(2):  # storage may have sent bad bytes once
-        inflater = Inflater(storage.range_reader(file), file.size)
+        inflater = Inflater(file)
         with open(scratch, "wb") as out:
             while content := inflater.read(out.tell(), CHUNK_BYTES):
                 out.write(content)

@@ -60,8 +60,8 @@ class BlockSource:
         self.block_bytes = min(max(fitting, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
         counts = (self._format.count_blocks(s.layout, s.span, self.block_bytes) for s in source.shards if s.layout)
         self._first_blocks = [0, *itertools.accumulate(counts)]
-        in_bucket = any(shard.layout and storage.in_bucket(shard.layout.file.path) for shard in source.shards[:1])
-        self._threads = IO_THREADS if in_bucket else 1
+        self.in_bucket = any(shard.layout and storage.in_bucket(shard.layout.file.path) for shard in source.shards[:1])
+        self._threads = IO_THREADS if self.in_bucket else 1
         self._reader = functools.cache(self._open)
 
     def _open(self, number: int) -> ShardReader:

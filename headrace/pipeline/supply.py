@@ -54,7 +54,8 @@ class _PrefetchingStream:
 class _Streams:
     def __init__(self, supply: "ManifestSupply", workers: int, busy_lanes: int) -> None:
         self._supply = supply
-        self._pool = ThreadPoolExecutor(workers + _READING_THREADS, "headrace-window") if workers else None
+        threads = 1 if supply.holds_the_interpreter else workers + _READING_THREADS
+        self._pool = ThreadPoolExecutor(threads, "headrace-window") if workers else None
         self._computing = threading.Semaphore(max(workers, 1))
         self._ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
 
@@ -80,6 +81,8 @@ class ManifestSupply:
         self._rows = row_maker(recipe)
         self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
+        # With no tokenizer and no bucket to wait for, more threads would only contend.
+        self.holds_the_interpreter = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
         by_size = default_lanes(self._data_bytes, recipe.batch_size, recipe.length)
         self.lanes = recipe.lanes or (1 if recipe.seed is None else by_size)  # one lane keeps file order
         self.weights = [source.weight for source in split.sources]

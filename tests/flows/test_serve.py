@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -17,7 +18,7 @@ def served(micro, tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("served"), free_port()
     for name in ("tasks.py", "flows.py", "configs.py"):
         (folder / name).write_text("raise SystemExit('a module of the user was imported')")
-    settings = micro | {"base_output_directory": "runs", "steps": 10, "cron": "0 3 29 2 *", "timezone": "Asia/Tokyo"}
+    settings = micro | {"base_output_directory": "runs", "steps": 10, "cron": "* * * * *", "timezone": "Asia/Tokyo"}
     home = {"PREFECT_HOME": str(folder / "home")}
     with Started("serve", "tiny", "--port", port, **settings, cwd=folder, env=home) as command:
         api = PrefectApi(port)
@@ -52,5 +53,72 @@ def prefect(api, *arguments):
 def test_a_run_from_the_shell_takes_serve_s_settings_and_its_own_overrides(served):
     overrides = json.dumps(["run_name=shell", "steps=4"])
     prefect(served, "deployment", "run", "train/ad-hoc", "-p", f"overrides={overrides}")
-    (flow_run,) = wait_for(lambda: served.find("flow_runs", flow_runs={"name": {"any_": ["shell"]}}), pause=0.5)
-    assert served.ended(flow_run)["state_name"] == "Completed" and len(metrics(served.folder / "runs/shell")) == 4
+    assert (
+        served.ended(served.run_named("shell"))["state_name"] == "Completed"
+        and len(metrics(served.folder / "runs/shell")) == 4
+    )
+
+
+def test_the_schedule_retrains_in_its_time_zone(served):
+    deployment = served.get("deployments/name/retrain/scheduled")
+    (schedule,) = deployment["schedules"]
+    assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("* * * * *", "Asia/Tokyo")
+    begun = {"state": {"type": {"not_any_": ["SCHEDULED"]}}, "deployment_id": {"any_": [deployment["id"]]}}
+    first = wait_for(lambda: served.find("flow_runs", flow_runs=begun, sort="EXPECTED_START_TIME_ASC"), pause=0.5)[0]
+    served.post(f"deployments/{deployment['id']}/pause_deployment")
+    assert first["auto_scheduled"] and served.ended(first)["state_name"] == "Promoted"
+
+
+def test_a_run_from_the_form_is_validated_and_shows_its_artifacts(served, page):
+    page.goto(f"/v2/deployments/deployment/{served.get('deployments/name/train/ad-hoc')['id']}/run")
+    expect(page.get_by_text("How long to train, and how.")).to_be_visible()
+    page.get_by_label("run_name").fill("form")
+    page.get_by_label("sample_prompt").fill(markup := "<img src=x> **a** [b](c)")
+    page.get_by_label("max_target_length").fill("1")
+    page.get_by_role("button", name="Submit").click()
+    expect(page.get_by_text("less than the minimum").first).to_be_visible()
+    page.get_by_label("max_target_length").fill("64")
+    expect(page.get_by_text("less than the minimum")).to_have_count(0)
+    page.get_by_role("button", name="Submit").click()
+    page.wait_for_url("**tab=Runs*")
+    page.goto("about:blank")  # the UI polls, and these tests may have two cores
+    assert served.ended(flow_run := served.run_named("form"))["state_name"] == "Completed"
+
+    page.goto(f"/v2/runs/flow-run/{flow_run['id']}?tab=Artifacts")
+    for stage in ("discover", "validate", "tokenizer", "progress"):
+        expect(page.get_by_text(f"default-{stage}")).to_be_visible()
+    page.get_by_text("default-train").click()
+    expect(page.get_by_role("img", name="chart").first).to_be_visible()
+    expect(page.get_by_text(markup)).to_be_visible()
+    page.goto("about:blank")
+
+
+def test_runs_never_overlap_outlast_a_restart_of_the_server_and_are_cancelled_from_the_ui(served, page):
+    long = served.start_run("retrain/scheduled", "model_name=long", "steps=1000000", "checkpoint_period=1000000")
+    folder = wait_for(lambda: next(served.folder.glob("runs/long-*/metrics.jsonl"), None)).parent
+    queued = served.start_run("retrain/scheduled")
+
+    def state(flow_run):
+        return served.get(f"flow_runs/{flow_run['id']}")["state_name"]
+
+    wait_for(lambda: state(queued) == "AwaitingConcurrencySlot", pause=0.5)
+    (server,) = (
+        child for child in psutil.Process(served.command.process.pid).children() if "server" in child.cmdline()
+    )
+    server.kill()
+    wait_for(lambda: not served.is_up())
+    wait_for(served.is_up, pause=0.5)
+    assert (state(long), state(queued)) == ("Running", "AwaitingConcurrencySlot") and any(
+        "tpu_jobs.trainer" in each.cmdline() for each in served.command.family()
+    )
+
+    page.goto(f"/v2/runs/flow-run/{long['id']}?tab=Details")
+    page.get_by_role("button", name="Cancel").click()
+    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Confirm").click()
+    wait_for(lambda: state(long) != "Running", pause=0.5)
+    page.goto("about:blank")
+    assert served.ended(long)["state_name"] == "Cancelled"
+    wait_for(lambda: not any("tpu_jobs" in " ".join(each.cmdline()) for each in served.command.family()), 30)
+    summary = json.loads(wait_for(lambda: next(folder.glob("summary.json"), None)).read_text())
+    assert (summary["status"], summary["steps"]) == ("cancelled", len(metrics(folder)))
+    assert served.ended(queued)["state_name"] == "Skipped"

@@ -120,8 +120,8 @@ class Emulator(http.server.ThreadingHTTPServer):
 
     def upload(self, folder, prefix):
         for path in pathlib.Path(folder).rglob("*"):
-            if path.is_file():
-                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+            if path.is_file():  # the emulator cannot take an empty body
+                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes() or b" ")
 
     def stop(self):
         self.shutdown()

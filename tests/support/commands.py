@@ -41,11 +41,11 @@ class Result(NamedTuple):
 class Started:
     """A command in the background, in a process group of its own."""
 
-    def __init__(self, *arguments, as_json=True, cwd=None, env=None, **settings):
+    def __init__(self, *arguments, as_json=True, cwd=None, env=None, program=BIN / "headrace", **settings):
         words = [*map(str, arguments), *(f"{key}={value}" for key, value in settings.items()), *["--json"] * as_json]
         self._streams = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
-            [BIN / "headrace", *words],
+            [program, *words],
             stdout=self._streams[0],
             stderr=self._streams[1],
             cwd=cwd,
@@ -70,6 +70,11 @@ class Started:
                 if os.getsid(process.pid) == self.process.pid and process.status() != psutil.STATUS_ZOMBIE:
                     members.append(process)
         return members
+
+    def family(self):
+        """Like `group`, with the descendants that have sessions of their own."""
+        descendants = psutil.Process(self.process.pid).children(recursive=True)
+        return [each for each in {*self.group(), *descendants} if each.status() != psutil.STATUS_ZOMBIE]
 
     def trainers(self):
         return sorted((p for p in self.group() if "tpu_jobs.trainer" in p.cmdline()), key=lambda p: p.cmdline()[-3:])

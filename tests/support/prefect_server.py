@@ -24,11 +24,15 @@ class PrefectApi:
         return httpx.get(f"{self.url}/{path}", timeout=60).raise_for_status().json()
 
     def post(self, path, **body):
-        return httpx.post(f"{self.url}/{path}", json=body, timeout=60).raise_for_status().json()
+        answer = httpx.post(f"{self.url}/{path}", json=body, timeout=60).raise_for_status()
+        return answer.json() if answer.content else None
 
     def start_run(self, deployment, *overrides):
         id = self.get(f"deployments/name/{deployment}")["id"]
         return self.post(f"deployments/{id}/create_flow_run", parameters={"overrides": overrides})
+
+    def run_named(self, name):
+        return wait_for(lambda: self.find("flow_runs", flow_runs={"name": {"any_": [name]}}), pause=0.5)[0]
 
     def ended(self, flow_run):
         def final():

@@ -212,7 +212,7 @@ def test_worker_processes_give_the_same_report(data, check, cache_dir, monkeypat
     corpus.flip(corpus.write_dataset(data, {"train": TEXTS})["train"][1], 500)
     alone = check()
     shutil.rmtree(cache_dir)
-    monkeypatch.setattr(importlib.import_module("headrace.validation.validate"), "_BYTES_WORTH_A_PROCESS", 0)
+    monkeypatch.setattr(importlib.import_module("headrace.validation.validate"), "_BYTES_A_SECOND", 1)
     assert check(validation_workers=2) == alone
 
 

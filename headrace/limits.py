@@ -1,0 +1,18 @@
+"""The largest inputs accepted. Each is far above real use, and keeps a wrong file from using up the machine."""
+
+MAX_RECORD_BYTES = 128 << 20
+MAX_SHARDS = 1_000_000
+MAX_METADATA_BYTES = 64 << 20
+MAX_CONFIG_BYTES = 1 << 20
+# Text deflates to a third or so, and padded token ids to a twentieth.
+_INFLATION_ALLOWANCE_BYTES, _MAX_INFLATION = 256 << 20, 200
+
+TOO_INFLATED = f"inflates past the limit of {_INFLATION_ALLOWANCE_BYTES >> 20} MiB plus {_MAX_INFLATION} times its size"
+
+
+def inflates_too_far(inflated_bytes: int, stored_bytes: int) -> bool:
+    return inflated_bytes > _INFLATION_ALLOWANCE_BYTES + _MAX_INFLATION * stored_bytes
+
+
+def record_too_large(size: int) -> str:
+    return f"a record claims {size:,} bytes, over the limit of {MAX_RECORD_BYTES:,}"

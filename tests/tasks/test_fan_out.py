@@ -1,0 +1,61 @@
+"""Validation through Prefect's task runners gives what one process gives."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import headrace
+from tests.support import corpus
+
+_CHECK = """if __name__ == "__main__":
+    import sys, prefect
+    from configs.loader import load_config
+    from tasks.discover import discover_dataset
+    from tasks.prefect_runner import PrefectRunner
+    from tasks.validate import validate_shards
+
+    @prefect.flow
+    def check():
+        config = load_config(sys.argv[2:])
+        report = validate_shards(config, discover_dataset(config), PrefectRunner(config).fan_out("validate", config))
+        report.save(sys.argv[1])
+
+    check()
+"""
+
+
+@pytest.fixture
+def check(tmp_path):
+    def check(shards, setting, before=(), environment=None):
+        paths = corpus.write_dataset(tmp_path / "data", {"train": corpus.documents(3 * shards) * 2}, shards)["train"]
+        corpus.flip(paths[3], 40)
+        arguments = [tmp_path / "report.json", f"dataset_path={tmp_path}/data", f"cache_dir={tmp_path}/shared", setting]
+        command = [*before, sys.executable, "-c", _CHECK, *arguments]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        manifest = headrace.discover(headrace.DataOptions(dataset_path=tmp_path / "data"))
+        alone = headrace.validate(manifest, cache_dir=str(tmp_path / "own"))
+        assert not alone.ok and json.loads((tmp_path / "report.json").read_text()) == alone.model_dump(mode="json")
+        return done.stderr
+
+    return check
+
+
+def test_many_shards_make_few_task_runs_in_local_processes(check, server):
+    check(300, "validation_workers=2", environment=server.environment)
+    assert server.tasks(server.last_flow_run(), 8) == {f"validate {at}/8": ("Completed", 1) for at in range(1, 9)}
+
+
+def test_a_real_ray_cluster_gives_the_same_report(check):
+    # Ray listens on all interfaces and looks for a cloud, so it gets a network that has only loopback.
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if subprocess.run(["env", *isolated, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare and ip, and the right to make a network namespace")
+    temporary_server = {
+        "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
+        "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+    }
+    assert "Using Ray cluster with 1 nodes" in check(6, "ray_address=local", isolated, temporary_server)

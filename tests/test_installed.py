@@ -1,0 +1,56 @@
+"""Headrace as a stranger gets it: with plain pip, outside the checkout, beside modules of the same names."""
+
+import pathlib
+import subprocess
+
+import pytest
+
+from tests.support.commands import Started, free_port
+from tests.support.prefect_server import PrefectApi
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module", params=["3.11", "3.12"])
+def scripts(request, tmp_path_factory):
+    """An environment's `bin` folder. Both sources share it, so the dependencies are installed once."""
+    folder = tmp_path_factory.mktemp("environment")
+    command = ["env", f"PYENV_VERSION={request.param}", f"python{request.param}", "-m", "venv", folder]
+    if subprocess.run(command).returncode:
+        pytest.skip(f"needs python{request.param} on PATH")
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, tmp_path, monkeypatch):
+    for name in ("PYTHONPATH", "XLA_FLAGS"):
+        monkeypatch.delenv(name, raising=False)
+
+    def pip(*arguments):
+        subprocess.run([scripts / "pip", "--quiet", "--disable-pip-version-check", *arguments], check=True)
+
+    if source == "wheel":
+        pip("wheel", "--no-deps", "--wheel-dir", tmp_path / "dist", ROOT)
+    pip("uninstall", "--yes", "headrace")
+    pip("install", next(tmp_path.glob("dist/*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}")
+    (tmp_path / "configs").mkdir()
+    for name in ("tasks.py", "flows.py", "configs/__init__.py"):
+        (tmp_path / name).write_text("raise SystemExit('a module of the user was imported')")
+    here = {"program": scripts / "headrace", "cwd": tmp_path, "env": {"PREFECT_HOME": str(tmp_path / "home")}}
+
+    assert Started("run", "demo", steps=5, **here).finish().ok()["sample"].startswith("Return the")
+    cloud = {"launcher": "queued_resource", "accelerator_type": "v5p-8", "project": "p", "zones": "us-east5-a"}
+    plan = Started("run", "demo", "--dry-run", base_output_directory="gs://b/runs", **cloud, **here).finish().ok()
+    assert plan["startup_script"].startswith("#!/bin/bash")
+    bundling = "from tpu_jobs.cloud.bundle import build_bundle; assert build_bundle(True)"
+    subprocess.run([scripts / "python", "-P", "-c", bundling], cwd=tmp_path, check=True)
+
+    api = PrefectApi(port := free_port())
+    with Started("serve", "demo", "--port", port, steps=5, **here) as serve:
+        serve.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 4, 0.5)
+        flow_run = api.start_run("train/ad-hoc", "run_name=served")
+        assert api.ended(flow_run)["state_name"] == "Completed", api.logs(flow_run)
+        serve.process.terminate()
+        assert serve.finish().code == 0 and (tmp_path / "runs/served/report.html").exists()
