@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 from headrace import storage
 from headrace.datasets.file_names import METADATA_FILE
@@ -93,9 +93,9 @@ class DatasetWriter:
 @contextlib.contextmanager
 def writing_dataset(root: str, name: str, shard_bytes: int = SHARD_BYTES) -> Iterator[DatasetWriter]:
     # Beside the target where possible, so that finishing is a rename.
-    beside = None if storage.in_bucket(root) else root
-    if beside:
-        os.makedirs(beside, exist_ok=True)
+    beside = (
+        None if storage.in_bucket(root) else next(each for each in (Path(root), *Path(root).parents) if each.exists())
+    )
     with tempfile.TemporaryDirectory(prefix=".incomplete", dir=beside) as scratch:
         writer = DatasetWriter(root, name, scratch, shard_bytes)
         yield writer

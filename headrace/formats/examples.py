@@ -1,5 +1,6 @@
 """Columns out of serialized Examples, and Examples out of columns."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from headrace.formats.interface import Columns, Damage, Documents
-from headrace.formats.messages import Example, JoinedExamples, JoinedFeatures
-from headrace.formats.varints import decode_varints
+from headrace.formats.messages import Example, Feature, JoinedExamples, ShallowExample
+from headrace.formats.varints import decode_varints, encode_varint
 
 Values = list[bytes] | list[float] | list[int]
 
@@ -44,25 +45,50 @@ def column_types(payload: bytes) -> dict[str, str]:
     return {name: _type_of(features[name]) for name in sorted(features)}
 
 
-def _extract_regular(payloads: list[bytes], name: str, token_ids: bool) -> list[Any] | None:
-    """The fast path, for when every record holds exactly what is wanted."""
+def _wrapping(tags: bytes, size: int) -> bytes:
+    """How a message of `size` bytes starts if it is nothing but these fields, each inside the last."""
+    start = b""
+    for tag in tags:
+        lengths = (encode_varint(size - len(start) - 1 - width) for width in range(1, min(size - len(start), 6)))
+        length = next((each for width, each in enumerate(lengths, 1) if len(each) == width), None)
+        if length is None:
+            return bytes(size + 1)  # no message of this size starts so
+        start += bytes([tag]) + length
+    return start
+
+
+_ONLY_FEATURES, _ONE_TEXT, _PACKED_IDS = (
+    functools.lru_cache(1 << 16)(functools.partial(_wrapping, tags)) for tags in (b"\x0a", b"\x0a\x0a", b"\x1a\x0a")
+)
+
+
+def _extract_regular(payloads: list[bytes], columns: Columns) -> list[list[Any]] | None:
+    """The fast path, for when every record holds exactly what is wanted. It parses them all in one call."""
+    # Joining hides where each record ends, so each must first prove to be one whole field.
+    if not all(map(bytes.startswith, payloads, map(_ONLY_FEATURES, map(len, payloads)))):
+        return None
     try:
-        features = [example.feature[name] for example in JoinedExamples.FromString(b"".join(payloads)).features]
-        joined = JoinedFeatures.FromString(b"".join(features))
+        records = JoinedExamples.FromString(b"".join(payloads)).features
     except DecodeError:
         return None
-    values: list[bytes] = (joined.int64_list if token_ids else joined.bytes_list).value[:]
-    # Joining hides where each record ends, so each must prove to have given one value, and its own.
-    one_each = len(values) == len(features) == len(payloads) and all(payloads)
-    if not one_each or not all(map(bytes.endswith, features, values)):
-        return None
-    return decode_varints(values) if token_ids else values
+    found = []
+    for name in columns.names:
+        features = [record.feature[name] for record in records]
+        starts = [*map(_PACKED_IDS if columns.token_ids else _ONE_TEXT, map(len, features))]
+        if not all(map(bytes.startswith, features, starts)):
+            return None
+        texts = [*map(bytes.removeprefix, features, starts)]
+        if (values := decode_varints(texts) if columns.token_ids else texts) is None:
+            return None
+        found.append(values)
+    return found
 
 
 def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str]:
     """The record's values, or the kind and description of its fault."""
     try:
-        features = Example.FromString(payload).features.feature
+        unparsed = ShallowExample.FromString(payload).features.feature
+        features = {name: Feature.FromString(unparsed[name]) for name in columns.names if name in unparsed}
     except DecodeError:
         return "not_an_example", "the record is not a tf.train.Example"
     wanted = "token ids" if columns.token_ids else "text"
@@ -77,9 +103,8 @@ def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str
 
 
 def extract(payloads: list[bytes], positions: list[int], damage: list[Damage], columns: Columns) -> Documents:
-    values = [_extract_regular(payloads, name, columns.token_ids) for name in columns.names]
-    if None not in values:
-        return Documents(values, positions, damage)  # type: ignore[arg-type]
+    if values := _extract_regular(payloads, columns):
+        return Documents(values, positions, damage)
     documents = Documents([[] for _ in columns.names], [], list(damage))
     for payload, position in zip(payloads, positions, strict=True):
         record = _extract_one(payload, columns)

@@ -168,14 +168,19 @@ class FrameScanner:
             return "corrupt_record", "a record does not match its checksum"
         return None
 
+    def _reaches(self, offset: int) -> bool:
+        return offset < 1 << 62 and bool(self._read(offset - 1, 1))
+
     def _damage(self, offset: int) -> Damage | None:
         if not self._fault(offset):
             return None
         self._load(offset)  # storage may have sent bad bytes once
         if not (fault := self._fault(offset)):
             return None
-        length = header_length(self._buffer, offset - self._base) or 0
-        after = offset + length + FRAME_BYTES if fault[0] == "corrupt_record" else self._search(offset + 1, None)
+        after = offset + (header_length(self._buffer, offset - self._base) or 0) + FRAME_BYTES
+        # A sound header says where the next record starts, unless the file ends before.
+        if fault[0] != "corrupt_record" and not (fault[0] == "record_too_large" and self._reaches(after)):
+            after = self._search(offset + 1, None)
         return Damage(fault[0], offset, after - offset, fault[1])
 
     def __iter__(self) -> Iterator[Frames]:

@@ -54,17 +54,16 @@ _SCHEMA: Schema = {
 _MESSAGES = declare("headrace", _SCHEMA)
 Example: Any = _MESSAGES["Example"]
 SequenceExample: Any = _MESSAGES["SequenceExample"]
+Feature: Any = _MESSAGES["Feature"]
 
-# Views for parsing many records in one call, with few Python objects for each. Messages that are written one after
-# another merge: joined Examples give a list of their Features, and joined Features give one list of all their values.
-_JOINED = declare(
-    "joined",
+# Views that leave each feature unparsed, as TensorFlow's parser leaves those that nobody asked for.
+_SHALLOW = declare(
+    "shallow",
     {
-        "Examples": {1: "repeated Features features"},
         "Features": {1: "map bytes feature"},
-        "Feature": {1: "Values bytes_list", 3: "Values int64_list"},  # integers stay packed, for NumPy to decode
-        "Values": {1: "repeated bytes value"},
+        "Example": {1: "Features features"},
+        "Examples": {1: "repeated Features features"},  # what Examples written one after another parse as
     },
 )
-JoinedExamples: Any = _JOINED["Examples"]
-JoinedFeatures: Any = _JOINED["Feature"]
+ShallowExample: Any = _SHALLOW["Example"]
+JoinedExamples: Any = _SHALLOW["Examples"]

@@ -1,4 +1,4 @@
-"""Decodes the packed token ids of many records in a few array operations."""
+"""Protobuf's integers. The packed token ids of many records are decoded in a few array operations."""
 
 import itertools
 from typing import Any
@@ -10,6 +10,10 @@ _LAST, _BEFORE = np.divmod(np.arange(1 << 16, dtype=np.int32), 1 << 8)
 # An id's value by its last byte and the one before, which settles all ids below 16,384.
 _BY_LAST_TWO = np.where(_BEFORE >= 0x80, _LAST << 7 | _BEFORE & 0x7F, _LAST)
 _LONGEST = 4
+
+
+def encode_varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + encode_varint(value >> 7)
 
 
 def decode_varints(packed: list[bytes]) -> list[Any] | None:

@@ -20,12 +20,19 @@ class PrefectApi:
     def find(self, kind, **body):
         return self.post(f"{kind}/filter", **body)
 
+    def _ask(self, method, path, body=None):
+        def answered():  # 503 is the server's word for a locked SQLite file, and its own client asks again too
+            answer = httpx.request(method, f"{self.url}/{path}", json=body, timeout=60)
+            return answer.status_code != 503 and answer
+
+        answer = wait_for(answered, 60, 0.5).raise_for_status()
+        return answer.json() if answer.content else None
+
     def get(self, path):
-        return httpx.get(f"{self.url}/{path}", timeout=60).raise_for_status().json()
+        return self._ask("GET", path)
 
     def post(self, path, **body):
-        answer = httpx.post(f"{self.url}/{path}", json=body, timeout=60).raise_for_status()
-        return answer.json() if answer.content else None
+        return self._ask("POST", path, body)
 
     def start_run(self, deployment, *overrides):
         id = self.get(f"deployments/name/{deployment}")["id"]
