@@ -1,5 +1,6 @@
 import os
 import pathlib
+import signal
 import uuid
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.support.offline import stay_offline
 
 stay_offline()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # commands must not inherit a shell ignoring it
 # Test models are tiny and compile for longer than they run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 

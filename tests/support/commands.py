@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pathlib
-import signal
 import socket
 import subprocess
 import sys
@@ -32,7 +31,7 @@ class Result(NamedTuple):
 
     def refused(self, code, *words):
         assert self.code == code, self.stderr[-3000:]
-        assert "Traceback" not in self.stderr
+        assert "Traceback" not in self.stderr, self.stderr[self.stderr.index("Traceback") - 300 :][:6000]
         for word in words:
             assert str(word) in self.json["error"]
         return self.json
@@ -51,7 +50,6 @@ class Started:
             cwd=cwd,
             env=os.environ | (env or {}),
             start_new_session=True,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
         )
 
     def finish(self, seconds=400):
