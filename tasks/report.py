@@ -15,7 +15,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1f2937; max-width: 60rem; m
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #e5e7eb } svg { max-width: 100%; height: auto; display: block }
 table { border-collapse: collapse; margin: 1rem 0 } th { text-align: left }
 td { white-space: pre-wrap; overflow-wrap: anywhere }
-th, td { padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #f3f4f6; vertical-align: top; min-width: 4rem }
+th, td { padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #d1d5db; vertical-align: top; min-width: 4rem }
 pre { white-space: pre-wrap; overflow-wrap: anywhere } .warning, .error { padding: .4rem .8rem; border-left: 3px solid }
 .warning { background: #fffbeb; border-color: #d97706 } .error { background: #fef2f2; border-color: #dc2626 }
 .completed, .promoted { color: #15803d } .failed, .rejected { color: #dc2626 }

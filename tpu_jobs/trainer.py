@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -59,6 +60,18 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     return ExitRecord(kind="completed", result=result)
 
 
+def _account_of(error: Exception, record: ExitRecord) -> str:
+    if re.search(r"Gloo [\w-]+ failed", str(error)):  # the watcher names the host that is gone
+        return f"This host has lost contact with another. {record.message}"
+    return traceback.format_exc() if record.kind == "crashed" else record.message
+
+
+def _report_unraisable(details: "sys.UnraisableHookArgs") -> None:
+    # After one write of a checkpoint has failed, each of TensorStore's others finds its event loop closed.
+    if str(details.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(details)
+
+
 def main() -> NoReturn:
     parser = argparse.ArgumentParser()
     parser.add_argument("job")
@@ -70,13 +83,14 @@ def main() -> NoReturn:
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises
+    sys.unraisablehook = _report_unraisable
     logging.getLogger("tpu_jobs").setLevel(logging.INFO)
     with open(arguments.status, "w") as status:
         try:
             record = _train(arguments, status)
         except Exception as error:
             record = ExitRecord.of_error(error)
-            print(traceback.format_exc() if record.kind == "crashed" else record.message, file=sys.stderr)
+            print(_account_of(error, record), file=sys.stderr)
         print(json.dumps({"exit": record.model_dump(mode="json")}), file=status, flush=True)
     # A normal exit would wait for hosts that may be gone.
     os._exit(record.kind != "completed")

@@ -76,9 +76,9 @@ def test_a_run_from_the_form_is_validated_and_shows_its_artifacts(served, page):
     page.get_by_label("sample_prompt").fill(markup := "<img src=x> **a** [b](c)")
     page.get_by_label("max_target_length").fill("1")
     page.get_by_role("button", name="Submit").click()
-    expect(page.get_by_text("less than the minimum").first).to_be_visible()
+    expect(page.locator("input:invalid")).to_be_focused()
+    assert "2" in page.get_by_label("max_target_length").evaluate("field => field.validationMessage")
     page.get_by_label("max_target_length").fill("64")
-    expect(page.get_by_text("less than the minimum")).to_have_count(0)
     page.get_by_role("button", name="Submit").click()
     page.wait_for_url("**tab=Runs*")
     page.goto("about:blank")  # the UI polls, and these tests may have two cores
@@ -113,8 +113,9 @@ def test_runs_never_overlap_outlast_a_restart_of_the_server_and_are_cancelled_fr
     )
 
     page.goto(f"/v2/runs/flow-run/{long['id']}?tab=Details")
-    page.get_by_role("button", name="Cancel").click()
-    page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role("button", name="Confirm").click()
+    page.get_by_role("button", name="Open menu").click()
+    page.get_by_role("menuitem", name="Cancel").click()
+    page.get_by_role("button", name="Cancel Flow Run").click()
     wait_for(lambda: state(long) != "Running", pause=0.5)
     page.goto("about:blank")
     assert served.ended(long)["state_name"] == "Cancelled"

@@ -74,7 +74,8 @@ def test_a_notice_to_one_host_saves_on_all_and_a_dead_host_is_replaced(run, undi
         (saved,) = command.wait_for(run.checkpoints)
         command.wait_for(lambda: run.jobs() == 2 and run.reached(saved + 5)())
         command.trainers()[1].kill()
-        assert command.finish().ok()["stages"]["train"]["jobs"] == 3 and not command.group()
+        result = command.finish()
+        assert result.ok()["stages"]["train"]["jobs"] == 3 and "Traceback" not in result.stderr and not command.group()
     assert 5 <= saved < 40 and run.agrees_with(undisturbed[:40], "batch_digest")
 
 
