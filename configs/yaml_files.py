@@ -39,7 +39,7 @@ def _require_bounded(content: Any, where: str) -> None:
     raise SettingsError(f"{where} expands past the limit of {MAX_CONFIG_BYTES:,} values.")
 
 
-def parse(text: str | bytes, where: str, *, repeats: bool = False) -> Any:
+def _parse(text: bytes, where: str, repeats: bool) -> Any:
     try:
         return yaml.load(text, _TextLoader if repeats else _NoRepeatsLoader)
     except yaml.reader.ReaderError as error:
@@ -47,6 +47,7 @@ def parse(text: str | bytes, where: str, *, repeats: bool = False) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " YAML needs spaces where this has a tab." if "\\t" in str(error.problem) else ""
+        hint += " A colon has a no-break space after it; type a plain one." * (":\xa0".encode() in text)
         raise SettingsError(f"{where}{line}: {error.problem}.{hint}") from error
     except (RecursionError, ValueError) as error:
         raise SettingsError(f"{where} cannot be read as YAML: {error}.") from error
@@ -59,7 +60,7 @@ def read_mapping(path: str, *, repeats: bool = False) -> dict[str, Any]:
         raise SettingsError(f"There is no file {path}.")
     if file.size > MAX_CONFIG_BYTES:
         raise SettingsError(f"{path} has {file.size:,} bytes, over the limit of {MAX_CONFIG_BYTES:,} for settings.")
-    content = parse(storage.read(path), path, repeats=repeats)
+    content = _parse(storage.read(path), path, repeats)
     _require_bounded(content, path)
     if not isinstance(content, dict | None):
         raise SettingsError(f"{path} must hold `key: value` lines, with a space after each colon.")

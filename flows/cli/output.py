@@ -93,7 +93,7 @@ def run_command(app: cyclopts.App, arguments: list[str]) -> int:
     as_json = "--json" in arguments
     _log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
         fields, _, error, _ = _answer(app, [each for each in arguments if each != "--json"], as_json)
         sys.stdout.flush()

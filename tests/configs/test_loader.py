@@ -111,12 +111,13 @@ def test_wrong_settings_name_the_cause(arguments, message):
         ("steps: 1\ntraining: {steps: 2}", "set twice"),
         ("data: {steps: 2}", "belongs under training"),
         ("training:\n\tsteps: 1", "line 2.*tab"),
+        ("steps:\xa05\nrun_name: a", "no-break space"),
         ("steps=5", "key: value"),
         ("run_name: café".encode("cp1252"), "not UTF-8"),
         ("base_config: base.yml\nsteps: 5", "headrace migrate"),
         ("#" * (2 << 20), "over the limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_wrong_files_name_the_cause(tmp_path, content, message):
     with pytest.raises(SettingsError, match=message):

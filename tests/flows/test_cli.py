@@ -22,7 +22,7 @@ def test_from_loose_text_to_a_tokenizer(tmp_path):
     (tmp_path / "held.txt").write_text("one\ntwo\n")
     converted = headrace("convert", "*.jsonl.gz", "--to", "data", "--name", "mine", "--validation", "held.txt").ok()
     assert converted["splits"] == {"train": 121, "validation": 2}
-    printed = headrace("inspect", "data/mine/1.0.0/*train*", as_json=False).stdout
+    printed = headrace("inspect", "data/mine/1.0.0/*train*", as_json=False, env={"PYTHONIOENCODING": "ascii"}).stdout
     assert [json.loads(line) for line in printed.splitlines()] == [{"text": [text]} for text in texts]
     assert headrace("inspect", "data/mine/1.0.0/*valid*", "-n", 1).ok() == {"examples": [{"text": ["one"]}]}
 
