@@ -55,9 +55,15 @@ def _warn_of_takeover(name: str, config: RunConfig) -> None:
             log.warning("%s", f"{name} served the model {model}, and is taken over. To serve both, give --suffix.")
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Twice a minute, Prefect says that it "aborted" each run which only waits for its turn."""
+    return "non-pending state 'SCHEDULED'" not in record.getMessage()
+
+
 def serve(config: RunConfig, port: int, suffix: str) -> None:
     """Until it is interrupted."""
     os.environ[definitions.WORKING_FOLDER] = os.getcwd()
+    logging.getLogger("prefect.runner.state_proposer").addFilter(_is_news)
     with contextlib.ExitStack() as stack:
         # Runs start here, where a user's own flows.py cannot be found in place of ours.
         stack.enter_context(

@@ -1,6 +1,7 @@
 """Trains a SentencePiece model that loses nothing, or checks a given tokenizer against the data."""
 
 import io
+import logging
 import re
 from collections.abc import Iterator
 
@@ -17,6 +18,8 @@ from headrace.tokenizers.report import TokenizerReport, measure
 from headrace.tokenizers.sampling import sample_text
 from headrace.tokenizers.sentencepiece import SentencePieceTokenizer
 from headrace.tokenizers.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 _CHECKED_CHARS = 500_000
 _SENTENCE_CHARS = 1000  # at four bytes each, still under the 4,192 past which SentencePiece skips a sentence
@@ -60,6 +63,7 @@ def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
     size, model = options.vocab_size or DEFAULT_VOCAB_SIZE, io.BytesIO()
     if not any(text.strip() for text in texts):
         raise DataError("The training data holds no text to train a tokenizer on.")
+    log.info(f"Training a {options.tokenizer_algorithm} tokenizer on {sum(map(len, texts)):,} characters.")
     try:
         sentencepiece.SentencePieceTrainer.Train(
             sentence_iterator=_sentences(texts),

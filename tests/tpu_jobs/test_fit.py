@@ -20,7 +20,7 @@ def test_a_sharded_step_with_splash_attention_compiles_for_a_pod_slice():
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", [name for name in PRESETS if load_config([name]).compute.accelerator_type])
 def test_every_tpu_preset_compiles_for_its_slice(preset):
-    fit = headrace("compile", preset).ok()
+    fit = headrace("compile", preset, env={"XLA_FLAGS": ""}).ok()
     assert fit["fits"] and 1 << 30 < fit["bytes_per_device"] < fit["bytes_available"]
 
 
