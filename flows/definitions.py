@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -45,6 +46,8 @@ def _settings(config: RunConfig, overrides: list[str]) -> RunConfig:
 
 @contextlib.contextmanager
 def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
+    if WORKING_FOLDER in os.environ:  # Ctrl-C reaches the whole process group, and `serve` makes a cancellation of it
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     with logs_in_prefect(), tempfile.TemporaryDirectory(prefix="headrace-flow-") as empty:
         try:
             config = _settings(config, overrides)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import tempfile
 from typing import Any
 
@@ -82,5 +83,7 @@ def serve(config: RunConfig, port: int, suffix: str) -> None:
         lines += [f"The UI is at {url.removesuffix('/').removesuffix('/api')}. To start a run from a shell:"]
         lines += [f"  PREFECT_API_URL={url} prefect deployment run {lines[0].strip()}"]
         log.info("%s", "\n".join(["Serving:", *lines]))
-        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+        # Left to asyncio, Ctrl-C would kill the runs before they had saved and released their slices.
+        signal.signal(signal.SIGINT, runner.handle_sigterm)
+        with contextlib.suppress(SystemExit):
             asyncio.run(runner.start())

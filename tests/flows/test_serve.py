@@ -1,8 +1,11 @@
 """`headrace serve` with its own server, used from a shell, by a schedule and in a browser."""
 
+import contextlib
 import json
 import os
 import shutil
+import signal
+import sqlite3
 import subprocess
 
 import psutil
@@ -123,3 +126,15 @@ def test_runs_never_overlap_outlast_a_restart_of_the_server_and_are_cancelled_fr
     summary = json.loads(wait_for(lambda: next(folder.glob("summary.json"), None)).read_text())
     assert (summary["status"], summary["steps"]) == ("cancelled", len(metrics(folder)))
     assert served.ended(queued)["state_name"] == "Skipped"
+
+
+def test_ctrl_c_cancels_a_live_run_in_good_order(served):
+    served.start_run("train/ad-hoc", "run_name=live", "steps=1000000", "checkpoint_period=1000000")
+    wait_for(lambda: metrics(served.folder / "runs/live"))
+    os.killpg(served.command.process.pid, signal.SIGINT)
+    assert served.command.finish().code == 0
+
+    summary = json.loads((served.folder / "runs/live/summary.json").read_text())
+    assert (summary["status"], summary["steps"]) == ("cancelled", len(metrics(summary["run_dir"])))
+    with contextlib.closing(sqlite3.connect(served.folder / "home/prefect.db")) as database:
+        assert database.execute("select state_name from flow_run where name = 'live'").fetchall() == [("Cancelled",)]
