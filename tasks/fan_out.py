@@ -11,6 +11,7 @@ from typing import Any
 import prefect
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import as_completed
+from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
 from configs.run_config import RunConfig
@@ -76,8 +77,10 @@ def map_in_tasks(
     storage.write(mark, b"")
     count = min(len(items), _MOST_GROUPS, _MOST_GROUPS if ray_address else workers * _GROUPS_A_PROCESS)
     parts = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
+    # Without the URL of a temporary server, each worker would start one of its own.
+    server = PREFECT_API_URL.value() or str(prefect.get_client(sync_client=True).api_url)
     try:
-        with _task_runner(ray_address, min(workers, count)) as runner:
+        with temporary_settings({PREFECT_API_URL: server}), _task_runner(ray_address, min(workers, count)) as runner:
             # As a partial, since Prefect would walk through every shard of a plain argument to find futures.
             return _gather(runner, name, [functools.partial(_work_through, function, part, mark) for part in parts])
     except ConnectionError as error:

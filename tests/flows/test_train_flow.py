@@ -104,9 +104,11 @@ def test_an_absent_server_is_named(settings):
 
 
 def test_the_demo_needs_no_server_and_prints_a_sample(tmp_path):
-    with Started("run", "demo", steps=12, tokenizer_algorithm="bpe", cwd=tmp_path, as_json=False) as command:
+    quick = {"steps": 12, "tokenizer_algorithm": "bpe", "validation_workers": 2}
+    with Started("run", "demo", **quick, cwd=tmp_path, as_json=False) as command:
         code, printed, progress = command.finish()
         assert code == 0 and not command.group(), progress
+    assert progress.count("temporary") == 1  # the workers share the flow's server
     assert (
         "completed after 12 steps" in printed
         and "Sample:\n  Return the" in printed
