@@ -67,3 +67,8 @@ def measure(
     call = f"{workload.__name__}(*{arguments!r})"
     script = f"import json; from {workload.__module__} import {workload.__name__}; print(json.dumps({call}))"
     return last_json_line([sys.executable, "-c", script], cores, environment)
+
+
+def medians(rounds: list[tuple[Measures, ...]]) -> list[Measures]:
+    """Each side's middle run. On a shared machine, its best one would only tell its luck."""
+    return [sorted(side, key=lambda each: each["wall"])[len(side) // 2] for side in zip(*rounds, strict=True)]

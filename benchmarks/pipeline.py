@@ -1,6 +1,7 @@
 """Batches of 48 x 2,048, against the bare tokenizer and MaxText."""
 
 import pathlib
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,14 +10,14 @@ import sentencepiece
 
 import headrace
 from benchmarks.data import Corpus
-from benchmarks.measuring import MAXTEXT_PYTHON, Figure, Measures, last_json_line, measure, timed
+from benchmarks.measuring import MAXTEXT_PYTHON, Figure, Measures, last_json_line, measure, medians, timed
 from headrace.parallel import usable_cores
 from headrace.pipeline.pretokenize import pretokenize
 from headrace.stores.cache import Cache
 from tests.support.bucket import Emulator
 
 ROWS, LENGTH = 48, 2048
-_ROUNDS = 2
+_ROUNDS = 3
 _LATENCY_SECONDS = 0.05
 
 
@@ -86,7 +87,7 @@ def run(corpus: Corpus) -> Iterator[Figure]:
         )
         for _ in range(_ROUNDS)
     ]
-    bare, one, two = (min(side, key=lambda each: each["wall"]) for side in zip(*rounds, strict=True))
+    bare, one, two = medians(rounds)
     assert bare["tokens"] == one["tokens"] == two["tokens"]
     detail = f"{_rate(one) / 1e6:.2f} against {_rate(bare) / 1e6:.2f} M tokens a CPU-second"
     yield Figure(
@@ -102,8 +103,8 @@ def run(corpus: Corpus) -> Iterator[Figure]:
     yield Figure(
         "Streaming, tokens a CPU-second over MaxText's best", _rate(one) / max(peers), at_least=1.6, detail=detail
     )
-    stored = max(
-        _rate(measure(one_epoch, pattern, tokenizer, 1, str(corpus.folder / "tokens"), cores=1)) for _ in range(3)
+    stored = statistics.median(
+        _rate(measure(one_epoch, pattern, tokenizer, 1, str(corpus.folder / "tokens"), cores=1)) for _ in range(5)
     )
     yield Figure(
         "Pretokenized, tokens a CPU-second over MaxText's best",

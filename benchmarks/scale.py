@@ -1,16 +1,19 @@
 """What stays the same when the data grows. Large datasets are links to a few real shards."""
 
 import itertools
-from collections.abc import Iterator
+import json
+import urllib.parse
+from collections.abc import Callable, Iterator
 
 import headrace
 from benchmarks.data import Corpus
 from benchmarks.measuring import Figure, Measures, measure, peak_megabytes, timed
 from benchmarks.pipeline import LENGTH, ROWS, builder_for
 from headrace import storage
-from tests.support.bucket import Emulator
+from tests.support.bucket import PAGE_SIZE, Emulator
 
 _HOSTS, _POD_ROWS, _POD_SHARDS = 64, 1024, 5588  # 750 GB in shards of 128 MiB
+_FOLDER = "tfds/c4/en/3.1.0/"
 
 
 def first_batches(pattern: str, tokenizer: str, cache_dir: str, steps: int = 1, start: int = 0) -> Measures:
@@ -63,13 +66,26 @@ def discover_in_bucket() -> Measures:
     }
 
 
+def _with_many_shards(method: str, path: str, byte_range: str | None) -> Callable[[bytes], bytes] | None:
+    """Adds them to the folder's listing: the emulator takes too long to store so many."""
+    query = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(path).query))
+    start = int(query.get("pageToken", 0))
+
+    def paged(content: bytes) -> bytes:
+        names = (f"{_FOLDER}c4-train.tfrecord-{at:05d}-of-10000" for at in range(start, start + PAGE_SIZE))
+        items = json.loads(content)["items"] + [{"name": name, "size": "1", "crc32c": ""} for name in names]
+        following = start + PAGE_SIZE
+        return json.dumps({"items": items, "nextPageToken": str(following) if following < 10_000 else None}).encode()
+
+    return paged if query.get("prefix") == _FOLDER else None
+
+
 def _discovery_requests(corpus: Corpus) -> int:
     emulator = Emulator(corpus.folder)
     try:
-        info = '{"name": "c4", "splits": [{"name": "train", "numShards": "10000"}]}'
-        emulator.put("gs://bucket/tfds/c4/en/3.1.0/dataset_info.json", info.encode())
-        for at in range(10_000):
-            emulator.put(f"gs://bucket/tfds/c4/en/3.1.0/c4-train.tfrecord-{at:05d}-of-10000", b"x")
+        info = b'{"name": "c4", "splits": [{"name": "train", "numShards": "10000"}]}'
+        emulator.put(f"gs://bucket/{_FOLDER}dataset_info.json", info)
+        emulator.fault = _with_many_shards
         assert measure(discover_in_bucket, environment=emulator.environment)["shards"] == 10_000
         return len(emulator.requests)
     finally:

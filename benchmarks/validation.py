@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import headrace
 from benchmarks.data import Corpus
-from benchmarks.measuring import Figure, Measures, measure, timed
+from benchmarks.measuring import Figure, Measures, measure, medians, timed
 from headrace.formats import format_for
 from headrace.stores.cache import Cache
 
-_ROUNDS = 5
+_ROUNDS = 9
 
 
 def with_tf_data(pattern: str) -> Measures:
@@ -61,7 +61,7 @@ def run(corpus: Corpus) -> Iterator[Figure]:
         )
         for _ in range(_ROUNDS)
     ]
-    peer, reader, one, two = (min(side, key=lambda each: each["wall"]) for side in zip(*rounds, strict=True))
+    peer, reader, one, two = medians(rounds)
     assert peer["records"] == reader["records"] == one["records"] == two["records"]
     rates = f"{1074 / reader['cpu']:.0f} against {1074 / peer['cpu']:.0f} MB a CPU-second"
     yield Figure(

@@ -140,8 +140,8 @@ class FrameScanner:
             if after > end or checksum != _length_checksum(length):
                 break
             payload = buffer[at + HEADER_BYTES : after - 4]
-            crc = crc32c(payload)
-            if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != _checksum(buffer, after - 4)[0]:
+            # `_masked`, without the call; the product holds the checksum twice, so shifting it rotates.
+            if ((crc32c(payload) * 0x100000001 >> 15) + 0xA282EAD8) & 0xFFFFFFFF != _checksum(buffer, after - 4)[0]:
                 break
             payloads.append(payload)
             offsets.append(base + at)
