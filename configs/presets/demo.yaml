@@ -5,6 +5,6 @@ data:
 tokenizer:
   vocab_size: 2048
 training:
-  steps: 300
+  steps: 200
   eval_interval: 100
   sample_prompt: Return the
