@@ -15,6 +15,7 @@ from prefect.states import Completed
 from configs.loader import build, load_config
 from configs.run_config import RunConfig
 from flows import chain
+from flows.cancellation import ending_if_cancelled, restore_cancellation
 from flows.run import Ending, Run
 from headrace import storage
 from headrace.errors import SettingsError
@@ -66,12 +67,12 @@ def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
 
 
 def _execute(stages: Callable[[Run], Ending], config: RunConfig, overrides: list[str]) -> State[Any]:
-    with _resolved(config, overrides) as config:
+    with _resolved(config, overrides) as config, ending_if_cancelled():
         summary = Run(config, PrefectRunner(config)).execute(stages)
     return Completed(name=(summary.promotion or summary.status).capitalize(), message=summary.reason, data=summary)
 
 
-@flow(name="train", persist_result=False)
+@flow(name="train", persist_result=False, on_crashed=[restore_cancellation])
 def train(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Discovers and validates the dataset, trains a tokenizer, then trains and evaluates the model.
 
@@ -82,7 +83,7 @@ def train(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     return _execute(chain.train, config, overrides)
 
 
-@flow(name="retrain", persist_result=False)
+@flow(name="retrain", persist_result=False, on_crashed=[restore_cancellation])
 def retrain(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Continues the promoted model on the newest data, if anything changed, and promotes it if it is no worse.
 
@@ -93,7 +94,7 @@ def retrain(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     return _execute(chain.retrain, config, overrides)
 
 
-@flow(name="check-data", persist_result=False)
+@flow(name="check-data", persist_result=False, on_crashed=[restore_cancellation])
 def check_data(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing.
 

@@ -56,7 +56,7 @@ def test_metadata_over_a_limit(tmp_path):
 
 
 def test_text_over_a_limit(tmp_path):
-    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * (8 << 20) + b"\n") * 2000)
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * (8 << 20) + b"\n") * 150)
     capped(tmp_path, "convert", "a.txt.gz", "--to", "d", "--name", "d", "--document", "file").refused(3, "limit")
     capped(tmp_path, "convert", "a.txt.gz", "--to", "d", "--name", "d").refused(3, "inflates past the limit")
     assert not (tmp_path / "d").exists()

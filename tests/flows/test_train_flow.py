@@ -9,7 +9,7 @@ import pytest
 
 from headrace import storage
 from tests.support import corpus
-from tests.support.commands import Started, free_port, headrace, metrics
+from tests.support.commands import Started, free_port, headrace, metrics, wait_for
 
 STAGES = ("discover", "validate", "tokenizer", "train")
 
@@ -97,6 +97,17 @@ def test_a_terminated_flow_saves_and_leaves_no_process(server, settings):
     assert json.loads((run_dir / "summary.json").read_text())["steps"] == len(metrics(run_dir))
 
 
+def test_a_run_that_no_runner_watches_notices_its_cancellation(server, settings):
+    run_dir = settings["base_output_directory"] / "noticed"
+    with Started("run", "tiny", **settings | {"steps": 10**6}, run_name="noticed", env=server.environment) as command:
+        command.wait_for(lambda: metrics(run_dir))
+        flow_run = server.run_named("noticed")
+        server.post(f"flow_runs/{flow_run['id']}/set_state", state={"type": "CANCELLING"}, force=True)
+        summary = command.finish().refused(1)
+        assert (summary["status"], summary["steps"]) == ("cancelled", len(metrics(run_dir))) and not command.group()
+    assert server.ended(flow_run)["state_name"] == "Cancelled"
+
+
 def test_an_absent_server_is_named(settings):
     headrace("run", "tiny", **settings, env={"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}).refused(
         1, "No Prefect server answers"
@@ -107,7 +118,8 @@ def test_the_demo_needs_no_server_and_prints_a_sample(tmp_path):
     quick = {"steps": 12, "tokenizer_algorithm": "bpe", "validation_workers": 2}
     with Started("run", "demo", **quick, cwd=tmp_path, as_json=False) as command:
         code, printed, progress = command.finish()
-        assert code == 0 and not command.group(), progress
+        assert code == 0, progress
+        wait_for(lambda: not command.group(), 10)  # multiprocessing's tracker ends just after its parent
     assert progress.count("temporary") == 1  # the workers share the flow's server
     assert (
         "completed after 12 steps" in printed
