@@ -14,7 +14,7 @@ from headrace.stores.run_folder import read_lines
 
 _STEPS, _WARM_STEPS = 100, 5
 _SHARED = (
-    f"steps={_STEPS} vocab_size=4096 base_emb_dim=128 base_num_decoder_layers=2 base_num_query_heads=4 "
+    f"steps={_STEPS} num_epoch=3 vocab_size=4096 base_emb_dim=128 base_num_decoder_layers=2 base_num_query_heads=4 "
     "base_num_kv_heads=4 "
     "head_dim=32 base_mlp_dim=512 dtype=float32 per_device_batch_size=8 max_target_length=256 learning_rate=3e-3 "
     "remat_policy=none use_truncation=true"  # MaxText's default, so that both see the same text
