@@ -50,10 +50,11 @@ def shardings_of(tree: Any) -> Any:
 
 
 def _deviation(name: str, sizes: tuple[int, ...], shape: Architecture) -> float:
-    if name == "embedding" and not shape.logits_via_embedding:
-        return 0.25
-    if name in ("embedding", "unembedding"):  # small logits, so that the loss starts at ln(vocabulary)
-        return 0.25 / math.sqrt(shape.base_emb_dim)
+    # Small logits, so that the loss starts near ln(vocabulary). An output layer that is smaller still learns slowly.
+    if name == "embedding":
+        return 0.25 / math.sqrt(shape.base_emb_dim) if shape.logits_via_embedding else 1
+    if name == "unembedding":
+        return 0.5 / math.sqrt(shape.base_emb_dim)
     # The residual stream keeps its size whatever the depth.
     branches = 2 * shape.base_num_decoder_layers if name in ("out", "down") else 1
     return 1 / math.sqrt(sizes[1] * branches)
