@@ -121,7 +121,8 @@ def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline
     state = optimizer.init(weights)
     for batch in batches:
         weights, state = update(weights, state, batch.batch)
-    assert baseline[0][0, 0] == pytest.approx(math.log(512), abs=0.25) and baseline[0][:, 1].max() > 0.5
+    # Logits that start with a deviation of 0.5 add half its square to the loss.
+    assert baseline[0][0, 0] == pytest.approx(math.log(512) + 0.5**2 / 2, abs=0.1) and baseline[0][:, 1].max() > 0.5
     for name, weight in weights.items():
         np.testing.assert_allclose(baseline[1]["weights"][name], weight, atol=3e-4)
 
