@@ -39,14 +39,12 @@ def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> A
     raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message))
 
 
-def _require_within_limits(file: File, metadata: Any) -> None:
+def _require_within_limits(file: File, sizes: list[int], rows: list[int]) -> None:
     """By the sizes that the footer states, so that nothing has to be inflated to find out."""
-    groups = [metadata.row_group(group) for group in range(metadata.num_row_groups)]
-    if inflates_too_far(sum(group.total_byte_size for group in groups), file.size):
+    if inflates_too_far(sum(sizes), file.size):
         raise UnreadableShardError(file.path, Damage("too_inflated", None, file.size, TOO_INFLATED))
-    if (
-        mean := max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
-    ) > MAX_RECORD_BYTES:
+    mean = max((size // (count or 1) for size, count in zip(sizes, rows, strict=True)), default=0)
+    if mean > MAX_RECORD_BYTES:
         raise UnreadableShardError(file.path, Damage("record_too_large", None, file.size, record_too_large(mean)))
 
 
@@ -54,8 +52,8 @@ def _require_within_limits(file: File, metadata: Any) -> None:
 def _footer(file: File) -> tuple[Any, list[int]]:
     """The file's metadata, and the row at which each group starts."""
     metadata = open_parquet(file).metadata
-    rows = (metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))
-    _require_within_limits(file, metadata)
+    rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    _require_within_limits(file, _group_bytes(metadata), rows)
     return metadata, [0, *itertools.accumulate(rows)]
 
 

@@ -63,20 +63,21 @@ def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
     size, model = options.vocab_size or DEFAULT_VOCAB_SIZE, io.BytesIO()
     if not any(text.strip() for text in texts):
         raise DataError("The training data holds no text to train a tokenizer on.")
-    log.info(f"Training a {options.tokenizer_algorithm} tokenizer on {sum(map(len, texts)):,} characters.")
+    chars = sum(map(len, texts))
+    log.info(f"Training a {options.tokenizer_algorithm} tokenizer on {chars:,} characters.")
     try:
         sentencepiece.SentencePieceTrainer.Train(
             sentence_iterator=_sentences(texts),
             model_writer=model,
             vocab_size=size,
             model_type=options.tokenizer_algorithm,
-            train_extremely_large_corpus=sum(map(len, texts)) > 1 << 30,
+            train_extremely_large_corpus=chars > 1 << 30,
             **_TRAINER_SETTINGS,
         )
     except RuntimeError as error:
         if most := re.search(r"set it to a value <= (\d+)", str(error)):
             raise SettingsError(
-                f"vocab_size={size} is too large for a sample of {sum(map(len, texts)):,} characters. "
+                f"vocab_size={size} is too large for a sample of {chars:,} characters. "
                 f"The largest that works is vocab_size={most[1]}."
             ) from error
         least = re.search(r"required_chars\. \d+ vs (\d+)", str(error))

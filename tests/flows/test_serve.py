@@ -6,13 +6,12 @@ import os
 import shutil
 import signal
 import sqlite3
-import subprocess
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.commands import BIN, Started, free_port, metrics, wait_for
+from tests.support.commands import Started, free_port, metrics, wait_for
 from tests.support.prefect_server import PrefectApi
 
 
@@ -46,16 +45,9 @@ def page(served):
         browser.close()
 
 
-def prefect(api, *arguments):
-    done = subprocess.run(
-        [BIN / "prefect", *arguments], env=os.environ | api.environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
 def test_a_run_from_the_shell_takes_serve_s_settings_and_its_own_overrides(served):
     overrides = json.dumps(["run_name=shell", "steps=4"])
-    prefect(served, "deployment", "run", "train/ad-hoc", "-p", f"overrides={overrides}")
+    served.command_line("deployment", "run", "train/ad-hoc", "-p", f"overrides={overrides}")
     assert (
         served.ended(served.run_named("shell"))["state_name"] == "Completed"
         and len(metrics(served.folder / "runs/shell")) == 4

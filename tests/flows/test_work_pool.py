@@ -1,14 +1,10 @@
 """prefect.yaml, with a real worker."""
 
 import json
-import os
 import pathlib
 import shutil
-import subprocess
 
 from prefect.workers.process import ProcessWorker
-
-from tests.support.commands import BIN
 
 
 def test_a_worker_runs_the_same_deployments_with_the_pool_s_config_beneath_the_overrides(server, dataset, tmp_path):
@@ -19,18 +15,11 @@ def test_a_worker_runs_the_same_deployments_with_the_pool_s_config_beneath_the_o
         "work_pools/", name="headrace", type="process", base_job_template=ProcessWorker.get_default_base_job_template()
     )
 
-    def prefect(*arguments, **variables):
-        environment = os.environ | server.environment | variables
-        done = subprocess.run(
-            [BIN / "prefect", *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-
-    prefect("--no-prompt", "deploy", "--all", HEADRACE_CONFIG=str(tmp_path / "model.yaml"))
+    server.command_line("--no-prompt", "deploy", "--all", cwd=tmp_path, HEADRACE_CONFIG=str(tmp_path / "model.yaml"))
     names = ("train/ad-hoc", "retrain/scheduled", "check-data/ad-hoc", "sweep/scheduled")
     assert [len(server.get(f"deployments/name/{name}")["schedules"]) for name in names] == [0, 1, 0, 1]
     flow_run = server.start_run("check-data/ad-hoc", "validation=quick")
-    prefect("worker", "start", "--pool", "headrace", "--run-once")
+    server.command_line("worker", "start", "--pool", "headrace", "--run-once", cwd=tmp_path)
     assert server.ended(flow_run)["state_name"] == "Completed", server.logs(flow_run)
     summary = json.loads(next(tmp_path.glob("runs/check-*/summary.json")).read_text())
     assert [*summary["stages"]] == ["discover", "validate"] and "validate: quick" in server.logs(flow_run, "validate:")

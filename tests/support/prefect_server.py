@@ -34,6 +34,11 @@ class PrefectApi:
     def post(self, path, **body):
         return self._ask("POST", path, body)
 
+    def command_line(self, *arguments, cwd=None, **variables):
+        environment = os.environ | self.environment | variables
+        done = subprocess.run([BIN / "prefect", *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
     def start_run(self, deployment, *overrides):
         id = self.get(f"deployments/name/{deployment}")["id"]
         return self.post(f"deployments/{id}/create_flow_run", parameters={"overrides": overrides})
