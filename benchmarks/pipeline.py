@@ -11,9 +11,9 @@ import sentencepiece
 import headrace
 from benchmarks.data import Corpus
 from benchmarks.measuring import MAXTEXT_PYTHON, Figure, Measures, last_json_line, measure, medians, timed
+from headrace.cache import Cache
 from headrace.parallel import usable_cores
 from headrace.pipeline.pretokenize import pretokenize
-from headrace.stores.cache import Cache
 from tests.support.bucket import Emulator
 
 ROWS, LENGTH = 48, 2048

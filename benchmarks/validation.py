@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import headrace
 from benchmarks.data import Corpus
 from benchmarks.measuring import Figure, Measures, measure, medians, timed
+from headrace.cache import Cache
 from headrace.formats import format_for
-from headrace.stores.cache import Cache
 
 _ROUNDS = 9
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from configs.run_config import RunConfig
-from headrace.pipeline.blocks import block_sources
+from headrace.datasets.blocks import block_sources
 from headrace.stores.registry import Candidate
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport, measure

@@ -3,7 +3,7 @@
 import importlib.metadata
 
 from configs.run_config import RunConfig
-from headrace.stores.cache import Cache
+from headrace.cache import Cache
 from tasks import starting_point
 from tasks.stage import Description, Stage
 from tpu_jobs.fit import Fit, check_fit, has_libtpu

@@ -1,11 +1,11 @@
 """Stage: write the training data as token shards in the cache."""
 
 from configs.run_config import RunConfig
+from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
 from headrace.parallel import FanOut
 from headrace.pipeline.pretokenize import Pretokenized, pretokenize
-from headrace.stores.cache import Cache
 from headrace.tokenizers.report import TokenizerReport
 from tasks.stage import Description, Stage
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
+from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import SettingsError, counted
-from headrace.pipeline.blocks import block_sources
 from headrace.pipeline.tally import Tally
 from headrace.stores.run_folder import read_lines
 from headrace.tokenizers.loading import load_tokenizer

@@ -1,10 +1,10 @@
 """Stage: check the shards."""
 
 from configs.run_config import RunConfig
+from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
 from headrace.parallel import FanOut
-from headrace.stores.cache import Cache
 from headrace.validation.report import ValidationReport
 from headrace.validation.validate import validate_on
 from tasks.stage import Description, Stage, Table

@@ -1,1 +1,1 @@
-"""From names and patterns to a manifest, and from loose text to a dataset."""
+"""From names and patterns to a manifest and its blocks, and from loose text to a dataset."""

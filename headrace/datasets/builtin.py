@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from pydoc_data.topics import topics
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.datasets.file_names import METADATA_FILE
 from headrace.datasets.writing import writing_dataset
-from headrace.stores.cache import Cache
 
 _NAME = "python_docs"
 _PACKAGES = (

@@ -2,6 +2,7 @@
 
 import functools
 
+from headrace.cache import Cache
 from headrace.datasets import builtin
 from headrace.datasets.file_patterns import source_from_pattern
 from headrace.datasets.manifest import Manifest, Split
@@ -12,7 +13,6 @@ from headrace.datasets.tfds_folder import TfdsFolder
 from headrace.datasets.tfds_names import resolve_name
 from headrace.errors import SettingsError
 from headrace.formats.interface import Columns
-from headrace.stores.cache import Cache
 
 
 class _Discovery:

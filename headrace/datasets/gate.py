@@ -3,6 +3,7 @@
 import xxhash
 
 from headrace import storage
+from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import DataError
 from headrace.formats.examples import serialize
@@ -10,7 +11,6 @@ from headrace.formats.frames import frame
 from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Columns, Layout
 from headrace.permutation import shuffled_order
-from headrace.pipeline.blocks import block_sources
 from headrace.schema import Frozen
 
 _MOST_BYTES = 16 << 20

@@ -8,6 +8,7 @@ from typing import Any
 from array_record.python.array_record_module import ArrayRecordReader as NativeReader
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.errors import TransientError
 from headrace.formats import examples
 from headrace.formats.frames import CHUNK_BYTES
@@ -15,7 +16,6 @@ from headrace.formats.interface import Columns, Damage, Documents, Layout, Span,
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import File
 from headrace.storage.backend import require_unchanged
-from headrace.stores.cache import Cache
 
 # Each open shard holds a file descriptor and its whole index.
 _OPEN_SHARDS = 128

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
+from headrace.cache import Cache
 from headrace.errors import DataError
 from headrace.schema import Frozen
 from headrace.storage import File
-from headrace.stores.cache import Cache
 
 FileFormat = Literal["tfrecord", "arrayrecord", "parquet"]
 

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.formats.interface import Columns, Damage, Documents, Layout, Span, UnreadableShardError
 from headrace.formats.seekable_copy import seekable_copy
 from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far, record_too_large
 from headrace.storage import File, ReadRange
 from headrace.storage.range_file import RangeFile
-from headrace.stores.cache import Cache
 
 HUGE_GROUP_BYTES = 4 << 20
 _REWRITTEN_GROUP_BYTES = 256 << 10

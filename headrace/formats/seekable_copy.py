@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.formats.interface import Damage
 from headrace.schema import Stored
 from headrace.storage import File
-from headrace.stores.cache import Cache
 
 
 class _Copy(Stored):

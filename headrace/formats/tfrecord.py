@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.formats import examples
 from headrace.formats.compression import Inflater, is_compressed
 from headrace.formats.frames import (
@@ -27,7 +28,6 @@ from headrace.formats.interface import (
 )
 from headrace.formats.seekable_copy import seekable_copy
 from headrace.storage import File, ReadRange
-from headrace.stores.cache import Cache
 
 _HEAD_BYTES = 4096
 

@@ -6,14 +6,14 @@ from typing import Literal
 
 import grain
 
+from headrace.cache import Cache
+from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
 from headrace.pipeline.batches import State, Step, merge_states, step_dataset
-from headrace.pipeline.blocks import laid_out
 from headrace.pipeline.recipe import Recipe, RecipeBuilder
 from headrace.pipeline.rows import Batch
 from headrace.pipeline.supply import ManifestSupply
-from headrace.stores.cache import Cache
 
 
 class PipelineBuilder(RecipeBuilder):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace import storage
+from headrace.cache import Cache, CacheEntry
 from headrace.datasets.manifest import Manifest, Shard, Source
 from headrace.errors import DataError
 from headrace.formats import format_for
@@ -15,7 +16,6 @@ from headrace.formats.interface import Columns, FileFormat, Layout
 from headrace.parallel import FanOut, map_in_threads, usable_cores
 from headrace.pipeline.tally import Tally
 from headrace.schema import Stored, fingerprint
-from headrace.stores.cache import Cache, CacheEntry
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 

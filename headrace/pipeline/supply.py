@@ -9,10 +9,10 @@ from typing import Any
 
 import grain
 
+from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Split
 from headrace.formats.interface import Documents
 from headrace.permutation import shuffled_order
-from headrace.pipeline.blocks import block_sources
 from headrace.pipeline.lanes import WindowStream
 from headrace.pipeline.pairs import row_maker
 from headrace.pipeline.recipe import Recipe

@@ -1,1 +1,1 @@
-"""What Headrace keeps between runs."""
+"""What Headrace keeps of its runs: their folders and the model registry."""

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from headrace.datasets.blocks import BlockSource, block_sources
 from headrace.datasets.manifest import Split
 from headrace.permutation import permute, scramble
-from headrace.pipeline.blocks import BlockSource, block_sources
 
 # Even a small sample draws on this many blocks, so that a corpus sorted by language is still represented.
 _LEAST_BLOCKS = 128

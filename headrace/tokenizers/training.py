@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
+from headrace.cache import Cache, CacheEntry
+from headrace.datasets.blocks import block_sources, laid_out
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import DataError, SettingsError
-from headrace.pipeline.blocks import block_sources, laid_out
-from headrace.stores.cache import Cache, CacheEntry
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE, TokenizerOptions, TokenizerType
 from headrace.tokenizers.report import TokenizerReport, measure

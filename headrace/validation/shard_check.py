@@ -8,12 +8,12 @@ import numpy as np
 import xxhash
 
 from headrace import storage
+from headrace.cache import Cache, CacheEntry
 from headrace.datasets.manifest import Shard
 from headrace.formats import format_for
 from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Columns, Damage, Documents, FileFormat, Layout, UnreadableShardError
 from headrace.schema import Stored
-from headrace.stores.cache import Cache, CacheEntry
 
 _LISTED_DAMAGE = 20
 _HASHES_FILE = "hashes.u64"

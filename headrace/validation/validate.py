@@ -4,12 +4,12 @@ import functools
 import statistics
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import counted
 from headrace.formats import format_for
 from headrace.formats.interface import Layout
 from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
-from headrace.stores.cache import Cache
 from headrace.validation.duplicates import count_duplicates
 from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
 from headrace.validation.options import CheckOptions

@@ -6,12 +6,12 @@ import pathlib
 import tempfile
 
 import headrace
+from headrace.cache import Cache
 from headrace.datasets.split_syntax import parse_split
 from headrace.formats import examples, format_for
 from headrace.formats.frames import frame
 from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Span
 from headrace.storage import stat
-from headrace.stores.cache import Cache
 
 
 def _shard(data):

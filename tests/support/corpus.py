@@ -104,8 +104,8 @@ def flip(path, offset, mask=0x40):
 
 def texts_of(split, cache_dir, skip_damage=False):
     """What Headrace reads, a block at a time."""
-    from headrace.pipeline.blocks import block_sources, laid_out
-    from headrace.stores.cache import Cache
+    from headrace.cache import Cache
+    from headrace.datasets.blocks import block_sources, laid_out
 
     sources = block_sources(laid_out(split, Cache(cache_dir)), skip_damage)
     return [text.decode() for source in sources for at in range(len(source)) for text in source[at].columns[0]]

@@ -3,9 +3,9 @@ import pathlib
 import pytest
 
 import headrace
+from headrace.cache import Cache
 from headrace.datasets.gate import Gate, withholding
 from headrace.pipeline.pretokenize import pretokenize
-from headrace.stores.cache import Cache
 from tests.support import corpus
 
 

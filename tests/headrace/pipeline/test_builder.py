@@ -10,12 +10,12 @@ import sentencepiece
 
 import headrace
 from headrace import DataError, PipelineBuilder, SettingsError
+from headrace.cache import Cache
+from headrace.datasets.blocks import BlockSource
 from headrace.permutation import permute
-from headrace.pipeline.blocks import BlockSource
 from headrace.pipeline.pretokenize import pretokenize
 from headrace.pipeline.tally import Tally
 from headrace.pipeline.windows import default_lanes
-from headrace.stores.cache import Cache
 from tests.support import corpus
 from tests.support.batches import as_bytes, joined, pieces
 

@@ -27,8 +27,8 @@ def upload(emulator, tmp_path):
 
 
 def all_texts(manifest, cache_dir):
-    from headrace.pipeline.blocks import block_sources, laid_out
-    from headrace.stores.cache import Cache
+    from headrace.cache import Cache
+    from headrace.datasets.blocks import block_sources, laid_out
 
     (source,) = block_sources(laid_out(manifest.train, Cache(cache_dir)), False)
     return [text.decode() for part in source.read(range(len(source))) for text in part.columns[0]]

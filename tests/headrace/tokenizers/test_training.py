@@ -10,8 +10,8 @@ import sentencepiece
 
 import headrace
 from headrace import SettingsError
-from headrace.pipeline.blocks import laid_out
-from headrace.stores.cache import Cache
+from headrace.cache import Cache
+from headrace.datasets.blocks import laid_out
 from headrace.tokenizers.sampling import sample_text
 from tests.support import corpus
 

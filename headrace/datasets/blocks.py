@@ -9,13 +9,13 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.errors import DataError
 from headrace.formats import format_for
 from headrace.formats.hashing import without
 from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout, ShardReader
 from headrace.parallel import IO_THREADS, map_in_threads
-from headrace.stores.cache import Cache
 
 MAX_BLOCK_BYTES = 128 << 10
 _BLOCKS_WANTED = 1024  # below this many, blocks get smaller, so that a well-mixed window stays small
