@@ -8,19 +8,20 @@ from headrace.datasets.manifest import Manifest
 from headrace.pipeline.tally import Tally
 from headrace.stores.registry import Candidate
 from headrace.validation.report import ValidationReport
-from tasks import tokenizer
-from tasks.discover import DISCOVER
-from tasks.drift import DRIFT
-from tasks.earlier_work import look_up_work, require_retrainable
-from tasks.fit import COMPILE
-from tasks.preflight import PREFLIGHT
-from tasks.pretokenize import PRETOKENIZE
-from tasks.promote import PROMOTE
-from tasks.stage import StageRunner
-from tasks.start import START
-from tasks.train import TRAIN, PreparedData
-from tasks.validate import VALIDATE
-from tpu_jobs.spec import JobResult
+from tasks.planning.earlier_work import look_up_work, require_retrainable
+from tasks.runners.stage import StageRunner
+from tasks.stages import tokenizer
+from tasks.stages.compile import COMPILE
+from tasks.stages.discover import DISCOVER
+from tasks.stages.drift import DRIFT
+from tasks.stages.preflight import PREFLIGHT
+from tasks.stages.pretokenize import PRETOKENIZE
+from tasks.stages.promote import PROMOTE
+from tasks.stages.start import START
+from tasks.stages.train import TRAIN, PreparedData
+from tasks.stages.validate import VALIDATE
+from tpu_jobs.launchers import launcher_for
+from tpu_jobs.records.spec import JobResult
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +44,13 @@ def prepare_tokens(config: RunConfig, call: StageRunner, checked: Manifest) -> P
 
 
 def _check_cloud(run: Run) -> None:
-    if run.config.compute.launcher != "local":
+    if launcher_for(run.config).remote:
         run.call(PREFLIGHT, run.config)
 
 
 def _check_fit(run: Run) -> None:
     compute = run.config.compute
-    if compute.accelerator_type and compute.launcher == "local":
+    if compute.accelerator_type and not launcher_for(run.config).rents_slice:
         log.warning(f"launcher=local trains on this machine's own devices, and asks for no {compute.accelerator_type}.")
     if compute.accelerator_type:
         run.call(COMPILE, run.config)

@@ -19,8 +19,8 @@ from flows.cancellation import ending_if_cancelled, restore_cancellation
 from flows.run import Ending, Run
 from headrace import storage
 from headrace.errors import SettingsError
-from tasks.prefect_runner import PrefectRunner, emit, logs_in_prefect
-from tasks.sweep import SWEEP
+from tasks.runners.prefect_runner import PrefectRunner, emit, logs_in_prefect
+from tasks.stages.sweep import SWEEP
 
 # Set by `serve`: where relative paths start, as its runs begin in a temporary folder.
 WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"

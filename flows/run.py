@@ -10,13 +10,13 @@ from headrace import storage
 from headrace.errors import HeadraceError
 from headrace.stores.registry import now
 from headrace.stores.run_folder import RunFolder
-from tasks.report import render_report
-from tasks.stage import StageRunner
-from tasks.summary import RunSummary
-from tpu_jobs.cloud.budget import OutOfChipHours
-from tpu_jobs.launching.attempts import Cancelled
-from tpu_jobs.launching.history import cost_of, last_job
-from tpu_jobs.spec import JobSpec
+from tasks.reports.report import render_report
+from tasks.reports.summary import RunSummary
+from tasks.runners.stage import StageRunner
+from tpu_jobs.launchers.budget import OutOfChipHours
+from tpu_jobs.records.history import cost_of, last_job
+from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.watching.attempts import Cancelled
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""One file a stage, and what records them: the summary, the report and Prefect tasks."""
+"""The stages, the runners that call them, and the reports that tell of them."""

@@ -44,7 +44,7 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
     cloud = {"launcher": "queued_resource", "accelerator_type": "v5p-8", "project": "p", "zones": "us-east5-a"}
     plan = Started("run", "demo", "--dry-run", base_output_directory="gs://b/runs", **cloud, **here).finish().ok()
     assert plan["startup_script"].startswith("#!/bin/bash")
-    bundling = "from tpu_jobs.cloud.bundle import build_bundle; assert build_bundle(True)"
+    bundling = "from tpu_jobs.bundle import build_bundle; assert build_bundle(True)"
     subprocess.run([scripts / "python", "-P", "-c", bundling], cwd=tmp_path, check=True)
 
     api = PrefectApi(port := free_port())

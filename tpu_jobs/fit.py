@@ -66,8 +66,8 @@ def _compile(config: RunConfig, shape: Architecture) -> Fit:
     from jax.experimental import topologies
 
     from tpu_jobs.model.mesh import create_mesh
+    from tpu_jobs.records.plan import global_batch_size
     from tpu_jobs.training.feed import Feed
-    from tpu_jobs.training.plan import global_batch_size
     from tpu_jobs.training.step import Steps
 
     tpu = parse_slice(config.compute.accelerator_type)

@@ -45,7 +45,7 @@ class Supervisor:
         self._trainer, self._status = _start_trainer(arguments)
         signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
         # Imported only now, so that the trainer's much longer start runs meanwhile.
-        from tpu_jobs.launching.reporter import Reporter
+        from tpu_jobs.records.reporter import Reporter
 
         self._reporter = Reporter(arguments.job, arguments.host, arguments.lease_seconds)
         self._beat_seconds = _BUCKET_BEAT_SECONDS if arguments.job.startswith("gs://") else _BEAT_SECONDS

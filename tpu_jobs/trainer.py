@@ -12,8 +12,8 @@ import threading
 import traceback
 from typing import IO, NoReturn
 
-from tpu_jobs.launching.job_folder import JobFolder
-from tpu_jobs.spec import ExitRecord, JobSpec
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitRecord, JobSpec
 
 
 def _die_with_supervisor() -> NoReturn:

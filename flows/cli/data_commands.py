@@ -21,8 +21,8 @@ _FromZero = Parameter(validator=validators.Number(gte=0))
 def discover(*settings: Settings) -> Answer:
     """Resolve the dataset, and list its shards."""
     from configs.loader import load_config
-    from tasks.discover import DISCOVER
-    from tasks.stage import StageRunner
+    from tasks.runners.stage import StageRunner
+    from tasks.stages.discover import DISCOVER
 
     manifest = StageRunner()(DISCOVER, load_config(settings))
     lines = []
@@ -38,10 +38,10 @@ def discover(*settings: Settings) -> Answer:
 def validate(*settings: Settings) -> Answer:
     """Check the shards, and report all problems at once."""
     from configs.loader import load_config
-    from tasks.discover import DISCOVER
-    from tasks.rendering import text_table
-    from tasks.stage import StageRunner
-    from tasks.validate import VALIDATE
+    from tasks.reports.rendering import text_table
+    from tasks.runners.stage import StageRunner
+    from tasks.stages.discover import DISCOVER
+    from tasks.stages.validate import VALIDATE
 
     config, call = load_config(settings), StageRunner()
     report = call(
@@ -65,9 +65,9 @@ def tokenizer(*settings: Settings) -> Answer:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
     from configs.loader import load_config
     from flows.chain import check_data
-    from tasks.rendering import text_table
-    from tasks.stage import StageRunner
-    from tasks.tokenizer import TOKENIZER
+    from tasks.reports.rendering import text_table
+    from tasks.runners.stage import StageRunner
+    from tasks.stages.tokenizer import TOKENIZER
 
     config, call = load_config(settings), StageRunner()
     prepared = call(TOKENIZER, config, check_data(config, call))
@@ -83,8 +83,8 @@ def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str 
     """
     from configs.loader import load_config
     from flows.chain import check_data, prepare_tokens
-    from tasks.batches import replay
-    from tasks.stage import StageRunner
+    from tasks.replay import replay
+    from tasks.runners.stage import StageRunner
 
     config, call = load_config(settings), StageRunner()
     fields = replay(config, prepare_tokens(config, call, check_data(config, call)), start, out)

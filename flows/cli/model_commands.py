@@ -11,7 +11,7 @@ from headrace.errors import SettingsError
 def compile_step(*settings: Settings) -> Answer:
     """Compile the training step for `accelerator_type`, without hardware or data, and say whether it fits."""
     from configs.loader import load_config
-    from tasks.starting_point import architecture
+    from tasks.planning.starting_point import architecture
     from tpu_jobs.fit import check_fit
 
     config = load_config(settings)

@@ -38,8 +38,8 @@ def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(con
         compare: Names of runs to show side by side, with the settings that differ.
     """
     from configs.loader import load_config
-    from tasks import run_listing
-    from tasks.rendering import text_table
+    from tasks.reports import run_listing
+    from tasks.reports.rendering import text_table
 
     base = load_config(settings).output.base_output_directory
     found = run_listing.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare])
@@ -63,7 +63,7 @@ def logs(
         follow: Wait for more while the job is live.
     """
     from headrace.stores.run_folder import RunFolder
-    from tpu_jobs.launching.control import log_lines
+    from tpu_jobs.watching.control import log_lines
 
     lines = log_lines(RunFolder(_named_run(run)[0]), host, follow)
     return Answer({"lines": lines}, map(printable, lines), live=True)
@@ -73,7 +73,7 @@ def cancel(*run: RunArguments) -> Answer:
     """Have a run's job save and stop, and wait until its machines are released."""
     from flows.run import record_cancellation
     from headrace.stores.run_folder import RunFolder
-    from tpu_jobs.launching import control
+    from tpu_jobs.watching import control
 
     folder = RunFolder(_named_run(run)[0])
     if not control.cancel(folder):
@@ -90,7 +90,7 @@ def promote(*run: RunArguments, rollback: bool = False) -> Answer:
         rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
     """
     from configs.loader import load_config
-    from tasks.promote import promote_by_hand
+    from tasks.stages.promote import promote_by_hand
 
     if rollback:
         registry = load_config(run).registry
@@ -110,9 +110,9 @@ def sweep(*settings: Settings, dry_run: bool = False) -> Answer:
         dry_run: Only list them.
     """
     from configs.loader import load_config
-    from tasks.rendering import text_table
-    from tasks.stage import StageRunner
-    from tasks.sweep import SWEEP
+    from tasks.reports.rendering import text_table
+    from tasks.runners.stage import StageRunner
+    from tasks.stages.sweep import SWEEP
 
     swept = StageRunner()(SWEEP, load_config(settings), dry_run)
     lines = [line for table in SWEEP.describe(swept).tables for line in text_table(table)]

@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
-    from tasks.summary import RunSummary
+    from tasks.reports.summary import RunSummary
 
 log = logging.getLogger(__name__)
 
@@ -39,26 +39,23 @@ def _answer(summary: "RunSummary") -> Answer:
 
 
 def _dry_run(config: "RunConfig") -> Answer:
-    from tasks.preflight import check_settings
-    from tasks.stage import StageRunner
-    from tpu_jobs.cloud.order import script
+    from tasks.runners.stage import StageRunner
+    from tasks.stages.preflight import check_settings
+    from tpu_jobs.launchers import launcher_for
 
-    if config.compute.launcher == "local":
-        return Answer({"requests": []}, "The settings are valid. launcher=local asks for no slice.")
-    messages = check_settings(config.replace(run_name=config.output.run_name or StageRunner().fresh_name))
-    requests = [
-        {
-            "type": type(each).__name__,
-            "body": json.loads(
-                type(each).to_json(each, use_integers_for_enums=False, always_print_fields_with_no_presence=False)
-            ),
-        }
-        for each in messages
-    ]
-    shown, scripts = json.dumps(requests, indent=2), {name: script(name) for name in ("startup", "shutdown")}
+    config = config.replace(run_name=config.output.run_name or StageRunner().fresh_name)
+    launcher = launcher_for(config)
+    if launcher.remote:
+        check_settings(config)
+    if not (planned := launcher.dry_run()):
+        return Answer(
+            {"requests": []}, f"The settings are valid. launcher={config.compute.launcher} asks for no slice."
+        )
+    destination, requests, scripts = planned
+    shown = json.dumps(requests, indent=2)
     for name, text in scripts.items():
         shown = shown.replace(json.dumps(text), f'"(the {name} script, below)"')
-    lines = [f"The settings are valid. These requests would go to {config.cloud.zones[0]}:", shown, *scripts.values()]
+    lines = [f"The settings are valid. These requests would go to {destination}:", shown, *scripts.values()]
     return Answer({"requests": requests} | {f"{name}_script": text for name, text in scripts.items()}, lines)
 
 
@@ -104,7 +101,7 @@ def train(*settings: Settings, dry_run: DryRun = False) -> Answer:
     from configs.loader import load_config
     from flows import chain
     from flows.run import Run
-    from tasks.stage import StageRunner
+    from tasks.runners.stage import StageRunner
 
     config = load_config(settings)
     return _dry_run(config) if dry_run else _answer(Run(config, StageRunner()).execute(chain.train))
@@ -115,7 +112,7 @@ def retrain(*settings: Settings) -> Answer:
     from configs.loader import load_config
     from flows import chain
     from flows.run import Run
-    from tasks.stage import StageRunner
+    from tasks.runners.stage import StageRunner
 
     return _answer(Run(load_config(settings), StageRunner()).execute(chain.retrain))
 

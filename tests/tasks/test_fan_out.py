@@ -13,9 +13,9 @@ from tests.support import corpus
 _CHECK = """if __name__ == "__main__":
     import sys, prefect
     from configs.loader import load_config
-    from tasks.discover import discover_dataset
-    from tasks.prefect_runner import PrefectRunner
-    from tasks.validate import validate_shards
+    from tasks.stages.discover import discover_dataset
+    from tasks.runners.prefect_runner import PrefectRunner
+    from tasks.stages.validate import validate_shards
 
     @prefect.flow
     def check():

@@ -8,7 +8,7 @@ from headrace import model_files, storage
 from headrace.errors import SettingsError, listed
 from headrace.stores.run_folder import RunFolder
 from tpu_jobs.model.architecture import Architecture, RopeScaling
-from tpu_jobs.run_record import RunRecord
+from tpu_jobs.records.run_record import RunRecord
 
 
 class SavedRun(NamedTuple):

@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 
 from headrace import model_files
 from headrace.errors import SettingsError
+from tpu_jobs.checkpoints import restore_item
 from tpu_jobs.exchange.sources import is_run, open_run
 from tpu_jobs.exchange.weight_names import huggingface_names, is_stacked, is_transposed
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.weights import Weights, abstract_weights
-from tpu_jobs.training.checkpoints import restore_item
 
 
 def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What runs inside the job: step, loop, checkpoints, metrics."""
+"""What runs inside the job: step, loop, evaluation, metrics."""

@@ -10,9 +10,10 @@ import jax
 
 from headrace.errors import DataError, HeadraceError
 from headrace.pipeline.tally import Tally
+from tpu_jobs.checkpoints import TrainState
 from tpu_jobs.training.feed import Feed, read_ledger
 from tpu_jobs.training.inputs import Inputs
-from tpu_jobs.training.step import Steps, TrainState
+from tpu_jobs.training.step import Steps
 
 
 class Evaluator:

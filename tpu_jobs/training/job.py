@@ -15,20 +15,20 @@ from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
 from tpu_jobs.accelerators import peak_flops
+from tpu_jobs.checkpoints import Checkpoints, TrainState
 from tpu_jobs.exchange.weights_in import load_weights
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
 from tpu_jobs.model.weights import initial_weights
-from tpu_jobs.spec import JobResult, JobSpec
-from tpu_jobs.training.checkpoints import Checkpoints
+from tpu_jobs.records.plan import Plan, make_plan
+from tpu_jobs.records.progress import Progress
+from tpu_jobs.records.spec import JobResult, JobSpec
 from tpu_jobs.training.evaluation import Evaluator
 from tpu_jobs.training.feed import Feed
 from tpu_jobs.training.inputs import TFDS_ADVICE, Inputs
 from tpu_jobs.training.loop import Loop, Speed
 from tpu_jobs.training.metrics import MetricsWriter
-from tpu_jobs.training.plan import Plan, make_plan
-from tpu_jobs.training.progress import Progress
-from tpu_jobs.training.step import Steps, TrainState
+from tpu_jobs.training.step import Steps
 
 log = logging.getLogger(__name__)
 

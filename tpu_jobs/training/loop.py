@@ -13,12 +13,12 @@ from configs.groups import TrainingOptions
 from headrace.errors import HeadraceError
 from headrace.pipeline.batches import State, Step
 from headrace.pipeline.tally import Tally
-from tpu_jobs.training.checkpoints import Checkpoints
+from tpu_jobs.checkpoints import Checkpoints, TrainState
+from tpu_jobs.records.progress import Progress
 from tpu_jobs.training.feed import Feed, read_ledger
 from tpu_jobs.training.metrics import MetricsWriter
-from tpu_jobs.training.progress import Progress
 from tpu_jobs.training.schedule import learning_rate
-from tpu_jobs.training.step import Outputs, TrainState
+from tpu_jobs.training.step import Outputs
 
 Ending = Literal["steps", "end_of_data", "stop_request"]
 

@@ -11,14 +11,12 @@ from jax.sharding import Mesh
 
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
+from tpu_jobs.checkpoints import TrainState
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import replicated
 from tpu_jobs.model.weights import Weights, abstract_weights, is_norm, shardings_of
 from tpu_jobs.training.losses import Arrays, loss_terms, next_token_loss, preference_loss
-
-# {"weights": ..., "optimizer": {"count", "mu", "nu"}}, and for DPO the frozen "reference" weights.
-TrainState = dict[str, Any]
 
 
 class Outputs(NamedTuple):

@@ -10,17 +10,18 @@ import pytest
 from configs.loader import load_config
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
-from tasks.preflight import check_cloud, check_settings
+from tasks.stages.preflight import check_cloud, check_settings
 from tests.support.cloud.resources import TICK
 from tests.support.commands import headrace, wait_for
-from tpu_jobs.cloud.bundle import build_bundle
-from tpu_jobs.cloud.launcher import CloudLauncher
-from tpu_jobs.cloud.sweep import sweep
-from tpu_jobs.launching import control, lease
-from tpu_jobs.launching.attempts import Cancelled, run_job
-from tpu_jobs.launching.job_folder import JobFolder
+from tpu_jobs.bundle import build_bundle
+from tpu_jobs.launchers.cloud.launcher import CloudLauncher
+from tpu_jobs.launchers.cloud.sweep import sweep
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.spec import JobSpec
+from tpu_jobs.records import lease
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.watching import control
+from tpu_jobs.watching.attempts import Cancelled, run_job
 
 KINDS = [("queued_resource", "v5p-16"), ("compute_engine", "v5p-8"), ("compute_engine", "v5p-16")]
 ON_GS = ["tiny", "dataset_path=gs://b/data", "base_output_directory=gs://b/runs", "project=p", "zones=us-east5-a"]

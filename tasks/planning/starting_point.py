@@ -1,0 +1,64 @@
+"""What a run inherits: from the model that it continues, and from its own earlier start."""
+
+import logging
+
+from configs.run_config import RunConfig
+from headrace.errors import SettingsError
+from headrace.tokenizers.loading import load_tokenizer
+from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE
+from tpu_jobs.exchange import sources
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.records.run_record import RunRecord
+
+log = logging.getLogger(__name__)
+
+
+def record_to_resume(config: RunConfig) -> RunRecord | None:
+    """A run without a checkpoint has nothing to resume, and starts anew."""
+    if not config.output.run_name or not config.run_folder.checkpoint_steps():
+        return None
+    return RunRecord.load_if_present(config.run_folder.record)
+
+
+def _inherited_architecture(config: RunConfig) -> Architecture | None:
+    location = config.model.load_parameters_path
+    if not location:
+        return None
+    earlier = record_to_resume(config)
+    if earlier and earlier.settings["load_parameters_path"] == location:  # the source may be gone by now
+        return earlier.architecture
+    return sources.read_architecture(location)
+
+
+def tokenizer_path(config: RunConfig) -> str:
+    """The tokenizer to load; nothing if one is to be trained."""
+    if config.tokenizer.tokenizer_path or not _inherited_architecture(config):
+        return config.tokenizer.tokenizer_path
+    return sources.tokenizer_of(config.model.load_parameters_path)
+
+
+def vocab_size_for_ids(config: RunConfig) -> int:
+    """The model's vocabulary, known before any tokenizer is trained."""
+    if inherited := _inherited_architecture(config):
+        return inherited.vocab_size
+    options = config.tokenizer
+    if options.tokenizer_path:  # a vocab_size that is too small is the tokenizer stage's to refuse
+        return max(load_tokenizer(options.tokenizer_path, options.tokenizer_type).vocab_size, options.vocab_size or 0)
+    return options.vocab_size or DEFAULT_VOCAB_SIZE
+
+
+def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Architecture:
+    inherited = _inherited_architecture(config)
+    if not inherited:
+        size = (config.tokenizer.vocab_size or tokenizer_size) if tokenizer_size else vocab_size_for_ids(config)
+        return Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE)
+    location = config.model.load_parameters_path
+    if (tokenizer_size or 0) > inherited.vocab_size or config.tokenizer.vocab_size not in (None, inherited.vocab_size):
+        raise SettingsError(
+            f"{location} has a vocabulary of {inherited.vocab_size}, but this run's is "
+            f"{config.tokenizer.vocab_size or tokenizer_size}. "
+            "Leave vocab_size and tokenizer_path unset, and both follow the model."
+        )
+    if inherited != Architecture.from_options(config.model, inherited.vocab_size):
+        log.info("%s", f"The model's shape is that of {location}, whatever the settings say.")
+    return inherited

@@ -1,0 +1,92 @@
+"""Computes the batches of a run again, without training."""
+
+import contextlib
+import itertools
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.errors import SettingsError
+from headrace.pipeline.batches import State, Step
+from headrace.pipeline.pairs import PAIR_ARRAYS
+from headrace.pipeline.rows import TEXT_ARRAYS
+from headrace.pipeline.tally import Tally
+from headrace.tokenizers.loading import load_tokenizer
+from tasks.stages.train import PreparedData, job_spec, plan_to_keep
+from tpu_jobs.accelerators import parse_slice
+from tpu_jobs.records.plan import global_batch_size
+from tpu_jobs.records.progress import Progress
+from tpu_jobs.training.feed import batch_digest
+from tpu_jobs.training.inputs import Inputs
+
+
+def _devices(config: RunConfig) -> int:
+    if config.training.global_batch_size:
+        return 1
+    if config.compute.accelerator_type:
+        return parse_slice(config.compute.accelerator_type).chips
+    import jax
+
+    return jax.local_device_count() * config.compute.hosts
+
+
+def _nearest_position(config: RunConfig, start: int) -> State | None:
+    earlier = [step for step in config.run_folder.checkpoint_steps() if step <= start]
+    return Progress.of_checkpoint(config.run_folder, earlier[-1]).position if earlier else None
+
+
+def _saved(steps: Iterable[Step], path: str, names: Iterable[str], shape: tuple[int, int]) -> Iterator[Step]:
+    """Passes the steps on, and writes them as a .npz without holding them in memory."""
+    with contextlib.ExitStack() as stack:
+        spools: dict[str, IO[bytes]] = {name: stack.enter_context(tempfile.TemporaryFile()) for name in names}
+        count = 0
+        for step in steps:
+            for name, array in step.batch.items():
+                spools[name].write(array.astype("<i4").tobytes())
+            count += 1
+            yield step
+        with storage.writing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+            for name, spool in spools.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    header = {"descr": "<i4", "fortran_order": False, "shape": (count, *shape)}
+                    np.lib.format.write_array_header_1_0(member, header)
+                    spool.seek(0)
+                    shutil.copyfileobj(spool, member)
+
+
+def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -> dict[str, Any]:
+    stop = config.training.steps
+    if stop is not None and start > stop:
+        raise SettingsError(f"--start {start} is past steps={stop}. To see that step alone, add steps={start + 1}.")
+    spec = job_spec(config, data)
+    plan = plan_to_keep(spec, data) if config.output.run_name else None
+    batch_size = plan.global_batch_size if plan else global_batch_size(config.training, _devices(config))
+    tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
+    inputs = Inputs(config, data.to_read, tokenizer, spec.architecture.vocab_size)
+    builder = inputs.training(batch_size, plan.data_lanes if plan else config.pipeline.data_lanes)
+    tally, digests = Tally(), []
+    with contextlib.closing(iter(builder.build_steps())) as iterator:
+        if position := plan and _nearest_position(config, start):
+            iterator.set_state(position)
+        passed = position["step"] if position else 0
+        steps = itertools.islice(iterator, start - passed, None if stop is None else stop - passed)
+        names, shape = (
+            PAIR_ARRAYS if config.data.use_dpo else TEXT_ARRAYS,
+            (batch_size, config.pipeline.max_target_length),
+        )
+        for step in _saved(steps, storage.absolute(out), names, shape) if out else steps:
+            tally = tally.plus(step.tally)
+            digests.append(batch_digest(step.batch))
+    positions = len(digests) * batch_size * config.pipeline.max_target_length * (1 + config.data.use_dpo)
+    fields = {"steps": len(digests), "start": start, "global_batch_size": batch_size, **tally._asdict()}
+    return fields | {
+        "dropped_tokens": tally.dropped_tokens,
+        "fill": tally.tokens / max(positions, 1),
+        "batch_digests": digests,
+    }

@@ -1,0 +1,30 @@
+"""Where a run's model came from, as its folder tells."""
+
+from headrace.datasets.manifest import Manifest
+from headrace.stores.registry import Lineage
+from headrace.stores.run_folder import RunFolder
+from tasks.runners.stage import Table
+from tpu_jobs.records.run_record import RunRecord
+
+
+def lineage_of(folder: RunFolder) -> Lineage:
+    record, manifest = RunRecord.load(folder.record), Manifest.load(folder.manifest)
+    return Lineage(
+        data=manifest.train.name,
+        data_fingerprint=manifest.content_fingerprint,
+        tokenizer_fingerprint=record.tokenizer_fingerprint,
+        code_version=record.code_version,
+        parent=record.settings["load_parameters_path"],
+        settings=record.settings,
+    )
+
+
+def lineage_table(lineage: Lineage) -> Table:
+    rows = [
+        ("Started from", lineage.parent or "new weights"),
+        ("Data", lineage.data),
+        ("Data fingerprint", lineage.data_fingerprint),
+        ("Tokenizer fingerprint", lineage.tokenizer_fingerprint),
+        ("Code version", lineage.code_version),
+    ]
+    return Table((), rows)

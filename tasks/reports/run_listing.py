@@ -1,0 +1,79 @@
+"""The runs in an output folder, with their standing in the registry."""
+
+from typing import Any
+
+from configs.run_config import GROUP_OF
+from headrace import storage
+from headrace.errors import SettingsError
+from headrace.parallel import map_in_threads
+from headrace.schema import DamagedFileError
+from headrace.stores.registry import Registry
+from headrace.stores.run_folder import RunFolder
+from tasks.reports.summary import RunSummary
+from tasks.runners.stage import Table
+from tasks.stages.promote import standing
+from tpu_jobs.records.run_record import RunRecord
+
+_COLUMNS = {
+    "run_name": "Run",
+    "started_at": "Started (UTC)",
+    "status": "Status",
+    "steps": "Steps",
+    "eval_loss": "Eval loss",
+    "eval_bits_per_byte": "Bits/byte",
+    "gate_bits_per_byte": "On the gate",
+    "chip_hours": "Chip-hours",
+    "standing": "Registry",
+}
+
+
+def _facts(path: str) -> dict[str, Any] | None:
+    folder = RunFolder(path)
+    known = dict.fromkeys(_COLUMNS) | {"run_name": path.rpartition("/")[2], "run_dir": path}
+    try:
+        summary = RunSummary.load_if_present(folder.summary)
+    except DamagedFileError:
+        return known | {"status": "unreadable"} if storage.stat(folder.record) else None
+    if summary:
+        return known | summary.model_dump(exclude={"format_version", "stages", "sample", "run_name", "run_dir"})
+    if not storage.stat(folder.record):
+        return None
+    return known | {"status": "unfinished", "steps": max(folder.checkpoint_steps(), default=0)}
+
+
+def list_runs(base: str, names: list[str] | None = None) -> list[dict[str, Any]]:
+    """Oldest first, or the named ones."""
+    chosen = names or [name for name in storage.list_folder(base).folders if not name.startswith(".")]
+    found = map_in_threads(lambda name: _facts(f"{base}/{name}"), chosen)
+    if names and None in found:
+        raise SettingsError(f"{base} has no run {names[found.index(None)]}. `headrace runs` lists them.")
+    standings = {}
+    for model in storage.list_folder(f"{base}/.registry").folders:
+        records = Registry(base, model).read()
+        for candidate in sorted(records.candidates, key=lambda each: each == records.champion):
+            standings[candidate.run_name] = standing(candidate, records)
+    runs = [run | {"standing": standings.get(run["run_name"])} for run in found if run]
+    return runs if names else sorted(runs, key=lambda run: run["started_at"] or "~")
+
+
+def differing_settings(runs: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    records = [RunRecord.load_if_present(RunFolder(run["run_dir"]).record) for run in runs]
+    values = {key: [record and record.settings.get(key) for record in records] for key in GROUP_OF if key != "run_name"}
+    return {key: row for key, row in values.items() if all(records) and any(value != row[0] for value in row)}
+
+
+def _shown(key: str, value: Any) -> Any:
+    if key == "started_at" and value:
+        return value[:16].replace("T", " ")
+    return f"{value:.4f}" if value and isinstance(value, float) else value or None
+
+
+def runs_table(runs: list[dict[str, Any]]) -> Table:
+    keys = [key for key in _COLUMNS if any(run[key] for run in runs)]
+    return Table([_COLUMNS[key] for key in keys], [[_shown(key, run[key]) for key in keys] for run in runs])
+
+
+def comparison_table(runs: list[dict[str, Any]], settings: dict[str, list[Any]]) -> Table:
+    header, rows = runs_table(runs)
+    first, *figures = zip(header, *rows, strict=True)
+    return Table(first, [*figures, *((key, *map(str, values)) for key, values in settings.items())])

@@ -1,0 +1,63 @@
+"""Stage: what can be checked before a slice is paid for."""
+
+import os
+
+from configs.run_config import RunConfig
+from headrace import model_files, storage
+from headrace.datasets.options import BUILTIN_DATASET, parse_mixture
+from headrace.errors import SettingsError
+from tasks.runners.stage import Description, Stage
+from tpu_jobs.accelerators import Slice, parse_slice
+from tpu_jobs.bundle import build_bundle
+from tpu_jobs.launchers import launcher_for
+
+
+def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
+    data, model = config.data, config.model.load_parameters_path
+    paths = [("base_output_directory", config.output.base_output_directory), ("cache_dir", config.output.cache_dir)]
+    for key in ("grain_train_files", "grain_eval_files"):
+        paths += [(key, part.pattern) for part in parse_mixture(files)] if (files := getattr(data, key)) else []
+    if data.dataset_path != BUILTIN_DATASET and (not data.grain_train_files or data.eval_dataset_name):
+        paths.append(("dataset_path", data.dataset_path))
+    if not model_files.on_hub(model):
+        paths.append(("load_parameters_path", model))
+    return paths
+
+
+def check_settings(config: RunConfig) -> None:
+    """Contacts nothing."""
+    launcher, settings = launcher_for(config), config.flat()
+    missing = (key for key in launcher.needed_settings if not settings[key])
+    problems = [f"launcher={config.compute.launcher} needs {key}." for key in missing]
+    if not config.data.dataset_path and not config.data.grain_train_files:
+        problems.append("No data is set. Give dataset_path or grain_train_files.")
+    problems += [
+        f"{key} is {path}, which a TPU host cannot reach. Put it on gs://."
+        for key, path in _read_by_hosts(config)
+        if path and not storage.in_bucket(path)
+    ]
+    if config.compute.hosts > 1:
+        problems.append("hosts is for launcher=local; a slice's hosts follow from accelerator_type.")
+    if not config.training.enable_checkpointing and config.cloud.provisioning_model == "spot":
+        problems.append("A spot slice with enable_checkpointing=false would start anew at every preemption.")
+    if problems:
+        raise SettingsError("\n".join(problems))
+    launcher.dry_run()
+
+
+def check_cloud(config: RunConfig) -> Slice:
+    check_settings(config)
+    build_bundle(config.pipeline.dataset_type == "tfds")
+    for folder in (config.run_folder.path, config.cache_dir):
+        storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
+        storage.remove(probe)
+    # Missing credentials or a disabled API show now, not after hours of validation.
+    launcher_for(config).check_access()
+    return parse_slice(config.compute.accelerator_type)
+
+
+def describe(tpu: Slice) -> Description:
+    return Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})
+
+
+PREFLIGHT = Stage("preflight", check_cloud, describe)

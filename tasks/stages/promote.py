@@ -1,0 +1,85 @@
+"""Stage: enter a retrained model in the registry, which promotes it if it passes the gate."""
+
+from typing import NamedTuple
+
+from configs.loader import load_config
+from configs.run_config import RunConfig
+from headrace.errors import SettingsError
+from headrace.schema import fingerprint
+from headrace.stores.registry import Candidate, Records, Registry
+from headrace.tokenizers.report import TokenizerReport
+from tasks.reports.lineage import lineage_of
+from tasks.runners.stage import Description, Stage, Table
+from tasks.stages.drift import Drift
+from tasks.stages.start import Start
+from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.records.spec import JobResult
+
+_LISTED_CANDIDATES = 10
+_LOSSLESS_ROUND_TRIP = 0.9  # SentencePiece's own U+2581 spoils a few documents
+
+
+class Judged(NamedTuple):
+    candidate: Candidate
+    records: Records
+
+
+def _scoring(config: RunConfig) -> str:
+    """BOS and EOS add or remove predictions, and a tokenizer that loses text leaves less to predict."""
+    tokenizer = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
+    lossy = tokenizer.fingerprint if tokenizer and tokenizer.round_trip < _LOSSLESS_ROUND_TRIP else None
+    return fingerprint(config.pipeline.add_bos, config.pipeline.add_eos, lossy)
+
+
+def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[str, ...]) -> Judged:
+    config = start.config
+    candidate = Candidate(
+        run_name=config.output.run_name,
+        step=result.steps,
+        lineage=lineage_of(config.run_folder),
+        gate=start.gate,
+        gate_bits_per_byte=result.gate_bits_per_byte,
+        scoring=_scoring(config),
+        work=work,
+        data_profile=drift.profile,
+    )
+    records = config.registry.submit(candidate, config.retraining.promotion_tolerance)
+    return Judged(records.find(candidate.id) or candidate, records)
+
+
+def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
+    """`path` is a run's folder or one of its checkpoints. By default it joins the model that it was trained as."""
+    folder, step, record = open_run(path)
+    base, _, run_name = folder.path.rpartition("/")
+    unset = load_config([]).output
+    if config.output.base_output_directory not in (base, unset.base_output_directory):
+        raise SettingsError(f"{folder.path} is not in {config.output.base_output_directory}. Copy it there first.")
+    named = "model_name" in config.output.model_fields_set
+    registry = Registry(base, config.output.model_name if named else record.settings["model_name"])
+    return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
+
+
+def standing(candidate: Candidate, records: Records) -> str:
+    return "champion" if candidate == records.champion else candidate.decision.replace("_", " ")
+
+
+def describe(judged: Judged) -> Description:
+    candidate, records = judged
+    rows = [
+        (
+            each.run_name,
+            standing(each, records),
+            each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}",
+            each.reason,
+        )
+        for each in reversed(records.candidates[-_LISTED_CANDIDATES:])
+    ]
+    return Description(
+        f"{candidate.decision}: {candidate.reason}",
+        {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None},
+        tables=[Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)],
+        warnings=["The model is kept. `headrace promote` promotes it anyway."] * (candidate.decision != "promoted"),
+    )
+
+
+PROMOTE = Stage("promote", submit_candidate, describe)

@@ -1,0 +1,103 @@
+"""Stage: train a tokenizer, or check the given one against the data."""
+
+from typing import NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.datasets.manifest import Manifest
+from headrace.errors import SettingsError, counted
+from headrace.tokenizers.loading import load_tokenizer
+from headrace.tokenizers.options import TokenizerOptions
+from headrace.tokenizers.report import TokenizerReport
+from headrace.tokenizers.training import train_tokenizer
+from tasks.planning import starting_point
+from tasks.runners.stage import Description, Stage, Table
+from tpu_jobs.exchange import sources
+
+
+class PreparedTokenizer(NamedTuple):
+    report: TokenizerReport
+    missing_marks: list[str]  # asked for, but the tokenizer has none
+
+
+def is_needed(config: RunConfig, manifest: Manifest) -> bool:
+    """Token ids need no tokenizer, but one that is given is kept with the model."""
+    return (
+        not manifest.train.columns.token_ids
+        or bool(_of_earlier_start(config) or starting_point.tokenizer_path(config))
+        or (manifest.eval is not None and not manifest.eval.columns.token_ids)
+    )
+
+
+def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
+    """A resumed run keeps its own tokenizer, whatever a cleared cache or a newer SentencePiece would give.
+    One that is named is loaded again, so that a replaced file is noticed."""
+    earlier, settings, named = starting_point.record_to_resume(config), config.flat(), config.tokenizer.tokenizer_path
+    deciding = (*TokenizerOptions.model_fields, "load_parameters_path")
+    if not earlier or any(earlier.settings.get(key) != settings[key] for key in deciding):
+        return None
+    if named and (storage.stat(named) or any(storage.list_folder(named))):
+        return None
+    report = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
+    return report and report.replace(
+        path=f"{config.run_folder.tokenizer}/{report.path.rpartition('/')[2]}", cached=True
+    )
+
+
+def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
+    location = config.model.load_parameters_path
+    if location and sources.is_run(location):
+        theirs = sources.open_run(location).record.tokenizer_fingerprint
+        if theirs and theirs != report.fingerprint:
+            raise SettingsError(
+                f"{location} was trained with another tokenizer. Leave tokenizer_path unset, and it follows the model."
+            )
+
+
+def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> PreparedTokenizer:
+    report = _of_earlier_start(config)
+    if not report:
+        path = starting_point.tokenizer_path(config)
+        if config.model.load_parameters_path and not path:
+            raise SettingsError(
+                f"{config.model.load_parameters_path} has no tokenizer. Give the one of its data as tokenizer_path."
+            )
+        report = train_tokenizer(
+            manifest, config.tokenizer.model_copy(update={"tokenizer_path": path}), cache_dir=config.cache_dir
+        )
+        _require_fit_for_model(config, report)
+    tokenizer, options = load_tokenizer(report.path), config.pipeline
+    marks = {"bos": options.add_bos and tokenizer.bos_id is None, "eos": options.add_eos and tokenizer.eos_id is None}
+    return PreparedTokenizer(report, [name for name, missing in marks.items() if missing])
+
+
+def describe(prepared: PreparedTokenizer) -> Description:
+    report = prepared.report
+    warnings = [
+        f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false."
+        for name in prepared.missing_marks
+    ]
+    if report.documents_with_u2581 and report.type == "sentencepiece":
+        warnings.append(
+            "SentencePiece reads U+2581 as a space; "
+            f"it is in {counted(report.documents_with_u2581, 'checked document')}."
+        )
+    elif report.documents and report.round_trip < 1:
+        warnings.append(f"The tokenizer changes text: {report.round_trip:.1%} of documents survive encode and decode.")
+    counts = report.model_dump(
+        include={"vocab_size", "bytes_per_token", "round_trip", "byte_fallback", "training_chars"}
+    )
+    rows = [
+        ("Model file", report.path),
+        ("Characters trained on", report.training_chars if report.trained else "given, not trained"),
+        ("Measured on", counted(report.documents, "held-out document" if report.held_out else "training document")),
+        ("Bytes a token", f"{report.bytes_per_token:.3f}"),
+        ("Documents that survive a round trip", f"{report.round_trip:.2%}"),
+        ("Byte-fallback tokens", f"{report.byte_fallback:.2%}"),
+    ]
+    headline = f"{report.type}, {report.vocab_size:,} tokens"
+    headline += f", {report.bytes_per_token:.2f} bytes a token" if report.documents else ""
+    return Description(headline, counts, report.cached, [Table(("", "Tokenizer"), rows)], warnings)
+
+
+TOKENIZER = Stage("tokenizer", prepare_tokenizer, describe)

@@ -1,0 +1,63 @@
+"""Stage: check the shards."""
+
+from configs.run_config import RunConfig
+from headrace.cache import Cache
+from headrace.datasets.manifest import Manifest
+from headrace.errors import counted
+from headrace.parallel import FanOut
+from headrace.validation.report import ValidationReport
+from headrace.validation.validate import validate_on
+from tasks.planning.starting_point import vocab_size_for_ids
+from tasks.runners.stage import Description, Stage, Table
+
+_LISTED_PROBLEMS = 100
+_LOGGED_WARNINGS = 10
+_STATISTICS = {
+    "documents": "Documents read",
+    "total_length": "Total length",
+    "shortest": "Shortest",
+    "median": "Median length, about",
+    "p99": "99th percentile, about",
+    "longest": "Longest",
+    "empty": "Empty",
+    "not_utf8": "Not UTF-8",
+    "duplicates": "Exact duplicates",
+    "bad_records": "Damaged records",
+}
+
+
+def validate_shards(config: RunConfig, manifest: Manifest, fan_out: FanOut) -> ValidationReport:
+    has_ids = any(split.columns.token_ids for _, split in manifest.splits())
+    vocab_size = vocab_size_for_ids(config) if has_ids else None
+    return validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
+
+
+def describe(report: ValidationReport) -> Description:
+    warnings = [
+        str(problem) for problem in report.problems if problem.severity == "warning" and problem.kind != "ignored"
+    ]
+    statistics = [
+        (label, *(getattr(split, name) for split in report.statistics.values())) for name, label in _STATISTICS.items()
+    ]
+    problems = [
+        (each.severity, each.kind, each.file, each.offset, each.message) for each in report.problems[:_LISTED_PROBLEMS]
+    ]
+    tables = [Table(("Severity", "Kind", "File", "Offset", "Message"), problems)] if problems else []
+    records = "records not counted" if report.records is None else counted(report.records, "record")
+    more = [f"and {len(warnings) - _LOGGED_WARNINGS:,} more warnings"] * (len(warnings) > _LOGGED_WARNINGS)
+    return Description(
+        f"{report.mode}, {records}, {counted(len(report.errors), 'error')}, {counted(len(warnings), 'warning')}",
+        {
+            "records": report.records,
+            "shards_read": report.shards_read,
+            "errors": len(report.errors),
+            "warnings": len(warnings),
+            "bad_records": sum(split.bad_records for split in report.statistics.values()),
+        },
+        cached=not report.shards_read,
+        tables=[*tables, Table(("", *report.statistics), statistics)],
+        warnings=warnings[:_LOGGED_WARNINGS] + more,
+    )
+
+
+VALIDATE = Stage("validate", validate_shards, describe, ValidationReport.require_ok)

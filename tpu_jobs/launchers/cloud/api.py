@@ -1,0 +1,86 @@
+"""Calls to Google's APIs, with a time limit, bounded retries and errors that say what to do."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import requests
+from google.api_core import exceptions
+from google.auth.credentials import AnonymousCredentials
+from google.auth.exceptions import GoogleAuthError
+
+from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
+from tpu_jobs.launchers.cloud.provisioner import Sighting
+
+_TIMEOUT_SECONDS = 30
+_RETRY_SECONDS = (1, 2, 4, 8)
+_RATE_LIMIT = re.compile(r"per minute|rate ?limit", re.IGNORECASE)
+_NO_CAPACITY = re.compile(r"capacity|stockout|pool_exhausted|enough resources", re.IGNORECASE)
+
+
+def endpoint(service: str) -> str:
+    """gcloud's own variable names another one, such as a private endpoint."""
+    named = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service.upper()}", f"https://{service}.googleapis.com")
+    return "/".join(named.split("/")[:3])
+
+
+def shortage(message: str) -> Sighting | None:
+    """A refusal that another zone may not give. Both APIs tell the two kinds apart only in words."""
+    if "quota" in message.lower() and "quota project" not in message and not _RATE_LIMIT.search(message):
+        return Sighting("no_quota", message)
+    return Sighting("no_capacity", message) if _NO_CAPACITY.search(message) else None
+
+
+def reason(error: exceptions.GoogleAPICallError) -> str:
+    return re.sub(r"^[A-Z]+ http\S+ ", "", str(error.message)).rstrip(".")
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, exceptions.GoogleAPICallError):
+        busy = isinstance(error, exceptions.ServerError | exceptions.TooManyRequests)
+        return (busy and not shortage(reason(error))) or bool(_RATE_LIMIT.search(reason(error)))
+    return isinstance(error, requests.RequestException) or is_failed_refresh(error)
+
+
+@contextlib.contextmanager
+def explained(project: str) -> Iterator[None]:
+    try:
+        yield
+    except (GoogleAuthError, exceptions.Unauthorized) as error:
+        raise HeadraceError(NO_CREDENTIALS.format(f"the project {project}")) from error
+    except exceptions.Forbidden as error:
+        raise HeadraceError(
+            f"No permission in the project {project}: {reason(error)}. docs/tpu.md lists the APIs and roles needed."
+        ) from error
+    except exceptions.GoogleAPICallError as error:
+        raise SettingsError(f"Google Cloud refused the request: {reason(error)}.") from error
+
+
+def connect(client: Any, service: str) -> Any:
+    # A token is never sent unencrypted.
+    credentials = AnonymousCredentials() if endpoint(service).startswith("http://") else None  # type: ignore[no-untyped-call]
+    return client(transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint(service)})
+
+
+def call(method: Callable[..., Any], request: Any) -> Any:
+    """The clients set no time limit and retry nothing. Every request of ours is safe to repeat."""
+    for pause in (*_RETRY_SECONDS, None):
+        try:
+            answer = method(request=request, timeout=_TIMEOUT_SECONDS)
+            return [*answer] if hasattr(answer, "pages") else answer
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            if pause is None:
+                raise TransientError(f"Google Cloud keeps failing: {error}") from error
+            time.sleep(pause)
+
+
+def find(method: Callable[..., Any], request: Any) -> Any:
+    """None if there is no such resource."""
+    with contextlib.suppress(exceptions.NotFound):
+        return call(method, request)

@@ -1,0 +1,132 @@
+"""Slices from Compute Engine."""
+
+import contextlib
+import functools
+import time
+from typing import Any, NamedTuple
+
+from google.api_core import exceptions
+from google.cloud import compute_v1
+
+from configs.cloud import OWNER_LABEL
+from headrace.errors import TransientError
+from tpu_jobs.launchers.cloud import api
+from tpu_jobs.launchers.cloud.compute_requests import insert_requests, region_of
+from tpu_jobs.launchers.cloud.order import JOB_KEY, OWNER, Order
+from tpu_jobs.launchers.cloud.provisioner import Owned, Sighting
+
+_OPERATION_SECONDS = 600
+_STARTING = {"PROVISIONING", "STAGING"}
+_STOPPED = {"PENDING_STOP", "STOPPING", "STOPPED", "SUSPENDING", "SUSPENDED", "TERMINATED", "DEPROVISIONING"}
+
+
+class _Collection(NamedTuple):
+    client: Any
+    name_field: str
+    zonal: bool
+
+
+# In the order of deletion: a template or policy cannot go while a group uses it.
+_COLLECTIONS = {
+    "instances": _Collection(compute_v1.InstancesClient, "instance", True),
+    "groups": _Collection(compute_v1.InstanceGroupManagersClient, "instance_group_manager", True),
+    "templates": _Collection(compute_v1.RegionInstanceTemplatesClient, "instance_template", False),
+    "policies": _Collection(compute_v1.ResourcePoliciesClient, "resource_policy", False),
+}
+
+
+def _refusal(errors: Any) -> Sighting | None:
+    message = "; ".join(f"{error.code}: {error.message.rstrip('.')}" for error in errors)
+    return (api.shortage(message) or Sighting("failed", message)) if message else None
+
+
+def _of_machines(statuses: list[str], hosts: int) -> Sighting:
+    if _STOPPED & {*statuses}:
+        return Sighting("preempted")
+    if statuses.count("RUNNING") == hosts:
+        return Sighting("running")
+    started = {*statuses} & {"RUNNING", *_STARTING}
+    return Sighting("starting" if started else "waiting", ", ".join(sorted({*filter(None, statuses)})) or "PENDING")
+
+
+class ComputeEngine:
+    def __init__(self, project: str) -> None:
+        self._project = project
+        self._connect = functools.cache(lambda client: api.connect(client, "compute"))
+
+    def _client(self, collection: str) -> Any:
+        return self._connect(_COLLECTIONS[collection].client)
+
+    def _address(self, collection: str, zone: str, name: str | None = None) -> dict[str, str]:
+        kind = _COLLECTIONS[collection]
+        place = {"zone": zone} if kind.zonal else {"region": region_of(zone)}
+        return {"project": self._project} | place | ({kind.name_field: name} if name else {})
+
+    def _get(self, collection: str, zone: str, name: str) -> Any:
+        return api.find(self._client(collection).get, self._address(collection, zone, name))
+
+    def requests(self, order: Order) -> list[Any]:
+        return [*insert_requests(order, self._project).values()]
+
+    def _finished(self, operation: Any, collection: str, zone: str) -> Any:
+        client = (
+            compute_v1.ZoneOperationsClient if _COLLECTIONS[collection].zonal else compute_v1.RegionOperationsClient
+        )
+        address, deadline = self._address(collection, zone), time.monotonic() + _OPERATION_SECONDS
+        while operation.status != compute_v1.Operation.Status.DONE:
+            if time.monotonic() > deadline:
+                raise TransientError(f"Compute Engine has not finished {operation.name} in {_OPERATION_SECONDS} s.")
+            time.sleep(1)
+            operation = api.call(self._connect(client).get, address | {"operation": operation.name})
+        return operation
+
+    def create(self, order: Order) -> Sighting:
+        for collection, request in insert_requests(order, self._project).items():
+            with api.explained(self._project), contextlib.suppress(exceptions.Conflict):
+                try:
+                    operation = api.call(self._client(collection).insert_unary, request)
+                except exceptions.GoogleAPICallError as error:
+                    if refusal := api.shortage(api.reason(error)):
+                        return refusal
+                    raise
+                # A lack of capacity shows only when the operation ends.
+                if refusal := _refusal(self._finished(operation, collection, order.zone).error.errors):
+                    return refusal
+        return Sighting("waiting", "requested")
+
+    def _look_at_group(self, group: Any, order: Order) -> Sighting:
+        address = self._address("groups", order.zone, order.name)
+        members = api.find(self._client("groups").list_managed_instances, address) or []
+        sighting = _of_machines([member.instance_status for member in members], order.tpu.hosts)
+        refusal = _refusal(group.status.bulk_instance_operation.last_progress_check.error.errors)
+        # A group waits for capacity by itself, and keeps its place; it would wait for quota for ever.
+        return refusal if sighting.state == "waiting" and refusal and refusal.state != "no_capacity" else sighting
+
+    def look(self, order: Order) -> Sighting:
+        with api.explained(self._project):
+            found = self._get("instances" if order.tpu.hosts == 1 else "groups", order.zone, order.name)
+            if found is None:
+                return Sighting("absent")
+            return _of_machines([found.status], 1) if order.tpu.hosts == 1 else self._look_at_group(found, order)
+
+    def delete(self, name: str, zone: str) -> bool:
+        with api.explained(self._project):
+            for collection in _COLLECTIONS:
+                if self._get(collection, zone, name) is not None:
+                    # A resource that is changing or in use is refused, and asked for again.
+                    with contextlib.suppress(exceptions.BadRequest, exceptions.Conflict):
+                        api.find(self._client(collection).delete_unary, self._address(collection, zone, name))
+                    return False
+        return True
+
+    def owned(self, zone: str) -> list[Owned]:
+        jobs = {}
+        with api.explained(self._project):
+            for collection in _COLLECTIONS:
+                for resource in api.call(self._client(collection).list, self._address(collection, zone)):
+                    key, _, job = resource.description.partition("=")
+                    labelled = collection != "instances" or resource.labels.get(OWNER_LABEL) == OWNER
+                    # Templates and policies belong to a region; the name says which of its zones they serve.
+                    if key == JOB_KEY and labelled and resource.name.endswith(f"-{zone.rpartition('-')[2]}"):
+                        jobs[resource.name] = job
+        return [Owned(name, zone, job) for name, job in jobs.items()]

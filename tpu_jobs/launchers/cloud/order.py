@@ -1,0 +1,60 @@
+"""What is asked of either API for one slice in one zone."""
+
+import importlib.resources
+import os
+import urllib.parse
+import uuid
+from typing import NamedTuple
+
+from configs.cloud import OWNER_LABEL, CloudOptions
+from tpu_jobs.accelerators import Slice
+from tpu_jobs.records.job_folder import JobFolder
+
+OWNER = "headrace"
+JOB_KEY = "headrace-job"
+SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_SECONDS_TO_SAVE = 120
+
+
+def script(name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(f"{name}.sh").read_text()
+
+
+def grace_seconds(options: CloudOptions) -> float:
+    """How long a machine waits, once its job has ended or been told to, before it releases itself."""
+    return min(_SECONDS_TO_SAVE, options.unwatched_seconds)
+
+
+class Order(NamedTuple):
+    name: str
+    zone: str
+    job: JobFolder
+    tpu: Slice
+    options: CloudOptions
+    deadline_seconds: int
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(label.split("=") for label in self.options.labels) | {OWNER_LABEL: OWNER}
+
+    def request_id(self, purpose: str) -> str:
+        """The same for every repeat of a request, so that the service carries it out once."""
+        return str(uuid.UUID(bytes=uuid.uuid5(uuid.NAMESPACE_URL, f"{self.name}/{purpose}").bytes, version=4))
+
+    def metadata(self, release_url: str) -> dict[str, str]:
+        storage = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
+        bucket, _, folder = self.job.path.removeprefix("gs://").partition("/")
+        objects = f"storage/v1/b/{urllib.parse.quote(bucket, safe='')}/o"
+        prefix = urllib.parse.quote(f"{folder}/", safe="")
+        return {
+            "startup-script": script("startup"),
+            "shutdown-script": script("shutdown"),
+            JOB_KEY: self.job.path,
+            "headrace-hosts": str(self.tpu.hosts),
+            "headrace-code-url": f"{storage}/download/{objects}/{prefix}{self.job.code.rpartition('/')[2]}?alt=media",
+            "headrace-upload-url": f"{storage}/upload/{objects}?uploadType=media&name={prefix}",
+            "headrace-release-url": release_url,
+            "headrace-deadline-seconds": str(self.deadline_seconds),
+            "headrace-grace-seconds": f"{grace_seconds(self.options):f}",
+            "headrace-unwatched-seconds": f"{self.options.unwatched_seconds:f}",
+        }

@@ -1,0 +1,132 @@
+"""Slices as queued resources of the Cloud TPU API."""
+
+import contextlib
+import functools
+import math
+import time
+from typing import Any
+
+from google.api_core import exceptions
+from google.cloud import tpu_v2
+
+from configs.cloud import OWNER_LABEL
+from tpu_jobs.launchers.cloud import api
+from tpu_jobs.launchers.cloud.order import JOB_KEY, OWNER, SCOPES, Order
+from tpu_jobs.launchers.cloud.provisioner import Owned, Sighting
+
+_RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5e": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+_SECONDS_TO_EXPIRE = 600  # past the launcher's own patience, so that it only matters once the flow is gone
+_OPERATION_SECONDS = 60
+# Deadline exceeded, resource exhausted, aborted, internal and unavailable: another zone may do better.
+_ZONE_FAULTS = (4, 8, 10, 13, 14)
+
+
+def _failure(error: Any) -> Sighting:
+    message = error.message.rstrip(".")
+    return api.shortage(message) or Sighting("no_capacity" if error.code in _ZONE_FAULTS else "failed", message)
+
+
+class QueuedResources:
+    def __init__(self, project: str) -> None:
+        self._project = project
+
+    @functools.cached_property
+    def _client(self) -> Any:
+        return api.connect(tpu_v2.TpuClient, "tpu")
+
+    def _location(self, zone: str) -> str:
+        return f"projects/{self._project}/locations/{zone}"
+
+    def _path(self, name: str, zone: str) -> str:
+        return f"{self._location(zone)}/queuedResources/{name}"
+
+    def requests(self, order: Order) -> list[Any]:
+        options, location = order.options, self._location(order.zone)
+        node = {
+            "accelerator_type": order.tpu.name,
+            "runtime_version": options.runtime_version or _RUNTIMES[order.tpu.generation.name],
+            "network_config": {
+                "network": options.network,
+                "subnetwork": options.subnetwork,
+                "enable_external_ips": options.external_ips,
+            },
+            "service_account": {"email": options.service_account, "scope": SCOPES},
+            "labels": order.labels,
+            "metadata": order.metadata(f"{api.endpoint('tpu')}/v2/{self._path(order.name, order.zone)}?force=true"),
+        }
+        patience = math.ceil(options.capacity_wait_seconds) + _SECONDS_TO_EXPIRE
+        resource: dict[str, Any] = {
+            "tpu": {"node_spec": [{"parent": location, "node_id": order.name, "node": node}]},
+            "queueing_policy": {"valid_until_duration": {"seconds": patience}},
+        }
+        if options.provisioning_model == "spot":
+            resource["spot"] = {}
+        elif options.provisioning_model == "reserved":
+            resource["guaranteed"], node["scheduling_config"] = {}, {"reserved": True}
+            if name := options.reservation:
+                resource["reservation_name"] = name if "/" in name else f"{location}/reservations/{name}"
+        identity = {"parent": location, "queued_resource_id": order.name, "request_id": order.request_id("create")}
+        return [tpu_v2.CreateQueuedResourceRequest(queued_resource=resource, **identity)]
+
+    def create(self, order: Order) -> Sighting:
+        with api.explained(self._project), contextlib.suppress(exceptions.Conflict):
+            try:
+                operation = api.call(self._client.create_queued_resource, *self.requests(order))
+            except exceptions.GoogleAPICallError as error:
+                if refusal := api.shortage(api.reason(error)):
+                    return refusal
+                raise
+            # It ends once the request is queued; if it fails, only it says why.
+            operation, deadline = operation.operation, time.monotonic() + _OPERATION_SECONDS
+            while not operation.done and time.monotonic() < deadline:
+                time.sleep(0.5)
+                operation = api.find(self._client.get_operation, {"name": operation.name}) or operation
+            if operation.error.code:
+                return _failure(operation.error)
+        return Sighting("waiting", "requested")
+
+    def _get(self, name: str, zone: str) -> Any:
+        return api.find(self._client.get_queued_resource, {"name": self._path(name, zone)})
+
+    def look(self, order: Order) -> Sighting:
+        with api.explained(self._project):
+            resource = self._get(order.name, order.zone)
+        if resource is None:
+            return Sighting("absent")
+        match state := resource.state.state.name:
+            case "ACTIVE":
+                return Sighting("running")
+            case "PROVISIONING":
+                return Sighting("starting", state)
+            case "SUSPENDING" | "SUSPENDED" if resource.state.state_initiator.name != "USER":
+                return Sighting("preempted")
+            case "SUSPENDING" | "SUSPENDED" | "DELETING":
+                return Sighting("absent")
+            case "FAILED":
+                return _failure(resource.state.failed_data.error)
+        return Sighting("waiting", state)
+
+    def delete(self, name: str, zone: str) -> bool:
+        with api.explained(self._project):
+            if (resource := self._get(name, zone)) is None:
+                return True
+            # While it is being provisioned or suspended the service refuses, and is asked again.
+            with contextlib.suppress(exceptions.BadRequest, exceptions.Conflict):
+                if resource.state.state.name != "DELETING":
+                    api.find(self._client.delete_queued_resource, {"name": resource.name, "force": True})
+        return False
+
+    def owned(self, zone: str) -> list[Owned]:
+        with api.explained(self._project):
+            resources = api.call(self._client.list_queued_resources, {"parent": self._location(zone)})
+        return [
+            Owned(resource.name.rpartition("/")[2], zone, spec.node.metadata[JOB_KEY])
+            for resource in resources
+            for spec in resource.tpu.node_spec[:1]
+            if spec.node.labels.get(OWNER_LABEL) == OWNER and JOB_KEY in spec.node.metadata
+        ]

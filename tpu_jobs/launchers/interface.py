@@ -1,0 +1,67 @@
+"""What any way of running a job needs and offers."""
+
+import abc
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from configs.run_config import RunConfig
+from tpu_jobs.records.history import Usage
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitRecord
+
+
+class Status(NamedTuple):
+    state: Literal["waiting", "running", "unknown", "ended"]
+    detail: str = ""
+    ending: ExitRecord | None = None  # why it ended, for when the hosts could not say
+
+
+class DryRun(NamedTuple):
+    destination: str
+    requests: list[dict[str, Any]]
+    scripts: dict[str, str]  # that stand in the requests, by name
+
+
+class Launcher(abc.ABC):
+    """Creating one contacts nothing. It runs one attempt."""
+
+    needed_settings: ClassVar[tuple[str, ...]] = ()
+    remote: ClassVar[bool] = False
+    """Its hosts are other machines: they see only gs://, install the job's code, and can vanish without a word."""
+    rents_slice: ClassVar[bool] = False
+    """It asks for the slice that `accelerator_type` names, which is paid for by the chip-hour."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config = config
+
+    @property
+    @abc.abstractmethod
+    def hosts(self) -> int: ...
+
+    def dry_run(self) -> DryRun | None:
+        """What `submit` would send first, if it sends anything. Raises for settings that cannot be asked for."""
+        return None
+
+    def check_access(self) -> None:
+        """Raises if the service that it uses would refuse this account."""
+        return None
+
+    @abc.abstractmethod
+    def submit(self, job: JobFolder) -> None:
+        """Starts the job, unless this attempt is already started."""
+
+    @abc.abstractmethod
+    def poll(self, job: JobFolder, fresh: bool = False) -> Status:
+        """Starts nothing, unless this launcher has submitted the job. Unless `fresh`, it may be seconds old."""
+
+    @abc.abstractmethod
+    def release(self, job: JobFolder) -> Usage:
+        """Ends whatever still runs and gives the machines back. Safe to call again."""
+
+
+def never_reported(job: JobFolder) -> ExitRecord:
+    """Another slice would fare no better."""
+    return ExitRecord(
+        kind="failed",
+        message=f"The slice ran, but its hosts never wrote to {job.path}. Check that their service account may read "
+        "and write there, and that their network reaches Cloud Storage.",
+    )

@@ -1,0 +1,120 @@
+"""Runs each host of a job as processes on this machine."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.schema import Stored
+from tpu_jobs.launchers.interface import Launcher, Status
+from tpu_jobs.records.history import Usage
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitKind, ExitRecord
+
+# A job outlives its watcher this long, so that a restarted flow can attach; then it saves and ends.
+LEASE_SECONDS = 20.0
+
+
+class _Launch(Stored):
+    machine: str
+    started_at: float
+    submitter: tuple[int, float]
+    supervisors: tuple[tuple[int, float], ...] = ()  # process id and start time, since ids are used again
+
+
+def _identify(process: psutil.Process) -> tuple[int, float]:
+    return process.pid, process.create_time()
+
+
+def _alive(pid: int, started: float) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        # Linux derives a start time from the boot time, which moves when the clock is set.
+        if abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
+
+
+def _free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class LocalLauncher(Launcher):
+    def __init__(self, config: RunConfig) -> None:
+        super().__init__(config)
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._empty_folder: tempfile.TemporaryDirectory[str] | None = None
+
+    @property
+    def hosts(self) -> int:
+        return self._config.compute.hosts
+
+    def submit(self, job: JobFolder) -> None:
+        launch = _Launch(machine=socket.gethostname(), started_at=time.time(), submitter=_identify(psutil.Process()))
+        if not storage.create(job.launch, launch.model_dump_json().encode()):
+            return
+        command = [sys.executable, "-P", "-m", "tpu_jobs.host", job.path, f"--hosts={self.hosts}"]
+        command.append(f"--lease-seconds={LEASE_SECONDS}")
+        if self.hosts > 1:
+            command.append(f"--coordinator={_free_address()}")
+        self._empty_folder = tempfile.TemporaryDirectory(prefix="headrace-job-")
+        # They stay in our process group, which is what a Prefect worker ends, but hold none of our streams.
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+        # On a CPU, XLA maps its scratch memory anew for each step; huge pages make that a third faster.
+        environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | os.environ
+        self._children = [
+            subprocess.Popen([*command, f"--host={host}"], cwd=self._empty_folder.name, env=environment, **streams)  # type: ignore[call-overload]
+            for host in range(self.hosts)
+        ]
+        supervisors = tuple(_identify(psutil.Process(child.pid)) for child in self._children)
+        launch.replace(supervisors=supervisors).save(job.launch)
+
+    def _last_words(self) -> ExitRecord | None:
+        for child in self._children:
+            if (child.poll() or 0) > 0 and child.stderr:
+                lines = child.stderr.read().decode(errors="replace").strip().splitlines() or ["no message"]
+                kind: ExitKind = "transient" if child.returncode == os.EX_TEMPFAIL else "failed"
+                return ExitRecord(kind=kind, message="\n".join(lines[-12:]))
+        return None
+
+    def poll(self, job: JobFolder, fresh: bool = False) -> Status:
+        launch = _Launch.load_if_present(job.launch)
+        if not launch:
+            return Status("unknown")
+        if launch.machine != socket.gethostname():
+            return Status("unknown", f"it was started on {launch.machine}")  # only its heartbeat can tell
+        if not launch.supervisors and _alive(*launch.submitter):
+            return Status("waiting")
+        gone = [host for host, each in enumerate(launch.supervisors) if not _alive(*each)]
+        if launch.supervisors and all(storage.stat(job.exit(host)) for host in gone):
+            return Status("running")
+        killed = ExitRecord(kind="lost", message="The job's processes were killed.")
+        return Status("ended", ending=self._last_words() or killed)
+
+    def release(self, job: JobFolder) -> Usage:
+        launch = _Launch.load_if_present(job.launch)
+        recorded = launch.supervisors if launch and launch.machine == socket.gethostname() else ()
+        running = [psutil.Process(child.pid) for child in self._children if child.poll() is None]
+        for supervisor in [*running, *filter(None, (_alive(*each) for each in recorded))]:
+            with contextlib.suppress(psutil.Error):
+                family = [_identify(process) for process in (supervisor, *supervisor.children(recursive=True))]
+                for member in family:
+                    while process := _alive(*member):
+                        with contextlib.suppress(psutil.NoSuchProcess):
+                            process.kill()
+                        time.sleep(0.01)
+        for child in self._children:
+            child.communicate()
+        if self._empty_folder:
+            self._empty_folder.cleanup()
+        ours, self._children = bool(self._children), []
+        return Usage(seconds=time.time() - launch.started_at if launch and ours else 0)

@@ -1,1 +1,0 @@
-"""Starts a job, watches it through its folder, and ends it."""

@@ -1,0 +1,57 @@
+"""How a run's attempts ended, and what they cost."""
+
+from typing import NamedTuple
+
+from headrace import storage
+from headrace.schema import Stored
+from headrace.stores.run_folder import RunFolder, read_lines
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitRecord, Heartbeat
+
+
+class Usage(NamedTuple):
+    """What an attempt held, as far as its launcher saw."""
+
+    place: str = "local"
+    seconds: float = 0.0
+    chips: int = 0  # that are paid for by the hour
+
+
+class Outcome(Stored):
+    record: ExitRecord
+    place: str
+    seconds: float
+    chip_hours: float
+
+    @classmethod
+    def of(cls, job: JobFolder, record: ExitRecord, usage: Usage) -> "Outcome":
+        # Where nobody watched, the host's own count is the longer one.
+        heartbeat = Heartbeat.load_if_present(job.heartbeat(0))
+        seconds = max(usage.seconds, heartbeat.seconds if heartbeat else 0)
+        return cls(record=record, place=usage.place, seconds=seconds, chip_hours=usage.chips * seconds / 3600)
+
+
+class Cost(NamedTuple):
+    attempts: int
+    chip_hours: float
+    goodput: float | None  # the share of the machines' time that went into steps which were kept
+
+
+def last_job(run: RunFolder) -> JobFolder | None:
+    return next((job for job in reversed(JobFolder.all_of(run)) if storage.stat(job.spec)), None)
+
+
+def outcomes(run: RunFolder) -> dict[int, Outcome]:
+    found = {job.attempt: Outcome.load_if_present(job.outcome) for job in JobFolder.all_of(run)}
+    return {attempt: outcome for attempt, outcome in found.items() if outcome}
+
+
+def chip_hours_used(run: RunFolder) -> float:
+    return sum(outcome.chip_hours for outcome in outcomes(run).values())
+
+
+def cost_of(run: RunFolder, steps_kept: int) -> Cost:
+    ended = outcomes(run).values()
+    held = sum(outcome.seconds for outcome in ended)
+    useful = sum(line["seconds"] for line in read_lines(run.metrics)[:steps_kept])
+    return Cost(len(ended), sum(each.chip_hours for each in ended), min(useful / held, 1) if held else None)

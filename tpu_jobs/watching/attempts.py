@@ -1,0 +1,148 @@
+"""Runs a job to its end: one live attempt at a time, attached to if it exists, resumed if it is lost."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.errors import HeadraceError, SettingsError, TransientError, counted
+from tpu_jobs.launchers import launcher_for
+from tpu_jobs.launchers.budget import require_chip_hours_left
+from tpu_jobs.launchers.interface import Launcher
+from tpu_jobs.records import lease
+from tpu_jobs.records.history import Outcome, last_job
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitRecord, JobResult, JobSpec
+from tpu_jobs.watching.activity import FolderActivity
+from tpu_jobs.watching.watcher import OnProgress, Watcher
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_SAVE = 22.0  # Prefect kills a cancelled flow after 30, and the release must be asked for by then
+_SECONDS_OF_SILENCE = 10
+
+
+class Finished(NamedTuple):
+    result: JobResult
+    attempts: int  # 0: an earlier job had already done this work
+
+
+class Cancelled(HeadraceError):
+    def __init__(self) -> None:
+        super().__init__("The run was cancelled. Run it again under the same run_name to resume.")
+
+
+def _require_budget(config: RunConfig) -> None:
+    if launcher_for(config).rents_slice:
+        require_chip_hours_left(config)
+
+
+def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, final: bool) -> None:
+    """A fault here is raised, so that a retry releases again; but not over a `final` ending, which it would undo."""
+    try:
+        usage = launcher.release(job)
+        with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
+            storage.create(job.outcome, Outcome.of(job, record, usage).model_dump_json(indent=1).encode())
+    except HeadraceError as error:
+        if not final:
+            raise
+        log.warning("%s", f"The job's machines may not be released: {error} `headrace sweep` releases them.")
+
+
+def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
+    """Submits the attempt if nobody has, watches it, and releases it however that ends."""
+    config = JobSpec.load(job.spec).config
+    launcher = launcher_for(config)
+    watcher = Watcher(job, launcher, config.compute, on_progress)
+    record, cancelled = ExitRecord(kind="preempted", message="The run was cancelled."), False
+    with lease.held(job):
+        try:
+            launcher.submit(job)
+            record = watcher.wait() or record
+        except Exception as error:
+            record = ExitRecord.of_error(error)
+            raise
+        except BaseException:  # cancelled or timed out: let the job save first
+            cancelled = True
+            with contextlib.suppress(HeadraceError, OSError):
+                storage.write(job.stop, b"")
+                watcher.wait(_SECONDS_TO_SAVE)
+            raise
+        finally:
+            _release(job, launcher, record, final=cancelled or record.kind in ("settings", "data", "failed", "crashed"))
+    with contextlib.suppress(TransientError):
+        watcher.relay_log()  # what the job wrote while it was being released
+    return record
+
+
+def _is_live(job: JobFolder) -> bool:
+    if storage.stat(job.outcome):
+        return False
+    launcher = launcher_for(JobSpec.load(job.spec).config)
+    exited = all(storage.stat(job.exit(host)) for host in range(launcher.hosts))
+    state = "ended" if exited else launcher.poll(job).state
+    return FolderActivity(job).changes_within(_SECONDS_OF_SILENCE) if state == "unknown" else state != "ended"
+
+
+def settle(job: JobFolder) -> Outcome:
+    """Releases an attempt that nobody watches, and records how it ended."""
+    launcher = launcher_for(JobSpec.load(job.spec).config)
+    usage = launcher.release(job)
+    exits = [ExitRecord.load_if_present(job.exit(host)) for host in range(launcher.hosts)]
+    record = exits[0] if exits[0] and all(exits) else ExitRecord(kind="lost", message="The job ended unwatched.")
+    outcome = Outcome.of(job, record, usage)
+    outcome.save(job.outcome)
+    return outcome
+
+
+def _next_job(spec: JobSpec, prepare: Callable[[], None], followed: set[str]) -> JobFolder | JobResult:
+    folder = spec.config.run_folder
+    while True:
+        last = last_job(folder)
+        same_work = last is not None and JobSpec.load(last.spec).work == spec.work
+        if last and _is_live(last):
+            if not same_work:
+                raise SettingsError(
+                    f"{folder.path} has a live job with other settings or data. "
+                    "Wait for it, stop it with `headrace cancel`, or choose another run_name."
+                )
+            log.info("%s", f"Attaching to the live job {last.path}.")
+            return last
+        if last:
+            result = (Outcome.load_if_present(last.outcome) or settle(last)).record.result
+            saves = spec.config.training.enable_checkpointing
+            if result and same_work and (not saves or result.steps in folder.checkpoint_steps()):
+                return result
+        _require_budget(spec.config)
+        prepare()
+        job = JobFolder.of_attempt(folder, last.attempt + 1 if last else 1)
+        if storage.create(job.spec, spec.model_dump_json(indent=1).encode()):
+            if last and last.path in followed and storage.stat(last.stop):  # cancelled between two attempts
+                storage.write(job.stop, b"")
+            return job
+
+
+def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress, followed: set[str]) -> Finished:
+    """`prepare` readies the run folder. It is called before each new attempt, never beside a live one.
+    `followed` collects the attempts that this command has watched, over all its retries."""
+    budget = spec.config.compute.max_preemptions
+    for attempts in range(1, budget + 2):
+        job = _next_job(spec, prepare, followed)
+        if isinstance(job, JobResult):
+            return Finished(job, attempts - 1)
+        followed.add(job.path)
+        record = _follow(job, on_progress)
+        if record.result:
+            return Finished(record.result, attempts)
+        if storage.stat(job.stop):
+            raise Cancelled
+        if record.kind not in ("preempted", "lost"):
+            raise record.error()
+        _require_budget(spec.config)
+        log.warning("%s", record.message + (" Resuming from the last checkpoint." if attempts <= budget else ""))
+    raise HeadraceError(
+        f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. "
+        "Run again to resume."
+    )

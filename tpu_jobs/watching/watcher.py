@@ -1,0 +1,129 @@
+"""Follows one attempt through its folder until it ends, whatever launched it."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from configs.groups import ComputeOptions
+from headrace import storage
+from headrace.errors import TransientError
+from tpu_jobs.launchers.interface import Launcher, never_reported
+from tpu_jobs.records.change_timer import ChangeTimer
+from tpu_jobs.records.history import Outcome
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat
+
+log = logging.getLogger(__name__)
+
+OnProgress = Callable[[int, int], None]  # steps done, steps planned
+
+_OUTAGE_SECONDS = 300.0
+# When one host is lost or fails, the others fail or crash for lack of it. The first kind here is the likeliest cause.
+_CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "lost", "preempted", "failed", "transient", "crashed")
+_MAY_BE_EFFECTS = ("failed", "transient", "crashed")
+_CRASH_LOG_LINES = 25
+
+
+class Watcher:
+    def __init__(self, job: JobFolder, launcher: Launcher, options: ComputeOptions, on_progress: OnProgress) -> None:
+        self._job, self._launcher, self._on_progress = job, launcher, on_progress
+        self._stall_seconds, self._silence_seconds = options.stall_timeout_seconds, options.heartbeat_timeout_seconds
+        self._interval, self._seconds_for_the_cause = (1.0, 20.0) if storage.in_bucket(job.path) else (0.1, 5.0)
+        self._exits: dict[int, ExitRecord] = {}
+        self._heartbeats: dict[int, ChangeTimer] = {}
+        self._log_offset, self._detail = 0, ""
+        self._first_failure_at: float | None = None
+        self._last_heartbeat: Heartbeat | None = None
+
+    def relay_log(self) -> None:
+        lines, self._log_offset = self._job.log_from(0, self._log_offset)
+        for line in lines:
+            log.info("%s", line)
+
+    def _hung(self, files: dict[str, storage.File]) -> ExitRecord | None:
+        for host in range(self._launcher.hosts):
+            file, timer = files.get(self._job.heartbeat(host)), self._heartbeats.setdefault(host, ChangeTimer())
+            timer.observe(file)
+            # Before its first heartbeat a host may still be installing.
+            limit = min(self._silence_seconds, self._stall_seconds) if file else self._stall_seconds
+            if host not in self._exits and timer.seconds > limit:
+                if self._launcher.remote and not self._job.has_word_from_hosts():
+                    return never_reported(self._job)
+                return ExitRecord(kind="lost", message=f"Host {host} has sent no heartbeat for {limit:g} seconds.")
+        # The hosts step together, so the first one's progress is everyone's.
+        heartbeat = Heartbeat.load(self._job.heartbeat(0)) if self._job.heartbeat(0) in files else None
+        if heartbeat and heartbeat != self._last_heartbeat and heartbeat.steps_planned:
+            self._on_progress(heartbeat.steps_done, heartbeat.steps_planned)
+        self._last_heartbeat = heartbeat
+        if heartbeat and heartbeat.quiet_seconds > self._stall_seconds:
+            return ExitRecord(kind="lost", message=f"The job has made no progress for {self._stall_seconds:g} seconds.")
+        return None
+
+    def _silent_host(self, seconds: float) -> int | None:
+        silent = {host for host, timer in self._heartbeats.items() if timer.seconds >= seconds}
+        return min(silent - set(self._exits), default=None)
+
+    def _with_log(self, host: int, record: ExitRecord) -> ExitRecord:
+        if host > 0:
+            last_lines = self._job.log_from(host, 0)[0][-_CRASH_LOG_LINES:]
+            log.info("%s", "\n".join(f"host {host}: {line}" for line in last_lines))
+        return record.replace(message=f"{record.message} Its log is {self._job.log(max(host, 0))}")
+
+    def _verdict(self, ending: ExitRecord | None) -> ExitRecord | None:
+        """`ending` is what the launcher or the heartbeats say, if they say that the job is over."""
+        everyone = len(self._exits) == self._launcher.hosts
+        failures = [(host, record) for host, record in self._exits.items() if record.kind != "completed"]
+        if everyone and not failures:
+            return self._exits[0]
+        if ending and (not everyone or ending.kind == "preempted"):
+            failures.insert(0, (-1, ending))
+        if not failures:
+            return None
+        host, record = min(failures, key=lambda failure: _CAUSES_FIRST.index(failure[1].kind))
+        if record.kind not in _MAY_BE_EFFECTS or host < 0:
+            return record
+        # At least one more look, which asks the launcher afresh.
+        first_look, self._first_failure_at = not self._first_failure_at, self._first_failure_at or time.monotonic()
+        waited = time.monotonic() - self._first_failure_at
+        if first_look or (not everyone and waited < self._seconds_for_the_cause):
+            return None
+        # On one machine, a full disk silences the other hosts too.
+        if (self._launcher.remote or record.kind == "crashed") and (
+            silent := self._silent_host(waited / 2)
+        ) is not None:
+            return ExitRecord(kind="lost", message=f"Host {silent} has gone silent.")
+        return self._with_log(host, record) if record.kind == "crashed" else record
+
+    def look(self) -> ExitRecord | None:
+        # The launcher first: a job that it calls ended has written all that it ever will.
+        status = self._launcher.poll(self._job, fresh=bool(self._exits))
+        files = {file.path: file for file in storage.list_folder(self._job.path).files}
+        for host in range(self._launcher.hosts):
+            if host not in self._exits and self._job.exit(host) in files:
+                self._exits[host] = ExitRecord.load(self._job.exit(host))
+        if status.detail and status.detail != self._detail:
+            log.info("%s", f"The job is {status.state}: {status.detail}.")
+        self._detail = status.detail
+        self.relay_log()
+        if self._job.outcome in files:  # another flow watches too, and was faster
+            return Outcome.load(self._job.outcome).record
+        if self._job.stop in files and self._job.heartbeat(0) not in files:
+            return ExitRecord(kind="preempted", message="The job was told to stop before it had started.")
+        if status.state == "waiting":
+            self._heartbeats.clear()
+        return self._verdict(status.ending or (self._hung(files) if status.state != "waiting" else None))
+
+    def wait(self, seconds: float = float("inf")) -> ExitRecord | None:
+        """The job's end, or None if it has not come in time. Outlasts a short outage of storage."""
+        started = answered_at = time.monotonic()
+        while time.monotonic() - started < seconds:
+            try:
+                if record := self.look():
+                    return record
+                answered_at = time.monotonic()
+            except TransientError:
+                if time.monotonic() - answered_at > _OUTAGE_SECONDS:
+                    raise
+                self._heartbeats.clear()  # the hosts could not write either
+            time.sleep(self._interval)
+        return None
