@@ -14,8 +14,9 @@ BIN := .venv/bin
 install: .tools/bin/uv
 	$(SYNC) --no-dev --inexact
 
+# Some package indexes do not offer libtpu. The tests that compile for a TPU then skip, and say so.
 install-dev: .tools/bin/uv
-	$(SYNC)
+	$(SYNC) || { echo "Installing without libtpu."; $(SYNC) --no-install-package libtpu; }
 
 demo: install
 	$(BIN)/headrace run demo
