@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from headrace.roles import Role
 from headrace.schema import Options
 
 OWNER_LABEL = "managed-by"
@@ -16,35 +17,35 @@ _ResourceName = Annotated[str, Field(pattern=r"^[\w./:@-]*$")]
 class CloudOptions(Options):
     """The TPU slice, for the launchers `queued_resource` and `compute_engine`."""
 
-    project: str = Field(default="", pattern=r"^[a-z0-9.:-]*$")
+    project: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = Field(default="", pattern=r"^[a-z0-9.:-]*$")
     """The Google Cloud project's id."""
-    zones: tuple[str, ...] = ()
+    zones: Annotated[tuple[str, ...], Role.EXECUTION | Role.PLACEMENT] = ()
     """Tried in turn while there is no capacity or quota."""
-    provisioning_model: Literal["on_demand", "spot", "reserved"] = "on_demand"
+    provisioning_model: Annotated[Literal["on_demand", "spot", "reserved"], Role.EXECUTION] = "on_demand"
     """How the slice is paid for."""
-    reservation: _ResourceName = ""
+    reservation: Annotated[_ResourceName, Role.EXECUTION] = ""
     """The reservation's name. Compute Engine needs it for `reserved`."""
-    network: _ResourceName = "default"
+    network: Annotated[_ResourceName, Role.EXECUTION] = "default"
     """A VPC network's name, or its path in a shared VPC."""
-    subnetwork: _ResourceName = ""
+    subnetwork: Annotated[_ResourceName, Role.EXECUTION] = ""
     """A subnetwork's name or path. Unset: the network's own in the zone's region."""
-    external_ips: bool = True
+    external_ips: Annotated[bool, Role.EXECUTION] = True
     """Without them, the hosts need Cloud NAT to install the job."""
-    service_account: _ResourceName = ""
+    service_account: Annotated[_ResourceName, Role.EXECUTION] = ""
     """The address of the account that the hosts run as. Unset: the project's default."""
-    labels: tuple[str, ...] = ()
+    labels: Annotated[tuple[str, ...], Role.EXECUTION] = ()
     """Each as `key=value`."""
-    runtime_version: _ResourceName = ""
+    runtime_version: Annotated[_ResourceName, Role.EXECUTION] = ""
     """The TPU runtime, or for Compute Engine an image's path. Unset: the one for the TPU's generation."""
-    zone_wait_seconds: float = Field(default=600, gt=0)
+    zone_wait_seconds: Annotated[float, Role.EXECUTION] = Field(default=600, gt=0)
     """How long a request waits in one zone before the next is tried."""
-    capacity_wait_seconds: float = Field(default=6 * 3600, gt=0)
+    capacity_wait_seconds: Annotated[float, Role.EXECUTION] = Field(default=6 * 3600, gt=0)
     """How long an attempt waits in all zones together before the run fails."""
-    max_chip_hours: float | None = Field(default=None, gt=0)
+    max_chip_hours: Annotated[float | None, Role.EXECUTION] = Field(default=None, gt=0)
     """The run saves and stops once its attempts together have used so many. Unset: no limit."""
-    max_slice_hours: float = Field(default=168, gt=0, le=2400)
+    max_slice_hours: Annotated[float, Role.EXECUTION] = Field(default=168, gt=0, le=2400)
     """After so long a slice saves and releases itself, and the run resumes on a new one."""
-    unwatched_seconds: float = Field(default=1800, gt=0)
+    unwatched_seconds: Annotated[float, Role.EXECUTION | Role.PLACEMENT] = Field(default=1800, gt=0)
     """How long a slice outlives its flow, so that a restarted one can attach. Then it saves and releases itself."""
 
     @pydantic.field_validator("zones")

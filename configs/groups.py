@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field
 
 from headrace.datasets.options import PathText
+from headrace.roles import Role
 from headrace.schema import Options
 
 
@@ -22,13 +23,13 @@ CountFromZero = Annotated[Annotated[int, Field(ge=0)] | None, pydantic.BeforeVal
 class OutputOptions(Options):
     """Where a run is kept."""
 
-    run_name: str = ""
+    run_name: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = ""
     """The run's folder. The same name again resumes. Unset: a new name for each run."""
-    base_output_directory: PathText = Field(default="runs", min_length=1)
+    base_output_directory: Annotated[PathText, Role.EXECUTION | Role.PLACEMENT] = Field(default="runs", min_length=1)
     """Holds the run folders, on disk or on gs://."""
-    cache_dir: PathText = ""
+    cache_dir: Annotated[PathText, Role.EXECUTION] = ""
     """Shared by runs and machines. Unset: `.cache` under `base_output_directory`."""
-    model_name: str = Field(default="default", min_length=1, max_length=100)
+    model_name: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = Field(default="default", min_length=1, max_length=100)
     """Names the model across runs, in the registry. Unlike MaxText's, it chooses no architecture."""
 
     @pydantic.field_validator("run_name", "model_name")
@@ -43,60 +44,62 @@ class OutputOptions(Options):
 class PipelineOptions(Options):
     """How documents become batches."""
 
-    dataset_type: Literal["grain", "tfds"] = "grain"
+    dataset_type: Annotated[Literal["grain", "tfds"], Role.ORDER] = "grain"
     """`tfds` reads through tf.data, to compare with before moving to Grain."""
-    max_target_length: int = Field(default=2048, ge=2, le=1 << 20)
+    max_target_length: Annotated[int, Role.ORDER | Role.COMPILED] = Field(default=2048, ge=2, le=1 << 20)
     """Tokens in a row."""
-    add_bos: bool = True
+    add_bos: Annotated[bool, Role.ORDER] = True
     """Start each document with the tokenizer's BOS token, if it has one."""
-    add_eos: bool = True
+    add_eos: Annotated[bool, Role.ORDER] = True
     """End each document with the tokenizer's EOS token."""
-    packing: bool = True
+    packing: Annotated[bool, Role.ORDER] = True
     """Put several documents in a row. Preference pairs are never packed."""
-    use_truncation: bool = False
+    use_truncation: Annotated[bool, Role.ORDER] = False
     """Keep only the first row of a long document, and report the loss. Otherwise it continues in other rows."""
-    enable_data_shuffling: bool = True
+    enable_data_shuffling: Annotated[bool, Role.ORDER] = True
     """False keeps file order."""
-    data_shuffle_seed: int = Field(default=0, ge=0)
+    data_shuffle_seed: Annotated[int, Role.ORDER] = Field(default=0, ge=0)
     """Decides the order of the data, together with the lanes."""
-    data_lanes: Count = None
+    data_lanes: Annotated[Count, Role.ORDER] = None
     """Independent streams that fill a batch; divides the global batch size. Unset: by the data's size."""
-    grain_worker_count: CountFromZero = None
+    grain_worker_count: Annotated[CountFromZero, Role.EXECUTION] = None
     """Threads that tokenize, on each host. It never changes the batches. Unset: one a core, up to 16."""
-    pretokenize: bool = False
+    pretokenize: Annotated[bool, Role.ORDER] = False
     """Tokenize the training data once, into the cache."""
 
 
 class ModelOptions(Options):
     """A Llama-architecture decoder. With `load_parameters_path`, the shape is that model's."""
 
-    load_parameters_path: PathText = ""
+    load_parameters_path: Annotated[PathText, Role.MODEL | Role.TOKENIZER] = ""
     """Start from an earlier run's folder, one of its checkpoints, or a Hugging Face Llama folder or hub name."""
-    base_emb_dim: int = Field(default=2048, ge=1)
+    base_emb_dim: Annotated[int, Role.MODEL] = Field(default=2048, ge=1)
     """The model's width."""
-    base_num_decoder_layers: int = Field(default=16, ge=1)
+    base_num_decoder_layers: Annotated[int, Role.MODEL] = Field(default=16, ge=1)
     """The model's depth."""
-    base_num_query_heads: int = Field(default=16, ge=1)
+    base_num_query_heads: Annotated[int, Role.MODEL] = Field(default=16, ge=1)
     """Attention heads."""
-    base_num_kv_heads: Count = None
+    base_num_kv_heads: Annotated[Count, Role.MODEL] = None
     """Key and value heads; divides the query heads. Unset: as many as those."""
-    head_dim: int = Field(default=128, ge=2, multiple_of=2)
+    head_dim: Annotated[int, Role.MODEL] = Field(default=128, ge=2, multiple_of=2)
     """The width of a head."""
-    base_mlp_dim: int = Field(default=7168, ge=1)
+    base_mlp_dim: Annotated[int, Role.MODEL] = Field(default=7168, ge=1)
     """The hidden width of the SwiGLU layer."""
-    logits_via_embedding: bool = False
+    logits_via_embedding: Annotated[bool, Role.MODEL] = False
     """Tie the output layer to the embedding."""
-    rope_max_timescale: float = Field(default=10_000, gt=1)
+    rope_max_timescale: Annotated[float, Role.MODEL] = Field(default=10_000, gt=1)
     """RoPE's base, theta."""
-    normalization_layer_epsilon: float = Field(default=1e-5, gt=0)
+    normalization_layer_epsilon: Annotated[float, Role.MODEL] = Field(default=1e-5, gt=0)
     """Of RMSNorm."""
-    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    dtype: Annotated[Literal["bfloat16", "float32"], Role.OPTIMIZATION | Role.COMPILED] = "bfloat16"
     """Of the computation. Weights and optimizer state are always float32."""
-    attention: Literal["autoselected", "dot_product", "flash"] = "autoselected"
+    attention: Annotated[Literal["autoselected", "dot_product", "flash"], Role.OPTIMIZATION | Role.COMPILED] = (
+        "autoselected"
+    )
     """`flash` is the splash kernel, `dot_product` is XLA. Automatic: splash on a TPU if 128 divides the row."""
-    remat_policy: Literal["none", "minimal", "full"] = "full"
+    remat_policy: Annotated[Literal["none", "minimal", "full"], Role.EXECUTION | Role.COMPILED] = "full"
     """What the backward pass computes again: nothing, all but the matrix products, or each whole layer."""
-    init_weights_seed: int = Field(default=0, ge=0, lt=1 << 32)
+    init_weights_seed: Annotated[int, Role.MODEL] = Field(default=0, ge=0, lt=1 << 32)
     """Decides the starting weights."""
 
     @pydantic.model_validator(mode="after")
@@ -112,53 +115,53 @@ class ModelOptions(Options):
 class TrainingOptions(Options):
     """How long to train, and how. With neither `steps` nor `num_epoch`, one epoch."""
 
-    steps: Count = None
+    steps: Annotated[Count, Role.OPTIMIZATION] = None
     """Stop after this many steps. Alone, the data repeats as needed."""
-    num_epoch: Count = None
+    num_epoch: Annotated[Count, Role.OPTIMIZATION] = None
     """Stop after this many passes over the data."""
-    per_device_batch_size: float | None = Field(default=None, gt=0)
+    per_device_batch_size: Annotated[float | None, Role.OPTIMIZATION | Role.COMPILED] = Field(default=None, gt=0)
     """Rows for each device and accumulation step. With neither batch size, 8."""
-    global_batch_size: Count = None
+    global_batch_size: Annotated[Count, Role.ORDER | Role.COMPILED] = None
     """Rows in a step, over all devices and accumulation steps. Instead of `per_device_batch_size`."""
-    gradient_accumulation_steps: int = Field(default=1, ge=1)
+    gradient_accumulation_steps: Annotated[int, Role.OPTIMIZATION | Role.COMPILED] = Field(default=1, ge=1)
     """Cut each step's batch into this many parts, weighted by their tokens."""
-    learning_rate: float = Field(default=3e-4, ge=0)
+    learning_rate: Annotated[float, Role.OPTIMIZATION] = Field(default=3e-4, ge=0)
     """The peak of the schedule."""
-    lr_schedule_type: Literal["cosine", "wsd"] = "cosine"
+    lr_schedule_type: Annotated[Literal["cosine", "wsd"], Role.OPTIMIZATION] = "cosine"
     """After the warm-up: cosine decay, or constant and then linear decay."""
-    learning_rate_schedule_steps: Count = None
+    learning_rate_schedule_steps: Annotated[Count, Role.OPTIMIZATION] = None
     """Unset: `steps`, or an estimate of the epochs' steps. Past it, the final rate holds."""
-    warmup_steps_fraction: float = Field(default=0.1, ge=0, le=1)
+    warmup_steps_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
     """The share of the schedule that warms up."""
-    wsd_decay_steps_fraction: float = Field(default=0.1, ge=0, le=1)
+    wsd_decay_steps_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
     """The share of a `wsd` schedule that decays."""
-    learning_rate_final_fraction: float = Field(default=0.1, ge=0, le=1)
+    learning_rate_final_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
     """The last rate, as a share of the peak."""
-    adam_b1: float = Field(default=0.9, ge=0, lt=1)
+    adam_b1: Annotated[float, Role.OPTIMIZATION] = Field(default=0.9, ge=0, lt=1)
     """AdamW's decay of the mean gradient."""
-    adam_b2: float = Field(default=0.95, ge=0, lt=1)
+    adam_b2: Annotated[float, Role.OPTIMIZATION] = Field(default=0.95, ge=0, lt=1)
     """AdamW's decay of the mean squared gradient."""
-    adam_eps: float = Field(default=1e-8, gt=0)
+    adam_eps: Annotated[float, Role.OPTIMIZATION] = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
-    adam_weight_decay: float = Field(default=0.1, ge=0)
+    adam_weight_decay: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0)
     """Of all weights but the norms' scales."""
-    gradient_clipping_threshold: float = Field(default=1.0, ge=0)
+    gradient_clipping_threshold: Annotated[float, Role.OPTIMIZATION] = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 turns clipping off."""
-    dpo_beta: float = Field(default=0.1, gt=0)
+    dpo_beta: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, gt=0)
     """How strongly DPO holds to the starting model."""
-    eval_interval: CountFromZero = None
+    eval_interval: Annotated[CountFromZero, Role.OUTPUTS] = None
     """Also evaluate every so many steps. A run always evaluates at its end."""
-    eval_steps: CountFromZero = None
+    eval_steps: Annotated[CountFromZero, Role.OUTPUTS] = None
     """The most batches in an evaluation. Unset: all of the data."""
-    enable_checkpointing: bool = True
+    enable_checkpointing: Annotated[bool, Role.OUTPUTS] = True
     """False saves no model at all."""
-    checkpoint_period: int = Field(default=1000, ge=1)
+    checkpoint_period: Annotated[int, Role.OUTPUTS] = Field(default=1000, ge=1)
     """Steps between checkpoints. One is also saved at the end and on a preemption notice."""
-    max_num_checkpoints_to_keep: Count = 3
+    max_num_checkpoints_to_keep: Annotated[Count, Role.OUTPUTS] = 3
     """Older checkpoints are removed. Unset: all are kept."""
-    enable_tensorboard: bool = True
+    enable_tensorboard: Annotated[bool, Role.OUTPUTS] = True
     """Write TensorBoard events into the run folder."""
-    sample_prompt: str = "The"
+    sample_prompt: Annotated[str, Role.OUTPUTS] = "The"
     """The trained model continues this text, for the summary and the report. Empty: no sample."""
 
     @pydantic.model_validator(mode="after")
@@ -181,27 +184,29 @@ class TrainingOptions(Options):
 class ComputeOptions(Options):
     """Where the job runs."""
 
-    launcher: Literal["local", "queued_resource", "compute_engine"] = "local"
+    launcher: Annotated[Literal["local", "queued_resource", "compute_engine"], Role.EXECUTION | Role.PLACEMENT] = (
+        "local"
+    )
     """This machine; a slice from the Cloud TPU API (v4, v5e); or one from Compute Engine (v5p, v6e)."""
-    hosts: int = Field(default=1, ge=1, le=64)
+    hosts: Annotated[int, Role.EXECUTION | Role.PLACEMENT] = Field(default=1, ge=1, le=64)
     """Local processes under `jax.distributed`."""
-    accelerator_type: str = ""
+    accelerator_type: Annotated[str, Role.EXECUTION | Role.COMPILED | Role.PLACEMENT] = ""
     """A TPU slice, such as v5p-8, v5litepod-16 or v6e-256."""
-    ici_data_parallelism: int = 1
+    ici_data_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = 1
     """Devices that hold a whole copy of the weights each. One of the three axes may be -1: all that are left."""
-    ici_fsdp_parallelism: int = -1
+    ici_fsdp_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = -1
     """Devices that share both the batch and the weights."""
-    ici_tensor_parallelism: int = 1
+    ici_tensor_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = 1
     """Devices that share each layer's heads and hidden width."""
-    ray_address: str = ""
+    ray_address: Annotated[str, Role.EXECUTION] = ""
     """Validate and pretokenize on this Ray cluster; `local` starts one. Unset: in local processes."""
-    max_retries: int = Field(default=3, ge=0)
+    max_retries: Annotated[int, Role.EXECUTION] = Field(default=3, ge=0)
     """How often a flow tries a stage again after a storage or network fault."""
-    max_preemptions: int = Field(default=10, ge=0)
+    max_preemptions: Annotated[int, Role.EXECUTION] = Field(default=10, ge=0)
     """How often a job that was preempted, killed or hung is resumed."""
-    stall_timeout_seconds: float = Field(default=1800, gt=0)
+    stall_timeout_seconds: Annotated[float, Role.EXECUTION] = Field(default=1800, gt=0)
     """A job that shows no progress for this long counts as hung."""
-    heartbeat_timeout_seconds: float = Field(default=180, gt=0)
+    heartbeat_timeout_seconds: Annotated[float, Role.EXECUTION] = Field(default=180, gt=0)
     """A host that is silent for this long counts as lost."""
 
     @pydantic.model_validator(mode="after")

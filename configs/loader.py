@@ -9,9 +9,10 @@ from typing import Any
 import pydantic
 
 from configs import yaml_files
-from configs.run_config import GROUP_OF, GROUPS, RunConfig
+from configs.run_config import GROUP_OF, GROUPS, RunConfig, added_settings
 from headrace import storage
 from headrace.errors import SettingsError, listed
+from headrace.stores.run_folder import RunFolder
 
 PRESETS = {path.stem: str(path) for path in sorted((pathlib.Path(__file__).parent / "presets").glob("*.yaml"))}
 
@@ -101,6 +102,9 @@ def _file_layers(name: str) -> list[Layer]:
         raise SettingsError(f"{name} builds on the preset {preset!r}. The presets are: {', '.join(PRESETS)}.")
     layer = flatten(settings, name)
     _require_known(layer, name)
+    run = RunFolder(path.rpartition("/")[0])
+    if path == run.settings and storage.stat(run.record):  # perhaps written by an earlier release
+        layer = added_settings() | layer
     return [*(_file_layers(preset) if preset else []), layer]
 
 

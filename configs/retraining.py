@@ -2,30 +2,32 @@
 
 import datetime
 import zoneinfo
+from typing import Annotated
 
 import pydantic
 from cronsim import CronSim, CronSimError
 from pydantic import Field
 
+from headrace.roles import Role
 from headrace.schema import Options
 
 
 class RetrainingOptions(Options):
     """When retraining runs, what it starts from, and what it promotes."""
 
-    from_scratch: bool = False
+    from_scratch: Annotated[bool, Role.EXECUTION] = False
     """Start from new weights and a new tokenizer, and not from the promoted model."""
-    force_retraining: bool = False
+    force_retraining: Annotated[bool, Role.EXECUTION] = False
     """Train even if the data and settings are those of a finished run."""
-    promotion_tolerance: float = Field(default=0.005, ge=0)
+    promotion_tolerance: Annotated[float, Role.EXECUTION] = Field(default=0.005, ge=0)
     """A candidate's bits per byte may exceed the best promoted score by this share."""
-    gate_documents: int = Field(default=2000, ge=1, le=100_000)
+    gate_documents: Annotated[int, Role.EXECUTION] = Field(default=2000, ge=1, le=100_000)
     """The most held-out documents that the first promotion pins as the gate set."""
-    cron: str = "0 3 * * *"
+    cron: Annotated[str, Role.EXECUTION] = "0 3 * * *"
     """When `headrace serve` retrains. Empty: only when asked."""
-    timezone: str = "UTC"
+    timezone: Annotated[str, Role.EXECUTION] = "UTC"
     """Of the schedules, such as Europe/Berlin."""
-    sweep_cron: str = "*/15 * * * *"
+    sweep_cron: Annotated[str, Role.EXECUTION] = "*/15 * * * *"
     """When `headrace serve` releases stray slices. Empty: only when asked."""
 
     @pydantic.field_validator("cron", "sweep_cron")

@@ -4,19 +4,20 @@ from typing import Any, Self
 
 import pydantic
 import yaml
+from pydantic_core import to_jsonable_python
 
 from configs.cloud import CloudOptions
 from configs.groups import ComputeOptions, ModelOptions, OutputOptions, PipelineOptions, TrainingOptions
 from configs.retraining import RetrainingOptions
 from headrace import model_files, storage
 from headrace.datasets.options import DataOptions
+from headrace.growth import added_fields, first_default
+from headrace.roles import Role, names_with
 from headrace.schema import Options
 from headrace.stores.registry import Registry
 from headrace.stores.run_folder import RunFolder
 from headrace.tokenizers.options import TokenizerOptions
 from headrace.validation.options import CheckOptions
-
-_WORKER_SETTINGS = ("validation_workers", "grain_worker_count")
 
 
 class RunConfig(Options):
@@ -56,12 +57,15 @@ class RunConfig(Options):
     def flat(self) -> dict[str, Any]:
         return {key: value for group in self.model_dump(mode="json").values() for key, value in group.items()}
 
-    def deciding_settings(self) -> dict[str, Any]:
-        """Those that change the model or its scores, unlike those that say where and how fast it is made.
-        Defaults are left out, so that a setting added by a later release does not make finished work look new."""
-        where_and_when = {"compute", "cloud", "retraining", "output"}
-        groups = self.model_dump(mode="json", exclude=where_and_when, exclude_defaults=True).values()
-        return {key: value for group in groups for key, value in group.items() if key not in _WORKER_SETTINGS}
+    def settings_with(self, roles: Role) -> dict[str, Any]:
+        """For a fingerprint. Those at the first release's default are left out, so that a setting which a later
+        release adds does not make finished work look new, and a default that it changes does."""
+        values, chosen = self.flat(), {}
+        for group in (getattr(self, name) for name in GROUPS):
+            for key in names_with(roles, type(group)):
+                if getattr(group, key) != first_default(type(group), key):
+                    chosen[key] = values[key]
+        return chosen
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True, width=120)
@@ -91,3 +95,13 @@ class RunConfig(Options):
 
 GROUPS: dict[str, Any] = {name: field.annotation for name, field in RunConfig.model_fields.items()}
 GROUP_OF: dict[str, str] = {key: name for name, group in GROUPS.items() for key in group.model_fields}
+
+
+def setting_names(roles: Role) -> list[str]:
+    names = {key for group in GROUPS.values() for key in names_with(roles, group)}
+    return [key for key in GROUP_OF if key in names]
+
+
+def added_settings() -> dict[str, Any]:
+    """The earlier value of each setting that a stored run may lack."""
+    return {key: to_jsonable_python(value) for group in GROUPS.values() for key, value in added_fields(group).items()}

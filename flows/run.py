@@ -15,7 +15,7 @@ from tasks.reports.summary import RunSummary
 from tasks.runners.stage import StageRunner
 from tpu_jobs.launchers.budget import OutOfChipHours
 from tpu_jobs.records.history import cost_of, last_job
-from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.records.spec import placement_of
 from tpu_jobs.watching.attempts import Cancelled
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,6 @@ def record_cancellation(folder: RunFolder) -> int:
     time.sleep(0 if storage.stat(folder.summary) else _SECONDS_FOR_A_LIVE_FLOW)
     if not storage.stat(folder.summary) and (job := last_job(folder)):
         base, _, name = folder.path.rpartition("/")
-        config = JobSpec.load(job.spec).config.replace(base_output_directory=base, run_name=name)
+        config = placement_of(job).replace(base_output_directory=base, run_name=name)
         Run(config, StageRunner()).failure(Cancelled())
     return steps

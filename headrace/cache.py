@@ -4,7 +4,8 @@ import os
 from typing import TypeVar
 
 from headrace import storage
-from headrace.schema import DamagedFileError, Stored, fingerprint
+from headrace.growth import fingerprint
+from headrace.schema import DamagedFileError, Stored
 
 Result = TypeVar("Result", bound=Stored)
 

@@ -1,46 +1,41 @@
 """Base classes for what users set and for what Headrace stores."""
 
-import hashlib
 import json
 from typing import Any, Self
 
 import pydantic
-import pydantic_core
 
 from headrace import storage
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, listed
+from headrace.growth import STORED, Growing
 
 
 def _without_example(schema: dict[str, Any]) -> None:
     schema["description"] = schema.get("description", "").partition("\n\n")[0]
 
 
-class Options(pydantic.BaseModel):
-    """A group of settings. The docstring under a field is its description in Prefect's form."""
+class Options(Growing):
+    """A group of settings, each with a `Role`. The docstring under a field is its description in Prefect's form."""
 
     model_config = pydantic.ConfigDict(
-        frozen=True,
         extra="forbid",
         str_strip_whitespace=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
         validate_default=True,
-        defer_build=True,
         # The form shows each setting under the name that files and overrides use.
         field_title_generator=lambda name, field: name,
         json_schema_extra=_without_example,
     )
 
 
-class Frozen(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
-
+class Frozen(Growing):
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)
 
 
 class Stored(Frozen):
-    """A result that is saved as JSON. A subclass raises `format_version` when its meaning changes."""
+    """A result that is saved as JSON. A subclass raises `format_version` when older releases would misread it."""
 
     format_version: int = 1
 
@@ -60,8 +55,13 @@ class Stored(Frozen):
                 raise HeadraceError(
                     f"{path} has format version {version}, and this Headrace reads up to {known}. Upgrade Headrace."
                 )
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=STORED)
         except (ValueError, KeyError, TypeError) as error:
+            problems = error.errors() if isinstance(error, pydantic.ValidationError) else []
+            if unknown := [str(each["loc"][-1]) for each in problems if each["type"] == "extra_forbidden"]:
+                raise HeadraceError(
+                    f"{path} has settings of a later release: {listed(unknown)}. Upgrade Headrace."
+                ) from error
             raise DamagedFileError(f"{path} is damaged or was not written by Headrace: {error}") from error
 
     @classmethod
@@ -74,9 +74,3 @@ class Stored(Frozen):
 
 class DamagedFileError(HeadraceError):
     """A file that Headrace stored can no longer be read."""
-
-
-def fingerprint(*parts: object) -> str:
-    """A stable hash of models and JSON-like values."""
-    text = json.dumps(pydantic_core.to_jsonable_python(parts), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]

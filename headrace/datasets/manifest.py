@@ -5,7 +5,8 @@ from typing import Any
 
 from headrace.errors import DataError, listed
 from headrace.formats.interface import Columns, FileFormat, Layout, Span
-from headrace.schema import Frozen, Stored, fingerprint
+from headrace.growth import fingerprint
+from headrace.schema import Frozen, Stored
 from headrace.storage import File
 
 

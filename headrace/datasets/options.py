@@ -9,6 +9,7 @@ import pydantic
 from headrace import storage
 from headrace.errors import SettingsError
 from headrace.formats.interface import FileFormat
+from headrace.roles import Role
 from headrace.schema import Options
 
 BUILTIN_DATASET = "builtin:python"
@@ -60,31 +61,31 @@ class DataOptions(Options):
     'train[:1%]'
     """
 
-    dataset_path: PathText = ""
+    dataset_path: Annotated[PathText, Role.DATA] = ""
     """The folder that holds TFDS datasets, on disk or on gs://."""
-    dataset_name: str = ""
+    dataset_name: Annotated[str, Role.DATA] = ""
     """`name[/config][:version]`. Not needed if the path holds one dataset."""
-    eval_dataset_name: str = ""
+    eval_dataset_name: Annotated[str, Role.DATA] = ""
     """Another dataset under the same path to evaluate on."""
-    train_split: str = "train"
+    train_split: Annotated[str, Role.DATA] = "train"
     """A TFDS split, with slices and unions: `train[:10%]+test`."""
-    eval_split: str = "auto"
+    eval_split: Annotated[str, Role.DATA] = "auto"
     """The split to evaluate on. `auto` takes `validation` if it exists; `none` turns evaluation off."""
-    grain_train_files: PathText = ""
+    grain_train_files: Annotated[PathText, Role.DATA] = ""
     """A file pattern, or a mixture weighted by tokens: `a*,0.3;b*,0.7`. Takes precedence over the TFDS name."""
-    grain_eval_files: PathText = ""
+    grain_eval_files: Annotated[PathText, Role.DATA] = ""
     """A file pattern to evaluate on. Takes precedence over `eval_split`."""
-    grain_file_type: FileFormat | None = None
+    grain_file_type: Annotated[FileFormat | None, Role.DATA] = None
     """Detected if unset. Chooses where a folder holds two formats."""
-    train_data_columns: tuple[str, ...] = ("text",)
+    train_data_columns: Annotated[tuple[str, ...], Role.ORDER] = ("text",)
     """The column to train on; for preference pairs, `chosen, rejected` or `prompt, chosen, rejected`."""
-    eval_data_columns: tuple[str, ...] | None = None
+    eval_data_columns: Annotated[tuple[str, ...] | None, Role.DATA] = None
     """The same as for training if unset."""
-    tokenize_train_data: bool = True
+    tokenize_train_data: Annotated[bool, Role.ORDER] = True
     """False if the column already holds token ids."""
-    tokenize_eval_data: bool | None = None
+    tokenize_eval_data: Annotated[bool | None, Role.DATA] = None
     """The same as for training if unset."""
-    use_dpo: bool = False
+    use_dpo: Annotated[bool, Role.ORDER | Role.COMPILED] = False
     """The records are preference pairs, and the loss is DPO's."""
 
     @pydantic.field_validator("grain_file_type", mode="before")

@@ -13,9 +13,10 @@ from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
 from headrace.formats.hashing import without
 from headrace.formats.interface import Columns, FileFormat, Layout
+from headrace.growth import fingerprint
 from headrace.parallel import FanOut, map_in_threads, usable_cores
 from headrace.pipeline.tally import Tally
-from headrace.schema import Stored, fingerprint
+from headrace.schema import Stored
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 

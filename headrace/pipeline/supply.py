@@ -12,6 +12,7 @@ import grain
 from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Split
 from headrace.formats.interface import Documents
+from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.lanes import WindowStream
 from headrace.pipeline.pairs import row_maker
@@ -19,7 +20,6 @@ from headrace.pipeline.recipe import Recipe
 from headrace.pipeline.rows import Window
 from headrace.pipeline.tally import Tally
 from headrace.pipeline.windows import WindowPlan, default_lanes
-from headrace.schema import fingerprint
 
 _READING_THREADS = 4  # beside the workers, so that waiting for storage never idles one
 _MOST_WINDOWS_AHEAD = 8

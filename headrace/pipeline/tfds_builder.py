@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats.interface import Columns, Documents
+from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.batches import Step, step_dataset
 from headrace.pipeline.lanes import WindowStream
@@ -17,7 +18,6 @@ from headrace.pipeline.pairs import row_maker
 from headrace.pipeline.recipe import Recipe, RecipeBuilder
 from headrace.pipeline.rows import Batch, Window
 from headrace.pipeline.tally import Tally
-from headrace.schema import fingerprint
 
 _SHUFFLE_BUFFER = 10_000
 _WINDOW_DOCUMENTS = 1024

@@ -1,9 +1,10 @@
 import enum
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
 from headrace.datasets.options import PathText
+from headrace.roles import Role
 from headrace.schema import Options
 
 DEFAULT_VOCAB_SIZE = 32_768
@@ -28,15 +29,15 @@ class TokenizerOptions(Options):
     10000000
     """
 
-    tokenizer_path: PathText = ""
+    tokenizer_path: Annotated[PathText, Role.TOKENIZER] = ""
     """A SentencePiece or tiktoken file, a Hugging Face folder or hub name, or a run folder. Unset: train one."""
-    tokenizer_type: TokenizerType | None = None
+    tokenizer_type: Annotated[TokenizerType | None, Role.TOKENIZER] = None
     """Detected from `tokenizer_path` if unset. Only `sentencepiece` can be trained."""
-    vocab_size: int | None = pydantic.Field(default=None, ge=2, le=1 << 24)
+    vocab_size: Annotated[int | None, Role.TOKENIZER] = pydantic.Field(default=None, ge=2, le=1 << 24)
     """Unset: the given tokenizer's size, or 32,768. A size above a given tokenizer's pads the model."""
-    tokenizer_algorithm: Literal["unigram", "bpe"] = "unigram"
+    tokenizer_algorithm: Annotated[Literal["unigram", "bpe"], Role.TOKENIZER] = "unigram"
     """What to train. Unigram encodes several times faster."""
-    max_corpus_chars: int = pydantic.Field(default=10_000_000, ge=1)
+    max_corpus_chars: Annotated[int, Role.TOKENIZER] = pydantic.Field(default=10_000_000, ge=1)
     """The most text to train on, sampled from the whole dataset."""
-    tokenizer_seed: int = pydantic.Field(default=0, ge=0)
+    tokenizer_seed: Annotated[int, Role.TOKENIZER] = pydantic.Field(default=0, ge=0)
     """Picks the sample."""

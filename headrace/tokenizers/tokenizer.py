@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from headrace import storage
-from headrace.schema import Stored, fingerprint
+from headrace.growth import fingerprint
+from headrace.schema import Stored
 from headrace.tokenizers.options import TokenizerType
 
 DESCRIPTION_FILE = "headrace_tokenizer.json"

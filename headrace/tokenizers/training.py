@@ -12,6 +12,7 @@ from headrace.cache import Cache, CacheEntry
 from headrace.datasets.blocks import block_sources, laid_out
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import DataError, SettingsError
+from headrace.roles import Role, fields_with
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE, TokenizerOptions, TokenizerType
 from headrace.tokenizers.report import TokenizerReport, measure
@@ -110,7 +111,9 @@ def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Tok
         )
     if manifest.train.columns.token_ids:
         raise SettingsError("A tokenizer cannot be trained on token ids. Give tokenizer_path, or a text column.")
-    entry = cache.entry("tokenizer", 1, manifest.content_fingerprint, options.model_dump(exclude={"tokenizer_type"}))
+    settings = fields_with(Role.TOKENIZER, options)
+    del settings["tokenizer_type"]  # unset and sentencepiece are the same here
+    entry = cache.entry("tokenizer", 1, manifest.content_fingerprint, settings)
     if report := _cached(entry):
         return report
     skip = manifest.max_bad_fraction is not None

@@ -1,7 +1,8 @@
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 
+from headrace.roles import Role
 from headrace.schema import Options
 
 
@@ -12,11 +13,11 @@ class CheckOptions(Options):
     'full'
     """
 
-    validation: Literal["full", "quick"] = "full"
+    validation: Annotated[Literal["full", "quick"], Role.DATA] = "full"
     """`full` reads every record. `quick` reads each shard's two ends, and leaves the rest to read time."""
-    on_bad_data: Literal["fail", "skip"] = "fail"
+    on_bad_data: Annotated[Literal["fail", "skip"], Role.DATA] = "fail"
     """`skip` leaves damaged records out and counts them. The source is never changed."""
-    max_bad_fraction: float = pydantic.Field(default=0.01, ge=0, le=1)
+    max_bad_fraction: Annotated[float, Role.DATA] = pydantic.Field(default=0.01, ge=0, le=1)
     """Under `skip`, the share of a split's bytes that may be damaged before it is refused."""
-    validation_workers: int | None = pydantic.Field(default=None, ge=1)
+    validation_workers: Annotated[int | None, Role.EXECUTION] = pydantic.Field(default=None, ge=1)
     """Processes for full validation and pretokenizing. Unset: one a core, if the data is worth starting them."""

@@ -10,6 +10,7 @@ from headrace.errors import counted
 from headrace.formats import format_for
 from headrace.formats.interface import Layout
 from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
+from headrace.roles import Role, fields_with
 from headrace.validation.duplicates import count_duplicates
 from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
 from headrace.validation.options import CheckOptions
@@ -141,7 +142,7 @@ def validate_on(
     fan_out: FanOut, manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache
 ) -> ValidationReport:
     promised = [[shard.records for shard in split.shards] for _, split in manifest.splits()]
-    policy = options.model_dump(exclude={"validation_workers"})
+    policy = fields_with(Role.DATA, options)
     entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size)
     report = entry.load(ValidationReport)
     if report and all(copy_is_intact(s, s.layout) for _, split in report.manifest.splits() for s in split.shards):

@@ -5,15 +5,10 @@ from typing import NamedTuple
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError
-from headrace.schema import fingerprint
+from headrace.growth import fingerprint
+from headrace.roles import Role
 from headrace.stores.registry import Candidate
 from tasks.reports.summary import RunSummary
-
-# Changing one of these must neither abandon an interrupted run nor train a finished one again.
-_HOUSEKEEPING = {
-    "checkpoint_period", "max_num_checkpoints_to_keep", "enable_tensorboard", "sample_prompt", "eval_interval",
-    "eval_steps", "remat_policy",
-}  # fmt: skip
 
 
 def require_retrainable(config: RunConfig) -> None:
@@ -32,10 +27,10 @@ class Work(NamedTuple):
 
 
 def look_up_work(config: RunConfig, data_fingerprint: str) -> Work:
-    settings = {key: value for key, value in config.deciding_settings().items() if key not in _HOUSEKEEPING}
+    settings = config.settings_with(Role.TRAINED_MODEL)
     key, records = fingerprint(data_fingerprint, settings, config.retraining.from_scratch), config.registry.read()
     same = [each for each in records.candidates if key in each.work]
-    name = f"{config.output.model_name}-{key[:12]}" + f"-{len(same) + 1}" * bool(same)
+    name = f"{config.output.model_name}-{key[:12]}"
     if not same:
         return Work(key, name, None)
     last, folder = same[-1], config.registry.run_folder(same[-1])
@@ -44,4 +39,4 @@ def look_up_work(config: RunConfig, data_fingerprint: str) -> Work:
         return Work(key, last.run_name, None)  # it was cut off just after the decision; only its report is left to do
     # What a withdrawn model's child scored says nothing about this data.
     outdated = last.decision in ("rejected", "undecided") and records.has_withdrawn_parent(last)
-    return Work(key, name, None if outdated or config.retraining.force_retraining else last)
+    return Work(key, f"{name}-{len(same) + 1}", None if outdated or config.retraining.force_retraining else last)

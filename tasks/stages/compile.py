@@ -4,8 +4,10 @@ import importlib.metadata
 
 from configs.run_config import RunConfig
 from headrace.cache import Cache
+from headrace.roles import Role
 from tasks.planning import starting_point
 from tasks.runners.stage import Description, Stage
+from tpu_jobs.bundle import code_version
 from tpu_jobs.fit import Fit, check_fit, has_libtpu
 
 
@@ -14,12 +16,8 @@ def compile_step(config: RunConfig) -> Fit | None:
     if not has_libtpu():
         return None
     shape = starting_point.architecture(config)
-    versions = [importlib.metadata.version(name) for name in ("headrace", "jax", "libtpu")]
-    batch = config.training.model_dump(
-        include={"global_batch_size", "per_device_batch_size", "gradient_accumulation_steps"}
-    )
-    step = [config.model, config.pipeline.max_target_length, config.data.use_dpo, config.compute.mesh_axes]
-    entry = Cache(config.cache_dir).entry("fit", 1, versions, config.compute.accelerator_type, shape, batch, step)
+    versions = code_version(), importlib.metadata.version("jax"), importlib.metadata.version("libtpu")
+    entry = Cache(config.cache_dir).entry("fit", 1, versions, shape, config.settings_with(Role.COMPILED))
     if fit := entry.load(Fit):
         return fit.replace(cached=True)
     entry.save(fit := check_fit(config, shape))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from configs.loader import load_config
 from configs.run_config import RunConfig
 from headrace.errors import SettingsError
-from headrace.schema import fingerprint
+from headrace.growth import fingerprint
 from headrace.stores.registry import Candidate, Records, Registry
 from headrace.tokenizers.report import TokenizerReport
 from tasks.reports.lineage import lineage_of

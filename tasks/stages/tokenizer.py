@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from configs.run_config import RunConfig
+from configs.run_config import RunConfig, setting_names
 from headrace import storage
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError, counted
+from headrace.roles import Role
 from headrace.tokenizers.loading import load_tokenizer
-from headrace.tokenizers.options import TokenizerOptions
 from headrace.tokenizers.report import TokenizerReport
 from headrace.tokenizers.training import train_tokenizer
 from tasks.planning import starting_point
@@ -33,8 +33,7 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
     """A resumed run keeps its own tokenizer, whatever a cleared cache or a newer SentencePiece would give.
     One that is named is loaded again, so that a replaced file is noticed."""
     earlier, settings, named = starting_point.record_to_resume(config), config.flat(), config.tokenizer.tokenizer_path
-    deciding = (*TokenizerOptions.model_fields, "load_parameters_path")
-    if not earlier or any(earlier.settings.get(key) != settings[key] for key in deciding):
+    if not earlier or any(earlier.settings[key] != settings[key] for key in setting_names(Role.TOKENIZER)):
         return None
     if named and (storage.stat(named) or any(storage.list_folder(named))):
         return None

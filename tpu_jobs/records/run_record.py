@@ -4,8 +4,10 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from configs.run_config import added_settings, setting_names
 from headrace.datasets.manifest import Shard, Split
 from headrace.errors import DataError, SettingsError, listed
+from headrace.roles import Role
 from headrace.schema import Stored
 from tpu_jobs.bundle import code_version
 from tpu_jobs.model.architecture import Architecture
@@ -14,12 +16,6 @@ from tpu_jobs.records.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
-# These decide what each step sees, or what the checkpoint's arrays are and came from.
-_FIXED_SETTINGS = (
-    "train_data_columns", "tokenize_train_data", "use_dpo", "dataset_type", "max_target_length", "add_bos", "add_eos",
-    "packing", "use_truncation", "enable_data_shuffling", "data_shuffle_seed", "pretokenize",
-    "load_parameters_path", "init_weights_seed",
-)  # fmt: skip
 _START_ANEW = "Restore that, or choose another run_name; load_parameters_path carries the weights over."
 
 
@@ -29,6 +25,10 @@ class RunRecord(Stored):
     tokenizer_fingerprint: str | None
     code_version: str
     work: str
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return super()._upgraded(fields | {"settings": added_settings() | fields["settings"]})
 
     @classmethod
     def of(cls, spec: JobSpec) -> "RunRecord":
@@ -42,9 +42,9 @@ class RunRecord(Stored):
 
     def require_resumable(self, now: "RunRecord", plan: Plan, run_dir: str) -> None:
         def fixed(record: RunRecord) -> dict[str, Any]:
-            return {key: record.settings.get(key) for key in _FIXED_SETTINGS} | record.architecture.model_dump()
+            return {key: record.settings[key] for key in setting_names(Role.FIXED)} | record.architecture.model_dump()
 
-        planned = plan.model_dump(exclude={"format_version"})
+        planned = plan.model_dump(include=set(self.settings))
         before = fixed(self) | planned
         after = fixed(now) | {key: now.settings[key] or value for key, value in planned.items()}
         if now.settings["use_dpo"]:  # a pair is one row either way, and this is the cure for one that is too long

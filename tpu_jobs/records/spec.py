@@ -1,12 +1,18 @@
 """What a job is told, and what it answers. Both travel as JSON in the job's folder."""
 
+import json
 from typing import Any, Literal, Self
 
-from configs.run_config import RunConfig
+from configs.loader import build
+from configs.run_config import RunConfig, added_settings, setting_names
+from headrace import storage
 from headrace.datasets.manifest import Split
 from headrace.errors import DataError, HeadraceError, SettingsError, TransientError
-from headrace.schema import Stored, fingerprint
+from headrace.growth import fingerprint
+from headrace.roles import Role
+from headrace.schema import DamagedFileError, Stored
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.records.job_folder import JobFolder
 
 ExitKind = Literal["completed", "settings", "data", "transient", "failed", "crashed", "preempted", "lost"]
 _ERRORS: dict[ExitKind, type[HeadraceError]] = {
@@ -30,7 +36,20 @@ class JobSpec(Stored):
     def work(self) -> str:
         """Equal for two jobs with the same result, wherever they run."""
         inputs = self.data_fingerprint, self.tokenizer_fingerprint, self.gate and self.gate.content_fingerprint
-        return fingerprint(self.config.deciding_settings(), self.architecture, *inputs)
+        return fingerprint(self.config.settings_with(Role.TRAINED_MODEL | Role.OUTPUTS), self.architecture, *inputs)
+
+
+def placement_of(job: JobFolder) -> RunConfig:
+    """Only the settings that find the job's machines, so that one which a later release started can be released."""
+    names, settings = setting_names(Role.PLACEMENT), added_settings()
+    try:
+        for group in json.loads(storage.read(job.spec))["config"].values():
+            settings |= group
+        return build([{key: settings[key] for key in names}])
+    except SettingsError as error:
+        raise HeadraceError(f"{job.spec} was written by a later release: {error} Upgrade Headrace.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedFileError(f"{job.spec} is damaged or was not written by Headrace: {error}") from error
 
 
 class JobResult(Stored):

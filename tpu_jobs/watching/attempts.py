@@ -14,7 +14,7 @@ from tpu_jobs.launchers.interface import Launcher
 from tpu_jobs.records import lease
 from tpu_jobs.records.history import Outcome, last_job
 from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import ExitRecord, JobResult, JobSpec
+from tpu_jobs.records.spec import ExitRecord, JobResult, JobSpec, placement_of
 from tpu_jobs.watching.activity import FolderActivity
 from tpu_jobs.watching.watcher import OnProgress, Watcher
 
@@ -80,7 +80,7 @@ def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
 def _is_live(job: JobFolder) -> bool:
     if storage.stat(job.outcome):
         return False
-    launcher = launcher_for(JobSpec.load(job.spec).config)
+    launcher = launcher_for(placement_of(job))
     exited = all(storage.stat(job.exit(host)) for host in range(launcher.hosts))
     state = "ended" if exited else launcher.poll(job).state
     return FolderActivity(job).changes_within(_SECONDS_OF_SILENCE) if state == "unknown" else state != "ended"
@@ -88,7 +88,7 @@ def _is_live(job: JobFolder) -> bool:
 
 def settle(job: JobFolder) -> Outcome:
     """Releases an attempt that nobody watches, and records how it ended."""
-    launcher = launcher_for(JobSpec.load(job.spec).config)
+    launcher = launcher_for(placement_of(job))
     usage = launcher.release(job)
     exits = [ExitRecord.load_if_present(job.exit(host)) for host in range(launcher.hosts)]
     record = exits[0] if exits[0] and all(exits) else ExitRecord(kind="lost", message="The job ended unwatched.")

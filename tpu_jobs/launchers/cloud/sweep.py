@@ -12,7 +12,7 @@ from tpu_jobs.launchers.cloud.order import grace_seconds
 from tpu_jobs.launchers.cloud.provisioner import Owned, Provisioner
 from tpu_jobs.records import lease
 from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.records.spec import placement_of
 
 
 class Verdict(NamedTuple):
@@ -32,14 +32,14 @@ class Swept(NamedTuple):
 
 def _why_stray(owned: Owned) -> str | None:
     job = JobFolder(owned.job)
-    launch, spec = Launch.load_if_present(job.launch), JobSpec.load_if_present(job.spec)
-    if not launch or not spec:
+    launch = Launch.load_if_present(job.launch)
+    if not launch or not storage.stat(job.spec):
         return "its run folder is gone"
     if launch.name != owned.name:
         return "its job has another slice"
     if storage.stat(job.outcome):
         return "its job has ended"
-    options = spec.config.cloud
+    options = placement_of(job).cloud
     if lease.seconds_unwatched(job) > options.unwatched_seconds + grace_seconds(options):
         return "no flow watches its job"
     return None
