@@ -12,7 +12,7 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.errors import DataError
-from headrace.formats import format_for
+from headrace.formats import FORMATS, format_for
 from headrace.formats.hashing import without
 from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout, ShardReader
 from headrace.parallel import IO_THREADS, map_in_threads
@@ -37,10 +37,10 @@ def _laid_out_source(source: Source, cache: Cache) -> Source:
     # Opening every shard would make the start as slow as the dataset is large. A compressed shard
     # among plain ones is still refused when its first block is read.
     spread = source.shards[:: -(-len(source.shards) // IO_THREADS)]
-    if source.format == "tfrecord" and all(
-        each.layout and each.layout.file == each.file for each in map_in_threads(lay_out, spread)
-    ):
-        return source.replace(shards=tuple(map(assume_plain, source.shards)))
+    if FORMATS[source.format].positions == "bytes":
+        opened = map_in_threads(lay_out, spread)
+        if all(each.layout and each.layout.file == each.file for each in opened):
+            return source.replace(shards=tuple(map(assume_plain, source.shards)))
     return source.replace(shards=tuple(map_in_threads(lay_out, source.shards)))
 
 

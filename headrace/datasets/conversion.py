@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 from headrace import storage
 from headrace.datasets.writing import Record
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats.interface import format_by_signature
+from headrace.formats import format_by_signature
 from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far
 from headrace.storage import File
 from headrace.storage.range_file import RangeFile

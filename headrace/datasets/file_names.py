@@ -1,10 +1,9 @@
-"""What the names of files say: which are no shards, their format, and which of a numbered set are absent."""
+"""What the names of files say: which are no shards, and which of a numbered set are absent."""
 
 import re
 from collections.abc import Iterable
 
 from headrace.errors import DataError, listed
-from headrace.formats.interface import FileFormat
 from headrace.limits import MAX_SHARDS
 
 METADATA_FILE = "dataset_info.json"
@@ -13,11 +12,6 @@ _LEFTOVER = re.compile(
     r"[.].*|_(SUCCESS|started_.*|committed_.*|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
     r"|.*(\.(tmp|temp|crc|gstmp|part|partial|tempstate\d*|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
 )
-_FORMATS: dict[FileFormat, re.Pattern[str]] = {
-    "tfrecord": re.compile(r"\.tfrec"),
-    "arrayrecord": re.compile(r"\.array_?record"),
-    "parquet": re.compile(r"\.parquet"),
-}
 _NUMBERED = re.compile(r"(?P<before>.*?)(?P<index>\d+)(?P<after>-of-(?P<count>\d+)(?!.*-of-\d)[^/]*)")
 
 
@@ -28,10 +22,6 @@ def is_metadata(name: str) -> bool:
 def is_leftover(name: str) -> bool:
     """A file that uploads, Hadoop and editors leave beside the shards."""
     return bool(_LEFTOVER.fullmatch(name))
-
-
-def format_by_name(name: str) -> FileFormat | None:
-    return next((found for found, suffix in _FORMATS.items() if suffix.search(name)), None)
 
 
 def natural_order(path: str) -> list[str | int]:

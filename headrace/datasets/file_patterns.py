@@ -8,7 +8,8 @@ from headrace.datasets import file_names
 from headrace.datasets.manifest import Shard, Source
 from headrace.datasets.tfds_folder import TfdsFolder, require_one_copy
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats.interface import FileFormat, format_by_signature
+from headrace.formats import format_by_name, format_by_signature
+from headrace.formats.interface import FileFormat
 from headrace.storage import File
 from headrace.storage.patterns import expand, name_matches
 
@@ -47,11 +48,11 @@ def match_files(pattern: str, notes: list[str], *, shards: bool = True) -> tuple
 
 
 def _of_one_format(pattern: str, files: list[File], wanted: FileFormat | None) -> tuple[list[File], FileFormat]:
-    named = sorted({found for file in files if (found := file_names.format_by_name(file.name))})
+    named = sorted({found for file in files if (found := format_by_name(file.name))})
     if len(named) > 1 and wanted not in named:
         raise SettingsError(f"{pattern} matches {' and '.join(named)} files. Choose with grain_file_type.")
     if wanted and len(named) > 1:
-        files = [file for file in files if file_names.format_by_name(file.name) in (wanted, None)]
+        files = [file for file in files if format_by_name(file.name) in (wanted, None)]
         return files, wanted
     signed = format_by_signature(storage.range_reader(files[0])(0, 16))
     found = signed or (named[0] if named else wanted) or "tfrecord"

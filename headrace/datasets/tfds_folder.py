@@ -9,19 +9,19 @@ import pydantic
 from headrace import storage
 from headrace.datasets import file_names
 from headrace.errors import DataError, SettingsError, listed
+from headrace.formats import FORMATS, format_by_name
 from headrace.formats.interface import FileFormat
 from headrace.limits import MAX_METADATA_BYTES
 from headrace.storage import File, Listing
 
 DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_SUFFIXES: dict[FileFormat, str] = {"tfrecord": "tfrecord", "arrayrecord": "array_record", "parquet": "parquet"}
+_SUFFIX = rf"(\.({'|'.join(each.suffix_pattern for each in FORMATS.values())}))?"
+_COMPRESSED_SUFFIX = r"(\.(gz|zlib|zz|z))?"
 # A TFDS dataset name holds no hyphen, so the first one ends it. Hugging Face puts the suffix last.
 _SHARD_NAME = re.compile(
-    r"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?)(\.(tfrecords?|array_?record|parquet))?"
-    r"(-(?P<index>\d+)(-of-\d+)?)?(\.(tfrecords?|array_?record|parquet))?(\.(gz|zlib|zz|z))?"
+    rf"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?){_SUFFIX}(-(?P<index>\d+)(-of-\d+)?)?{_SUFFIX}{_COMPRESSED_SUFFIX}"
 )
 _NAME_WITHOUT_PREFIX = re.compile(r"(?P<split>\w+)(\.\w+)?-\d+(-of-\d+)?(-[0-9a-f]+)?(\..*)?")
-_COMPRESSED_SUFFIX = r"(\.(gz|zlib|zz|z))?"
 
 
 class _SplitInfo(pydantic.BaseModel):
@@ -49,7 +49,7 @@ class ListedSplit(NamedTuple):
 
 
 def split_by_name(name: str) -> str | None:
-    if file_names.is_leftover(name) or not file_names.format_by_name(name):
+    if file_names.is_leftover(name) or not format_by_name(name):
         return None
     match = _NAME_WITHOUT_PREFIX.fullmatch(name) or _SHARD_NAME.fullmatch(name)
     return match["split"] if match else None
@@ -67,9 +67,8 @@ class TfdsFolder:
 
     def _read_info(self) -> _DatasetInfo:
         path = f"{self.path}/{file_names.METADATA_FILE}"
-        if (
-            size := next(file.size for file in self._listing.files if file.name == file_names.METADATA_FILE)
-        ) > MAX_METADATA_BYTES:
+        size = next(file.size for file in self._listing.files if file.name == file_names.METADATA_FILE)
+        if size > MAX_METADATA_BYTES:
             raise DataError(f"{path} has {size:,} bytes, over the limit of {MAX_METADATA_BYTES:,} for metadata.")
         try:
             return _DatasetInfo.model_validate(json.loads(storage.read(path)))
@@ -106,10 +105,10 @@ class TfdsFolder:
         by_format = {
             each: self._by_metadata(info, each) if info and (info.shardLengths or info.numShards)
             else self._by_names(name, each)
-            for each in _SUFFIXES
+            for each in FORMATS
         }  # fmt: skip
         present = [each for each, shards in by_format.items() if any(shard.file for shard in shards)]
-        stated = file_names.format_by_name(f".{self._info.fileFormat}") if self._info else None
+        stated = format_by_name(f".{self._info.fileFormat}") if self._info else None
         if wanted and present and wanted not in present:
             raise SettingsError(
                 f"grain_file_type={wanted}, but {name} in {self.path} is stored as {' and '.join(present)}."
@@ -121,7 +120,7 @@ class TfdsFolder:
         files = {
             file.path: file
             for file in self._listing.files
-            if split_by_name(file.name) == split and file_names.format_by_name(file.name) == file_format
+            if split_by_name(file.name) == split and format_by_name(file.name) == file_format
         }
         require_one_copy(self.path, [file.name for file in files.values()])
         paths = sorted([*files, *file_names.absent_siblings(files)], key=file_names.natural_order)
@@ -133,8 +132,9 @@ class TfdsFolder:
         file_names.require_plausible(count, f"{self.path}/{file_names.METADATA_FILE}")
         width = max(5, len(str(count)))
         template = split.filepathTemplate.replace("{SHARD_X_OF_Y}", "{SHARD_INDEX}-of-{NUM_SHARDS}")
-        values = {"{SPLIT}": split.name, "{FILEFORMAT}": _SUFFIXES[file_format], "{NUM_SHARDS}": f"{count:0{width}d}"}
-        named_format = file_names.format_by_name(template) or file_names.format_by_name(f".{self._info.fileFormat}")
+        suffix = FORMATS[file_format].tfds_suffix
+        values = {"{SPLIT}": split.name, "{FILEFORMAT}": suffix, "{NUM_SHARDS}": f"{count:0{width}d}"}
+        named_format = format_by_name(template) or format_by_name(f".{self._info.fileFormat}")
         if "{FILEFORMAT}" not in template and file_format != (named_format or "tfrecord"):
             return []
         for variable, value in values.items():
@@ -173,10 +173,8 @@ class TfdsFolder:
 
 def require_one_copy(folder: str, names: list[str]) -> None:
     """A shard beside its own compressed copy would be trained on twice."""
-    present = set(names)
-    if doubled := [
-        name for name in names if (plain := re.sub(r"\.(gz|zlib|zz|z)$", "", name)) != name and plain in present
-    ]:
+    plain = {name: re.sub(f"{_COMPRESSED_SUFFIX}$", "", name, count=1) for name in names}
+    if doubled := [name for name in names if plain[name] != name and plain[name] in plain]:
         raise SettingsError(
             f"{folder} holds both {doubled[0]} and the same name uncompressed. "
             "Remove one, or give a pattern that matches only one."

@@ -1,18 +1,46 @@
-"""TFRecord, ArrayRecord and Parquet behind one interface."""
+"""The record formats behind one interface, and what discovery and validation need to know of each."""
+
+import functools
+import pkgutil
+import re
+from typing import Literal, NamedTuple
 
 from headrace.formats.interface import FileFormat, RecordFormat
 
 
+class FormatDescription(NamedTuple):
+    implementation: str  # imported on demand: pyarrow alone would add a fifth of a second to every TFRecord run
+    positions: Literal["bytes", "records"]  # with bytes, only reading a whole shard tells how many records it has
+    tfds_suffix: str
+    suffix_pattern: str  # the suffix in all its spellings
+    name_pattern: str  # found anywhere in a file's name
+    signature: bytes | None = None
+
+
+FORMATS: dict[FileFormat, FormatDescription] = {
+    "tfrecord": FormatDescription("headrace.formats.tfrecord:TFRecord", "bytes", "tfrecord", "tfrecords?", r"\.tfrec"),
+    "arrayrecord": FormatDescription(
+        "headrace.formats.arrayrecord:ArrayRecord",
+        "records",
+        "array_record",
+        "array_?record",
+        r"\.array_?record",
+        b"\x83\xafp\xd1\r\x88J?",
+    ),
+    "parquet": FormatDescription(
+        "headrace.formats.parquet:Parquet", "records", "parquet", "parquet", r"\.parquet", b"PAR1"
+    ),
+}
+
+
+@functools.cache
 def format_for(name: FileFormat) -> RecordFormat:
-    # Imported on demand: pyarrow alone would add a fifth of a second to every TFRecord run.
-    if name == "parquet":
-        from headrace.formats.parquet import Parquet
+    return pkgutil.resolve_name(FORMATS[name].implementation)()  # type: ignore[no-any-return]
 
-        return Parquet()
-    if name == "arrayrecord":
-        from headrace.formats.arrayrecord import ArrayRecord
 
-        return ArrayRecord()
-    from headrace.formats.tfrecord import TFRecord
+def format_by_name(file_name: str) -> FileFormat | None:
+    return next((name for name, each in FORMATS.items() if re.search(each.name_pattern, file_name)), None)
 
-    return TFRecord()
+
+def format_by_signature(head: bytes) -> FileFormat | None:
+    return next((name for name, each in FORMATS.items() if each.signature and head.startswith(each.signature)), None)

@@ -71,7 +71,7 @@ def find_header(buffer: bytes, start: int, stop: int) -> int | None:
     return None
 
 
-def fools_search(payload: bytes, offset: int) -> bool:
+def holds_false_header(payload: bytes, offset: int) -> bool:
     """Whether a block that starts inside this record would take part of it for a header."""
     boundary = MIN_BLOCK_BYTES - offset % MIN_BLOCK_BYTES - HEADER_BYTES
     return boundary < len(payload) and find_header(payload, max(boundary, 0), len(payload)) is not None

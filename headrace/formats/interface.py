@@ -14,12 +14,8 @@ FileFormat = Literal["tfrecord", "arrayrecord", "parquet"]
 # Every TFRecord block starts on a multiple of this, whatever the block size.
 MIN_BLOCK_BYTES = 8 << 10
 
-_SIGNATURES: dict[bytes, FileFormat] = {b"PAR1": "parquet", b"\x83\xafp\xd1\r\x88J?": "arrayrecord"}
-
-
-def format_by_signature(head: bytes) -> FileFormat | None:
-    """TFRecord has no signature."""
-    return next((name for signature, name in _SIGNATURES.items() if head.startswith(signature)), None)
+# Where positions are bytes, quick validation reads about so many at each end of a shard.
+END_BYTES = 24 << 10
 
 
 class Columns(NamedTuple):
@@ -35,7 +31,7 @@ class Damage(NamedTuple):
     """Bytes that hold no usable record."""
 
     kind: str
-    offset: int | None  # a byte offset in TFRecord, a record number elsewhere
+    offset: int | None  # a position, as its format counts them
     size: int
     message: str
     records: int = 1  # at least this many records are lost
@@ -53,7 +49,7 @@ class UnreadableShardError(DataError):
 
 
 class Layout(Frozen):
-    """How to cut a shard into blocks without reading it. Positions are bytes for TFRecord, else records."""
+    """How to cut a shard into blocks without reading it. Its format says what a position is."""
 
     file: File  # the shard itself, or its seekable copy in the cache
     extent: int  # the position at its end
@@ -68,6 +64,11 @@ class Span(NamedTuple):
 
     start: int
     stop: int
+
+    @property
+    def is_covered_by_ends(self) -> bool:
+        """For a span of bytes: whether reading its two ends reads everything."""
+        return self.stop - self.start <= 4 * END_BYTES
 
 
 @dataclasses.dataclass

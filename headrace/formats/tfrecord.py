@@ -5,27 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from headrace import storage
 from headrace.cache import Cache
-from headrace.formats import examples
+from headrace.formats import examples, format_by_signature
 from headrace.formats.compression import Inflater, is_compressed
 from headrace.formats.frames import (
     CHUNK_BYTES,
     FRAME_BYTES,
-    MARGIN_BYTES,
     Frames,
     FrameScanner,
     find_header,
-    fools_search,
     header_length,
+    holds_false_header,
 )
-from headrace.formats.interface import (
-    Columns,
-    Damage,
-    Documents,
-    Layout,
-    Span,
-    UnreadableShardError,
-    format_by_signature,
-)
+from headrace.formats.interface import END_BYTES, Columns, Damage, Documents, Layout, Span, UnreadableShardError
 from headrace.formats.seekable_copy import seekable_copy
 from headrace.storage import File, ReadRange
 
@@ -78,11 +69,6 @@ def _inflate_to(file: File, scratch: str) -> Damage | None:
     return inflater.damage
 
 
-def ends_cover(span: Span) -> bool:
-    """Whether reading the two ends reads everything."""
-    return span.stop - span.start <= 4 * MARGIN_BYTES
-
-
 def _joined(chunks: Iterable[Frames]) -> Frames:
     whole = Frames([], [], [])
     for chunk in chunks:
@@ -115,20 +101,20 @@ class TFRecordReader:
             damage += [
                 Damage("nested_frame", offset, 0, "the record holds a TFRecord frame, so blocks would misread it", 0)
                 for payload, offset in zip(payloads, offsets, strict=True)
-                if 0 in payload and fools_search(payload, offset)
+                if 0 in payload and holds_false_header(payload, offset)
             ]
             yield examples.extract(payloads, offsets, damage, columns)
 
     def read_ends(self, span: Span, columns: Columns) -> Documents:
-        if ends_cover(span):
+        if span.is_covered_by_ends:
             return examples.extract(*_joined(self._scan(span, *span)), columns)
-        head = _joined(self._scan(span, span.start, span.start + MARGIN_BYTES))
+        head = _joined(self._scan(span, span.start, span.start + END_BYTES))
         floor = max(
-            span.start + MARGIN_BYTES,
+            span.start + END_BYTES,
             *(offset + len(payload) + FRAME_BYTES for payload, offset in zip(head.payloads, head.offsets, strict=True)),
             *((each.offset or 0) + each.size for each in head.damage),
         )
-        reach, tail = MARGIN_BYTES, Frames([], [], [])
+        reach, tail = END_BYTES, Frames([], [], [])
         while not (tail.payloads or tail.damage):  # the last record may be long
             start = max(span.stop - reach, floor)
             tail = _joined(self._scan(span, start, span.stop))

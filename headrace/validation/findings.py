@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from headrace.datasets.manifest import Shard, Split
 from headrace.errors import SettingsError, counted, listed
+from headrace.formats import FORMATS
 from headrace.formats.interface import FileFormat
-from headrace.formats.tfrecord import ends_cover
 from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, SplitStatistics
 from headrace.validation.shard_check import ShardResult
@@ -22,6 +22,10 @@ class CheckedShard(NamedTuple):
     file_format: FileFormat
     shard: Shard
     result: ShardResult
+
+    @property
+    def counts_bytes(self) -> bool:
+        return FORMATS[self.file_format].positions == "bytes"
 
 
 def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> None:
@@ -54,9 +58,9 @@ def _count_gap(each: CheckedShard, full: bool) -> tuple[int, int] | None:
     laid_out = shard.replace(layout=result.layout)
     if result.layout is None or result.counted is not None:
         found = result.counted or result.bad_records
-    elif each.file_format != "tfrecord":
+    elif not each.counts_bytes:
         found = laid_out.span.stop - laid_out.span.start + (result.layout.lost.records if result.layout.lost else 0)
-    elif full or ends_cover(laid_out.span):
+    elif full or laid_out.span.is_covered_by_ends:
         found = result.documents + result.bad_records
     else:
         return None
@@ -115,7 +119,7 @@ class SplitFindings:
     def _shard_problems(self, each: CheckedShard, gap: tuple[int, int] | None) -> Iterator[Problem]:
         path, result = each.shard.file.path, each.result
         skipped: Literal["error", "warning"] = "warning" if self._options.on_bad_data == "skip" else "error"
-        inflated = each.file_format == "tfrecord" and result.layout and result.layout.file != each.shard.file
+        inflated = each.counts_bytes and result.layout and result.layout.file != each.shard.file
         for kind, offset, _, message, records in result.damage:
             note = " (offset in the inflated bytes)" if inflated and records else ""
             severity = "error" if kind in _NEVER_SKIPPED else skipped

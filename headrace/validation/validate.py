@@ -7,7 +7,7 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import counted
-from headrace.formats import format_for
+from headrace.formats import FORMATS, format_for
 from headrace.formats.interface import Layout
 from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
 from headrace.roles import Role, fields_with
@@ -44,18 +44,18 @@ def _check_shards(
 
 
 def _count_suspects(checked: list[CheckedShard]) -> list[CheckedShard]:
-    """A TFRecord shard cut between two records has sound ends. What gives it away is too few bytes for the
-    records that it should hold, so the few shards that look most like that are counted."""
+    """A shard without an index, cut between two records, has sound ends. What gives it away is too few bytes for
+    the records that it should hold, so the few shards that look most like that are counted."""
     densities = {
-        at: shard.replace(layout=result.layout).data_bytes / shard.records
-        for at, (file_format, shard, result) in enumerate(checked)
-        if file_format == "tfrecord" and shard.records and result.layout and not shard.slice
+        at: each.shard.replace(layout=each.result.layout).data_bytes / each.shard.records
+        for at, each in enumerate(checked)
+        if each.counts_bytes and each.shard.records and each.result.layout and not each.shard.slice
     }
     usual = statistics.median_high(densities.values()) if densities else 0
     checked = list(checked)
     for at in sorted(densities, key=densities.__getitem__)[:_MOST_SUSPECTS]:
         if densities[at] < _SUSPECT_DENSITY * usual and (layout := checked[at].result.layout):
-            count = format_for("tfrecord").count_records(layout.file)
+            count = format_for(checked[at].file_format).count_records(layout.file)
             checked[at] = checked[at]._replace(result=checked[at].result.replace(counted=count))
     return checked
 
@@ -66,7 +66,7 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
     def complete(source: Source, shard: Shard) -> Shard:
         result = results[shard]
         records = result.documents if full else shard.records
-        if result.layout and records is None and source.format != "tfrecord":
+        if result.layout and records is None and FORMATS[source.format].positions == "records":
             records = result.layout.extent
         # A file that cannot be opened is read as empty, if the run goes on at all.
         layout = result.layout or Layout(file=shard.file, extent=0, data_bytes=0)
