@@ -4,7 +4,7 @@ import xxhash
 
 from headrace import storage
 from headrace.datasets.blocks import block_sources
-from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.datasets.manifest import EVAL, Manifest, Shard, Source, Split
 from headrace.errors import DataError
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
@@ -38,11 +38,12 @@ class Gate(Frozen):
         return f"{folder}/gate-{self.digest}.tfrecord"
 
     @classmethod
-    def draw(cls, manifest: Manifest, count: int, folder: str) -> "Gate | None":
-        """None where there is no held-out text: bits per byte need one column of it."""
-        if not manifest.eval or not all(split.columns.are_one_text for _, split in manifest.splits()):
+    def draw(cls, manifest: Manifest, count: int, folder: str, name: str = EVAL) -> "Gate | None":
+        """A copy of the evaluation set `name`. None where there is no such text: bits per byte need one column of it."""
+        split = manifest.eval_sets.get(name)
+        if not split or not split.columns.are_one_text or not manifest.train.columns.are_one_text:
             return None
-        if not (texts := _drawn(manifest.eval, count, manifest.max_bad_fraction is not None)):
+        if not (texts := _drawn(split, count, manifest.max_bad_fraction is not None)):
             return None
         content = b"".join(frame(serialize({"text": text})) for text in texts)
         gate = cls(digest=xxhash.xxh3_64_hexdigest(content), documents=len(texts))

@@ -1,13 +1,15 @@
 """The one description of the data. After discovery, nothing lists files again."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any
 
 from headrace.errors import DataError, listed
 from headrace.formats.interface import Columns, FileFormat, Layout, Span
-from headrace.growth import fingerprint
+from headrace.growth import Added, fingerprint
 from headrace.schema import Frozen, Stored
 from headrace.storage import File
+
+EVAL = "eval"  # the name of the evaluation set that the data settings give
 
 
 class Shard(Frozen):
@@ -114,21 +116,36 @@ class Manifest(Stored):
 
     train: Split
     eval: Split | None = None
+    """The evaluation set that is named `eval`."""
+    other_eval_sets: Annotated[tuple[tuple[str, Split], ...], Added(())] = ()
     notes: tuple[str, ...] = ()
     """What discovery passed over, and why."""
     max_bad_fraction: float | None = None
     """Set by validation under `on_bad_data=skip`: readers leave damaged records out, up to this share of bytes."""
 
+    @property
+    def eval_sets(self) -> dict[str, Split]:
+        return ({EVAL: self.eval} if self.eval else {}) | dict(self.other_eval_sets)
+
     def splits(self) -> Iterator[tuple[str, Split]]:
         yield "train", self.train
-        if self.eval:
-            yield "eval", self.eval
+        yield from self.eval_sets.items()
+
+    def with_splits(self, changed: Mapping[str, Split]) -> "Manifest":
+        """Replaces splits by name. A new name adds an evaluation set."""
+        splits = dict(self.splits()) | dict(changed)
+        return self.replace(
+            train=splits.pop("train"), eval=splits.pop(EVAL, None), other_eval_sets=tuple(splits.items())
+        )
+
+    def _hash(self, of_split: Callable[[Split], object]) -> str:
+        return fingerprint([of_split(split) for _, split in self.splits()], *dict(self.other_eval_sets))
 
     @property
     def content_fingerprint(self) -> str:
-        return fingerprint([split.content_fingerprint for _, split in self.splits()])
+        return self._hash(lambda split: split.content_fingerprint)
 
     @property
     def fingerprint(self) -> str:
         """Changes when any selected file, its stamp or the selection does."""
-        return fingerprint([split.identity(lambda shard: (shard.file, shard.slice)) for _, split in self.splits()])
+        return self._hash(lambda split: split.identity(lambda shard: (shard.file, shard.slice)))

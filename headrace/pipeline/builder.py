@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
 import grain
 
@@ -47,7 +46,7 @@ class PipelineBuilder(RecipeBuilder):
         manifest: Manifest,
         columns: Sequence[str] | str | None = None,
         *,
-        split: Literal["train", "eval"] = "train",
+        split: str = "train",
         host_index: int = 0,
         host_count: int = 1,
         use_dpo: bool = False,

@@ -7,6 +7,7 @@ import numpy as np
 from headrace import storage
 from headrace.cache import Cache, CacheEntry
 from headrace.datasets.manifest import Manifest, Shard, Source
+from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import DataError
 from headrace.formats import format_for
 from headrace.formats.examples import serialize
@@ -14,7 +15,7 @@ from headrace.formats.frames import frame
 from headrace.formats.hashing import without
 from headrace.formats.interface import Columns, FileFormat, Layout
 from headrace.growth import fingerprint
-from headrace.parallel import FanOut, map_in_threads, usable_cores
+from headrace.parallel import FanOut
 from headrace.pipeline.tally import Tally
 from headrace.schema import Stored
 from headrace.tokenizers.loading import load_tokenizer
@@ -95,48 +96,34 @@ def pretokenize(
 ) -> Pretokenized:
     """Takes a validated manifest. Evaluation stays text, which exact bits per byte need."""
     split, skip = manifest.train, manifest.max_bad_fraction is not None
-    withheld, withheld_key, fan_out = frozenset(split.withheld), fingerprint(split.withheld), fan_out or FanOut()
-    jobs = {}
-    for source in split.sources:
-        for shard in source.shards:
-            key = (source.format, shard.digest or (shard.file, shard.slice), split.columns, tokenizer.fingerprint, skip)
-            jobs[shard] = _Job(
-                source.format,
-                shard,
-                split.columns,
-                tokenizer.path,
-                skip,
-                withheld,
-                cache.entry("tokens", 1, *key, withheld_key),
-            )
-    by_folder = {job.entry.folder: job for job in jobs.values()}  # identical shards share their tokens
-    done = {
-        folder: each
-        for folder, each in zip(by_folder, map_in_threads(_cached, [*by_folder.values()]), strict=True)
-        if each
-    }
-    todo = [job for folder, job in by_folder.items() if folder not in done]
-    large = sum(job.shard.data_bytes for job in todo) / _BYTES_A_SECOND > fan_out.start_seconds
-    fresh = (fan_out.map if large else map_in_threads)(_tokenize_shard, todo, workers or usable_cores())
-    done |= {job.entry.folder: each for job, each in zip(todo, fresh, strict=True)}
+    withheld, withheld_key = frozenset(split.withheld), fingerprint(split.withheld)
 
-    results = {shard: done[job.entry.folder] for shard, job in jobs.items()}
+    def job(source: Source, shard: Shard) -> _Job:
+        content = shard.digest or (shard.file, shard.slice)  # identical shards share their tokens
+        entry = cache.entry(
+            "tokens", 1, source.format, content, split.columns, tokenizer.fingerprint, skip, withheld_key
+        )
+        return _Job(source.format, shard, split.columns, tokenizer.path, skip, withheld, entry)
+
+    jobs = [job(source, shard) for source in split.sources for shard in source.shards]
+    mapper = ShardMapper(_cached, _tokenize_shard, _BYTES_A_SECOND, releases_gil=True)
+    results, written = mapper.map(jobs, fan_out or FanOut(), workers)
     skipped = Tally(
-        skipped_records=sum(results[shard].skipped_records for shard in split.shards),
-        skipped_bytes=sum(results[shard].skipped_bytes for shard in split.shards),
+        skipped_records=sum(each.skipped_records for each in results),
+        skipped_bytes=sum(each.skipped_bytes for each in results),
     )
     skipped.require_tolerable(manifest.max_bad_fraction, split.data_bytes)
+    in_order = iter(results)
     sources = tuple(
-        Source(format="tfrecord", weight=source.weight, shards=tuple(results[shard].shard for shard in source.shards))
+        Source(format="tfrecord", weight=source.weight, shards=tuple(next(in_order).shard for _ in source.shards))
         for source in split.sources
     )
     columns = split.columns._replace(token_ids=True)
+    tokens = split.replace(sources=sources, columns=columns, tokenized_by=tokenizer.fingerprint, withheld=())
     return Pretokenized(
-        manifest=manifest.replace(
-            train=split.replace(sources=sources, columns=columns, tokenized_by=tokenizer.fingerprint, withheld=())
-        ),
-        tokens=sum(results[shard].tokens for shard in split.shards),
+        manifest=manifest.replace(train=tokens),
+        tokens=sum(each.tokens for each in results),
         skipped_records=skipped.skipped_records,
-        withheld_documents=sum(results[shard].withheld_documents for shard in split.shards),
-        shards_written=len(todo),
+        withheld_documents=sum(each.withheld_documents for each in results),
+        shards_written=written,
     )

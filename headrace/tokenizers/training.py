@@ -92,7 +92,7 @@ def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
 
 
 def _text_splits(manifest: Manifest) -> list[Split]:
-    return [split for split in (manifest.eval, manifest.train) if split and not split.columns.token_ids]
+    return [split for split in (*manifest.eval_sets.values(), manifest.train) if not split.columns.token_ids]
 
 
 def _cached(entry: CacheEntry) -> TokenizerReport | None:
@@ -120,8 +120,8 @@ def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Tok
     train = laid_out(manifest.train, cache)
     texts, held_out = sample_text(train, options.max_corpus_chars, options.tokenizer_seed, skip, _CHECKED_CHARS)
     tokenizer = _train(texts, options)
-    if manifest.eval in _text_splits(manifest) and manifest.eval:
-        held_out = sample_text(laid_out(manifest.eval, cache), _CHECKED_CHARS, options.tokenizer_seed, skip).texts
+    if (first := _text_splits(manifest)[0]) is not manifest.train:
+        held_out = sample_text(laid_out(first, cache), _CHECKED_CHARS, options.tokenizer_seed, skip).texts
     report = TokenizerReport(
         path=tokenizer.save(entry.folder),
         trained=True,

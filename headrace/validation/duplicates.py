@@ -1,7 +1,7 @@
 """Counts exact duplicates and train/evaluation overlap from the shards' document hashes."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,9 +15,8 @@ _READ_AHEAD = 8
 
 
 class Duplicates(NamedTuple):
-    train: int
-    eval: int
-    overlap: int
+    repeats: dict[str, int]  # for each split: its copies after the first
+    overlap: dict[str, int]  # for each evaluation set: its documents that train holds too
 
 
 def _partitions(paths: Sequence[str], count: int) -> Iterator[Any]:
@@ -34,18 +33,16 @@ def _partitions(paths: Sequence[str], count: int) -> Iterator[Any]:
             yield np.sort(np.fromfile(f"{scratch}/{part}", "<u8"))
 
 
-def _repeats(ordered: Any) -> int:
-    return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
-
-
-def count_duplicates(train_paths: Sequence[str], eval_paths: Sequence[str], documents: int) -> Duplicates:
-    """A duplicate is each copy after the first. Overlap is the evaluation documents that train holds too."""
+def count_duplicates(paths: Mapping[str, Sequence[str]], documents: int) -> Duplicates:
+    """`paths` are each split's files of hashes."""
     count = documents // HASHES_IN_MEMORY + 1
-    in_train = in_eval = overlap = 0
-    for train, evaluation in zip(_partitions(train_paths, count), _partitions(eval_paths, count), strict=True):
-        in_train += _repeats(train)
-        in_eval += _repeats(evaluation)
-        if len(train):
-            nearest = np.minimum(np.searchsorted(train, evaluation), len(train) - 1)
-            overlap += int(np.count_nonzero(train[nearest] == evaluation))
-    return Duplicates(in_train, in_eval, overlap)
+    found = Duplicates(dict.fromkeys(paths, 0), {name: 0 for name in paths if name != "train"})
+    for partition in zip(*(_partitions(each, count) for each in paths.values()), strict=True):
+        hashes = dict(zip(paths, partition, strict=True))
+        train = hashes["train"]
+        for name, ordered in hashes.items():
+            found.repeats[name] += int(np.count_nonzero(ordered[1:] == ordered[:-1]))
+            if name != "train" and len(train):
+                nearest = np.minimum(np.searchsorted(train, ordered), len(train) - 1)
+                found.overlap[name] += int(np.count_nonzero(train[nearest] == ordered))
+    return found

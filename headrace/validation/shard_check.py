@@ -19,17 +19,18 @@ _LISTED_DAMAGE = 20
 _HASHES_FILE = "hashes.u64"
 
 
-class ShardJob(NamedTuple):
+class CheckJob(NamedTuple):
     file_format: FileFormat
     shard: Shard
     columns: Columns
     full: bool
     cache: Cache
+    entry: CacheEntry
 
-    @property
-    def entry(self) -> CacheEntry:
-        what = (self.file_format, self.shard.file, self.shard.slice, self.columns, self.full)
-        return self.cache.entry("shard-checks", 1, *what)
+    @classmethod
+    def of(cls, file_format: FileFormat, shard: Shard, columns: Columns, full: bool, cache: Cache) -> "CheckJob":
+        entry = cache.entry("shard-checks", 1, file_format, shard.file, shard.slice, columns, full)
+        return cls(file_format, shard, columns, full, cache, entry)
 
     @property
     def hashes_path(self) -> str:
@@ -66,7 +67,7 @@ def _not_utf8(texts: list[bytes]) -> Iterable[int]:
                 yield index
 
 
-class _Tally:
+class _Statistics:
     def __init__(self, token_ids: bool) -> None:
         self._token_ids = token_ids
         self._lengths: collections.Counter[int] = collections.Counter()
@@ -139,21 +140,21 @@ class _Tally:
         )
 
 
-def _read_shard(job: ShardJob, tally: _Tally) -> ShardResult:
+def _read_shard(job: CheckJob, statistics: _Statistics) -> ShardResult:
     records = format_for(job.file_format)
     try:
         layout = records.lay_out(job.shard.file, job.cache)
     except UnreadableShardError as error:
-        tally.add_damage(error.damage)
-        return tally.result()
+        statistics.add_damage(error.damage)
+        return statistics.result()
     reader, span = records.open(layout), job.shard.replace(layout=layout).span
-    at_ends, ends = reader.read_ends(span, job.columns), _Tally(job.columns.token_ids)
+    at_ends, ends = reader.read_ends(span, job.columns), _Statistics(job.columns.token_ids)
     ends.add(at_ends)
     for documents in reader.read_all(span, job.columns) if job.full else [at_ends]:
-        tally.add(documents)
+        statistics.add(documents)
     if layout.lost:
-        tally.add_damage(layout.lost)
-    result = tally.result()
+        statistics.add_damage(layout.lost)
+    result = statistics.result()
     return result.replace(
         layout=layout,
         column_types={} if result.documents else reader.column_types(span),
@@ -162,11 +163,11 @@ def _read_shard(job: ShardJob, tally: _Tally) -> ShardResult:
     )
 
 
-def check_shard(job: ShardJob) -> ShardResult:
-    tally = _Tally(job.columns.token_ids)
-    result = _read_shard(job, tally)
+def check_shard(job: CheckJob) -> ShardResult:
+    statistics = _Statistics(job.columns.token_ids)
+    result = _read_shard(job, statistics)
     if job.full:
-        storage.write(job.hashes_path, bytes(tally.hashes))
+        storage.write(job.hashes_path, bytes(statistics.hashes))
     job.entry.save(result)
     return result
 
@@ -175,7 +176,7 @@ def copy_is_intact(shard: Shard, layout: Layout | None) -> bool:
     return layout is None or layout.file == shard.file or layout.file == storage.stat(layout.file.path)
 
 
-def cached_result(job: ShardJob, trust_damage: bool) -> ShardResult | None:
+def cached_result(job: CheckJob, trust_damage: bool) -> ShardResult | None:
     """Damage that would refuse the run is looked at again: it may have been mended under the same stamp."""
     result = job.entry.load(ShardResult)
     if not result or (result.damage and not (trust_damage and result.documents)):

@@ -1,46 +1,38 @@
 """Validates a manifest: every shard that the cache does not know, then the whole."""
 
 import functools
+import itertools
+import math
 import statistics
 
-from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import counted
 from headrace.formats import FORMATS, format_for
 from headrace.formats.interface import Layout
-from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
+from headrace.parallel import FanOut
 from headrace.roles import Role, fields_with
-from headrace.validation.duplicates import count_duplicates
+from headrace.validation.duplicates import Duplicates, count_duplicates
 from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
 from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, ValidationReport
-from headrace.validation.shard_check import ShardJob, ShardResult, cached_result, check_shard, copy_is_intact
+from headrace.validation.shard_check import CheckJob, cached_result, check_shard, copy_is_intact
 
 _BYTES_A_SECOND = 300e6
 _SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
-def _threads(jobs: list[ShardJob]) -> int:
-    """Threads hide a bucket's latency; on disk they would only contend for the interpreter."""
-    remote = any(storage.in_bucket(path) for job in jobs[:1] for path in (job.shard.file.path, job.cache.folder))
-    return IO_THREADS // 2 if remote else 1
-
-
 def _check_shards(
-    jobs: list[ShardJob], options: CheckOptions, fan_out: FanOut
-) -> tuple[dict[ShardJob, ShardResult], int]:
-    """Each job's result, and how many shards had to be read."""
+    jobs: dict[str, list[CheckJob]], options: CheckOptions, fan_out: FanOut
+) -> tuple[dict[str, list[CheckedShard]], int]:
+    """Each split's results, and how many shards had to be read."""
     look_up = functools.partial(cached_result, trust_damage=options.on_bad_data == "skip")
-    cached = map_in_threads(look_up, jobs, _threads(jobs))
-    results = {job: result for job, result in zip(jobs, cached, strict=True) if result}
-    unread = [job for job in jobs if job not in results]
-    size = sum(job.shard.file.size for job in unread)
-    if options.validation == "full" and size / _BYTES_A_SECOND > fan_out.start_seconds:
-        fresh = fan_out.map(check_shard, unread, options.validation_workers or usable_cores())
-    else:
-        fresh = map_in_threads(check_shard, unread, _threads(unread))
-    return results | dict(zip(unread, fresh, strict=True)), len(unread)
+    mapper = ShardMapper(look_up, check_shard, _BYTES_A_SECOND if options.validation == "full" else math.inf)
+    results, shards_read = mapper.map([*itertools.chain(*jobs.values())], fan_out, options.validation_workers)
+    in_order = iter(results)
+    checked = {name: [CheckedShard(job.file_format, job.shard, next(in_order)) for job in jobs[name]] for name in jobs}
+    return checked, shards_read
 
 
 def _count_suspects(checked: list[CheckedShard]) -> list[CheckedShard]:
@@ -79,41 +71,42 @@ def _validate(
     manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache, fan_out: FanOut
 ) -> ValidationReport:
     full = options.validation == "full"
+    splits = dict(manifest.splits())
     jobs = {
-        role: [
-            ShardJob(each.format, shard, split.columns, full, cache) for each in split.sources for shard in each.shards
+        name: [
+            CheckJob.of(each.format, shard, split.columns, full, cache)
+            for each in split.sources
+            for shard in each.shards
         ]
-        for role, split in manifest.splits()
+        for name, split in splits.items()
     }
-    results, shards_read = _check_shards(
-        list(dict.fromkeys(job for each in jobs.values() for job in each)), options, fan_out
-    )
-    checked = {role: [CheckedShard(job.file_format, job.shard, results[job]) for job in jobs[role]] for role in jobs}
-    for role, split in manifest.splits():
-        require_columns(role, split, checked[role])
-        checked[role] = checked[role] if full else _count_suspects(checked[role])
+    checked, shards_read = _check_shards(jobs, options, fan_out)
+    for name, split in splits.items():
+        require_columns("train" if name == "train" else "eval", split, checked[name])
+        checked[name] = checked[name] if full else _count_suspects(checked[name])
 
-    duplicates = None
+    duplicates = Duplicates({}, {})
     if full:
-        train, evaluation = ([job.hashes_path for job in jobs.get(role, [])] for role in ("train", "eval"))
-        duplicates = count_duplicates(train, evaluation, sum(result.documents for result in results.values()))
+        documents = sum(each.result.documents for results in checked.values() for each in results)
+        duplicates = count_duplicates({name: [job.hashes_path for job in jobs[name]] for name in jobs}, documents)
     problems: list[Problem] = []
     figures, completed = {}, {}
-    for role, split in manifest.splits():
-        findings = SplitFindings(role, split, checked[role], options)
-        figures[role] = findings.statistics(getattr(duplicates, role, None))
-        problems += findings.problems(figures[role], vocab_size)
-        completed[role] = _completed(split, checked[role], full)
-    if duplicates and (count := duplicates.overlap):
-        message = f"train overlaps with eval in {counted(count, 'document')}, so evaluation will look too good"
-        problems.append(Problem(severity="warning", kind="eval_overlap", count=count, message=message))
+    for name, split in splits.items():
+        findings = SplitFindings(name, split, checked[name], options)
+        figures[name] = findings.statistics(duplicates.repeats.get(name))
+        problems += findings.problems(figures[name], vocab_size)
+        completed[name] = _completed(split, checked[name], full)
+    for name, count in duplicates.overlap.items():
+        if count:
+            message = f"train overlaps with {name} in {counted(count, 'document')}, so evaluation will look too good"
+            problems.append(Problem(severity="warning", kind="eval_overlap", count=count, message=message))
     allowed = options.max_bad_fraction if options.on_bad_data == "skip" else None
     return ValidationReport(
-        manifest=manifest.replace(**completed, max_bad_fraction=allowed),
+        manifest=manifest.with_splits(completed).replace(max_bad_fraction=allowed),
         mode=options.validation,
         problems=tuple(sorted(problems, key=lambda problem: problem.severity)),
         statistics=figures,
-        overlap=duplicates.overlap if duplicates and manifest.eval else None,
+        overlap=sum(duplicates.overlap.values()) if duplicates.overlap else None,
         shards_read=shards_read,
     )
 
@@ -146,8 +139,11 @@ def validate_on(
     entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size)
     report = entry.load(ValidationReport)
     if report and all(copy_is_intact(s, s.layout) for _, split in report.manifest.splits() for s in split.shards):
-        splits = {role: done.replace(name=getattr(manifest, role).name) for role, done in report.manifest.splits()}
-        report = report.replace(manifest=report.manifest.replace(**splits, notes=manifest.notes), shards_read=0)
+        done = dict(report.manifest.splits())
+        splits = {name: done[name].replace(name=split.name) for name, split in manifest.splits()}
+        report = report.replace(
+            manifest=report.manifest.with_splits(splits).replace(notes=manifest.notes), shards_read=0
+        )
     else:
         report = _validate(manifest, options, vocab_size, cache, fan_out)
         if report.ok:

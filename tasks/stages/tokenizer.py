@@ -22,11 +22,8 @@ class PreparedTokenizer(NamedTuple):
 
 def is_needed(config: RunConfig, manifest: Manifest) -> bool:
     """Token ids need no tokenizer, but one that is given is kept with the model."""
-    return (
-        not manifest.train.columns.token_ids
-        or bool(_of_earlier_start(config) or starting_point.tokenizer_path(config))
-        or (manifest.eval is not None and not manifest.eval.columns.token_ids)
-    )
+    has_text = any(not split.columns.token_ids for _, split in manifest.splits())
+    return has_text or bool(_of_earlier_start(config) or starting_point.tokenizer_path(config))
 
 
 def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:

@@ -1,0 +1,46 @@
+"""Does a stage's work on each shard: from the cache where it can, and in processes where that pays."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+from headrace import storage
+from headrace.cache import CacheEntry
+from headrace.datasets.manifest import Shard
+from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
+
+
+class ShardJob(Protocol):
+    @property
+    def shard(self) -> Shard: ...
+    @property
+    def entry(self) -> CacheEntry: ...
+
+
+Job = TypeVar("Job", bound=ShardJob)
+Result = TypeVar("Result")
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardMapper(Generic[Job, Result]):
+    look_up: Callable[[Job], Result | None]
+    compute: Callable[[Job], Result]  # it saves its result in the job's entry, and may run on another machine
+    bytes_a_second: float
+    releases_gil: bool = False
+
+    def map(self, jobs: Sequence[Job], fan_out: FanOut, workers: int | None) -> tuple[list[Result], int]:
+        """Each job's result, and how many had to be computed. Jobs with the same cache entry are done once."""
+        distinct, workers = list({job.entry.folder: job for job in jobs}.values()), workers or usable_cores()
+        # Threads hide a bucket's latency; on disk they would only contend for the interpreter.
+        remote = any(storage.in_bucket(path) for job in jobs[:1] for path in (job.shard.file.path, job.entry.folder))
+        threads = IO_THREADS // 2 if remote else 1
+        cached = map_in_threads(self.look_up, distinct, threads)
+        done = {job.entry.folder: result for job, result in zip(distinct, cached, strict=True) if result}
+        left = [job for job in distinct if job.entry.folder not in done]
+        size = sum(job.shard.data_bytes if job.shard.layout else job.shard.file.size for job in left)
+        if size / self.bytes_a_second > fan_out.start_seconds:
+            fresh = fan_out.map(self.compute, left, workers)
+        else:
+            fresh = map_in_threads(self.compute, left, workers if self.releases_gil else threads)
+        done |= {job.entry.folder: result for job, result in zip(left, fresh, strict=True)}
+        return [done[job.entry.folder] for job in jobs], len(left)
