@@ -20,7 +20,7 @@ def _mix(values: Any) -> Any:
     return values ^ values >> np.uint64(31)
 
 
-def scramble(values: Sequence[int], *key: int) -> Any:
+def seeded_hashes(values: Sequence[int], *key: int) -> Any:
     """A random-looking 64-bit number for each value."""
     state = np.zeros(1, np.uint64)
     for part in key:
@@ -29,7 +29,7 @@ def scramble(values: Sequence[int], *key: int) -> Any:
 
 
 def shuffled_order(size: int, *key: int) -> Any:
-    return np.argsort(scramble(range(size), *key), kind="stable")
+    return np.argsort(seeded_hashes(range(size), *key), kind="stable")
 
 
 def permute(positions: Sequence[int], size: int, *key: int) -> Any:
@@ -37,7 +37,7 @@ def permute(positions: Sequence[int], size: int, *key: int) -> Any:
     any value that lands outside the range."""
     half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
-    round_keys = scramble(range(_ROUNDS), *key)
+    round_keys = seeded_hashes(range(_ROUNDS), *key)
     values = np.array(positions, np.uint64)
     pending = np.arange(len(values))
     while len(pending):

@@ -39,7 +39,7 @@ class Gate(Frozen):
 
     @classmethod
     def draw(cls, manifest: Manifest, count: int, folder: str, name: str = EVAL) -> "Gate | None":
-        """A copy of the evaluation set `name`. None where there is no such text: bits per byte need one column of it."""
+        """A copy of the evaluation set `name`. None unless it is one column of text, as bits per byte need."""
         split = manifest.eval_sets.get(name)
         if not split or not split.columns.are_one_text or not manifest.train.columns.are_one_text:
             return None

@@ -10,9 +10,7 @@ import numpy as np
 
 from headrace.errors import SettingsError
 from headrace.pipeline.lanes import Cursor, Lane, Row, WindowStream
-from headrace.pipeline.pairs import row_maker
-from headrace.pipeline.recipe import Recipe
-from headrace.pipeline.rows import Batch
+from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -22,20 +20,17 @@ State = dict[str, Any]
 
 
 class Streams(Protocol):
-    """One iterator's supply of windows."""
+    """One iterator's windows."""
 
     def open(self, lane: int) -> list[WindowStream]: ...
     def close(self) -> None: ...
 
 
-class Supply(Protocol):
-    @property
-    def lanes(self) -> int: ...
-    @property
-    def weights(self) -> list[float]: ...
-    @property
-    def identity(self) -> str:
-        """Equal wherever a cursor means the same."""
+class WindowSource(Protocol):
+    rows: RowMaker
+    lanes: int
+    weights: list[float]
+    identity: str  # equal wherever a cursor means the same
 
     def start(self, busy_lanes: int) -> Streams: ...
     def require_tolerable(self, tally: Tally) -> None: ...
@@ -61,15 +56,15 @@ def merge_states(states: Iterable[State]) -> State:
 
 
 class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
-    def __init__(self, recipe: Recipe, supply: Supply, endless: bool) -> None:
+    def __init__(self, source: WindowSource, endless: bool) -> None:
         super().__init__()
-        self._recipe, self._supply, self._endless = recipe, supply, endless
-        self._rows = row_maker(recipe)
-        self._rows_per_lane = recipe.batch_size // supply.lanes
-        self._own = sorted({row // self._rows_per_lane for row in recipe.host_rows})
+        spec = source.rows.spec
+        self._spec, self._source, self._endless = spec, source, endless
+        self._rows_per_lane = spec.batch_size // source.lanes
+        self._own = sorted({row // self._rows_per_lane for row in spec.host_rows})
         # To end before the first short batch, a host has to follow every lane.
-        self._watch_all = recipe.drop_remainder and recipe.epochs is not None
-        self._followed = list(range(supply.lanes)) if self._watch_all else self._own
+        self._watch_all = spec.drop_remainder and spec.epochs is not None
+        self._followed = list(range(source.lanes)) if self._watch_all else self._own
         self._streams: Streams | None = None
         self._start_at(0, {})
 
@@ -86,16 +81,16 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
 
     def _lane(self, number: int) -> Lane:
         if number not in self._lanes:
-            self._streams = self._streams or self._supply.start(len(self._followed))
-            weights, saved = self._supply.weights, self._restored.get(str(number))
+            self._streams = self._streams or self._source.start(len(self._followed))
+            weights, saved = self._source.weights, self._restored.get(str(number))
             cursors, step = (saved, self._restored_step) if saved else ([[0, 0, 0]] * len(weights), 0)
-            self._lanes[number] = Lane(number, self._streams.open(number), weights, self._recipe.length, cursors, step)
+            self._lanes[number] = Lane(number, self._streams.open(number), weights, self._spec.length, cursors, step)
         return self._lanes[number]
 
     def _caught_up(self, number: int) -> Lane:
         """A lane that the restored state does not hold is replayed from its start."""
         lane = self._lane(number)
-        while lane.step < self._step and not lane.dry:
+        while lane.step < self._step and not lane.exhausted:
             lane.take(self._rows_per_lane)
         return lane
 
@@ -107,7 +102,7 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         rows = [row for lane_rows, _ in taken.values() for row in lane_rows]
         tokens = sum(Tally(*row.window.tallies[row.number]).tokens for row in rows)
         for lane in self._lanes.values():
-            while not lane.dry:
+            while not lane.exhausted:
                 tokens += sum(
                     Tally(*row.window.tallies[row.number]).tokens for row in lane.take(self._rows_per_lane)[0]
                 )
@@ -119,10 +114,10 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
             raise StopIteration
         for number in self._followed:
             self._lane(number).request()
-        if self._recipe.epochs is not None and not self._endless:
-            # The other hosts' lanes are only looked at once this host's own are dry.
-            in_turn = [*self._followed, *(lane for lane in range(self._supply.lanes) if lane not in self._followed)]
-            if all(self._caught_up(number).dry for number in in_turn):
+        if self._spec.epochs is not None and not self._endless:
+            # The other hosts' lanes are only looked at once this host's own are exhausted.
+            in_turn = [*self._followed, *(lane for lane in range(self._source.lanes) if lane not in self._followed)]
+            if all(self._caught_up(number).exhausted for number in in_turn):
                 raise self._end()
         before = self.get_state() if self._watch_all else {}
         taken = {number: self._caught_up(number).take(self._rows_per_lane) for number in self._followed}
@@ -135,28 +130,28 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
 
     def _assemble(self, taken: dict[int, tuple[list[Row], list[Tally]]]) -> Step:
         rows: list[Row | None] = []
-        tallies = np.zeros((len(self._recipe.host_rows), len(Tally._fields)), np.int64)
-        for at, global_row in enumerate(self._recipe.host_rows):
+        tallies = np.zeros((len(self._spec.host_rows), len(Tally._fields)), np.int64)
+        for at, global_row in enumerate(self._spec.host_rows):
             lane, place = divmod(global_row, self._rows_per_lane)
-            lane_rows, rowless = taken[lane]
+            lane_rows, outside_rows = taken[lane]
             rows.append(row := lane_rows[place] if place < len(lane_rows) else None)
             if row:
                 tallies[at] = row.window.tallies[row.number]
-            if rowless and place == 0:  # counted by one host, though several may compute the lane
-                tallies[at] += np.sum(rowless, axis=0)
-                self._skipped = self._skipped.plus(Tally.of_rows(np.array(rowless)))
-                self._supply.require_tolerable(self._skipped)
-        return Step(self._rows.batch(rows), tallies, self.get_state())
+            if outside_rows and place == 0:  # counted by one host, though several may compute the lane
+                tallies[at] += np.sum(outside_rows, axis=0)
+                self._skipped = self._skipped.plus(Tally.of_rows(np.array(outside_rows)))
+                self._source.require_tolerable(self._skipped)
+        return Step(self._source.rows.batch(rows), tallies, self.get_state())
 
     def get_state(self) -> State:
         lanes = dict(self._restored) if self._step == self._restored_step else {}
         lanes |= {str(number): lane.cursors for number, lane in self._lanes.items() if lane.step == self._step}
-        return {"format_version": STATE_VERSION, "identity": self._supply.identity, "step": self._step, "lanes": lanes}
+        return {"format_version": STATE_VERSION, "identity": self._source.identity, "step": self._step, "lanes": lanes}
 
     def set_state(self, state: State) -> None:
         if state["format_version"] > STATE_VERSION:
             raise SettingsError(f"The pipeline state has format version {state['format_version']}. Upgrade Headrace.")
-        if state["identity"] != self._supply.identity:
+        if state["identity"] != self._source.identity:
             raise SettingsError(
                 "This state was saved by another pipeline: the data, tokenizer, seed, lanes or batch shape differ."
             )
@@ -168,16 +163,14 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
 
 
 class _StepDataset(grain.IterDataset[Step]):  # type: ignore[misc]
-    def __init__(self, recipe: Recipe, supply: Supply, endless: bool) -> None:
+    def __init__(self, source: WindowSource, endless: bool) -> None:
         super().__init__()
-        self._arguments = recipe, supply, endless
+        self._arguments = source, endless
 
     def __iter__(self) -> StepIterator:
         return StepIterator(*self._arguments)
 
 
-def step_dataset(recipe: Recipe, supply: Supply, endless: bool) -> "grain.IterDataset[Step]":
-    steps = _StepDataset(recipe, supply, endless)
-    if not recipe.prefetch:
-        return steps
-    return grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=recipe.prefetch)
+def step_dataset(source: WindowSource, endless: bool) -> "grain.IterDataset[Step]":
+    steps, prefetch = _StepDataset(source, endless), source.rows.spec.prefetch
+    return grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=prefetch) if prefetch else steps

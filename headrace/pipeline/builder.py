@@ -9,13 +9,14 @@ from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
+from headrace.pipeline.base_builder import BaseBuilder
 from headrace.pipeline.batches import State, Step, merge_states, step_dataset
-from headrace.pipeline.recipe import Recipe, RecipeBuilder
 from headrace.pipeline.rows import Batch
-from headrace.pipeline.supply import ManifestSupply
+from headrace.pipeline.spec import PipelineSpec
+from headrace.pipeline.window_source import ManifestWindows
 
 
-class PipelineBuilder(RecipeBuilder):
+class PipelineBuilder(BaseBuilder):
     """Batches streamed from a manifest's shards: lossless, resumable, and the same on any number of hosts.
 
     Host `host_index` gets its consecutive rows of each global batch. `vocab_size` guards a column of
@@ -59,28 +60,27 @@ class PipelineBuilder(RecipeBuilder):
         names = [columns] if isinstance(columns, str) else columns or splits[split].columns.names
         self._split = splits[split].replace(columns=splits[split].columns._replace(names=tuple(names)))
         self._max_bad_fraction, self._cache = manifest.max_bad_fraction, Cache(cache_dir)
-        super().__init__(
-            Recipe(self._split.columns, use_dpo, host_index, host_count, vocab_size, self._split.tokenized_by)
-        )
+        spec = PipelineSpec(self._split.columns, host_index, host_count, vocab_size, self._split.tokenized_by)
+        super().__init__(spec, use_dpo)
 
-    def _supply(self) -> ManifestSupply:
-        self._recipe.check()
-        return ManifestSupply(laid_out(self._split, self._cache), self._recipe, self._max_bad_fraction)
+    def _window_source(self) -> ManifestWindows:
+        rows = self._row_maker(self._spec)
+        return ManifestWindows(laid_out(self._split, self._cache), rows, self._max_bad_fraction)
 
     def count_lanes(self) -> int:
-        return self._supply().lanes
+        return self._window_source().lanes
 
     def estimate_steps_per_epoch(self) -> float:
-        return self._supply().rows_per_epoch() / self._recipe.batch_size
+        return self._window_source().rows_per_epoch() / self._spec.batch_size
 
     def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
         """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
-        return step_dataset(self._recipe, self._supply(), endless)
+        return step_dataset(self._window_source(), endless)
 
     def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
         """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.
 
-        All hosts end at the same step. To know which, a host whose own lanes have run dry computes the
+        All hosts end at the same step. To know which, a host whose own lanes are exhausted computes the
         others' too. On large data pass `endless=True`: it then gives empty rows for ever, and your loop
         stops at the first global batch that has no weight.
         """

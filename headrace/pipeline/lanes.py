@@ -16,7 +16,7 @@ Cursor = list[int]  # window, row, and the tokens given so far, by which a mixtu
 
 
 class WindowStream(Protocol):
-    patience: int
+    max_empty_windows: int
     """So many windows in a row without a row mean that the data has none."""
 
     def request(self, number: int) -> None:
@@ -37,16 +37,16 @@ class _Reader:
         self.number, self.row, self.tokens = cursor
         self.window: Window | None = None
 
-    def settle(self, rowless: list[Tally]) -> bool:
-        """Moves to a window with rows left, noting what the finished ones held beside rows. False if dry."""
-        for _ in range(self.stream.patience):
+    def advance(self, outside_rows: list[Tally]) -> bool:
+        """Moves to a window with rows left, noting what the finished ones held beside rows. False at the end."""
+        for _ in range(self.stream.max_empty_windows):
             if not (window := self.window or self.stream.get(self.number)):
                 return False
             if self.row < len(window.rows):
                 self.window = window
                 return True
             if not window.rows:
-                rowless.append(window.rowless)
+                outside_rows.append(window.outside_rows)
             self.number, self.row, self.window = self.number + 1, 0, None
         raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
 
@@ -70,7 +70,7 @@ class Lane:
         self._head_starts = [
             length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(streams))
         ]
-        self._rowless: list[Tally] = []
+        self._outside_rows: list[Tally] = []
 
     @property
     def cursors(self) -> list[Cursor]:
@@ -82,19 +82,19 @@ class Lane:
                 reader.stream.request(reader.number)
 
     def _live_sources(self) -> list[int]:
-        return [source for source, reader in enumerate(self._readers) if reader.settle(self._rowless)]
+        return [source for source, reader in enumerate(self._readers) if reader.advance(self._outside_rows)]
 
     @property
-    def dry(self) -> bool:
+    def exhausted(self) -> bool:
         return not self._live_sources()
 
-    def _debt(self, source: int) -> float:
+    def _share_given(self, source: int) -> float:
         return (self._readers[source].tokens + self._head_starts[source]) / self._weights[source]
 
     def take(self, count: int) -> tuple[list[Row], list[Tally]]:
-        """The lane's rows of the next batch, fewer if it runs dry, and the counts that belong to no row."""
+        """The lane's rows of the next batch, fewer if it is exhausted, and the counts that belong to no row."""
         rows: list[Row] = []
-        # Settling after the last row too means that a saved cursor never stands on a finished window.
+        # Advancing after the last row too means that a saved cursor never stands on a finished window.
         while (live := self._live_sources()) and len(rows) < count:
             if self._warns and len(live) < len(self._readers):
                 self._warns = False
@@ -102,13 +102,13 @@ class Lane:
                     f"At step {self.step}, a source of the mixture has given all its epochs, and the others go on "
                     "without it. To keep the weights to the end, set steps and leave num_epoch unset."
                 )
-            reader = self._readers[min(live, key=self._debt)]
+            reader = self._readers[min(live, key=self._share_given)]
             assert reader.window is not None
-            if reader.row == 0 and any(reader.window.rowless):
-                self._rowless.append(reader.window.rowless)
+            if reader.row == 0 and any(reader.window.outside_rows):
+                self._outside_rows.append(reader.window.outside_rows)
             rows.append(Row(reader.window, reader.row))
             reader.tokens += max(int(reader.window.tallies[reader.row, _TOKENS]), 1)
             reader.row += 1
         self.step += 1
-        rowless, self._rowless = self._rowless, []
-        return rows, rowless
+        outside_rows, self._outside_rows = self._outside_rows, []
+        return rows, outside_rows

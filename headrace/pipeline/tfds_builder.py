@@ -12,11 +12,11 @@ from headrace.errors import DataError, SettingsError, listed
 from headrace.formats.interface import Columns, Documents
 from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
+from headrace.pipeline.base_builder import BaseBuilder
 from headrace.pipeline.batches import Step, step_dataset
 from headrace.pipeline.lanes import WindowStream
-from headrace.pipeline.pairs import row_maker
-from headrace.pipeline.recipe import Recipe, RecipeBuilder
-from headrace.pipeline.rows import Batch, Window
+from headrace.pipeline.rows import Batch, RowMaker, Window
+from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
 _SHUFFLE_BUFFER = 10_000
@@ -26,10 +26,10 @@ _WINDOW_DOCUMENTS = 1024
 class _Stream:
     """tf.data only reads forward, so going to any window but the next reads again from the start."""
 
-    patience = 1000
+    max_empty_windows = 1000
 
-    def __init__(self, groups: Any, recipe: Recipe) -> None:
-        self._groups, self._recipe, self._rows = groups, recipe, row_maker(recipe)
+    def __init__(self, groups: Any, rows: RowMaker) -> None:
+        self._groups, self._rows = groups, rows
         self._iterator: Any = None
         self._next, self._end = -1, sys.maxsize
 
@@ -54,7 +54,7 @@ class _Stream:
         columns = [list(column.numpy()) for column in group]
         first = number * _WINDOW_DOCUMENTS
         window = self._rows.window([Documents(columns, list(range(first, first + len(columns[0]))), [])])
-        seed = self._recipe.seed
+        seed = self._rows.spec.seed
         return window if seed is None else window.reordered(shuffled_order(len(window.rows), seed, number))
 
     def open(self, lane: int) -> list[WindowStream]:
@@ -64,32 +64,31 @@ class _Stream:
         self._iterator = None
 
 
-class _Supply:
+class _TfDataWindows:
     """One lane, which every host computes whole."""
 
-    def __init__(self, dataset: Any, recipe: Recipe) -> None:
-        self.lanes, self.weights, self.identity = 1, [1.0], fingerprint("tf.data", recipe.identity)
-        self._recipe = recipe
-        self._records = dataset.map(lambda record: tuple(record[name] for name in recipe.columns.names))
+    def __init__(self, dataset: Any, rows: RowMaker) -> None:
+        self.rows, self.lanes, self.weights, self.identity = rows, 1, [1.0], fingerprint("tf.data", rows.identity)
+        self._records = dataset.map(lambda record: tuple(record[name] for name in rows.spec.columns.names))
 
     def start(self, busy_lanes: int) -> _Stream:
-        recipe = self._recipe
+        spec = self.rows.spec
 
         def epoch(number: Any) -> Any:
             # Seeded by the epoch alone: tf.data's own reshuffling differs from one iterator to the next.
-            if recipe.seed is None:
+            if spec.seed is None:
                 return self._records
-            seed = recipe.seed % (1 << 31) * 1_000_003 + number + 1
+            seed = spec.seed % (1 << 31) * 1_000_003 + number + 1
             return self._records.shuffle(_SHUFFLE_BUFFER, seed=seed, reshuffle_each_iteration=False)
 
-        records = tf.data.Dataset.range(recipe.epochs or 1 << 31).flat_map(epoch)
-        return _Stream(records.ragged_batch(_WINDOW_DOCUMENTS), recipe)
+        records = tf.data.Dataset.range(spec.epochs or 1 << 31).flat_map(epoch)
+        return _Stream(records.ragged_batch(_WINDOW_DOCUMENTS), self.rows)
 
     def require_tolerable(self, tally: Tally) -> None:
         """tf.data stops at any damage."""
 
 
-class TfdsPipelineBuilder(RecipeBuilder):
+class TfdsPipelineBuilder(BaseBuilder):
     """`PipelineBuilder`'s methods over any `tf.data.Dataset` of dictionaries, such as `tfds.load` gives.
 
     Unshuffled and unpacked, both give equal batches. Unlike `PipelineBuilder`, this shuffles only within
@@ -122,14 +121,16 @@ class TfdsPipelineBuilder(RecipeBuilder):
             found = listed([f"{name} ({kind})" for name, kind in types.items()])
             raise SettingsError(f"The dataset has no columns {list(names)} of text or of token ids. It has: {found}.")
         self._dataset = dataset
-        super().__init__(Recipe(Columns(names, "token ids" in kinds), use_dpo, host_index, host_count, vocab_size))
+        super().__init__(
+            PipelineSpec(Columns(names, "token ids" in kinds), host_index, host_count, vocab_size), use_dpo
+        )
 
     def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
         """See `PipelineBuilder.build_steps`."""
-        self._recipe.check()
-        if (self._recipe.lanes or 1) > 1:
+        rows = self._row_maker(self._spec)
+        if (self._spec.lanes or 1) > 1:
             raise SettingsError("tf.data is one stream, so it has one lane. Leave data_lanes unset.")
-        return step_dataset(self._recipe, _Supply(self._dataset, self._recipe), endless)
+        return step_dataset(_TfDataWindows(self._dataset, rows), endless)
 
     def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
         """A Grain dataset of NumPy batches, like `PipelineBuilder.build`."""

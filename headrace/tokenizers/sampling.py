@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from headrace.datasets.blocks import BlockSource, block_sources
 from headrace.datasets.manifest import Split
-from headrace.permutation import permute, scramble
+from headrace.permutation import permute, seeded_hashes
 
 # Even a small sample draws on this many blocks, so that a corpus sorted by language is still represented.
 _LEAST_BLOCKS = 128
@@ -36,7 +36,7 @@ def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int)
     for count, documents in enumerate(shuffled.map(blocks.__getitem__).to_iter_dataset(options)):
         whole = (text.decode(errors="replace") for column in documents.columns for text in column)
         texts = [text[start : start + _LOT_CHARS] for text in whole for start in range(0, len(text), _LOT_CHARS)]
-        pool += zip(scramble(range(len(texts)), seed, count).tolist(), texts, strict=True)
+        pool += zip(seeded_hashes(range(len(texts)), seed, count).tolist(), texts, strict=True)
         read += (added := sum(map(len, texts)))
         if (pooled := pooled + added) > 3 * wanted:
             pool.sort()

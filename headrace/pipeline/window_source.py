@@ -15,23 +15,21 @@ from headrace.formats.interface import Documents
 from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.lanes import WindowStream
-from headrace.pipeline.pairs import row_maker
-from headrace.pipeline.recipe import Recipe
-from headrace.pipeline.rows import Window
+from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.tally import Tally
 from headrace.pipeline.windows import WindowPlan, default_lanes
 
 _READING_THREADS = 4  # beside the workers, so that waiting for storage never idles one
 _MOST_WINDOWS_AHEAD = 8
-_EPOCHS_OF_PATIENCE = 64
+_MOST_EMPTY_EPOCHS = 64
 
 
 class _PrefetchingStream:
-    def __init__(self, windows: Any, pool: ThreadPoolExecutor | None, ahead: int, patience: int) -> None:
+    def __init__(self, windows: Any, pool: ThreadPoolExecutor | None, ahead: int, max_empty_windows: int) -> None:
         self._windows, self._pool, self._most_ahead = windows, pool, ahead
         self._futures: dict[int, Future[Window]] = {}
         self._ahead = 0
-        self.patience = patience
+        self.max_empty_windows = max_empty_windows
 
     def request(self, number: int) -> None:
         if self._pool and number < len(self._windows) and number not in self._futures:
@@ -52,9 +50,9 @@ class _PrefetchingStream:
 
 
 class _Streams:
-    def __init__(self, supply: "ManifestSupply", workers: int, busy_lanes: int) -> None:
-        self._supply = supply
-        threads = 1 if supply.holds_the_interpreter else workers + _READING_THREADS
+    def __init__(self, owner: "ManifestWindows", workers: int, busy_lanes: int) -> None:
+        self._owner = owner
+        threads = 1 if owner.holds_gil else workers + _READING_THREADS
         self._pool = ThreadPoolExecutor(threads, "headrace-window") if workers else None
         self._computing = threading.Semaphore(max(workers, 1))
         self._ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
@@ -62,12 +60,12 @@ class _Streams:
     def open(self, lane: int) -> list[WindowStream]:
         return [
             _PrefetchingStream(
-                self._supply.windows(source, lane, self._computing),
+                self._owner.windows(source, lane, self._computing),
                 self._pool,
                 self._ahead,
-                _EPOCHS_OF_PATIENCE * self._supply.lanes * plan.windows_per_epoch,
+                _MOST_EMPTY_EPOCHS * self._owner.lanes * plan.windows_per_epoch,
             )
-            for source, plan in enumerate(self._supply.plans)
+            for source, plan in enumerate(self._owner.plans)
         ]
 
     def close(self) -> None:
@@ -75,34 +73,34 @@ class _Streams:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
 
-class ManifestSupply:
-    def __init__(self, split: Split, recipe: Recipe, max_bad_fraction: float | None) -> None:
-        self._recipe, self._max_bad_fraction = recipe, max_bad_fraction
-        self._rows = row_maker(recipe)
+class ManifestWindows:
+    def __init__(self, split: Split, rows: RowMaker, max_bad_fraction: float | None) -> None:
+        spec = rows.spec
+        self.rows, self._spec, self._max_bad_fraction = rows, spec, max_bad_fraction
         self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
-        self.holds_the_interpreter = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
-        by_size = default_lanes(self._data_bytes, recipe.batch_size, recipe.length)
-        self.lanes = recipe.lanes or (1 if recipe.seed is None else by_size)  # one lane keeps file order
+        self.holds_gil = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
+        by_size = default_lanes(self._data_bytes, spec.batch_size, spec.length)
+        self.lanes = spec.lanes or (1 if spec.seed is None else by_size)  # one lane keeps file order
         self.weights = [source.weight for source in split.sources]
         self.plans = [
-            WindowPlan(len(each), each.block_bytes, each.data_bytes, self.lanes, recipe.length, self._key(number))
+            WindowPlan(len(each), each.block_bytes, each.data_bytes, self.lanes, spec.length, self._key(number))
             for number, each in enumerate(self._sources)
         ]
         blocks = [(len(source), source.data_bytes) for source in self._sources]
-        self.identity = fingerprint(blocks, self.weights, self.lanes, recipe.identity)
+        self.identity = fingerprint(blocks, self.weights, self.lanes, rows.identity)
 
     def _key(self, source: int) -> tuple[int, int] | None:
-        return None if self._recipe.seed is None else (self._recipe.seed, source)
+        return None if self._spec.seed is None else (self._spec.seed, source)
 
     def windows(self, source: int, lane: int, computing: threading.Semaphore) -> "grain.MapDataset[Window]":
-        """Each element is a pure function of the manifest, the recipe, the lane and its number."""
+        """Each element is a pure function of the manifest, the spec, the lane and its number."""
         plan, key = self.plans[source], self._key(source)
 
         def compute(number: int, parts: list[Documents]) -> Window:
             with computing:
-                window = self._rows.window(parts)
+                window = self.rows.window(parts)
             if number < plan.windows_per_epoch:
                 damage = [each for part in parts for each in part.damage]
                 skipped = Tally(
@@ -110,10 +108,10 @@ class ManifestSupply:
                     skipped_bytes=sum(each.size for each in damage),
                     withheld_documents=sum(part.withheld for part in parts),
                 )
-                window = dataclasses.replace(window, rowless=window.rowless.plus(skipped))
+                window = dataclasses.replace(window, outside_rows=window.outside_rows.plus(skipped))
             return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window
 
-        numbers = grain.MapDataset.range(plan.count(self._recipe.epochs))
+        numbers = grain.MapDataset.range(plan.count(self._spec.epochs))
         return numbers.map(functools.partial(plan.blocks, lane)).map(self._sources[source].read).map_with_index(compute)
 
     def rows_per_epoch(self) -> float:
@@ -121,11 +119,11 @@ class ManifestSupply:
         rows = 0.0
         for source, plan in zip(self._sources, self.plans, strict=True):
             blocks = plan.blocks(0, 0)
-            rows += len(self._rows.window(source.read(blocks)).rows) * len(source) / max(len(blocks), 1)
+            rows += len(self.rows.window(source.read(blocks)).rows) * len(source) / max(len(blocks), 1)
         return rows
 
     def start(self, busy_lanes: int) -> _Streams:
-        return _Streams(self, self._recipe.workers, busy_lanes)
+        return _Streams(self, self._spec.workers, busy_lanes)
 
     def require_tolerable(self, tally: Tally) -> None:
         tally.require_tolerable(self._max_bad_fraction, self._data_bytes)

@@ -7,13 +7,11 @@ import numpy as np
 
 from headrace.errors import SettingsError
 from headrace.formats.interface import Documents
-from headrace.pipeline.recipe import Recipe
-from headrace.pipeline.rows import Batch, TextRows, Window, join_tokens, tally_array, token_column
+from headrace.pipeline.rows import Batch, RowMaker, Window, join_tokens, tally_array, token_column
+from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
 SIDES = ("chosen", "rejected")
-# `_response` is 1 on the tokens that DPO scores, and 0 on the prompt and the padding.
-PAIR_ARRAYS = tuple(f"{side}{kind}" for side in SIDES for kind in ("", "_segmentation", "_position", "_response"))
 
 
 def _shared_start(chosen: Any, rejected: Any) -> int:
@@ -22,30 +20,44 @@ def _shared_start(chosen: Any, rejected: Any) -> int:
     return int(different[0]) if len(different) else shorter
 
 
-class PairRows:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+class PairRows(RowMaker):
+    # `_response` is 1 on the tokens that DPO scores, and 0 on the prompt and the padding.
+    arrays = tuple(f"{side}{kind}" for side in SIDES for kind in ("", "_segmentation", "_position", "_response"))
+    step_arrays = arrays
+    sequences_per_row = 2
+    one_row_a_record = True
+
+    def __init__(self, spec: PipelineSpec) -> None:
+        super().__init__(spec)
+        if len(names := list(spec.columns.names)) not in (2, 3):
+            raise SettingsError(f"Preference pairs need [chosen, rejected] or [prompt, chosen, rejected], not {names}.")
+        if spec.pack:
+            raise SettingsError("Preference pairs are padded, not packed: pass pack=False.")
+        if spec.shift:
+            raise SettingsError("Preference pairs are not shifted: leave with_shift out.")
+        if spec.length < 2:
+            raise SettingsError("A preference pair needs a length of at least 2.")
 
     def _prompt_and_responses(self, columns: Sequence[Any]) -> tuple[Any, list[Any]]:
         """Without a prompt column, the prompt is what both sides start with."""
         if len(columns) == 2:
             shared = _shared_start(*columns)
             columns = (columns[0][:shared], columns[0][shared:], columns[1][shared:])
-        eos = np.array(self._recipe.eos, np.int32)
+        eos = np.array(self.spec.eos, np.int32)
         return columns[0], [join_tokens([response, eos]) for response in columns[1:]]
 
     def window(self, parts: Sequence[Documents]) -> Window:
-        recipe, bos = self._recipe, np.array(self._recipe.bos, np.int32)
-        columns = [token_column(parts, column, recipe)[0] for column in range(len(recipe.columns.names))]
+        spec, bos = self.spec, np.array(self.spec.bos, np.int32)
+        columns = [token_column(parts, column, spec)[0] for column in range(len(spec.columns.names))]
         places = [(part.path, position) for part in parts for position in part.positions]
         sequences, rows, weighted, truncated, end = [], [], [], [], 0
         for (path, position), *record in zip(places, *columns, strict=True):
             prompt, responses = self._prompt_and_responses(record)
-            room, longest = recipe.length - len(bos), max(map(len, responses))
-            if len(prompt) + longest > room and not recipe.truncate:
+            room, longest = spec.length - len(bos), max(map(len, responses))
+            if len(prompt) + longest > room and not spec.truncate:
                 raise SettingsError(
                     f"{path}, offset {position}: a preference pair of {len(bos) + len(prompt) + longest:,} tokens does "
-                    f"not fit a row of {recipe.length:,}. Raise max_target_length, or set use_truncation=true."
+                    f"not fit a row of {spec.length:,}. Raise max_target_length, or set use_truncation=true."
                 )
             # The prompt loses its start, but keeps half the row; the responses lose their ends.
             kept = min(len(prompt), max(room - longest, room // 2))
@@ -65,7 +77,7 @@ class PairRows:
         return Window(join_tokens(sequences), rows, tallies, Tally())
 
     def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
-        batch = {name: np.zeros((len(rows), self._recipe.length), np.int32) for name in PAIR_ARRAYS}
+        batch = {name: np.zeros((len(rows), self.spec.length), np.int32) for name in self.arrays}
         for at, row in enumerate(rows):
             if row is None:
                 continue
@@ -75,7 +87,3 @@ class PairRows:
                 batch[f"{side}_position"][at, :length] = np.arange(length)
                 batch[f"{side}_response"][at, response:length] = 1
         return batch
-
-
-def row_maker(recipe: Recipe) -> TextRows | PairRows:
-    return PairRows(recipe) if recipe.pairs else TextRows(recipe)

@@ -1,0 +1,107 @@
+"""The fluent methods that both builders have."""
+
+import copy
+import dataclasses
+import logging
+from typing import Any, Self, TypeVar
+
+from headrace.errors import SettingsError
+from headrace.parallel import usable_cores
+from headrace.pipeline.pair_rows import PairRows
+from headrace.pipeline.rows import RowMaker
+from headrace.pipeline.spec import LATEST_ORDER_VERSION, PipelineSpec
+from headrace.pipeline.text_rows import TextRows
+from headrace.tokenizers.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def _require_at_least(least: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and (not hasattr(value, "__index__") or value < least):
+            raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+class BaseBuilder:
+    """Each method returns a new builder, and their order does not matter."""
+
+    def __init__(self, spec: PipelineSpec, use_dpo: bool) -> None:
+        self._spec = spec
+        self._row_maker: type[RowMaker] = PairRows if use_dpo else TextRows
+        self._called: frozenset[str] = frozenset()
+
+    def _with(self, method: str, **changes: Any) -> Self:
+        if method in self._called:
+            raise SettingsError(f"{method} is called twice on one builder.")
+        builder = copy.copy(self)
+        builder._spec, builder._called = dataclasses.replace(self._spec, **changes), self._called | {method}
+        return builder
+
+    def with_tokenization(self, tokenizer: Tokenizer, *, add_bos: bool = True, add_eos: bool = True) -> Self:
+        """Tokenizes the text, and marks each document's start and end once."""
+        marks: dict[str, tuple[int, ...]] = {}
+        for name, wanted, id in (("bos", add_bos, tokenizer.bos_id), ("eos", add_eos, tokenizer.eos_id)):
+            if wanted and id is None:
+                log.warning(f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false.")
+            marks[name] = (id,) if wanted and id is not None else ()
+        return self._with("with_tokenization", tokenizer=tokenizer, **marks)
+
+    def with_truncation(self) -> Self:
+        """Keeps only the first row of a long document, and counts the rest. Without it, nothing is lost."""
+        return self._with("with_truncation", truncate=True)
+
+    def with_shuffling(self, seed: int = 0, *, order_version: int = 1) -> Self:
+        """Shuffles anew in each epoch. Without it, documents keep file order.
+
+        A seed and an `order_version` give the same order in every release.
+        """
+        _require_at_least(0, seed=seed)
+        _require_at_least(1, order_version=order_version)
+        if order_version > LATEST_ORDER_VERSION:
+            raise SettingsError(f"The data order of version {order_version} is a later release's. Upgrade Headrace.")
+        return self._with("with_shuffling", seed=int(seed), order_version=int(order_version))
+
+    def with_repeat(self, epochs: int | None = None) -> Self:
+        """Passes over the data this often, or for ever."""
+        _require_at_least(1, epochs=epochs)
+        return self._with("with_repeat", epochs=epochs)
+
+    def with_shift(self) -> Self:
+        """Makes each target the next token of its document. Without it, targets equal inputs."""
+        return self._with("with_shift", shift=True)
+
+    def with_batching(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        pack: bool | None = None,
+        drop_remainder: bool = False,
+        lanes: int | None = None,
+    ) -> Self:
+        """`batch_size` rows over all hosts, of `length` tokens; packed unless they are preference pairs.
+
+        `drop_remainder` ends before the first batch with an empty row. `lanes` divides `batch_size`,
+        and by default follows from it and the data's size.
+        """
+        _require_at_least(1, batch_size=batch_size, length=length, lanes=lanes)
+        pack = not self._row_maker.one_row_a_record if pack is None else pack
+        shape = {"batch_size": int(batch_size), "length": int(length), "lanes": lanes}
+        return self._with("with_batching", pack=pack, drop_remainder=drop_remainder, **shape)
+
+    def with_prefetch(self, batches: int = 2, *, workers: int | None = None) -> Self:
+        """Keeps `batches` ready, and tokenizes ahead on `workers` threads (one a core, up to 16, if unset)."""
+        _require_at_least(0, batches=batches, workers=workers)
+        return self._with(
+            "with_prefetch", prefetch=batches, workers=min(usable_cores(), 16) if workers is None else workers
+        )
+
+
+Builder = TypeVar("Builder", bound=BaseBuilder)
+
+
+def with_row_maker(builder: Builder, row_maker: type[RowMaker]) -> Builder:
+    """Not a method, since row makers are no part of the public API."""
+    builder = copy.copy(builder)
+    builder._row_maker = row_maker
+    return builder

@@ -1,0 +1,77 @@
+"""Rows for predicting the next token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.errors import SettingsError
+from headrace.formats.interface import Documents
+from headrace.pipeline.packing import pack
+from headrace.pipeline.rows import Batch, RowMaker, Window, join_tokens, tally_array, token_column
+from headrace.pipeline.spec import PipelineSpec
+from headrace.pipeline.tally import Tally
+
+
+class TextRows(RowMaker):
+    """Documents are shifted, then cut, then packed: the token after a cut is still predicted, and none
+    predicts across documents."""
+
+    arrays = tuple(f"{side}{kind}" for kind in ("", "_segmentation", "_position") for side in ("inputs", "targets"))
+    step_arrays = ("inputs", "targets", "inputs_segmentation", "inputs_position")
+
+    def __init__(self, spec: PipelineSpec) -> None:
+        super().__init__(spec)
+        if len(names := list(spec.columns.names)) != 1:
+            raise SettingsError(f"Give one column, not {names}, or use_dpo=True for preference pairs.")
+        self._positions = np.arange(spec.length, dtype=np.int32)
+
+    def window(self, parts: Sequence[Documents]) -> Window:
+        spec, length = self.spec, self.spec.length
+        documents, text_bytes = token_column(parts, 0, spec)
+        sizes = np.fromiter(map(len, documents), np.int64, len(documents)) + len(spec.bos) + len(spec.eos)
+        bos, eos = np.array(spec.bos, np.int32), np.array(spec.eos, np.int32)
+        tokens = join_tokens(
+            [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
+        )
+
+        targets = np.maximum(sizes - spec.shift, 0)
+        kept = np.minimum(targets, length) if spec.truncate else targets
+        counts = -(-kept // length)
+        owner = np.repeat(np.arange(len(documents)), counts)
+        offsets = (np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]) * length
+        lengths = np.minimum(kept[owner] - offsets, length)
+        starts = (np.cumsum(sizes) - sizes)[owner] + offsets
+
+        first, whole = offsets == 0, targets[owner]
+        by_piece = tally_array(
+            len(owner),
+            tokens=lengths,
+            documents=first,
+            cut_documents=first & (whole > length),
+            # A cut document's bytes go to its pieces by length, and add up exactly.
+            text_bytes=text_bytes[owner] * (offsets + lengths) // whole - text_bytes[owner] * offsets // whole,
+            truncated_tokens=first * (targets - kept)[owner],
+        )
+        rows = sorted(map(sorted, pack(lengths, length))) if spec.pack else [[at] for at in range(len(owner))]
+        row_starts = np.cumsum([0, *map(len, rows)])[:-1]
+        tallies = np.add.reduceat(by_piece[[at for row in rows for at in row]], row_starts) if rows else by_piece
+        tallies[:, Tally._fields.index("rows")] = 1
+        pieces: list[tuple[int, ...]] = list(zip(starts.tolist(), lengths.tolist(), strict=True))
+        outside_rows = Tally(documents=int((counts == 0).sum()), lone_tokens=int(sizes[counts == 0].sum()))
+        return Window(tokens, [[pieces[at] for at in row] for row in rows], tallies, outside_rows)
+
+    def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
+        inputs, targets, segments, positions = np.zeros((4, len(rows), self.spec.length), np.int32)
+        shift = int(self.spec.shift)
+        for at, row in enumerate(rows):
+            if row is None:
+                continue
+            tokens, end = row[0].tokens, 0
+            for segment, (start, length) in enumerate(row[0].rows[row[1]], 1):
+                place = at, slice(end, end := end + length)
+                inputs[place] = tokens[start : start + length]
+                targets[place] = tokens[start + shift : start + shift + length]
+                segments[place] = segment
+                positions[place] = self._positions[:length]
+        values = inputs, targets, segments, segments.copy(), positions, positions.copy()
+        return dict(zip(self.arrays, values, strict=True))
