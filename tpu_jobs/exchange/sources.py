@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from headrace import model_files, storage
 from headrace.errors import SettingsError, listed
 from headrace.stores.run_folder import RunFolder
-from tpu_jobs.model.architecture import Architecture, RopeScaling
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.families import FAMILIES
 from tpu_jobs.records.run_record import RunRecord
 
 
@@ -47,32 +48,13 @@ def open_run(path: str) -> SavedRun:
 
 
 def _from_huggingface(config: dict[str, Any], location: str) -> Architecture:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    unsupported = {
-        f"model_type {config.get('model_type')}": config.get("model_type") not in ("llama", "mistral"),
-        "a sliding window": config.get("sliding_window"),
-        "biases": config.get("attention_bias") or config.get("mlp_bias"),
-        f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") != "silu",
-        f"RoPE of type {rope_type}": rope_type not in ("default", "llama3"),
-        "quantized weights": config.get("quantization_config"),
-    }
-    if found := next((what for what, present in unsupported.items() if present), None):
-        raise SettingsError(f"{location} has {found}. Headrace loads only the plain Llama architecture.")
-    heads = config["num_attention_heads"]
-    return Architecture(
-        vocab_size=config["vocab_size"],
-        base_emb_dim=config["hidden_size"],
-        base_num_decoder_layers=config["num_hidden_layers"],
-        base_num_query_heads=heads,
-        base_num_kv_heads=config.get("num_key_value_heads") or heads,
-        head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-        base_mlp_dim=config["intermediate_size"],
-        logits_via_embedding=config.get("tie_word_embeddings", False),
-        rope_max_timescale=rope.get("rope_theta") or config.get("rope_theta", 10_000),
-        normalization_layer_epsilon=config.get("rms_norm_eps", 1e-6),
-        rope_scaling=RopeScaling.model_validate(rope) if rope_type == "llama3" else None,
-    )
+    model_type = config.get("model_type")
+    family = next((each for each in FAMILIES.values() if model_type in each.model_types), None)
+    unsupported = family.unsupported(config) if family else {f"model_type {model_type}": True}
+    found = [feature for feature, present in unsupported.items() if present]
+    if found or not family:
+        raise SettingsError(f"{location} has {found[0]}. Headrace loads only the plain Llama architecture.")
+    return family.from_config(config)
 
 
 def read_architecture(location: str) -> Architecture:

@@ -5,7 +5,7 @@ import jax
 from headrace.errors import SettingsError
 from headrace.tokenizers.loading import load_tokenizer
 from tpu_jobs.exchange.sources import open_run
-from tpu_jobs.exchange.weights_in import load_weights
+from tpu_jobs.exchange.weight_loading import load_weights
 from tpu_jobs.model.decoder import Runtime
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Continuation, Sampler

@@ -13,8 +13,8 @@ from headrace import model_files
 from headrace.errors import SettingsError
 from tpu_jobs.checkpoints import restore_item
 from tpu_jobs.exchange.sources import is_run, open_run
-from tpu_jobs.exchange.weight_names import huggingface_names, is_stacked, is_transposed
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.families import weight_specs
 from tpu_jobs.model.weights import Weights, abstract_weights
 
 
@@ -44,13 +44,13 @@ def _read_safetensors(location: str, shape: Architecture, abstract: Weights) -> 
     with contextlib.ExitStack() as stack:
         tensors = _open_tensors(location, stack)
         # One weight at a time, so that a host never holds the whole model in float32.
-        for name, leaf in abstract.items():
-            theirs = huggingface_names(name, shape.base_num_decoder_layers)
+        for name, spec in weight_specs(shape).items():
+            theirs, leaf = spec.huggingface_tensors, abstract[name]
             if absent := [each for each in theirs if each not in tensors]:
                 raise SettingsError(f"{location} lacks the tensor {absent[0]}.")
             parts = [tensors[each].get_tensor(each) for each in theirs]
-            parts = [part.T if is_transposed(name) else part for part in parts]
-            whole = np.stack(parts) if is_stacked(name) else parts[0]
+            parts = [part.T if spec.transposed else part for part in parts]
+            whole = np.stack(parts) if spec.is_stacked else parts[0]
             if whole.shape != leaf.shape:
                 raise SettingsError(f"In {location}, {theirs[0]} does not have the shape that config.json implies.")
             weights[name] = _placed(whole, leaf)

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.attention import SPLASH_MULTIPLE, Attend, splash_attention, xla_attention
+from tpu_jobs.model.families import weight_specs
+from tpu_jobs.model.matmul import matmul
 from tpu_jobs.model.mesh import BATCH, constrain
-from tpu_jobs.model.products import product
 from tpu_jobs.model.weights import Weights
 
 # A loop compiles in the same time for any depth; so few layers run faster written out.
@@ -42,18 +42,16 @@ class Runtime:
 
 def _rms_norm(x_BxLxD: jax.Array, scale_D: jax.Array, epsilon: float) -> jax.Array:
     wide = x_BxLxD.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon) * scale_D).astype(
-        x_BxLxD.dtype
-    )
+    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
+    return (normed * scale_D).astype(x_BxLxD.dtype)
 
 
 def _rope_frequencies(shape: Architecture) -> Any:
     frequencies = shape.rope_max_timescale ** -(np.arange(0, shape.head_dim, 2) / shape.head_dim)
     if scaling := shape.rope_scaling:
         turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
-        unchanged = np.clip(
-            (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1
-        )
+        low, high = scaling.low_freq_factor, scaling.high_freq_factor
+        unchanged = np.clip((turns - low) / (high - low), 0, 1)
         frequencies = frequencies * (unchanged + (1 - unchanged) / scaling.factor)
     return frequencies.astype(np.float32)
 
@@ -64,67 +62,50 @@ def _rotate(x_BxHxLxE: jax.Array, rotation: tuple[jax.Array, jax.Array], scale: 
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BxHxLxE.dtype)
 
 
-class Layer(nnx.Module):
-    """Holds all layers' weights stacked; the decoder calls it with one slice at a time."""
-
+class Decoder:
     def __init__(self, shape: Architecture, runtime: Runtime, weights: Weights) -> None:
-        self.shape, self.runtime = shape, runtime
-        self.attention_norm, self.mlp_norm = (nnx.Param(weights[name]) for name in ("attention_norm", "mlp_norm"))
-        self.query, self.key, self.value, self.out = (
-            nnx.Param(weights[name]) for name in ("query", "key", "value", "out")
-        )
-        self.gate, self.up, self.down = (nnx.Param(weights[name]) for name in ("gate", "up", "down"))
+        self.shape, self.runtime, self.weights = shape, runtime, weights
+        self._unembedding = weights["embedding"].T if shape.logits_via_embedding else weights["unembedding"]
 
-    def __call__(self, x_BxLxD: jax.Array, rotation: Any, attend: Attend, cache: Any) -> tuple[jax.Array, Any]:
-        mesh, (rows, length, _), epsilon = self.runtime.mesh, x_BxLxD.shape, self.shape.normalization_layer_epsilon
+    def _layer(self, x_BxLxD: jax.Array, layer: Weights, rotation: Any, attend: Attend, cache: Any) -> Any:
+        (rows, length, _), epsilon = x_BxLxD.shape, self.shape.normalization_layer_epsilon
 
-        def project(x: jax.Array, weight: Any, axis: str | None) -> jax.Array:
-            return constrain(product(x, weight[...], self.runtime.platform), mesh, BATCH, None, axis)
+        def project(x: jax.Array, name: str, axis: str | None) -> jax.Array:
+            return constrain(matmul(x, layer[name], self.runtime.platform), self.runtime.mesh, BATCH, None, axis)
 
-        normed = _rms_norm(x_BxLxD, self.attention_norm[...], epsilon)
+        normed = _rms_norm(x_BxLxD, layer["attention_norm"], epsilon)
         q, k, v = (
-            project(normed, weight, "tensor").reshape(rows, length, -1, self.shape.head_dim).swapaxes(1, 2)
-            for weight in (self.query, self.key, self.value)
+            project(normed, name, "tensor").reshape(rows, length, -1, self.shape.head_dim).swapaxes(1, 2)
+            for name in ("query", "key", "value")
         )
         mixed, cache = attend(_rotate(q, rotation, self.shape.head_dim**-0.5), _rotate(k, rotation), v, cache)
-        x_BxLxD += project(mixed.swapaxes(1, 2).reshape(rows, length, -1), self.out, None)
+        x_BxLxD += project(mixed.swapaxes(1, 2).reshape(rows, length, -1), "out", None)
 
-        normed = _rms_norm(x_BxLxD, self.mlp_norm[...], epsilon)
-        hidden_BxLxF = jax.nn.silu(project(normed, self.gate, "tensor")) * project(normed, self.up, "tensor")
-        return x_BxLxD + project(hidden_BxLxF, self.down, None), cache
-
-
-class Decoder(nnx.Module):
-    """Wraps a plain dictionary of weights, which is what checkpoints store and the optimizer updates."""
-
-    def __init__(self, shape: Architecture, runtime: Runtime, weights: Weights) -> None:
-        self.shape, self.runtime = shape, runtime
-        self.embedding = nnx.Param(weights["embedding"])
-        self.layers = Layer(shape, runtime, weights)
-        self.final_norm = nnx.Param(weights["final_norm"])
-        self.unembedding = nnx.Param(weights["embedding"].T if shape.logits_via_embedding else weights["unembedding"])
+        normed = _rms_norm(x_BxLxD, layer["mlp_norm"], epsilon)
+        hidden_BxLxF = jax.nn.silu(project(normed, "gate", "tensor")) * project(normed, "up", "tensor")
+        return x_BxLxD + project(hidden_BxLxF, "down", None), cache
 
     def __call__(
         self, tokens_BxL: jax.Array, positions_BxL: jax.Array, attend: Attend, caches: Any = None
     ) -> tuple[jax.Array, Any]:
         """The last hidden states, and the layers' new caches."""
         # Cast after the look-up, or the gradient of a frequent token would be summed in bfloat16.
-        x_BxLxD = constrain(self.embedding[...][tokens_BxL].astype(self.runtime.dtype), self.runtime.mesh, BATCH)
+        x_BxLxD = constrain(self.weights["embedding"][tokens_BxL].astype(self.runtime.dtype), self.runtime.mesh, BATCH)
         angles = positions_BxL[:, None, :, None] * _rope_frequencies(self.shape)
         rotation = jnp.cos(angles), jnp.sin(angles)
-        graph, stacked = nnx.split(self.layers)
+        stacked = {name: self.weights[name] for name, spec in weight_specs(self.shape).items() if spec.is_stacked}
 
-        def apply_layer(x: jax.Array, layer: Any) -> tuple[jax.Array, Any]:
+        def apply_layer(x: jax.Array, layer: Any) -> Any:
             weights, cache = layer
-            return nnx.merge(graph, weights)(x, rotation, attend, cache)
+            return self._layer(x, weights, rotation, attend, cache)
 
         unroll = self.shape.base_num_decoder_layers <= _MOST_UNROLLED_LAYERS
         if self.runtime.remat_policy in _REMAT_POLICIES:
             policy = _REMAT_POLICIES[self.runtime.remat_policy]
             apply_layer = jax.checkpoint(apply_layer, policy=policy, prevent_cse=unroll)
         x_BxLxD, caches = jax.lax.scan(apply_layer, x_BxLxD, (stacked, caches), unroll=unroll)
-        return _rms_norm(x_BxLxD, self.final_norm[...], self.shape.normalization_layer_epsilon), caches
+        return _rms_norm(x_BxLxD, self.weights["final_norm"], self.shape.normalization_layer_epsilon), caches
 
     def logits(self, hidden_BxLxD: jax.Array) -> jax.Array:
-        logits_BxLxV = product(hidden_BxLxD, self.unembedding[...], self.runtime.platform, jnp.float32)
+        logits_BxLxV = matmul(hidden_BxLxD, self._unembedding, self.runtime.platform, jnp.float32)
         return constrain(logits_BxLxV, self.runtime.mesh, BATCH, None, "tensor")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 
 @jax.custom_vjp
-def _cpu_product(x_NxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
+def _cpu_matmul(x_NxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
     return x_NxI @ weight_IxO
 
 
@@ -22,11 +22,11 @@ def _backward(saved: Any, gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array
     return gradient_NxO @ transposed(weight_IxO.T), weight_gradient
 
 
-_cpu_product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
+_cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
 
 
-def product(x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: Any = None) -> jax.Array:
+def matmul(x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: Any = None) -> jax.Array:
     weight_IxO = weight_IxO.astype(x_BxLxI.dtype)
     if platform != "cpu" or x_BxLxI.dtype != jnp.float32:
         return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=dtype)
-    return _cpu_product(x_BxLxI.reshape(-1, len(weight_IxO)), weight_IxO).reshape(*x_BxLxI.shape[:-1], -1)
+    return _cpu_matmul(x_BxLxI.reshape(-1, len(weight_IxO)), weight_IxO).reshape(*x_BxLxI.shape[:-1], -1)
