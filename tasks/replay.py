@@ -14,16 +14,16 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError
 from headrace.pipeline.batches import State, Step
-from headrace.pipeline.pairs import PAIR_ARRAYS
-from headrace.pipeline.rows import TEXT_ARRAYS
+from headrace.pipeline.spec import LATEST_ORDER_VERSION
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.stages.train import PreparedData, job_spec, plan_to_keep
 from tpu_jobs.accelerators import parse_slice
+from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.plan import global_batch_size
 from tpu_jobs.records.progress import Progress
-from tpu_jobs.training.feed import batch_digest
-from tpu_jobs.training.inputs import Inputs
+from tpu_jobs.training.device_batches import batch_digest
+from tpu_jobs.training.pipelines import Pipelines
 
 
 def _devices(config: RunConfig) -> int:
@@ -68,22 +68,21 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -
     plan = plan_to_keep(spec, data) if config.output.run_name else None
     batch_size = plan.global_batch_size if plan else global_batch_size(config.training, _devices(config))
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
-    inputs = Inputs(config, data.to_read, tokenizer, spec.architecture.vocab_size)
-    builder = inputs.training(batch_size, plan.data_lanes if plan else config.pipeline.data_lanes)
+    rows, shape = objective_for(config).rows, (batch_size, config.pipeline.max_target_length)
+    order = (plan.data_lanes, plan.order_version) if plan else (config.pipeline.data_lanes, LATEST_ORDER_VERSION)
+    builder = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size).training(
+        batch_size, *order
+    )
     tally, digests = Tally(), []
     with contextlib.closing(iter(builder.build_steps())) as iterator:
         if position := plan and _nearest_position(config, start):
             iterator.set_state(position)
         passed = position["step"] if position else 0
         steps = itertools.islice(iterator, start - passed, None if stop is None else stop - passed)
-        names, shape = (
-            PAIR_ARRAYS if config.data.use_dpo else TEXT_ARRAYS,
-            (batch_size, config.pipeline.max_target_length),
-        )
-        for step in _saved(steps, storage.absolute(out), names, shape) if out else steps:
+        for step in _saved(steps, storage.absolute(out), rows.arrays, shape) if out else steps:
             tally = tally.plus(step.tally)
-            digests.append(batch_digest(step.batch))
-    positions = len(digests) * batch_size * config.pipeline.max_target_length * (1 + config.data.use_dpo)
+            digests.append(batch_digest(step.batch, rows))
+    positions = len(digests) * batch_size * config.pipeline.max_target_length * rows.sequences_per_row
     fields = {"steps": len(digests), "start": start, "global_batch_size": batch_size, **tally._asdict()}
     return fields | {
         "dropped_tokens": tally.dropped_tokens,

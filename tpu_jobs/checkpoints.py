@@ -14,10 +14,8 @@ from jax.experimental import multihost_utils
 from headrace.errors import HeadraceError, TransientError
 from headrace.pipeline.batches import State
 from headrace.stores.run_folder import RunFolder
+from tpu_jobs.model.weights import TrainState
 from tpu_jobs.records.progress import Progress
-
-# The "weights", the "optimizer" state, and whatever else the loss keeps. Each is one item of a checkpoint.
-TrainState = dict[str, Any]
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)

@@ -12,16 +12,17 @@ from headrace.errors import HeadraceError, SettingsError
 from headrace.schema import Stored
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.objectives import objective_for
 
 _UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
 
 
-class _Question(Stored):
+class _Request(Stored):
     config: RunConfig
     architecture: Architecture
 
 
-class Fit(Stored):
+class MemoryUse(Stored):
     accelerator_type: str
     fits: bool
     bytes_per_device: int
@@ -41,8 +42,8 @@ class Fit(Stored):
             )
 
 
-class _Answer(Stored):
-    fit: Fit | None = None
+class _Response(Stored):
+    fit: MemoryUse | None = None
     wrong_settings: str = ""
 
 
@@ -61,38 +62,44 @@ def _overflow(message: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _compile(config: RunConfig, shape: Architecture) -> Fit:
+def _compile(config: RunConfig, shape: Architecture) -> MemoryUse:
     import jax
     from jax.experimental import topologies
 
     from tpu_jobs.model.mesh import create_mesh
     from tpu_jobs.records.plan import global_batch_size
-    from tpu_jobs.training.feed import Feed
-    from tpu_jobs.training.step import Steps
+    from tpu_jobs.training.device_batches import BatchPlacer
+    from tpu_jobs.training.step import StepFunctions
 
     tpu = parse_slice(config.compute.accelerator_type)
     one_chip = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
     devices = topologies.get_topology_desc(f"{tpu.generation.name}:{tpu.topology}", "tpu", **one_chip).devices
     mesh, options = create_mesh(config.compute.mesh_axes, devices), config.training
+    objective = objective_for(config)
     batch = global_batch_size(options, len(devices)), options.gradient_accumulation_steps
-    feed = Feed(mesh, *batch, config.pipeline.max_target_length, config.data.use_dpo, tpu.hosts)
+    placer = BatchPlacer(mesh, *batch, config.pipeline.max_target_length, objective.rows, tpu.hosts)
     try:
-        memory = Steps.from_config(config, shape, mesh).lower_training(*feed.abstract()).compile().memory_analysis()
+        memory = (
+            StepFunctions.from_config(config, objective, shape, mesh)
+            .lower_training(*placer.abstract())
+            .compile()
+            .memory_analysis()
+        )
     except jax.errors.JaxRuntimeError as error:
         if not (figures := _overflow(str(error))):
             raise
-        return Fit(accelerator_type=tpu.name, fits=False, bytes_per_device=figures[0], bytes_available=figures[1])
+        return MemoryUse(accelerator_type=tpu.name, fits=False, bytes_per_device=figures[0], bytes_available=figures[1])
     need, have = memory.peak_memory_in_bytes + memory.generated_code_size_in_bytes, tpu.generation.memory_bytes
-    return Fit(accelerator_type=tpu.name, fits=need <= have, bytes_per_device=need, bytes_available=have)
+    return MemoryUse(accelerator_type=tpu.name, fits=need <= have, bytes_per_device=need, bytes_available=have)
 
 
-def check_fit(config: RunConfig, shape: Architecture) -> Fit:
+def check_memory(config: RunConfig, shape: Architecture) -> MemoryUse:
     """Compiles in a process of its own: libtpu cannot be unloaded, and aborts on what it does not like."""
     tpu = parse_slice(config.compute.accelerator_type)
     if not has_libtpu():
         raise HeadraceError("Compiling for a TPU needs libtpu. Install Headrace with its `tpu` extra (Linux, x86-64).")
     with tempfile.TemporaryDirectory() as folder:
-        _Question(config=config, architecture=shape).save(f"{folder}/question.json")
+        _Request(config=config, architecture=shape).save(f"{folder}/request.json")
         # No metadata server is asked, and no TPU of this machine is taken or locked.
         environment = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
         environment |= {
@@ -100,25 +107,25 @@ def check_fit(config: RunConfig, shape: Architecture) -> Fit:
             "TPU_ACCELERATOR_TYPE": tpu.name,
             "TPU_WORKER_HOSTNAMES": "localhost",
         }
-        command = [sys.executable, "-P", "-m", "tpu_jobs.fit", folder]
+        command = [sys.executable, "-P", "-m", "tpu_jobs.memory_check", folder]
         process = subprocess.run(
             command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, errors="replace"
         )
-        answer = _Answer.load_if_present(f"{folder}/answer.json")
-    if not answer:
+        response = _Response.load_if_present(f"{folder}/response.json")
+    if not response:
         raise HeadraceError(f"The TPU compiler failed for {tpu.name}:\n{process.stderr[-1500:]}")
-    if not answer.fit:
-        raise SettingsError(answer.wrong_settings)
-    return answer.fit
+    if not response.fit:
+        raise SettingsError(response.wrong_settings)
+    return response.fit
 
 
 def main(folder: str) -> None:
-    question = _Question.load(f"{folder}/question.json")
+    request = _Request.load(f"{folder}/request.json")
     try:
-        answer = _Answer(fit=_compile(question.config, question.architecture))
+        response = _Response(fit=_compile(request.config, request.architecture))
     except SettingsError as error:
-        answer = _Answer(wrong_settings=str(error))
-    answer.save(f"{folder}/answer.json")
+        response = _Response(wrong_settings=str(error))
+    response.save(f"{folder}/response.json")
 
 
 if __name__ == "__main__":

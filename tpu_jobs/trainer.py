@@ -12,6 +12,7 @@ import threading
 import traceback
 from typing import IO, NoReturn
 
+from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitRecord, JobSpec
 
@@ -24,7 +25,7 @@ def _die_with_supervisor() -> NoReturn:
 def _join_other_hosts(arguments: argparse.Namespace) -> None:
     import jax
 
-    # SIGTERM is ours to handle: the ledger spreads the notice.
+    # SIGTERM is ours to handle: each batch's metadata spreads the notice.
     jax.config.update("jax_enable_preemption_service", False)
     if arguments.coordinator:
         jax.distributed.initialize(
@@ -52,7 +53,7 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         print(json.dumps({"steps_done": done, "steps_planned": planned}), file=status, flush=True)
 
-    result = Job(spec, arguments.host == 0, stop.is_set, on_progress).run()
+    result = Job(spec, objective_for(spec.config), arguments.host == 0, stop.is_set, on_progress).run()
     if jax.process_count() > 1:
         jax.distributed.shutdown()  # a barrier: the coordinator must outlive the others' last collective
     if result is None:

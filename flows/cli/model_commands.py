@@ -12,10 +12,10 @@ def compile_step(*settings: Settings) -> Answer:
     """Compile the training step for `accelerator_type`, without hardware or data, and say whether it fits."""
     from configs.loader import load_config
     from tasks.planning.starting_point import architecture
-    from tpu_jobs.fit import check_fit
+    from tpu_jobs.memory_check import check_memory
 
     config = load_config(settings)
-    fit = check_fit(config, architecture(config))
+    fit = check_memory(config, architecture(config))
     fields = fit.model_dump(exclude={"cached"})
     try:
         fit.require_fits()

@@ -8,23 +8,23 @@ from headrace.roles import Role
 from tasks.planning import starting_point
 from tasks.runners.stage import Description, Stage
 from tpu_jobs.bundle import code_version
-from tpu_jobs.fit import Fit, check_fit, has_libtpu
+from tpu_jobs.memory_check import MemoryUse, check_memory, has_libtpu
 
 
-def compile_step(config: RunConfig) -> Fit | None:
+def compile_step(config: RunConfig) -> MemoryUse | None:
     """None where libtpu is not installed."""
     if not has_libtpu():
         return None
     shape = starting_point.architecture(config)
     versions = code_version(), importlib.metadata.version("jax"), importlib.metadata.version("libtpu")
     entry = Cache(config.cache_dir).entry("fit", 1, versions, shape, config.settings_with(Role.COMPILED))
-    if fit := entry.load(Fit):
+    if fit := entry.load(MemoryUse):
         return fit.replace(cached=True)
-    entry.save(fit := check_fit(config, shape))
+    entry.save(fit := check_memory(config, shape))
     return fit
 
 
-def describe(fit: Fit | None) -> Description:
+def describe(fit: MemoryUse | None) -> Description:
     if not fit:
         return Description(
             "not checked",

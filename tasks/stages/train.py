@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.blocks import block_sources
-from headrace.datasets.manifest import Manifest, Split
+from headrace.datasets.manifest import EVAL, Manifest, Split
 from headrace.errors import SettingsError, counted
 from headrace.pipeline.tally import Tally
 from headrace.stores.run_folder import read_lines
@@ -14,6 +14,7 @@ from headrace.tokenizers.report import TokenizerReport
 from tasks.planning import starting_point
 from tasks.reports.charts import line_chart
 from tasks.runners.stage import Description, Stage, Table
+from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.history import outcomes
 from tpu_jobs.records.plan import Plan
 from tpu_jobs.records.run_record import RunRecord, require_same_data
@@ -62,7 +63,7 @@ def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
     if not folder.checkpoint_steps():
         return plan if earlier.work == now.work else None
     require_same_data(Manifest.load(folder.manifest).train, data.checked.train, folder.path)
-    earlier.require_resumable(now, plan, folder.path)
+    earlier.require_resumable(now, plan, objective_for(spec.config).rows, folder.path)
     return plan
 
 
@@ -117,6 +118,7 @@ def attempts_table(config: RunConfig) -> Table:
 
 def curves(config: RunConfig) -> list[str]:
     steps, evaluations = read_lines(config.run_folder.metrics), read_lines(config.run_folder.evaluations)
+    evaluations = [line for line in evaluations if line.get("set", EVAL) == EVAL]
 
     def series(lines: list[dict[str, Any]], name: str) -> list[tuple[float, float]]:
         return [(line["step"], line[name]) for line in lines]
@@ -136,7 +138,7 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
     if tally.truncated_tokens:
         share = tally.truncated_tokens / (tally.tokens + tally.truncated_tokens)
         warnings.append(f"use_truncation=true cut off {tally.truncated_tokens:,} tokens, {share:.1%} of those read.")
-    if skipped := tally.skipped_records + (result.evaluation or {}).get("skipped_records", 0):
+    if skipped := tally.skipped_records + sum(scores["skipped_records"] for scores in result.evaluations.values()):
         warnings.append(f"Left out: {counted(skipped, 'damaged record')}.")
     return warnings
 

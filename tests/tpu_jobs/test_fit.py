@@ -4,7 +4,7 @@ from configs.loader import PRESETS, load_config
 from headrace import SettingsError
 from tests.support.commands import headrace
 from tpu_jobs.accelerators import parse_slice
-from tpu_jobs.fit import has_libtpu
+from tpu_jobs.memory_check import has_libtpu
 
 needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu exists only for Linux on x86-64")
 

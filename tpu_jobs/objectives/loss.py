@@ -1,16 +1,41 @@
-"""The next-token loss and DPO's, as sums, so that any split of a batch adds up to the same."""
+"""What a loss is, and the loss of each token, from which all are made."""
 
-from typing import Any
+import abc
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from configs.groups import TrainingOptions
 from tpu_jobs.model.decoder import Decoder
+from tpu_jobs.model.weights import TrainState, Weights
 
 Arrays = dict[str, Any]
 
 # Past this many logits on a device, they are computed a slice of the row at a time, and again when going backward.
 LOGITS_AT_ONCE = 1 << 27
+
+
+class Loss(abc.ABC):
+    """It gives sums and not means, so that any split of a batch adds up to the same."""
+
+    flops_factor: ClassVar[float] = 1
+    """A row's work, in forward and backward passes over one sequence."""
+
+    def __init__(self, options: TrainingOptions) -> None:
+        self.options = options
+
+    def extra_state(self, weights: Weights) -> TrainState:
+        """What it keeps from the starting weights. Each entry becomes an item of the checkpoints."""
+        return {}
+
+    @abc.abstractmethod
+    def count(self, batch: Arrays) -> jax.Array:
+        """What the sums are divided by. The arrays may have a leading axis of accumulation steps."""
+
+    @abc.abstractmethod
+    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        """The `loss`, and any metrics to log beside it."""
 
 
 def _target_losses(model: Decoder, hidden_BxLxD: jax.Array, targets_BxL: jax.Array) -> jax.Array:
@@ -31,34 +56,3 @@ def token_losses(
     parts = [x.reshape(rows, slices, -1, *x.shape[2:]).swapaxes(0, 1) for x in (hidden_BxLxD, targets_BxL)]
     losses = jax.lax.map(jax.checkpoint(lambda part: _target_losses(model, *part), prevent_cse=False), parts)
     return losses.swapaxes(0, 1).reshape(rows, length)  # type: ignore[no-any-return]
-
-
-def next_token_loss(model: Decoder, batch: Arrays) -> jax.Array:
-    segments = batch["inputs_segmentation"]
-    losses = token_losses(model, batch["inputs"], batch["targets"], segments, batch["inputs_position"])
-    return jnp.where(segments > 0, losses, 0).sum()
-
-
-def _response_log_odds(model: Decoder, batch: Arrays) -> jax.Array:
-    """For each pair, log p(chosen response) - log p(rejected response)."""
-
-    def both(kind: str) -> jax.Array:  # interleaved, so that a pair stays on its device
-        chosen, rejected = batch[f"chosen{kind}"], batch[f"rejected{kind}"]
-        return jnp.stack([chosen, rejected], axis=1).reshape(-1, chosen.shape[1])
-
-    tokens = both("")
-    losses = token_losses(model, tokens, jnp.roll(tokens, -1, axis=1), both("_segmentation"), both("_position"))
-    in_response = jnp.roll(both("_response"), -1, axis=1) > 0  # position 0 never is, so nothing wraps around
-    by_side = jnp.where(in_response, losses, 0).sum(axis=1).reshape(-1, 2)
-    return by_side[:, 1] - by_side[:, 0]
-
-
-def preference_loss(model: Decoder, reference: Decoder, batch: Arrays, beta: float) -> jax.Array:
-    margins = _response_log_odds(model, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
-    return jnp.where(batch["chosen_segmentation"][:, 0] > 0, -jax.nn.log_sigmoid(beta * margins), 0).sum()
-
-
-def loss_terms(batch: Arrays) -> jax.Array:
-    """What a mean loss is taken over: target tokens, or preference pairs."""
-    counted = batch["inputs_segmentation"] if "inputs" in batch else batch["chosen_segmentation"][..., 0]
-    return jnp.sum(counted > 0)

@@ -1,10 +1,11 @@
-"""The figures that a run's first start fixes, because they depend on the devices or on the data."""
+"""The figures that a run's first start fixes, because they depend on the devices, the data or the release."""
 
 import math
-from typing import Any
+from typing import Annotated
 
 from configs.groups import TrainingOptions
 from headrace.errors import SettingsError
+from headrace.growth import Added
 from headrace.schema import Stored
 
 _DEFAULT_PER_DEVICE = 8
@@ -14,6 +15,7 @@ class Plan(Stored):
     global_batch_size: int
     data_lanes: int
     learning_rate_schedule_steps: int
+    order_version: Annotated[int, Added(1)]
 
 
 def global_batch_size(options: TrainingOptions, devices: int) -> int:
@@ -26,17 +28,3 @@ def global_batch_size(options: TrainingOptions, devices: int) -> int:
             "of rows."
         )
     return round(rows) * options.gradient_accumulation_steps
-
-
-def make_plan(inputs: Any, devices: int) -> Plan:
-    config = inputs.config
-    options, batch_size = config.training, global_batch_size(config.training, devices)
-    builder = inputs.training(batch_size, config.pipeline.data_lanes, "grain")
-    steps = options.learning_rate_schedule_steps or options.steps
-    return Plan(
-        global_batch_size=batch_size,
-        data_lanes=builder.count_lanes()
-        if config.pipeline.dataset_type == "grain"
-        else config.pipeline.data_lanes or 1,
-        learning_rate_schedule_steps=steps or max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1),
-    )

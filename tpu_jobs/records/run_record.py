@@ -7,6 +7,7 @@ from typing import Any
 from configs.run_config import added_settings, setting_names
 from headrace.datasets.manifest import Shard, Split
 from headrace.errors import DataError, SettingsError, listed
+from headrace.pipeline.rows import RowMaker
 from headrace.roles import Role
 from headrace.schema import Stored
 from tpu_jobs.bundle import code_version
@@ -40,14 +41,14 @@ class RunRecord(Stored):
             work=spec.work,
         )
 
-    def require_resumable(self, now: "RunRecord", plan: Plan, run_dir: str) -> None:
+    def require_resumable(self, now: "RunRecord", plan: Plan, rows: type[RowMaker], run_dir: str) -> None:
         def fixed(record: RunRecord) -> dict[str, Any]:
             return {key: record.settings[key] for key in setting_names(Role.FIXED)} | record.architecture.model_dump()
 
         planned = plan.model_dump(include=set(self.settings))
         before = fixed(self) | planned
         after = fixed(now) | {key: now.settings[key] or value for key, value in planned.items()}
-        if now.settings["use_dpo"]:  # a pair is one row either way, and this is the cure for one that is too long
+        if rows.one_row_a_record:  # then it is the cure for a record that is too long, and changes no other
             del before["use_truncation"]
         changes = [f"{key} was {before[key]} and is now {after[key]}" for key in before if before[key] != after[key]]
         if self.tokenizer_fingerprint != now.tokenizer_fingerprint:

@@ -3,10 +3,12 @@
 import json
 from typing import Any, Literal, Self
 
+import pydantic
+
 from configs.loader import build
 from configs.run_config import RunConfig, added_settings, setting_names
 from headrace import storage
-from headrace.datasets.manifest import Split
+from headrace.datasets.manifest import EVAL, Split
 from headrace.errors import DataError, HeadraceError, SettingsError, TransientError
 from headrace.growth import fingerprint
 from headrace.roles import Role
@@ -56,12 +58,24 @@ class JobResult(Stored):
     steps: int
     stopped_by: Literal["steps", "end_of_data"]
     train_loss: float | None
-    evaluation: dict[str, Any] | None
+    evaluations: dict[str, dict[str, Any]]
+    """The last scores on each evaluation set."""
     tally: dict[str, int]
     positions: int
     """In all batches, full or not."""
     sample: str | None
     gate_bits_per_byte: float | None = None
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        only_set = {EVAL: fields["evaluation"]} if fields.get("evaluation") else {}
+        return super()._upgraded({"evaluations": only_set} | fields)
+
+    @pydantic.computed_field  # type: ignore[prop-decorator]
+    @property
+    def evaluation(self) -> dict[str, Any] | None:
+        """Stored too, since the first release's `logs` and `cancel` need the key."""
+        return self.evaluations.get(EVAL)
 
 
 class ExitRecord(Stored):

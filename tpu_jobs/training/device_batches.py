@@ -1,6 +1,6 @@
-"""Puts a host's rows on its devices, with a ledger through which the hosts tell each other about them.
+"""Puts a host's rows on its devices, with metadata through which the hosts tell each other about them.
 
-The ledger rides through the step, so the global token counts, the batch's digest, the end of the data
+The metadata rides through the step, so the global token counts, the batch's digest, the end of the data
 and a preemption notice reach every host at the same step, with no message of their own.
 """
 
@@ -13,50 +13,44 @@ import xxhash
 from jax.sharding import Mesh
 
 from headrace.pipeline.batches import Step
-from headrace.pipeline.pairs import PAIR_ARRAYS
-from headrace.pipeline.rows import Batch
+from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.tally import Tally
 from tpu_jobs.model.mesh import AXES, sharding
-from tpu_jobs.training.losses import Arrays
+from tpu_jobs.objectives.loss import Arrays
 
-# A batch's other two arrays are copies of these.
-_TEXT_ARRAYS = ("inputs", "targets", "inputs_segmentation", "inputs_position")
 _ROW_NUMBER, _STOP, _HASH, _TALLY = 0, 1, slice(2, 4), slice(4, None)
-_LEDGER_WIDTH = 4 + len(Tally._fields)
+_METADATA_WIDTH = 4 + len(Tally._fields)
 
 
-class Ledger(NamedTuple):
+class BatchMetadata(NamedTuple):
     tally: Tally
     digest: str
     stop: bool
 
 
-def _row_hashes(batch: Batch) -> Any:
-    rows = np.concatenate(
-        [batch[name] for name in (_TEXT_ARRAYS if "inputs" in batch else PAIR_ARRAYS)], axis=1, dtype="<i4"
-    )
+def _row_hashes(batch: Batch, row_maker: type[RowMaker]) -> Any:
+    rows = np.concatenate([batch[name] for name in row_maker.step_arrays], axis=1, dtype="<i4")
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), "<u8", len(rows))
 
 
-def batch_digest(batch: Batch) -> str:
-    """Of a whole global batch; equal to what the hosts' ledgers give together."""
-    return xxhash.xxh3_64_hexdigest(_row_hashes(batch).tobytes())
+def batch_digest(batch: Batch, row_maker: type[RowMaker]) -> str:
+    """Of a whole global batch; equal to what the hosts' metadata gives together."""
+    return xxhash.xxh3_64_hexdigest(_row_hashes(batch, row_maker).tobytes())
 
 
-def read_ledger(ledger: Any) -> Ledger:
-    rows = np.asarray(ledger).reshape(-1, _LEDGER_WIDTH)
+def read_metadata(metadata: Any) -> BatchMetadata:
+    rows = np.asarray(metadata).reshape(-1, _METADATA_WIDTH)
     real = rows[rows[:, _ROW_NUMBER] > 0]
     hashes = real[np.argsort(real[:, _ROW_NUMBER])][:, _HASH]
-    return Ledger(
-        Tally.of_rows(real[:, _TALLY]), xxhash.xxh3_64_hexdigest(hashes.tobytes()), bool(rows[:, _STOP].any())
-    )
+    digest = xxhash.xxh3_64_hexdigest(hashes.tobytes())
+    return BatchMetadata(Tally.of_rows(real[:, _TALLY]), digest, bool(rows[:, _STOP].any()))
 
 
-class Feed:
+class BatchPlacer:
     """Rows are padded with empty ones until every device has equally many, so any batch runs on any slice."""
 
-    def __init__(self, mesh: Mesh, batch_size: int, parts: int, length: int, pairs: bool, hosts: int) -> None:
-        self._names = PAIR_ARRAYS if pairs else _TEXT_ARRAYS
+    def __init__(self, mesh: Mesh, batch_size: int, parts: int, length: int, rows: type[RowMaker], hosts: int) -> None:
+        self._row_maker, self._names = rows, rows.step_arrays
         self._parts, self._length, self._batch_size, self._hosts = parts, length, batch_size, hosts
         per_device = math.ceil(math.ceil(batch_size / hosts) / (parts * mesh.size // hosts))
         self._rows = per_device * mesh.size
@@ -70,7 +64,7 @@ class Feed:
         def array(width: int, dtype: Any) -> Any:
             return jax.ShapeDtypeStruct((self._parts, self._rows, width), dtype, sharding=self._sharding)
 
-        return dict.fromkeys(self._names, array(self._length, np.int32)), array(_LEDGER_WIDTH, np.uint32)
+        return dict.fromkeys(self._names, array(self._length, np.int32)), array(_METADATA_WIDTH, np.uint32)
 
     def _padded(self, rows: Any) -> Any:
         missing = self.padded_batch_size // self._hosts - len(rows)
@@ -82,10 +76,10 @@ class Feed:
 
     def put(self, step: Step, stop: bool = False) -> tuple[Arrays, jax.Array]:
         count, first = len(step.tallies), self._batch_size * jax.process_index() // self._hosts
-        ledger = np.zeros((count, _LEDGER_WIDTH), "<u4")
-        ledger[:, _ROW_NUMBER] = range(first + 1, first + count + 1)
-        ledger[:, _HASH] = _row_hashes(step.batch).view("<u4").reshape(count, 2)
-        ledger[:, _TALLY] = np.minimum(step.tallies, 0xFFFFFFFF)
-        ledger = self._padded(ledger)
-        ledger[:, _STOP] = stop
-        return {name: self._place(self._padded(step.batch[name])) for name in self._names}, self._place(ledger)
+        metadata = np.zeros((count, _METADATA_WIDTH), "<u4")
+        metadata[:, _ROW_NUMBER] = range(first + 1, first + count + 1)
+        metadata[:, _HASH] = _row_hashes(step.batch, self._row_maker).view("<u4").reshape(count, 2)
+        metadata[:, _TALLY] = np.minimum(step.tallies, 0xFFFFFFFF)
+        metadata = self._padded(metadata)
+        metadata[:, _STOP] = stop
+        return {name: self._place(self._padded(step.batch[name])) for name in self._names}, self._place(metadata)

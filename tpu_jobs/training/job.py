@@ -1,7 +1,6 @@
 """Puts one host's part of a training job together, and runs it."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Callable
@@ -15,20 +14,22 @@ from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
 from tpu_jobs.accelerators import peak_flops
-from tpu_jobs.checkpoints import Checkpoints, TrainState
-from tpu_jobs.exchange.weights_in import load_weights
+from tpu_jobs.checkpoints import Checkpoints
+from tpu_jobs.exchange.weight_loading import load_weights
+from tpu_jobs.model.families import training_flops, weight_count
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
-from tpu_jobs.model.weights import initial_weights
-from tpu_jobs.records.plan import Plan, make_plan
+from tpu_jobs.model.weights import TrainState, initial_weights
+from tpu_jobs.objectives import Objective
+from tpu_jobs.records.plan import Plan
 from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.spec import JobResult, JobSpec
+from tpu_jobs.training.device_batches import BatchPlacer
 from tpu_jobs.training.evaluation import Evaluator
-from tpu_jobs.training.feed import Feed
-from tpu_jobs.training.inputs import TFDS_ADVICE, Inputs
 from tpu_jobs.training.loop import Loop, Speed
 from tpu_jobs.training.metrics import MetricsWriter
-from tpu_jobs.training.step import Steps
+from tpu_jobs.training.pipelines import TFDS_ADVICE, EvalSet, Pipelines
+from tpu_jobs.training.step import StepFunctions
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Job:
     def __init__(
         self,
         spec: JobSpec,
+        objective: Objective,
         first_host: bool,
         stop_requested: Callable[[], bool],
         on_progress: Callable[[int, int], None],
@@ -54,10 +56,14 @@ class Job:
                 f"Another command wrote into {self._folder.path} just now. Give each run its own run_name."
             )
         hosts = jax.process_index(), jax.process_count()
-        self._inputs = Inputs(self._config, self._manifest, tokenizer, spec.architecture.vocab_size, *hosts)
+        self._pipelines = Pipelines(
+            self._config, objective.rows, self._manifest, tokenizer, spec.architecture.vocab_size, *hosts
+        )
         mesh = create_mesh(self._config.compute.mesh_axes, jax.devices())
-        self._steps = Steps.from_config(self._config, spec.architecture, mesh)
-        self._plan = Plan.load_if_present(self._folder.plan) or make_plan(self._inputs, mesh.size)
+        self._steps = StepFunctions.from_config(self._config, objective, spec.architecture, mesh)
+        self._plan = Plan.load_if_present(self._folder.plan) or self._pipelines.plan(mesh.size)
+        rows = math.ceil(self._plan.global_batch_size / self._config.training.gradient_accumulation_steps)
+        self._evaluator = Evaluator(self._steps, self._pipelines, rows, stop_requested, self._report)
         self._done, self._data_bytes = 0, self._manifest.train.data_bytes
         if self._first_host:
             self._plan.save(self._folder.plan)
@@ -73,15 +79,15 @@ class Job:
             weights = initial_weights(shape, mesh, options.init_weights_seed)
         return self._steps.initial_state(weights), Progress()
 
-    def _announce(self, feed: Feed) -> None:
+    def _announce(self, placer: BatchPlacer) -> None:
         plan, mesh = self._plan, self._steps.runtime.mesh
         log.info(
-            f"Training {self._steps.shape.weight_count:,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
+            f"Training {weight_count(self._steps.shape):,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
             f"{counted(jax.process_count(), 'host')}: batches of {plan.global_batch_size} x "
             f"{self._config.pipeline.max_target_length}, {counted(plan.data_lanes, 'lane')}."
         )
-        if feed.padded_batch_size > plan.global_batch_size:
-            log.warning(f"The devices do not divide the batch, so it is padded to {feed.padded_batch_size} rows.")
+        if placer.padded_batch_size > plan.global_batch_size:
+            log.warning(f"The devices do not divide the batch, so it is padded to {placer.padded_batch_size} rows.")
         if (self._config.training.steps or 0) > plan.learning_rate_schedule_steps:
             log.warning(
                 f"The learning rate schedule ends at step {plan.learning_rate_schedule_steps}; "
@@ -96,21 +102,13 @@ class Job:
         self._done = done or self._done
         self._on_progress(self._done, self._config.training.steps or self._plan.learning_rate_schedule_steps)
 
-    def _evaluator(self, inputs: Inputs) -> Evaluator:
-        rows = math.ceil(self._plan.global_batch_size / self._config.training.gradient_accumulation_steps)
-        return Evaluator(self._steps, inputs, rows, self._stop_requested, self._report)
-
-    def _score_on_gate(self, state: TrainState) -> dict[str, Any] | None:
-        """All of it, whatever the run's own evaluation leaves out: scores of different runs are compared."""
-        config = self._config.replace(eval_steps=None, use_truncation=False)
-        manifest = self._manifest.replace(eval=self._gate, max_bad_fraction=None)
-        return self._evaluator(dataclasses.replace(self._inputs, config=config, manifest=manifest))(state)
-
     def _loop(self, batches: Any) -> Loop:
         options, plan, steps = self._config.training, self._plan, self._steps
         length, parts = self._config.pipeline.max_target_length, options.gradient_accumulation_steps
-        feed = Feed(steps.runtime.mesh, plan.global_batch_size, parts, length, steps.pairs, jax.process_count())
-        self._announce(feed)
+        placer = BatchPlacer(
+            steps.runtime.mesh, plan.global_batch_size, parts, length, self._pipelines.rows, jax.process_count()
+        )
+        self._announce(placer)
         sources = len(self._manifest.train.sources)
         checkpoints = Checkpoints(self._folder, options.max_num_checkpoints_to_keep, plan.data_lanes, sources)
         if checkpoints.latest:
@@ -118,30 +116,29 @@ class Job:
         batches.start_prefetch()
         # Data, compilation and weights get ready side by side.
         with ThreadPoolExecutor(1) as compiler:
-            train_step = compiler.submit(lambda: steps.lower_training(*feed.abstract()).compile())
+            train_step = compiler.submit(lambda: steps.lower_training(*placer.abstract()).compile())
             state, progress = self._starting_state(checkpoints)
-        # DPO runs both sides of a pair, and the reference model forward.
-        flops = steps.shape.training_flops(length) * length * plan.global_batch_size * (8 / 3 if steps.pairs else 1)
+        flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
+        metrics = MetricsWriter(self._folder, progress.steps, options.enable_tensorboard) if self._first_host else None
         return Loop(
             options=options,
             schedule_steps=plan.learning_rate_schedule_steps,
             state=state,
             progress=progress,
             batches=batches,
-            feed=feed,
+            placer=placer,
             train_step=train_step.result(),
-            evaluator=self._evaluator(self._inputs) if self._manifest.eval else None,
+            evaluator=self._evaluator,
+            eval_sets=self._pipelines.eval_sets,
             checkpoints=checkpoints,
-            metrics=MetricsWriter(self._folder, progress.steps, options.enable_tensorboard)
-            if self._first_host
-            else None,
+            metrics=metrics,
             speed=Speed(flops, jax.device_count(), peak_flops(jax.devices()[0].device_kind)),
             stop_requested=self._stop_requested,
             on_progress=self._report,
         )
 
     def _sample(self, state: TrainState) -> str | None:
-        prompt, tokenizer = self._config.training.sample_prompt, self._inputs.tokenizer
+        prompt, tokenizer = self._config.training.sample_prompt, self._pipelines.tokenizer
         if not prompt or not tokenizer:
             return None
         sampler = Sampler(self._steps.shape, self._steps.runtime, tokenizer, self._config.pipeline.add_bos)
@@ -149,11 +146,12 @@ class Job:
 
     def run(self) -> JobResult | None:
         """None if the job was asked to stop, and has saved a checkpoint to resume from."""
-        builder = self._inputs.training(self._plan.global_batch_size, self._plan.data_lanes)
+        plan = self._plan
+        builder = self._pipelines.training(plan.global_batch_size, plan.data_lanes, plan.order_version)
         with contextlib.closing(iter(builder.build_steps(endless=True))) as batches:
             loop = self._loop(batches)
             try:
-                ending = loop.run()
+                reason = loop.run()
             except HeadraceError:
                 # A save that is under way holds good steps. With several hosts it may wait for one that is gone.
                 with contextlib.suppress(HeadraceError, OSError):
@@ -162,23 +160,22 @@ class Job:
                     if jax.process_count() == 1:
                         loop.checkpoints.wait()
                 raise
-        gate = self._score_on_gate(loop.state) if self._gate and ending != "stop_request" else {}
-        if ending == "stop_request" or gate is None:
+        # All of the gate set, whatever the run's own evaluation leaves out: scores of different runs are compared.
+        gate = self._evaluator(loop.state, EvalSet(self._gate)) if self._gate and reason != "stop_request" else {}
+        if reason == "stop_request" or gate is None:
             log.info(f"Stopped on request after {counted(loop.progress.steps, 'step')}.")
             return None
         if not loop.progress.steps:
             raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
         last = loop.metrics.last if loop.metrics else {}
+        sequences = loop.progress.steps * plan.global_batch_size * self._pipelines.rows.sequences_per_row
         return JobResult(
             steps=loop.progress.steps,
-            stopped_by=ending,
+            stopped_by=reason,
             train_loss=last.get("train", {}).get("loss"),
-            evaluation=last.get("eval") if self._manifest.eval else None,
+            evaluations={name: last[name] for name in self._manifest.eval_sets if name in last},
             tally=loop.progress.tally,
-            positions=loop.progress.steps
-            * self._plan.global_batch_size
-            * self._config.pipeline.max_target_length
-            * (1 + self._steps.pairs),
+            positions=sequences * self._config.pipeline.max_target_length,
             sample=self._sample(loop.state),
             gate_bits_per_byte=gate.get("bits_per_byte"),
         )

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +13,17 @@ from configs.groups import TrainingOptions
 from headrace.errors import HeadraceError
 from headrace.pipeline.batches import State, Step
 from headrace.pipeline.tally import Tally
-from tpu_jobs.checkpoints import Checkpoints, TrainState
+from tpu_jobs.checkpoints import Checkpoints
+from tpu_jobs.model.weights import TrainState
 from tpu_jobs.records.progress import Progress
-from tpu_jobs.training.feed import Feed, read_ledger
+from tpu_jobs.training.device_batches import BatchPlacer, read_metadata
+from tpu_jobs.training.evaluation import Evaluator
 from tpu_jobs.training.metrics import MetricsWriter
+from tpu_jobs.training.pipelines import EvalSet
 from tpu_jobs.training.schedule import learning_rate
 from tpu_jobs.training.step import Outputs
 
-Ending = Literal["steps", "end_of_data", "stop_request"]
+StopReason = Literal["steps", "end_of_data", "stop_request"]
 
 
 class _InFlight(NamedTuple):
@@ -43,22 +46,23 @@ class Loop:
     state: TrainState
     progress: Progress
     batches: Iterator[Step]
-    feed: Feed
+    placer: BatchPlacer
     train_step: Callable[..., tuple[TrainState, Outputs]]
-    evaluator: Callable[[TrainState], dict[str, Any] | None] | None
+    evaluator: Evaluator
+    eval_sets: dict[str, EvalSet]
     checkpoints: Checkpoints
     metrics: MetricsWriter | None  # on the first host only
     speed: Speed
     stop_requested: Callable[[], bool]
     on_progress: Callable[[int, Tally], None]
-    _ending: Ending | None = None
+    _stop_reason: StopReason | None = None
     _clock: float = 0.0
     _evaluated_at: int = -1
 
-    def run(self) -> Ending:
+    def run(self) -> StopReason:
         in_flight, self._clock = None, time.perf_counter()
         step = self.progress.steps
-        while not self._ending and step < (self.options.steps or math.inf):
+        while not self._stop_reason and step < (self.options.steps or math.inf):
             previous, in_flight = in_flight, self._dispatch(step)
             step += 1
             self._finish(previous)
@@ -67,31 +71,31 @@ class Loop:
             if evaluation_due or checkpoint_due:
                 self._finish(in_flight)
                 in_flight = None
-                self._pause(bool(evaluation_due) and not self._ending, checkpoint_due)
+                self._pause(bool(evaluation_due) and not self._stop_reason, checkpoint_due)
         self._finish(in_flight)
         self._pause(evaluate=False, save=True)
-        self._pause(evaluate=self._ending != "stop_request", save=False)
+        self._pause(evaluate=self._stop_reason != "stop_request", save=False)
         self.checkpoints.wait()
-        return self._ending or "steps"
+        return self._stop_reason or "steps"
 
     def _dispatch(self, step: int) -> _InFlight:
         start = time.perf_counter()
         batch = next(self.batches)
         waited, rate = time.perf_counter() - start, learning_rate(self.options, self.schedule_steps, step)
-        self.state, outputs = self.train_step(
-            self.state, *self.feed.put(batch, self.stop_requested()), np.float32(rate)
-        )
+        arrays, metadata = self.placer.put(batch, self.stop_requested())
+        self.state, outputs = self.train_step(self.state, arrays, metadata, np.float32(rate))
         return _InFlight(outputs, batch.state, rate, waited)
 
     def _finish(self, in_flight: _InFlight | None) -> None:
         if in_flight is None:
             return
         outputs, step = jax.device_get(in_flight.outputs), self.progress.steps
-        tally, digest, stop = read_ledger(outputs.ledger)
+        tally, digest, stop = read_metadata(outputs.metadata)
         if not tally.rows:
-            self._ending = "end_of_data"
+            self._stop_reason = "end_of_data"
             return
-        loss, norm = float(outputs.loss_sum) / max(int(outputs.terms), 1), float(outputs.gradient_norm)
+        means = {name: float(value) / max(int(outputs.terms), 1) for name, value in outputs.sums.items()}
+        loss, norm = means["loss"], float(outputs.gradient_norm)
         if not math.isfinite(loss + norm):
             self.checkpoints.wait()  # every host is here at once, and a save under way holds good steps
             kept = f"The checkpoint of step {self.checkpoints.latest} is kept. " if self.checkpoints.latest else ""
@@ -104,7 +108,7 @@ class Loop:
         if self.metrics:
             line = {
                 "step": step,
-                "loss": loss,
+                **means,
                 "total_weights": tally.tokens,
                 "seconds": seconds,
                 "tokens_per_second": tally.tokens / seconds,
@@ -118,17 +122,22 @@ class Loop:
             self.metrics.write_step(line, self.speed.devices)
         total = Tally(**self.progress.tally).plus(tally)
         self.progress = Progress(steps=step + 1, tally=total._asdict(), position=in_flight.position)
-        self._ending = self._ending or ("stop_request" if stop else None)
+        self._stop_reason = self._stop_reason or ("stop_request" if stop else None)
         self.on_progress(step + 1, total)
         self.checkpoints.raise_if_failed()
 
+    def _evaluate(self) -> None:
+        self._evaluated_at = self.progress.steps
+        for name, chosen in self.eval_sets.items():
+            if (scores := self.evaluator(self.state, chosen)) is None:
+                self._stop_reason = "stop_request"
+                return
+            if self.metrics:
+                self.metrics.write_evaluation({"step": self.progress.steps - 1, "set": name} | scores)
+
     def _pause(self, evaluate: bool, save: bool) -> None:
-        if evaluate and self.evaluator and self._evaluated_at != self.progress.steps:
-            scores, self._evaluated_at = self.evaluator(self.state), self.progress.steps
-            if scores is None:
-                self._ending = "stop_request"
-            elif self.metrics:
-                self.metrics.write_evaluation({"step": self.progress.steps - 1} | scores)
+        if evaluate and self._evaluated_at != self.progress.steps:
+            self._evaluate()
         if self.metrics:
             self.metrics.publish()  # before the checkpoint, so that a resume finds every earlier step
         if save and self.options.enable_checkpointing:

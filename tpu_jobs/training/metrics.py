@@ -5,6 +5,7 @@ import logging
 import time
 from typing import Any
 
+from headrace.datasets.manifest import EVAL
 from headrace.storage.appending import GrowingFile
 from headrace.stores.run_folder import RunFolder, read_lines
 from tpu_jobs.training import tensorboard
@@ -16,25 +17,29 @@ def _json_line(line: dict[str, Any]) -> bytes:
     return json.dumps(line).encode() + b"\n"
 
 
+def _section(kind: str, line: dict[str, Any]) -> str:
+    """`train`, or an evaluation's set. The first release had one set, and its lines do not name it."""
+    return line.get("set", EVAL) if kind == "eval" else kind
+
+
 class MetricsWriter:
     """Forgets what an earlier job wrote past the checkpoint, since those steps are about to run again."""
 
     def __init__(self, folder: RunFolder, first_step: int, with_tensorboard: bool) -> None:
         paths = {"train": folder.metrics, "eval": folder.evaluations}
-        kept = {name: [line for line in read_lines(path) if line["step"] < first_step] for name, path in paths.items()}
-        self.last = {name: lines[-1] for name, lines in kept.items() if lines}
-        self._files = {name: GrowingFile(paths[name], b"".join(map(_json_line, kept[name]))) for name in paths}
+        kept = {kind: [line for line in read_lines(path) if line["step"] < first_step] for kind, path in paths.items()}
+        sections = [(_section(kind, line), line) for kind in paths for line in kept[kind]]
+        self.last = dict(sections)
+        self._files = {kind: GrowingFile(paths[kind], b"".join(map(_json_line, kept[kind]))) for kind in paths}
         if with_tensorboard:
-            events = b"".join(tensorboard.scalars(name, line) for name in paths for line in kept[name])
-            self._files["events"] = GrowingFile(
-                f"{folder.tensorboard}/{tensorboard.FILE_NAME}", tensorboard.file_start() + events
-            )
+            events = tensorboard.file_start() + b"".join(tensorboard.scalars(*each) for each in sections)
+            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{tensorboard.FILE_NAME}", events)
 
-    def _write(self, section: str, line: dict[str, Any]) -> None:
-        self.last[section] = line = line | {"time": round(time.time(), 3)}
-        self._files[section].append(_json_line(line))
+    def _write(self, kind: str, line: dict[str, Any]) -> None:
+        self.last[_section(kind, line)] = line = line | {"time": round(time.time(), 3)}
+        self._files[kind].append(_json_line(line))
         if "events" in self._files:
-            self._files["events"].append(tensorboard.scalars(section, line))
+            self._files["events"].append(tensorboard.scalars(_section(kind, line), line))
 
     def write_step(self, line: dict[str, Any], devices: int) -> None:
         self._write("train", line)
@@ -46,15 +51,15 @@ class MetricsWriter:
         )
 
     def write_evaluation(self, line: dict[str, Any]) -> None:
-        if self.last.get("eval", {}).get("step") == line["step"]:  # a finished run, evaluated again
-            self.last["eval"] = line
+        name = line["set"]
+        if self.last.get(name, {}).get("step") == line["step"]:  # a finished run, evaluated again
+            self.last[name] = line
         else:
             self._write("eval", line)
+        which = "evaluated" if name == EVAL else f"evaluated {name}"
         bits = f", bits per byte: {line['bits_per_byte']:.4f}" if line["bits_per_byte"] else ""
-        log.info(
-            f"evaluated after step: {line['step']}, total_weights: {line['total_weights']}, loss: "
-            f"{line['loss']:.3f}{bits}"
-        )
+        figures = f"total_weights: {line['total_weights']}, loss: {line['loss']:.3f}{bits}"
+        log.info(f"{which} after step: {line['step']}, {figures}")
 
     def publish(self) -> None:
         for file in self._files.values():

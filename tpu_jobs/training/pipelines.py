@@ -1,16 +1,18 @@
 """The pipelines that a run's settings describe."""
 
 import dataclasses
-import logging
-from typing import Any, Literal
+import math
+from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import Manifest, Split
+from headrace.pipeline.base_builder import with_row_maker
 from headrace.pipeline.builder import PipelineBuilder
+from headrace.pipeline.rows import RowMaker
+from headrace.pipeline.spec import LATEST_ORDER_VERSION
 from headrace.pipeline.windows import default_lanes
 from headrace.tokenizers.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
+from tpu_jobs.records.plan import Plan, global_batch_size
 
 TFDS_ADVICE = (
     "dataset_type=tfds shuffles within a buffer, tokenizes every batch on every host and resumes by reading again. "
@@ -18,55 +20,82 @@ TFDS_ADVICE = (
 )
 
 
+class EvalSet(NamedTuple):
+    split: Split
+    most_batches: int | None = None
+    truncate: bool = False
+    max_bad_fraction: float | None = None
+
+
 @dataclasses.dataclass(frozen=True)
-class Inputs:
+class Pipelines:
     config: RunConfig
+    rows: type[RowMaker]
     manifest: Manifest
     tokenizer: Tokenizer | None
     vocab_size: int
     host_index: int = 0
     host_count: int = 1
 
-    def _builder(self, role: Literal["train", "eval"], dataset_type: str) -> Any:
-        split, options, pairs = getattr(self.manifest, role), self.config.pipeline, self.config.data.use_dpo
-        shared: Any = {
-            "host_index": self.host_index,
-            "host_count": self.host_count,
-            "use_dpo": pairs,
-            "vocab_size": self.vocab_size,
-        }
+    def _builder(
+        self, manifest: Manifest, dataset_type: str, truncate: bool, batch_size: int, lanes: int | None
+    ) -> Any:
+        split, options = manifest.train, self.config.pipeline
+        shared: Any = {"host_index": self.host_index, "host_count": self.host_count, "vocab_size": self.vocab_size}
         builder: Any
         if dataset_type == "tfds":
             from headrace.pipeline.tf_records import tf_dataset
             from headrace.pipeline.tfds_builder import TfdsPipelineBuilder
 
-            builder = TfdsPipelineBuilder(tf_dataset(self.manifest, split), split.columns.names, **shared)
+            builder = TfdsPipelineBuilder(tf_dataset(manifest, split), split.columns.names, **shared)
         else:
-            builder = PipelineBuilder(self.manifest, split=role, **shared)
+            builder = PipelineBuilder(manifest, **shared)
+        builder = with_row_maker(builder, self.rows).with_prefetch(2, workers=options.grain_worker_count)
         if self.tokenizer and (split.tokenized_by or not split.columns.token_ids):
             # The tokenizer stage has already said so if a mark is missing.
             add_bos = options.add_bos and self.tokenizer.bos_id is not None
             add_eos = options.add_eos and self.tokenizer.eos_id is not None
             builder = builder.with_tokenization(self.tokenizer, add_bos=add_bos, add_eos=add_eos)
-        builder = builder.with_truncation() if options.use_truncation else builder
-        return (builder if pairs else builder.with_shift()).with_prefetch(2, workers=options.grain_worker_count)
+        if truncate:
+            builder = builder.with_truncation()
+        if self.rows.one_row_a_record:
+            return builder.with_batching(batch_size, options.max_target_length, lanes=lanes)
+        return builder.with_shift().with_batching(
+            batch_size, options.max_target_length, pack=options.packing, lanes=lanes
+        )
 
-    def _batched(self, builder: Any, batch_size: int, lanes: int | None) -> Any:
+    def training(self, batch_size: int, lanes: int | None, order_version: int, dataset_type: str | None = None) -> Any:
         options = self.config.pipeline
-        pack = options.packing and not self.config.data.use_dpo
-        return builder.with_batching(batch_size, options.max_target_length, pack=pack, lanes=lanes)
-
-    def training(self, batch_size: int, lanes: int | None, dataset_type: str | None = None) -> Any:
-        options = self.config.pipeline
-        builder = self._builder("train", dataset_type or options.dataset_type).with_repeat(self.config.training.epochs)
+        builder = self._builder(
+            self.manifest, dataset_type or options.dataset_type, options.use_truncation, batch_size, lanes
+        )
         if options.enable_data_shuffling:
-            builder = builder.with_shuffling(options.data_shuffle_seed)
-        return self._batched(builder, batch_size, lanes)
+            builder = builder.with_shuffling(options.data_shuffle_seed, order_version=order_version)
+        return builder.with_repeat(self.config.training.epochs)
 
-    def evaluation(self, batch_size: int) -> Any:
-        assert self.manifest.eval is not None
-        options = self.config.pipeline
-        lanes = default_lanes(self.manifest.eval.data_bytes, batch_size, options.max_target_length)
-        return self._batched(
-            self._builder("eval", options.dataset_type), batch_size, lanes if options.dataset_type == "grain" else 1
+    def evaluation(self, chosen: EvalSet, batch_size: int) -> Any:
+        options, alone = self.config.pipeline, Manifest(train=chosen.split, max_bad_fraction=chosen.max_bad_fraction)
+        lanes = default_lanes(chosen.split.data_bytes, batch_size, options.max_target_length)
+        return self._builder(
+            alone, options.dataset_type, chosen.truncate, batch_size, lanes if options.dataset_type == "grain" else 1
+        )
+
+    @property
+    def eval_sets(self) -> dict[str, EvalSet]:
+        limits = self.config.training.eval_steps or None, self.config.pipeline.use_truncation
+        return {
+            name: EvalSet(split, *limits, self.manifest.max_bad_fraction)
+            for name, split in self.manifest.eval_sets.items()
+        }
+
+    def plan(self, devices: int) -> Plan:
+        options, lanes = self.config.training, self.config.pipeline.data_lanes
+        batch_size, steps = global_batch_size(options, devices), options.learning_rate_schedule_steps or options.steps
+        builder = self.training(batch_size, lanes, LATEST_ORDER_VERSION, "grain")
+        return Plan(
+            global_batch_size=batch_size,
+            data_lanes=builder.count_lanes() if self.config.pipeline.dataset_type == "grain" else lanes or 1,
+            learning_rate_schedule_steps=steps
+            or max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1),
+            order_version=LATEST_ORDER_VERSION,
         )

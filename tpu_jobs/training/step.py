@@ -1,7 +1,7 @@
 """The sharded training and evaluation steps. A batch's arrays are [accumulation step, row, position]."""
 
 import dataclasses
-import functools
+import pkgutil
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,91 +11,85 @@ from jax.sharding import Mesh
 
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
-from tpu_jobs.checkpoints import TrainState
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import replicated
-from tpu_jobs.model.weights import Weights, abstract_weights, is_norm, shardings_of
-from tpu_jobs.training.losses import Arrays, loss_terms, next_token_loss, preference_loss
+from tpu_jobs.model.weights import TrainState, Weights, abstract_weights, placed_like, shardings_of
+from tpu_jobs.objectives import Objective
+from tpu_jobs.objectives.loss import Arrays, Loss
+from tpu_jobs.training.optimizer import as_named, from_named, optimizer_for
 
 
 class Outputs(NamedTuple):
-    loss_sum: Any
-    terms: Any
+    sums: dict[str, Any]  # of the loss and its metrics
+    terms: Any  # what they are divided by
     gradient_norm: Any
-    ledger: Any  # every host's notes on its rows, now known to all
+    metadata: Any  # every host's, now known to all
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
+class StepFunctions:
     shape: Architecture
     runtime: Runtime
     options: TrainingOptions
-    pairs: bool = False
+    loss: Loss
 
     @classmethod
-    def from_config(cls, config: RunConfig, shape: Architecture, mesh: Mesh) -> Self:
+    def from_config(cls, config: RunConfig, objective: Objective, shape: Architecture, mesh: Mesh) -> Self:
         runtime = Runtime(mesh, config.model.dtype, config.model.attention, config.model.remat_policy)
-        return cls(shape, runtime, config.training, config.data.use_dpo)
+        return cls(shape, runtime, config.training, pkgutil.resolve_name(objective.loss)(config.training))
+
+    def _state_around(self, weights: Weights) -> TrainState:
+        optimizer = as_named(optimizer_for(self.options, self.shape, 0.0).init(weights))
+        return {"weights": weights, "optimizer": optimizer} | self.loss.extra_state(weights)
 
     def abstract_state(self) -> TrainState:
         weights = abstract_weights(self.shape, self.runtime.mesh)
-        count = jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated(self.runtime.mesh))
-        state = {"weights": weights, "optimizer": {"count": count, "mu": weights, "nu": weights}}
-        return state | ({"reference": weights} if self.pairs else {})
+        return placed_like(weights, jax.eval_shape(self._state_around, weights), self.runtime.mesh)  # type: ignore[no-any-return]
 
     def initial_state(self, weights: Weights) -> TrainState:
-        def around(weights: Weights) -> TrainState:
-            state = {"weights": weights, "optimizer": optax.scale_by_adam().init(weights)._asdict()}
-            return state | ({"reference": jax.tree.map(jnp.copy, weights)} if self.pairs else {})
-
-        build = jax.jit(around, out_shardings=shardings_of(self.abstract_state()), donate_argnums=0)
+        build = jax.jit(self._state_around, out_shardings=shardings_of(self.abstract_state()), donate_argnums=0)
         return build(weights)  # type: ignore[no-any-return]
 
-    def _loss_sum(self, weights: Weights, state: TrainState, batch: Arrays) -> jax.Array:
-        model = Decoder(self.shape, self.runtime, weights)
-        if not self.pairs:
-            return next_token_loss(model, batch)
-        return preference_loss(
-            model, Decoder(self.shape, self.runtime, state["reference"]), batch, self.options.dpo_beta
-        )
+    def _sums(self, weights: Weights, state: TrainState, batch: Arrays) -> tuple[jax.Array, dict[str, jax.Array]]:
+        sums = self.loss.sums(Decoder(self.shape, self.runtime, weights), state, batch)
+        return sums["loss"], sums
 
-    def _summed_gradients(self, state: TrainState, batch: Arrays) -> tuple[jax.Array, Weights]:
-        of_part = functools.partial(jax.value_and_grad(self._loss_sum), state["weights"], state)
+    def _summed_gradients(self, state: TrainState, batch: Arrays) -> tuple[Weights, dict[str, jax.Array]]:
+        def of_part(part: Arrays) -> Any:
+            return jax.grad(self._sums, has_aux=True)(state["weights"], state, part)
+
         if len(next(iter(batch.values()))) == 1:
-            return of_part({name: array[0] for name, array in batch.items()})
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, state["weights"])
-        return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, of_part(part)), None), zeros, batch)[0]
+            return of_part({name: array[0] for name, array in batch.items()})  # type: ignore[no-any-return]
 
-    def _train(self, state: TrainState, batch: Arrays, ledger: Any, rate: Any) -> tuple[TrainState, Outputs]:
-        options, terms = self.options, loss_terms(batch)
-        loss_sum, gradients = self._summed_gradients(state, batch)
-        scale = 1 / jnp.maximum(terms, 1)
-        norm = optax.tree.norm(gradients) * scale
-        if limit := options.gradient_clipping_threshold:
-            scale *= limit / jnp.maximum(norm, limit)
-        adam = optax.scale_by_adam(options.adam_b1, options.adam_b2, options.adam_eps)
-        updates, moments = adam.update(optax.tree.scale(scale, gradients), optax.ScaleByAdamState(**state["optimizer"]))
-        weights = {
-            name: weight - rate * (updates[name] + (0 if is_norm(name) else options.adam_weight_decay * weight))
-            for name, weight in state["weights"].items()
-        }
+        def add_part(total: Weights, part: Arrays) -> Any:
+            gradients, sums = of_part(part)
+            return optax.tree.add(total, gradients), sums
+
+        gradients, sums = jax.lax.scan(add_part, optax.tree.zeros_like(state["weights"]), batch)
+        return gradients, jax.tree.map(jnp.sum, sums)
+
+    def _train(self, state: TrainState, batch: Arrays, metadata: Any, rate: Any) -> tuple[TrainState, Outputs]:
+        weights, terms = state["weights"], self.loss.count(batch)
+        gradients, sums = self._summed_gradients(state, batch)
+        gradients = optax.tree.scale(1 / jnp.maximum(terms, 1), gradients)
+        optimizer = optimizer_for(self.options, self.shape, rate)
+        before = from_named(state["optimizer"], jax.eval_shape(optimizer.init, weights))
+        updates, after = optimizer.update(gradients, before, weights)
+        updated = {"weights": optax.apply_updates(weights, updates), "optimizer": as_named(after)}
         # The loop runs a step ahead, and learns of the data's end from an empty batch, which must change nothing.
-        updated = {"weights": weights, "optimizer": moments._asdict()}
-        kept = jax.tree.map(
-            lambda new, old: jnp.where(terms > 0, new, old), updated, {key: state[key] for key in updated}
-        )
-        return state | kept, Outputs(loss_sum, terms, norm, ledger)
+        kept = optax.tree.where(terms > 0, updated, {key: state[key] for key in updated})
+        return state | kept, Outputs(sums, terms, optax.tree.norm(gradients), metadata)
 
-    def _evaluate(self, state: TrainState, batch: Arrays, ledger: Any) -> Outputs:
-        loss_sum = self._loss_sum(state["weights"], state, {name: array[0] for name, array in batch.items()})
-        return Outputs(loss_sum, loss_terms(batch), jnp.zeros(()), ledger)
+    def _evaluate(self, state: TrainState, batch: Arrays, metadata: Any) -> Outputs:
+        _, sums = self._sums(state["weights"], state, {name: array[0] for name, array in batch.items()})
+        return Outputs(sums, self.loss.count(batch), jnp.zeros(()), metadata)
 
-    def lower_training(self, batch: Arrays, ledger: Any) -> Any:
+    def lower_training(self, batch: Arrays, metadata: Any) -> Any:
         """Needs only shapes, so it can compile while weights and data load, or for a TPU that is not there."""
         state, everywhere = self.abstract_state(), replicated(self.runtime.mesh)
         step = jax.jit(self._train, out_shardings=(shardings_of(state), everywhere), donate_argnums=0)
-        return step.lower(state, batch, ledger, jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere))
+        return step.lower(state, batch, metadata, jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere))
 
     def evaluation(self) -> Any:
         return jax.jit(self._evaluate, out_shardings=replicated(self.runtime.mesh))

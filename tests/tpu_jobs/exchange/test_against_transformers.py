@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.commands import headrace
 from tpu_jobs.exchange.sources import read_architecture
-from tpu_jobs.exchange.weights_in import load_weights
+from tpu_jobs.exchange.weight_loading import load_weights
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import create_mesh
 

@@ -8,17 +8,20 @@ import pytest
 import headrace
 from configs.groups import TrainingOptions
 from headrace.pipeline.batches import Step
+from headrace.pipeline.pair_rows import PairRows
+from headrace.pipeline.text_rows import TextRows
 from tests.support import corpus
 from tests.support.batches import pieces
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
-from tpu_jobs.model.weights import initial_weights, is_norm
-from tpu_jobs.training import losses
-from tpu_jobs.training.feed import Feed, batch_digest, read_ledger
+from tpu_jobs.model.weights import initial_weights
+from tpu_jobs.objectives.next_token import NextTokenLoss
+from tpu_jobs.objectives.preference import PreferenceLoss
+from tpu_jobs.training.device_batches import BatchPlacer, batch_digest, read_metadata
 from tpu_jobs.training.schedule import learning_rate
-from tpu_jobs.training.step import Steps
+from tpu_jobs.training.step import StepFunctions
 
 SHAPE = Architecture(
     vocab_size=512,
@@ -33,6 +36,8 @@ SHAPE = Architecture(
     normalization_layer_epsilon=1e-5,
 )
 ROWS, LENGTH, RATE = 6, 128, 1e-2
+OPTIONS = TrainingOptions(gradient_clipping_threshold=0.5)
+NEXT_TOKEN, PREFERENCE = NextTokenLoss(OPTIONS), PreferenceLoss(OPTIONS)
 
 
 @pytest.fixture(scope="module")
@@ -52,19 +57,15 @@ def batches(tmp_path_factory, tokenizer_path):
 
 def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, **runtime):
     mesh = create_mesh(axes, devices[: math.prod(axes)])
-    steps, feed = (
-        Steps(SHAPE, Runtime(mesh, **runtime), TrainingOptions(gradient_clipping_threshold=0.5), pairs),
-        Feed(mesh, ROWS, parts, LENGTH, pairs, 1),
-    )
-    step, state, seen = (
-        steps.lower_training(*feed.abstract()).compile(),
-        steps.initial_state(initial_weights(SHAPE, mesh, 0)),
-        [],
-    )
+    rows, loss = (PairRows, PREFERENCE) if pairs else (TextRows, NEXT_TOKEN)
+    steps = StepFunctions(SHAPE, Runtime(mesh, **runtime), OPTIONS, loss)
+    placer = BatchPlacer(mesh, ROWS, parts, LENGTH, rows, 1)
+    step = steps.lower_training(*placer.abstract()).compile()
+    state, seen = steps.initial_state(initial_weights(SHAPE, mesh, 0)), []
     for batch in batches:
-        state, outputs = step(state, *feed.put(batch), np.float32(RATE))
-        assert read_ledger(outputs.ledger) == (batch.tally, batch_digest(batch.batch), False)
-        seen.append((float(outputs.loss_sum / max(outputs.terms, 1)), float(outputs.gradient_norm)))
+        state, outputs = step(state, *placer.put(batch), np.float32(RATE))
+        assert read_metadata(outputs.metadata) == (batch.tally, batch_digest(batch.batch, rows), False)
+        seen.append((float(outputs.sums["loss"] / max(outputs.terms, 1)), float(outputs.gradient_norm)))
     return np.array(seen), jax.device_get(state)
 
 
@@ -93,7 +94,7 @@ def test_losses_agree_across_meshes_accumulation_remat_and_kernels(batches, devi
 
 
 def test_sliced_logits_and_looped_layers_agree_too(batches, devices, baseline, monkeypatch):
-    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 100_000)
+    monkeypatch.setattr("tpu_jobs.objectives.loss.LOGITS_AT_ONCE", 100_000)
     monkeypatch.setattr("tpu_jobs.model.decoder._MOST_UNROLLED_LAYERS", 0)
     np.testing.assert_allclose(train(batches, devices)[0], baseline[0], rtol=2e-4)
 
@@ -105,15 +106,15 @@ def test_bfloat16_computes_nearly_the_same_with_float32_state(batches, devices, 
 
 
 def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline, runtime, monkeypatch):
-    monkeypatch.setattr("tpu_jobs.model.products._cpu_product", jax.numpy.matmul)
+    monkeypatch.setattr("tpu_jobs.model.matmul._cpu_matmul", jax.numpy.matmul)
     weights = initial_weights(SHAPE, runtime.mesh, 0)
-    adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not is_norm(name) for name in weights})
+    adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not name.endswith("_norm") for name in weights})
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), adamw)
 
     @jax.jit
     def update(weights, state, batch):
         gradients = jax.grad(
-            lambda w: losses.next_token_loss(Decoder(SHAPE, runtime, w), batch) / losses.loss_terms(batch)
+            lambda w: NEXT_TOKEN.sums(Decoder(SHAPE, runtime, w), {}, batch)["loss"] / NEXT_TOKEN.count(batch)
         )(weights)
         updates, state = optimizer.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state
@@ -135,7 +136,7 @@ def test_packed_loss_equals_the_documents_run_alone(batches, baseline, runtime):
     hidden, _ = model(alone, np.indices(alone.shape)[1], runtime.attention_within(np.ones_like(alone)))
     log_p = np.asarray(jax.nn.log_softmax(model.logits(hidden)))
     expected = -sum(log_p[row, range(len(targets)), targets].sum() for row, (_, targets) in enumerate(documents))
-    assert float(losses.next_token_loss(model, batch)) == pytest.approx(expected, rel=1e-5)
+    assert float(NEXT_TOKEN.sums(model, {}, batch)["loss"]) == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_empty_batch_changes_nothing(batches, devices, baseline):
@@ -169,7 +170,7 @@ def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path
 
     policy, reference = (Decoder(SHAPE, runtime, state[name]) for name in ("weights", "reference"))
     margins = log_p(policy, "c") - log_p(reference, "c") - log_p(policy, "r") + log_p(reference, "r")
-    assert float(losses.preference_loss(policy, reference, batch.batch, 0.1)) == pytest.approx(
+    assert float(PREFERENCE.sums(policy, state, batch.batch)["loss"]) == pytest.approx(
         np.log1p(np.exp(-0.1 * margins)).sum(), rel=1e-4
     )
 

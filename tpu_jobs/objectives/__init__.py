@@ -1,0 +1,21 @@
+"""What a model is trained to do: a row maker and a loss. This file imports no JAX; the losses do."""
+
+from typing import NamedTuple
+
+from configs.run_config import RunConfig
+from headrace.pipeline.pair_rows import PairRows
+from headrace.pipeline.rows import RowMaker
+from headrace.pipeline.text_rows import TextRows
+
+
+class Objective(NamedTuple):
+    rows: type[RowMaker]
+    loss: str  # a subclass of `Loss`, as module:name
+
+
+NEXT_TOKEN = Objective(TextRows, "tpu_jobs.objectives.next_token:NextTokenLoss")
+PREFERENCE = Objective(PairRows, "tpu_jobs.objectives.preference:PreferenceLoss")
+
+
+def objective_for(config: RunConfig) -> Objective:
+    return PREFERENCE if config.data.use_dpo else NEXT_TOKEN

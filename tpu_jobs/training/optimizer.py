@@ -1,0 +1,52 @@
+"""The optimizer, and its state in the form that checkpoints hold."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import optax
+
+from configs.groups import TrainingOptions
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.families import weight_specs
+
+
+def optimizer_for(options: TrainingOptions, shape: Architecture, rate: Any) -> optax.GradientTransformation:
+    """`rate` is this step's, and an argument of the compiled step."""
+    limit, decays = (
+        options.gradient_clipping_threshold,
+        {name: not w.is_norm for name, w in weight_specs(shape).items()},
+    )
+    return optax.chain(
+        optax.clip_by_global_norm(limit) if limit else optax.identity(),
+        optax.adamw(
+            rate,
+            options.adam_b1,
+            options.adam_b2,
+            options.adam_eps,
+            weight_decay=options.adam_weight_decay,
+            mask=decays,
+        ),
+    )
+
+
+def _names(path: Any) -> list[str]:
+    """Without the positions in a chain, so that adding a transformation to one leaves checkpoints readable."""
+    return [jax.tree_util.keystr((key,), simple=True) for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
+
+
+def as_named(state: optax.OptState) -> dict[str, Any]:
+    """As nested dictionaries: for AdamW, `count`, `mu` and `nu`."""
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        *parents, name = _names(path)
+        level = functools.reduce(lambda level, parent: level.setdefault(parent, {}), parents, named)
+        if name in level:
+            raise ValueError(f"Two transformations keep a {name}. Join them with optax.named_chain.")
+        level[name] = leaf
+    return named
+
+
+def from_named(named: dict[str, Any], abstract: optax.OptState) -> optax.OptState:
+    return jax.tree.map_with_path(lambda path, _: functools.reduce(operator.getitem, _names(path), named), abstract)
