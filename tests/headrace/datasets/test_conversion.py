@@ -23,8 +23,8 @@ def read(tmp_path, name, content, unit="line", encoding="utf-8-sig", columns=("t
         ("a.jsonl", LINES),
         ("a.JSONL", "\ufeff" + LINES.replace("}\n", "}\r\n\r\n")),
         ("a.ndjson", LINES.rstrip()),
-        ("c4-train.00000-of-00001.json.gz", gzip.compress(LINES.encode())),
-        ("a.jsonl", gzip.compress(LINES.encode())),
+        ("c4-train.00000-of-00001.json.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.jsonl", gzip.compress(LINES.encode(), mtime=0)),
     ],
 )
 def test_json_lines_as_people_save_them(tmp_path, name, content):
@@ -58,7 +58,7 @@ def test_another_encoding_is_named_not_guessed(tmp_path):
         ("a.jsonl", '{"text": null}', DataError, "line 1: 'text' is null"),
         ("a.jsonl", '{"text": "\\ud83d"}', DataError, "surrogate"),
         ("a.jsonl", '{"text": "a"}\n{"text": [1]}', DataError, "text in some records"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-5], DataError, "cut off"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-5], DataError, "cut off"),
         ("a.txt", LINES, SettingsError, "--format"),
         ("a.csv", "text\na", SettingsError, "is a table"),
     ],
