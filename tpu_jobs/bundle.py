@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 _JOB_PACKAGES = ("headrace", "configs", "tpu_jobs")
-_NOT_FOR_THE_JOB = {"prefect", "cyclopts", "google-cloud-compute", "google-cloud-tpu", "tensorflow"}
+_NOT_FOR_THE_JOB = {"prefect", "cyclopts", "jinja2", "google-cloud-compute", "google-cloud-tpu", "tensorflow"}
 
 
 @functools.cache
@@ -49,8 +49,8 @@ def locked_requirements(with_tensorflow: bool) -> str:
         for key in {(canonicalize_name(requirement.name), extra) for extra in ("", *requirement.extras)} - seen:
             seen.add(key)
             pending += _needs(*key)
-    names = sorted({name for name, _ in seen})
-    return "".join(f"{name}{'[tpu]' * (name == 'jax')}=={importlib.metadata.version(name)}\n" for name in names)
+    pins = {"jax[tpu]" if name == "jax" else name: importlib.metadata.version(name) for name, _ in sorted(seen)}
+    return "".join(f"{name}=={version}\n" for name, version in pins.items())
 
 
 @functools.cache
