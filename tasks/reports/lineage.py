@@ -3,7 +3,7 @@
 from headrace.datasets.manifest import Manifest
 from headrace.stores.registry import Lineage
 from headrace.stores.run_folder import RunFolder
-from tasks.runners.stage import Table
+from tasks.reports.description import Table
 from tpu_jobs.records.run_record import RunRecord
 
 

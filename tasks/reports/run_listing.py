@@ -9,9 +9,8 @@ from headrace.parallel import map_in_threads
 from headrace.schema import DamagedFileError
 from headrace.stores.registry import Registry
 from headrace.stores.run_folder import RunFolder
+from tasks.reports.description import Table
 from tasks.reports.summary import RunSummary
-from tasks.runners.stage import Table
-from tasks.stages.promote import standing
 from tpu_jobs.records.run_record import RunRecord
 
 _COLUMNS = {
@@ -51,7 +50,7 @@ def list_runs(base: str, names: list[str] | None = None) -> list[dict[str, Any]]
     for model in storage.list_folder(f"{base}/.registry").folders:
         records = Registry(base, model).read()
         for candidate in sorted(records.candidates, key=lambda each: each == records.champion):
-            standings[candidate.run_name] = standing(candidate, records)
+            standings[candidate.run_name] = records.standing(candidate)
     runs = [run | {"standing": standings.get(run["run_name"])} for run in found if run]
     return runs if names else sorted(runs, key=lambda run: run["started_at"] or "~")
 

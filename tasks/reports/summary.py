@@ -3,8 +3,11 @@
 from typing import Any, Literal
 
 from headrace.schema import Stored
+from headrace.stores.registry import Candidate
+from tpu_jobs.records.spec import JobResult
 
 Status = Literal["completed", "skipped", "failed", "cancelled"]
+SummaryFields = dict[str, Any]  # those that a chain of stages decides
 
 
 class RunSummary(Stored):
@@ -29,3 +32,13 @@ class RunSummary(Stored):
     sample: str | None = None
     error: str | None = None
     stages: dict[str, dict[str, Any]]
+
+
+def of_result(result: JobResult) -> SummaryFields:
+    evaluation = result.evaluation or {}
+    scores = {"eval_loss": evaluation.get("loss"), "eval_bits_per_byte": evaluation.get("bits_per_byte")}
+    return scores | result.model_dump(include={"steps", "stopped_by", "train_loss", "sample", "gate_bits_per_byte"})
+
+
+def of_skipped(earlier: Candidate) -> SummaryFields:
+    return {"status": "skipped", "reason": f"The data and settings are those of {earlier.run_name}."}
