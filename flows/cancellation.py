@@ -31,11 +31,11 @@ def _is_cancellation(state: State[Any] | None) -> bool:
 
 
 @contextlib.contextmanager
-def ending_if_cancelled() -> Iterator[None]:
+def stopping_if_cancelled() -> Iterator[None]:
     if not PREFECT_API_URL.value():  # nobody else knows a temporary server
         yield
         return
-    id, patience = UUID(runtime.flow_run.id), _SECONDS_FOR_A_RUNNER if runtime.deployment.id else 0
+    id, delay = UUID(runtime.flow_run.id), _SECONDS_FOR_A_RUNNER if runtime.deployment.id else 0
     client, done = prefect.get_client(sync_client=True), threading.Event()
 
     def is_cancelled() -> bool:
@@ -45,7 +45,7 @@ def ending_if_cancelled() -> Iterator[None]:
 
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):
-            if is_cancelled() and not done.wait(patience):
+            if is_cancelled() and not done.wait(delay):
                 log.info("The run was cancelled in Prefect.")
                 os.kill(os.getpid(), signal.SIGTERM)
                 return

@@ -3,102 +3,82 @@
 import logging
 
 from configs.run_config import RunConfig
-from flows.run import Ending, Run
 from headrace.datasets.manifest import Manifest
 from headrace.pipeline.tally import Tally
-from headrace.stores.registry import Candidate
-from headrace.validation.report import ValidationReport
 from tasks.planning.earlier_work import look_up_work, require_retrainable
-from tasks.runners.stage import StageRunner
-from tasks.stages import tokenizer
-from tasks.stages.compile import COMPILE
-from tasks.stages.discover import DISCOVER
-from tasks.stages.drift import DRIFT
-from tasks.stages.preflight import PREFLIGHT
-from tasks.stages.pretokenize import PRETOKENIZE
-from tasks.stages.promote import PROMOTE
-from tasks.stages.start import START
-from tasks.stages.train import TRAIN, PreparedData
-from tasks.stages.validate import VALIDATE
+from tasks.planning.job import PreparedData
+from tasks.reports.summary import SummaryFields, of_result, of_skipped
+from tasks.runners.stage import named
+from tasks.stages.compile import compile_step
+from tasks.stages.discover import discover_dataset
+from tasks.stages.drift import measure_drift
+from tasks.stages.preflight import check_cloud
+from tasks.stages.pretokenize import write_token_shards
+from tasks.stages.promote import submit_candidate
+from tasks.stages.start import choose_start
+from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer
+from tasks.stages.train import train_model
+from tasks.stages.validate import validate_shards
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.records.spec import JobResult
 
 log = logging.getLogger(__name__)
 
 
-def _validate(config: RunConfig, call: StageRunner, manifest: Manifest) -> ValidationReport:
-    return call(VALIDATE, config, manifest, call.fan_out("validate", config))
+def train(config: RunConfig) -> SummaryFields:
+    config = named(config, config.output.run_name)
+    _check_launcher(config)
+    _check_memory(config)
+    manifest = discover_dataset(config)
+    checked = validate_shards(config, manifest)
+    data = prepare_tokens(config, checked.manifest)
+    return of_result(train_model(config, data).result)
 
 
-def check_data(config: RunConfig, call: StageRunner) -> Manifest:
-    return _validate(config, call, call(DISCOVER, config)).manifest
-
-
-def prepare_tokens(config: RunConfig, call: StageRunner, checked: Manifest) -> PreparedData:
-    report = call(tokenizer.TOKENIZER, config, checked).report if tokenizer.is_needed(config, checked) else None
-    if not report or not config.pipeline.pretokenize:
-        return PreparedData(checked, checked, report)
-    stored = call(PRETOKENIZE, config, checked, report, call.fan_out("pretokenize", config))
-    left_out = Tally(skipped_records=stored.skipped_records, withheld_documents=stored.withheld_documents)
-    return PreparedData(checked, stored.manifest, report, left_out=left_out)
-
-
-def _check_cloud(run: Run) -> None:
-    if launcher_for(run.config).remote:
-        run.call(PREFLIGHT, run.config)
-
-
-def _check_fit(run: Run) -> None:
-    compute = run.config.compute
-    if compute.accelerator_type and not launcher_for(run.config).rents_slice:
-        log.warning(f"launcher=local trains on this machine's own devices, and asks for no {compute.accelerator_type}.")
-    if compute.accelerator_type:
-        run.call(COMPILE, run.config)
-
-
-def _trained(result: JobResult) -> Ending:
-    evaluation = result.evaluation or {}
-    scores = {"eval_loss": evaluation.get("loss"), "eval_bits_per_byte": evaluation.get("bits_per_byte")}
-    return scores | result.model_dump(include={"steps", "stopped_by", "train_loss", "sample", "gate_bits_per_byte"})
-
-
-def train(run: Run) -> Ending:
-    config, call = run.config, run.call
-    _check_cloud(run)
-    _check_fit(run)
-    data = prepare_tokens(config, call, check_data(config, call))
-    return _trained(call(TRAIN, config, data, call.show_progress, run.followed).result)
-
-
-def check(run: Run) -> Ending:
-    run.rename(f"check-{run.call.fresh_name}")
-    check_data(run.config, run.call)
+def check(config: RunConfig) -> SummaryFields:
+    checked_manifest(named(config, prefix="check-"))
     return {}
 
 
-def _skipped(earlier: Candidate) -> Ending:
-    return {"status": "skipped", "reason": f"The data and settings are those of {earlier.run_name}."}
-
-
-def retrain(run: Run) -> Ending:
-    call = run.call
-    run.rename(own_name := f"{run.config.output.model_name}-{call.fresh_name}")
-    require_retrainable(run.config)
-    manifest = call(DISCOVER, run.config)
-    if (by_stamps := look_up_work(run.config, manifest.fingerprint)).finished:
-        return _skipped(by_stamps.finished)
-    run.rename(by_stamps.run_name)
-    _check_cloud(run)
-    checked = _validate(run.config, call, manifest)
+def retrain(config: RunConfig) -> SummaryFields:
+    require_retrainable(config)
+    manifest = discover_dataset(config)
+    if (by_stamps := look_up_work(config, manifest.fingerprint)).finished:
+        return of_skipped(by_stamps.finished)
+    config = named(config, by_stamps.run_name)
+    _check_launcher(config)
+    checked = validate_shards(config, manifest)
     # Files that were only copied or touched have new stamps.
-    if (by_content := look_up_work(run.config, checked.manifest.content_fingerprint)).finished:
-        run.rename(own_name)
-        return _skipped(by_content.finished)
-    start = call(START, run.config, checked.manifest)
-    run.config = start.config
-    _check_fit(run)
-    data = prepare_tokens(run.config, call, start.manifest)._replace(gate=start.gate_split)
-    drift = call(DRIFT, run.config, checked, data.tokenizer)
-    result = call(TRAIN, run.config, data, call.show_progress, run.followed).result
-    candidate = call(PROMOTE, start, result, drift, (by_stamps.key, by_content.key)).candidate
-    return _trained(result) | {"promotion": candidate.decision, "reason": candidate.reason}
+    if (by_content := look_up_work(config, checked.manifest.content_fingerprint)).finished:
+        return of_skipped(by_content.finished)
+    start = choose_start(config, checked.manifest)
+    _check_memory(start.config)
+    data = prepare_tokens(start.config, start.manifest)._replace(gate=start.gate_split)
+    drift = measure_drift(start.config, checked, data.tokenizer)
+    result = train_model(start.config, data).result
+    candidate = submit_candidate(start, result, drift, (by_stamps.key, by_content.key)).candidate
+    return of_result(result) | {"promotion": candidate.decision, "reason": candidate.reason}
+
+
+def checked_manifest(config: RunConfig) -> Manifest:
+    return validate_shards(config, discover_dataset(config)).manifest
+
+
+def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:
+    tokenizer = prepare_tokenizer(config, checked).report if needs_tokenizer(config, checked) else None
+    if not tokenizer or not config.pipeline.pretokenize:
+        return PreparedData(checked, checked, tokenizer)
+    stored = write_token_shards(config, checked, tokenizer)
+    left_out = Tally(skipped_records=stored.skipped_records, withheld_documents=stored.withheld_documents)
+    return PreparedData(checked, stored.manifest, tokenizer, left_out=left_out)
+
+
+def _check_launcher(config: RunConfig) -> None:
+    if launcher_for(config).remote:
+        check_cloud(config)
+
+
+def _check_memory(config: RunConfig) -> None:
+    if tpu := config.compute.accelerator_type:
+        if not launcher_for(config).rents_slice:
+            log.warning(f"launcher=local trains on this machine's own devices, and asks for no {tpu}.")
+        compile_step(config)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from prefect import flow
@@ -15,12 +15,12 @@ from prefect.states import Completed
 from configs.loader import build, load_config
 from configs.run_config import RunConfig
 from flows import chain
-from flows.cancellation import ending_if_cancelled, restore_cancellation
-from flows.run import Ending, Run
+from flows.cancellation import restore_cancellation, stopping_if_cancelled
+from flows.run import Chain, Run
 from headrace import storage
 from headrace.errors import SettingsError
 from tasks.runners.prefect_runner import PrefectRunner, emit, logs_in_prefect
-from tasks.stages.sweep import SWEEP
+from tasks.stages.sweep import sweep_slices
 
 # Set by `serve`: where relative paths start, as its runs begin in a temporary folder.
 WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"
@@ -58,16 +58,13 @@ def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
         except Exception as error:
             if not hasattr(error, "summary"):  # a run that has one has announced it
                 model = config.output.model_name
-                emit(
-                    "run.failed",
-                    model,
-                    {"status": "failed", "model_name": model, "run_name": None, "error": str(error)},
-                )
+                details = {"status": "failed", "model_name": model, "run_name": None, "error": str(error)}
+                emit("run.failed", model, details)
             raise
 
 
-def _execute(stages: Callable[[Run], Ending], config: RunConfig, overrides: list[str]) -> State[Any]:
-    with _resolved(config, overrides) as config, ending_if_cancelled():
+def _execute(stages: Chain, config: RunConfig, overrides: list[str]) -> State[Any]:
+    with _resolved(config, overrides) as config, stopping_if_cancelled():
         summary = Run(config, PrefectRunner(config)).execute(stages)
     return Completed(name=(summary.promotion or summary.status).capitalize(), message=summary.reason, data=summary)
 
@@ -116,5 +113,5 @@ def sweep(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
     with _resolved(config, overrides) as config:
         if not config.cloud.project:
             return Completed(name="Skipped", message="No project is set.")
-        PrefectRunner(config)(SWEEP, config, False)
+        PrefectRunner(config).run(sweep_slices, config)
     return Completed()

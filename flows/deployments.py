@@ -26,8 +26,9 @@ _POLL_SECONDS = 2
 
 def _deployment(flow: Flow[Any, Any], config: RunConfig, suffix: str, cron: str | None = None) -> Any:
     """With `cron`, even an empty one, runs never overlap: a late one waits for its turn."""
+    name = "ad-hoc" if cron is None else "scheduled"
     return flow.to_deployment(
-        name=("ad-hoc" if cron is None else "scheduled") + f"-{suffix}" * bool(suffix),
+        name=f"{name}-{suffix}" if suffix else name,
         parameters={"config": config.model_dump(mode="json"), "overrides": []},
         schedules=[Cron(cron, timezone=config.retraining.timezone)] if cron else [],
         concurrency_limit=None if cron is None else 1,
@@ -67,9 +68,8 @@ def serve(config: RunConfig, port: int, suffix: str) -> None:
     logging.getLogger("prefect.runner.state_proposer").addFilter(_is_news)
     with contextlib.ExitStack() as stack:
         # Runs start here, where a user's own flows.py cannot be found in place of ours.
-        stack.enter_context(
-            contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-serve-")))
-        )
+        empty = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-serve-"))
+        stack.enter_context(contextlib.chdir(empty))
         if not (url := get_current_settings().api.url):
             log.info("Starting a Prefect server.")
             os.environ["PREFECT_API_URL"] = url = stack.enter_context(own_server(port))

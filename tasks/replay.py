@@ -17,7 +17,7 @@ from headrace.pipeline.batches import State, Step
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.stages.train import PreparedData, job_spec, plan_to_keep
+from tasks.planning.job import PreparedData, job_spec, plan_to_keep
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.plan import global_batch_size

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import cyclopts
 
 from flows.cli import data_commands, model_commands, operating_commands, run_commands, settings_commands
-from flows.cli.output import Answer, run_command
+from flows.cli.output import Output, run_command
 
 app = cyclopts.App(
     name="headrace",
@@ -21,7 +21,7 @@ app = cyclopts.App(
     help_format="markdown",
     result_action="return_value",
 )
-_COMMANDS: dict[str, Callable[..., Answer]] = {
+_COMMANDS: dict[str, Callable[..., Output]] = {
     "run": run_commands.run,
     "train": run_commands.train,
     "retrain": run_commands.retrain,

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Answer, Settings
+from flows.cli.output import Output, Settings
 from headrace.errors import DataError, counted
 
 log = logging.getLogger(__name__)
@@ -18,13 +18,12 @@ log = logging.getLogger(__name__)
 _FromZero = Parameter(validator=validators.Number(gte=0))
 
 
-def discover(*settings: Settings) -> Answer:
+def discover(*settings: Settings) -> Output:
     """Resolve the dataset, and list its shards."""
     from configs.loader import load_config
-    from tasks.runners.stage import StageRunner
-    from tasks.stages.discover import DISCOVER
+    from tasks.stages.discover import discover_dataset
 
-    manifest = StageRunner()(DISCOVER, load_config(settings))
+    manifest = discover_dataset(load_config(settings))
     lines = []
     for role, split in manifest.splits():
         split.require_complete()
@@ -32,49 +31,41 @@ def discover(*settings: Settings) -> Answer:
         lines += [f"{role}: {split.name} ({split.format}, {records})"]
         lines += [f"  {file['path']}  {file['bytes']:,} bytes" for file in split.describe()["files"]]
     splits = {"eval": None} | {role: split.describe() for role, split in manifest.splits()}
-    return Answer({"fingerprint": manifest.fingerprint, **splits, "notes": manifest.notes}, lines)
+    return Output({"fingerprint": manifest.fingerprint, **splits, "notes": manifest.notes}, lines)
 
 
-def validate(*settings: Settings) -> Answer:
+def validate(*settings: Settings) -> Output:
     """Check the shards, and report all problems at once."""
     from configs.loader import load_config
     from tasks.reports.rendering import text_table
-    from tasks.runners.stage import StageRunner
-    from tasks.stages.discover import DISCOVER
-    from tasks.stages.validate import VALIDATE
+    from tasks.stages.discover import discover_dataset
+    from tasks.stages.validate import validate_shards
 
-    config, call = load_config(settings), StageRunner()
-    report = call(
-        dataclasses.replace(VALIDATE, judge=lambda report: None),
-        config,
-        call(DISCOVER, config),
-        call.fan_out("validate", config),
-    )
+    config = load_config(settings)
+    report = dataclasses.replace(validate_shards, require=None)(config, discover_dataset(config))
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
-    answer = Answer(
-        fields | report.model_dump(mode="json", exclude={"manifest"}), text_table(VALIDATE.describe(report).tables[-1])
-    )
+    fields |= report.model_dump(mode="json", exclude={"manifest"})
+    output = Output(fields, text_table(validate_shards.describe(report).tables[-1]))
     try:
         report.require_ok()
     except DataError as error:
-        return answer._replace(error=error)
-    return answer
+        return output._replace(error=error)
+    return output
 
 
-def tokenizer(*settings: Settings) -> Answer:
+def tokenizer(*settings: Settings) -> Output:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
     from configs.loader import load_config
-    from flows.chain import check_data
+    from flows.chain import checked_manifest
     from tasks.reports.rendering import text_table
-    from tasks.runners.stage import StageRunner
-    from tasks.stages.tokenizer import TOKENIZER
+    from tasks.stages.tokenizer import prepare_tokenizer
 
-    config, call = load_config(settings), StageRunner()
-    prepared = call(TOKENIZER, config, check_data(config, call))
-    return Answer(prepared.report.model_dump(mode="json"), text_table(TOKENIZER.describe(prepared).tables[0]))
+    config = load_config(settings)
+    prepared = prepare_tokenizer(config, checked_manifest(config))
+    return Output(prepared.report.model_dump(mode="json"), text_table(prepare_tokenizer.describe(prepared).tables[0]))
 
 
-def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str | None = None) -> Answer:
+def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str | None = None) -> Output:
     """Show what the model sees from step `--start` up to `steps`.
 
     Args:
@@ -82,16 +73,15 @@ def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str 
         out: A .npz file for the arrays, as [step, row, position].
     """
     from configs.loader import load_config
-    from flows.chain import check_data, prepare_tokens
+    from flows.chain import checked_manifest, prepare_tokens
     from tasks.replay import replay
-    from tasks.runners.stage import StageRunner
 
-    config, call = load_config(settings), StageRunner()
-    fields = replay(config, prepare_tokens(config, call, check_data(config, call)), start, out)
-    text = (
-        f"{counted(fields['steps'], 'step')}, {counted(fields['documents'], 'document')}, {fields['tokens']:,} tokens, "
+    config = load_config(settings)
+    fields = replay(config, prepare_tokens(config, checked_manifest(config)), start, out)
+    seen = (
+        f"{counted(fields['steps'], 'step')}, {counted(fields['documents'], 'document')}, {fields['tokens']:,} tokens"
     )
-    return Answer(fields, text + f"{fields['dropped_tokens']:,} dropped; rows are {fields['fill']:.2%} full.")
+    return Output(fields, f"{seen}, {fields['dropped_tokens']:,} dropped; rows are {fields['fill']:.2%} full.")
 
 
 def _as_json(value: Any) -> Any:
@@ -105,7 +95,7 @@ def _as_json(value: Any) -> Any:
     return value if math.isfinite(value) else str(value)
 
 
-def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "--count"]), _FromZero] = None) -> Answer:
+def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "--count"]), _FromZero] = None) -> Output:
     """Print the Examples or SequenceExamples of TFRecord files as JSON lines.
 
     Args:
@@ -124,7 +114,7 @@ def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "-
     if not pattern:
         raise SettingsError("Give the files to read: headrace inspect 'data/*.tfrecord*'")
     examples = itertools.islice((flat(*example) for each in pattern for example in read_sequence_examples(each)), count)
-    return Answer(
+    return Output(
         {"examples": examples},
         (json.dumps(example, ensure_ascii=False).translate(_LINE_BREAKS) for example in examples),
     )
@@ -144,7 +134,7 @@ def convert(
     document: Literal["line", "paragraph", "file"] = "line",
     format: Literal["text", "jsonl", "parquet"] | None = None,
     encoding: str = "utf-8-sig",
-) -> Answer:
+) -> Output:
     """Write text, JSON Lines (gzipped too) or Parquet as a TFDS dataset.
 
     Args:
@@ -183,6 +173,6 @@ def convert(
             )
     counts = {part: sum(lengths) for part, lengths in writer.shard_lengths.items()}
     written = " and ".join(f"{counted(count, 'document')} as {part}" for part, count in counts.items())
-    return Answer(
+    return Output(
         {"path": writer.folder, "records": counts[split], "splits": counts}, f"Wrote {written} to {writer.folder}"
     )

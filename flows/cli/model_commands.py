@@ -4,11 +4,11 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Answer, Settings
+from flows.cli.output import Output, Settings
 from headrace.errors import SettingsError
 
 
-def compile_step(*settings: Settings) -> Answer:
+def compile_step(*settings: Settings) -> Output:
     """Compile the training step for `accelerator_type`, without hardware or data, and say whether it fits."""
     from configs.loader import load_config
     from tasks.planning.starting_point import architecture
@@ -20,8 +20,8 @@ def compile_step(*settings: Settings) -> Answer:
     try:
         fit.require_fits()
     except SettingsError as error:
-        return Answer(fields, [], error)
-    return Answer(fields, str(fit))
+        return Output(fields, [], error)
+    return Output(fields, str(fit))
 
 
 def generate(
@@ -32,7 +32,7 @@ def generate(
     max_tokens: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1 << 20))] = 64,
     temperature: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 0.8,
     seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=1 << 31))] = 0,
-) -> Answer:
+) -> Output:
     """Continue a prompt with a run's model.
 
     Args:
@@ -45,10 +45,10 @@ def generate(
     from tpu_jobs.exchange.trained_model import TrainedModel
 
     continuation = TrainedModel(run_dir).continue_text(prompt, max_tokens, temperature, seed)
-    return Answer(continuation._asdict(), prompt + continuation.text)
+    return Output(continuation._asdict(), prompt + continuation.text)
 
 
-def export(run_dir: str, /, *, to: str) -> Answer:
+def export(run_dir: str, /, *, to: str) -> Output:
     """Write a run's model and tokenizer as a folder that transformers loads.
 
     Args:
@@ -59,4 +59,4 @@ def export(run_dir: str, /, *, to: str) -> Answer:
     from tpu_jobs.exchange.export import export
 
     files = export(run_dir, to)
-    return Answer({"path": storage.absolute(to), "files": files}, f"Wrote {', '.join(files)} to {storage.absolute(to)}")
+    return Output({"path": storage.absolute(to), "files": files}, f"Wrote {', '.join(files)} to {storage.absolute(to)}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Answer, Settings, printable
+from flows.cli.output import Output, Settings, printable
 from headrace.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _named_run(arguments: Sequence[str]) -> tuple[str, "RunConfig"]:
     return storage.absolute(first) if is_path else f"{config.output.base_output_directory}/{first}", config
 
 
-def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None) -> Answer:
+def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None) -> Output:
     """List the runs under `base_output_directory`, with their standing in the registry.
 
     Args:
@@ -45,17 +45,17 @@ def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(con
     found = run_listing.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare])
     if compare:
         differing = run_listing.differing_settings(found)
-        return Answer(
+        return Output(
             {"runs": found, "settings": differing}, text_table(run_listing.comparison_table(found, differing))
         )
-    return Answer({"runs": found}, text_table(run_listing.runs_table(found)) if found else f"{base} holds no run.")
+    return Output({"runs": found}, text_table(run_listing.runs_table(found)) if found else f"{base} holds no run.")
 
 
 def logs(
     *run: RunArguments,
     host: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 0,
     follow: Annotated[bool, Parameter(negative="--no-follow")] = True,
-) -> Answer:
+) -> Output:
     """Print the log of a run's job, and follow it until the run ends.
 
     Args:
@@ -66,10 +66,10 @@ def logs(
     from tpu_jobs.watching.control import log_lines
 
     lines = log_lines(RunFolder(_named_run(run)[0]), host, follow)
-    return Answer({"lines": lines}, map(printable, lines), live=True)
+    return Output({"lines": lines}, map(printable, lines), live=True)
 
 
-def cancel(*run: RunArguments) -> Answer:
+def cancel(*run: RunArguments) -> Output:
     """Have a run's job save and stop, and wait until its machines are released."""
     from flows.run import record_cancellation
     from headrace.stores.run_folder import RunFolder
@@ -77,13 +77,13 @@ def cancel(*run: RunArguments) -> Answer:
 
     folder = RunFolder(_named_run(run)[0])
     if not control.cancel(folder):
-        return Answer({"run_dir": folder.path, "cancelled": False}, f"{folder.path} has no live job.")
+        return Output({"run_dir": folder.path, "cancelled": False}, f"{folder.path} has no live job.")
     steps = record_cancellation(folder)
     text = f"Cancelled, with {steps:,} steps saved. Run it again under the same run_name to resume."
-    return Answer({"run_dir": folder.path, "cancelled": True, "steps": steps}, text)
+    return Output({"run_dir": folder.path, "cancelled": True, "steps": steps}, text)
 
 
-def promote(*run: RunArguments, rollback: bool = False) -> Answer:
+def promote(*run: RunArguments, rollback: bool = False) -> Output:
     """Make a run's model the champion, whatever its score.
 
     Args:
@@ -100,10 +100,10 @@ def promote(*run: RunArguments, rollback: bool = False) -> Answer:
     assert records.champion is not None
     fields = {"model_name": registry.model_name, "champion": records.champion.run_name}
     path = registry.checkpoint(records.champion)
-    return Answer(fields | {"checkpoint": path}, f"The champion of {registry.model_name} is now {path}")
+    return Output(fields | {"checkpoint": path}, f"The champion of {registry.model_name} is now {path}")
 
 
-def sweep(*settings: Settings, dry_run: bool = False) -> Answer:
+def sweep(*settings: Settings, dry_run: bool = False) -> Output:
     """Release the slices in `project` and `zones` that Headrace labelled and no live run owns.
 
     Args:
@@ -111,9 +111,8 @@ def sweep(*settings: Settings, dry_run: bool = False) -> Answer:
     """
     from configs.loader import load_config
     from tasks.reports.rendering import text_table
-    from tasks.runners.stage import StageRunner
-    from tasks.stages.sweep import SWEEP
+    from tasks.stages.sweep import sweep_slices
 
-    swept = StageRunner()(SWEEP, load_config(settings), dry_run)
-    lines = [line for table in SWEEP.describe(swept).tables for line in text_table(table)]
-    return Answer({"slices": [each._asdict() for each in swept.verdicts], "dry_run": dry_run}, lines)
+    swept = sweep_slices(load_config(settings), dry_run)
+    lines = [line for table in sweep_slices.describe(swept).tables for line in text_table(table)]
+    return Output({"slices": [each._asdict() for each in swept.verdicts], "dry_run": dry_run}, lines)

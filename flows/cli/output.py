@@ -19,7 +19,7 @@ Settings = Annotated[
 ]
 
 
-class Answer(NamedTuple):
+class Output(NamedTuple):
     fields: dict[str, Any]  # for --json; a value may be an iterator, which is only read then
     text: str | Iterable[str]
     error: HeadraceError | None = None  # the command has an answer, and still fails
@@ -73,20 +73,20 @@ def _as_expected(error: BaseException) -> HeadraceError:
     return HeadraceError(f"Unexpected {type(error).__name__}: {error}")
 
 
-def _answer(app: cyclopts.App, arguments: list[str], as_json: bool) -> Answer:
+def _output(app: cyclopts.App, arguments: list[str], as_json: bool) -> Output:
     command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
     if not command.__module__.startswith("flows."):  # help and version
         command(*bound.args, **bound.kwargs)
-        return Answer({}, [])
+        return Output({}, [])
     with _standard_output_reserved():
-        answer: Answer = command(*bound.args, **bound.kwargs)
+        output: Output = command(*bound.args, **bound.kwargs)
     if as_json:
-        return answer._replace(
-            fields={key: list(value) if isinstance(value, Iterator) else value for key, value in answer.fields.items()}
+        return output._replace(
+            fields={key: list(value) if isinstance(value, Iterator) else value for key, value in output.fields.items()}
         )
-    for line in [answer.text] if isinstance(answer.text, str) else answer.text:
-        print(line, flush=answer.live)
-    return answer
+    for line in [output.text] if isinstance(output.text, str) else output.text:
+        print(line, flush=output.live)
+    return output
 
 
 def run_command(app: cyclopts.App, arguments: list[str]) -> int:
@@ -95,7 +95,7 @@ def run_command(app: cyclopts.App, arguments: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        fields, _, error, _ = _answer(app, [each for each in arguments if each != "--json"], as_json)
+        fields, _, error, _ = _output(app, [each for each in arguments if each != "--json"], as_json)
         sys.stdout.flush()
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Answer, Settings, printable
+from flows.cli.output import Output, Settings, printable
 from flows.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 DryRun = Annotated[bool, Parameter(help="Check the settings and print the requests for a slice. Contacts nothing.")]
 
 
-def _answer(summary: "RunSummary") -> Answer:
+def _output(summary: "RunSummary") -> Output:
     figures = {
         "Training loss": summary.train_loss,
         "Evaluation loss": summary.eval_loss,
@@ -35,20 +35,20 @@ def _answer(summary: "RunSummary") -> Answer:
     lines += [f"  {'Report':<17}{summary.run_dir}/report.html"]
     if summary.sample:
         lines += ["Sample:", *(f"  {printable(line)}" for line in summary.sample.splitlines())]
-    return Answer(summary.model_dump(mode="json"), lines)
+    return Output(summary.model_dump(mode="json"), lines)
 
 
-def _dry_run(config: "RunConfig") -> Answer:
-    from tasks.runners.stage import StageRunner
+def _dry_run(config: "RunConfig") -> Output:
+    from tasks.runners.stage import named
     from tasks.stages.preflight import check_settings
     from tpu_jobs.launchers import launcher_for
 
-    config = config.replace(run_name=config.output.run_name or StageRunner().fresh_name)
+    config = named(config, config.output.run_name)
     launcher = launcher_for(config)
     if launcher.remote:
         check_settings(config)
     if not (planned := launcher.dry_run()):
-        return Answer(
+        return Output(
             {"requests": []}, f"The settings are valid. launcher={config.compute.launcher} asks for no slice."
         )
     destination, requests, scripts = planned
@@ -56,7 +56,7 @@ def _dry_run(config: "RunConfig") -> Answer:
     for name, text in scripts.items():
         shown = shown.replace(json.dumps(text), f'"(the {name} script, below)"')
     lines = [f"The settings are valid. These requests would go to {destination}:", shown, *scripts.values()]
-    return Answer({"requests": requests} | {f"{name}_script": text for name, text in scripts.items()}, lines)
+    return Output({"requests": requests} | {f"{name}_script": text for name, text in scripts.items()}, lines)
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def _using_prefect() -> Iterator[str | None]:
         raise HeadraceError(f"{server} refuses access. Set PREFECT_API_AUTH_STRING or PREFECT_API_KEY.") from error
 
 
-def run(*settings: Settings, dry_run: DryRun = False) -> Answer:
+def run(*settings: Settings, dry_run: DryRun = False) -> Output:
     """Run the whole flow under Prefect: discover, validate, tokenizer, train."""
     from configs.loader import load_config
 
@@ -93,10 +93,10 @@ def run(*settings: Settings, dry_run: DryRun = False) -> Answer:
         for handler in [*logging.getLogger().handlers, *logging.getLogger("prefect").handlers]:
             handler.setLevel(logging.CRITICAL)
         log.info(f"Using Prefect at {server}." if server else "Starting a temporary Prefect server.")
-        return _answer(definitions.train(config=config))  # type: ignore[arg-type]
+        return _output(definitions.train(config=config))  # type: ignore[arg-type]
 
 
-def train(*settings: Settings, dry_run: DryRun = False) -> Answer:
+def train(*settings: Settings, dry_run: DryRun = False) -> Output:
     """Run the same stages without Prefect."""
     from configs.loader import load_config
     from flows import chain
@@ -104,24 +104,24 @@ def train(*settings: Settings, dry_run: DryRun = False) -> Answer:
     from tasks.runners.stage import StageRunner
 
     config = load_config(settings)
-    return _dry_run(config) if dry_run else _answer(Run(config, StageRunner()).execute(chain.train))
+    return _dry_run(config) if dry_run else _output(Run(config, StageRunner()).execute(chain.train))
 
 
-def retrain(*settings: Settings) -> Answer:
+def retrain(*settings: Settings) -> Output:
     """Retrain once, without Prefect: skip if nothing changed, and promote the model if it is no worse."""
     from configs.loader import load_config
     from flows import chain
     from flows.run import Run
     from tasks.runners.stage import StageRunner
 
-    return _answer(Run(load_config(settings), StageRunner()).execute(chain.retrain))
+    return _output(Run(load_config(settings), StageRunner()).execute(chain.retrain))
 
 
 def serve(
     *settings: Settings,
     port: Annotated[int, Parameter(validator=validators.Number(gte=1, lt=1 << 16))] = 4200,
     suffix: str = "",
-) -> Answer:
+) -> Output:
     """Serve the deployments, with these settings as their defaults, and start Prefect's server and UI.
 
     Args:
@@ -135,4 +135,4 @@ def serve(
         from flows import deployments
 
         deployments.serve(config, port, suffix)
-    return Answer({"status": "stopped"}, [])
+    return Output({"status": "stopped"}, [])

@@ -1,17 +1,17 @@
 """Commands about settings."""
 
-from flows.cli.output import Answer, Settings
+from flows.cli.output import Output, Settings
 
 
-def config(*settings: Settings) -> Answer:
+def config(*settings: Settings) -> Output:
     """Print the resolved settings, as a file that can be given as CONFIG."""
     from configs.loader import load_config
 
     resolved = load_config(settings)
-    return Answer(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
+    return Output(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
 
 
-def migrate(file: str, /) -> Answer:
+def migrate(file: str, /) -> Output:
     """Print a MaxText or TFDS config as a Grain one, and list what does not carry over.
 
     Args:
@@ -20,4 +20,4 @@ def migrate(file: str, /) -> Answer:
     from configs import migration
 
     migrated = migration.migrate(file)
-    return Answer(migrated._asdict(), migrated.to_yaml().rstrip())
+    return Output(migrated._asdict(), migrated.to_yaml().rstrip())

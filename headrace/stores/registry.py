@@ -65,6 +65,9 @@ class Records(Stored):
     def champion(self) -> Candidate | None:
         return self.find(self.promotions[-1]) if self.promotions else None
 
+    def standing(self, candidate: Candidate) -> str:
+        return "champion" if candidate == self.champion else candidate.decision.replace("_", " ")
+
     def has_withdrawn_parent(self, candidate: Candidate) -> bool:
         withdrawn = (each for each in self.candidates if each.decision == "rolled_back")
         return any(candidate.lineage.parent.endswith(f"/{each.id}") for each in withdrawn)
@@ -73,7 +76,7 @@ class Records(Stored):
         promoted = (each for each in self.candidates if each.decision == "promoted" and each.gate_bits_per_byte)
         return [each for each in promoted if (each.gate, each.scoring) == (candidate.gate, candidate.scoring)]
 
-    def judge(self, candidate: Candidate, tolerance: float) -> tuple[Decision, str]:
+    def decide(self, candidate: Candidate, tolerance: float) -> tuple[Decision, str]:
         score, comparable = candidate.gate_bits_per_byte, self._comparable(candidate)
         if score is None:
             return "undecided", "there is no held-out text to score it on"
@@ -149,12 +152,12 @@ class Registry:
     def submit(self, candidate: Candidate, tolerance: float) -> Records:
         """Judges a candidate against the registry as it is at that instant. A decision that was made stands."""
 
-        def judged(records: Records) -> Records:
+        def decided(records: Records) -> Records:
             if known := records.find(candidate.id):
                 return records.with_entry(candidate.replace(**known.model_dump(include=_DECISION_FIELDS)))
-            return records.with_entry(candidate.decided(*records.judge(candidate, tolerance)))
+            return records.with_entry(candidate.decided(*records.decide(candidate, tolerance)))
 
-        return self._change(judged)
+        return self._change(decided)
 
     def promote(self, candidate: Candidate) -> Records:
         """Whatever its score. Promoting an earlier champion rolls the later ones back."""

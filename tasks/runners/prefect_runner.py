@@ -23,13 +23,14 @@ from prefect.states import Completed
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, TransientError
 from headrace.parallel import FanOut
+from tasks.reports.description import Description
 from tasks.reports.rendering import to_markdown
 from tasks.runners.fan_out import map_in_tasks
-from tasks.runners.stage import Arguments, Description, Result, Stage, StageRunner
+from tasks.runners.stage import Arguments, Result, Stage, StageRunner
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
+_RETRY_SECONDS = (2.0, 8.0, 32.0, 128.0, 300.0)  # Prefect repeats the last
 _PROGRESS_SECONDS = 2.0
 _WORKER_START_SECONDS = 3.0
 
@@ -79,8 +80,8 @@ class PrefectRunner(StageRunner):
         self._progress_at = 0.0
         self._sender: threading.Thread | None = None
 
-    def __call__(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        call, results = functools.partial(super().__call__, stage, *args, **kwargs), []
+    def run(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        call, results = functools.partial(super().run, stage, *args, **kwargs), []
         errors: list[BaseException] = []
 
         # Arguments and results bypass Prefect, which would walk through each of 10,000 shards to find futures.
@@ -92,25 +93,20 @@ class PrefectRunner(StageRunner):
                 raise
             return Completed(name="Cached" if self.records[stage.name].summary()["cached"] else "Completed")
 
-        delays = [
-            float(min(_FIRST_RETRY_SECONDS * 4**retry, _LONGEST_RETRY_SECONDS))
-            for retry in range(min(self._retries, 8))
-        ]
         task = prefect.Task(
             attempt,
             name=stage.name,
             task_run_name=stage.name,
             retries=self._retries,
-            retry_delay_seconds=delays or None,
+            retry_delay_seconds=[*_RETRY_SECONDS[: self._retries]] or None,
             retry_condition_fn=_is_transient,
             cache_policy=NO_CACHE,  # ours is shared by machines, and keyed by content
             persist_result=False,
         )
         state: Any = task(wait_for=self._previous, return_state=True)
         if not state.is_completed():
-            raise (
-                errors[-1] if errors else HeadraceError(f"Prefect ended {stage.name} as {state.name}: {state.message}")
-            )
+            unexplained = f"Prefect ended {stage.name} as {state.name}: {state.message}"
+            raise errors[-1] if errors else HeadraceError(unexplained)
         self._previous = [state]
         return results[-1]
 
@@ -119,6 +115,7 @@ class PrefectRunner(StageRunner):
         return FanOut(functools.partial(map_in_tasks, name, config), 0 if asked_for else _WORKER_START_SECONDS)
 
     def name_run(self, run_name: str) -> None:
+        super().name_run(run_name)
         with _server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
             client.set_flow_run_name(UUID(flow_run.id), run_name)
 
@@ -126,8 +123,9 @@ class PrefectRunner(StageRunner):
         emit(event, self._config.output.model_name, details)
 
     def publish(self, name: str, description: Description) -> None:
-        if name == "train" and self._sender:
+        if self._sender:  # this stage has shown its progress
             self._sender.join()
+            self._sender = None
             self._send_progress(100.0)
         metrics = self.records[name].summary()
         self.announce("stage.finished", {"stage": name} | metrics)

@@ -1,58 +1,45 @@
-"""What a stage is, and the record of those that a run has called."""
+"""What a stage is, and the runner that calls and records it."""
 
+import contextlib
+import contextvars
 import dataclasses
 import datetime
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from configs.run_config import RunConfig
 from headrace.parallel import FanOut
+from tasks.reports.description import Description, StageRecord
 
 log = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-
-class Table(NamedTuple):
-    """Cells are plain text; whoever shows them escapes them."""
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[object]]
-
-
-class Description(NamedTuple):
-    """A stage's result as people see it: in the log, the summary, its artifact and the report."""
-
-    headline: str
-    counts: dict[str, Any]
-    cached: bool = False
-    tables: Sequence[Table] = ()
-    warnings: Sequence[str] = ()
-    charts: Sequence[str] = ()  # SVG
+_RUNNER: contextvars.ContextVar["StageRunner"] = contextvars.ContextVar("runner")
 
 
 @dataclasses.dataclass(frozen=True)
 class Stage(Generic[Arguments, Result]):
+    """It is called like its function, and runs under the current runner."""
+
     name: str
-    run: Callable[Arguments, Result]
+    function: Callable[Arguments, Result]
     describe: Callable[[Result], Description]
-    # Raises if the result ends the run. It is called after `describe`, so that a refusal has its artifact too.
-    judge: Callable[[Result], object] = lambda result: None
+    require: Callable[[Result], object] | None
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return current_runner().run(self, *args, **kwargs)
 
 
-@dataclasses.dataclass
-class StageRecord:
-    seconds: float = 0.0
-    attempts: int = 0
-    description: Description | None = None
-
-    def summary(self) -> dict[str, Any]:
-        told = self.description or Description("", {})
-        return {"seconds": round(self.seconds, 3), "attempts": self.attempts, "cached": told.cached} | told.counts
+def stage(
+    name: str, describe: Callable[[Result], Description], require: Callable[[Result], object] | None = None
+) -> Callable[[Callable[Arguments, Result]], Stage[Arguments, Result]]:
+    """`require` raises if the result ends the run. It follows `describe`, so that a refusal has its artifact too."""
+    return lambda function: Stage(name, function, describe, require)
 
 
 class StageRunner:
@@ -61,23 +48,32 @@ class StageRunner:
     def __init__(self) -> None:
         self.records: dict[str, StageRecord] = {}
         self.fresh_name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
+        self.run_name = ""
+        self.followed_jobs: set[str] = set()  # the attempts that this run has watched, over all its retries
 
-    def __call__(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = _RUNNER.set(self)
+        try:
+            yield
+        finally:
+            _RUNNER.reset(token)
+
+    def run(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         record, started = self.records.setdefault(stage.name, StageRecord()), time.perf_counter()
         record.attempts += 1
         try:
-            result = stage.run(*args, **kwargs)
+            result = stage.function(*args, **kwargs)
         finally:
             record.seconds += time.perf_counter() - started
         record.description = description = stage.describe(result)
-        log.info(
-            "%s",
-            f"{stage.name}: {description.headline} ({'cached' if description.cached else f'{record.seconds:.1f} s'})",
-        )
+        took = "cached" if description.cached else f"{record.seconds:.1f} s"
+        log.info("%s", f"{stage.name}: {description.headline} ({took})")
         for warning in description.warnings:
             log.warning("%s", warning)
         self.publish(stage.name, description)
-        stage.judge(result)
+        if stage.require:
+            stage.require(result)
         return result
 
     def fan_out(self, name: str, config: RunConfig) -> FanOut:
@@ -87,7 +83,7 @@ class StageRunner:
         return FanOut()
 
     def name_run(self, run_name: str) -> None:
-        """Shows the run under its folder's name, anywhere beyond the log."""
+        self.run_name = run_name
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
         """Tells automations, where there are any."""
@@ -97,3 +93,14 @@ class StageRunner:
 
     def show_progress(self, done: int, planned: int) -> None:
         """Shows how far training is, anywhere beyond the log."""
+
+
+def current_runner() -> StageRunner:
+    return _RUNNER.get(None) or StageRunner()
+
+
+def named(config: RunConfig, run_name: str = "", prefix: str = "") -> RunConfig:
+    """Gives the run its name: `run_name`, or else a fresh one that starts with `prefix`."""
+    runner = current_runner()
+    runner.name_run(run_name or prefix + runner.fresh_name)
+    return config.replace(run_name=runner.run_name)

@@ -6,11 +6,20 @@ from configs.run_config import RunConfig
 from headrace.cache import Cache
 from headrace.roles import Role
 from tasks.planning import starting_point
-from tasks.runners.stage import Description, Stage
+from tasks.reports.description import Description
+from tasks.runners.stage import stage
 from tpu_jobs.bundle import code_version
 from tpu_jobs.memory_check import MemoryUse, check_memory, has_libtpu
 
 
+def _describe(fit: MemoryUse | None) -> Description:
+    if not fit:
+        warning = "libtpu is not installed, so whether the model fits the slice is not checked."
+        return Description("not checked", {}, warnings=[f"{warning} The `tpu` extra brings it."])
+    return Description(str(fit).rstrip("."), fit.model_dump(include={"fits", "bytes_per_device"}), fit.cached)
+
+
+@stage("compile", _describe, lambda fit: fit.require_fits() if fit else None)
 def compile_step(config: RunConfig) -> MemoryUse | None:
     """None where libtpu is not installed."""
     if not has_libtpu():
@@ -22,19 +31,3 @@ def compile_step(config: RunConfig) -> MemoryUse | None:
         return fit.replace(cached=True)
     entry.save(fit := check_memory(config, shape))
     return fit
-
-
-def describe(fit: MemoryUse | None) -> Description:
-    if not fit:
-        return Description(
-            "not checked",
-            {},
-            warnings=[
-                "libtpu is not installed, so whether the model fits the slice is not checked. "
-                "The `tpu` extra brings it."
-            ],
-        )
-    return Description(str(fit).rstrip("."), fit.model_dump(include={"fits", "bytes_per_device"}), fit.cached)
-
-
-COMPILE = Stage("compile", compile_step, describe, lambda fit: fit.require_fits() if fit else None)

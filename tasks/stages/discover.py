@@ -4,27 +4,23 @@ from configs.run_config import RunConfig
 from headrace.datasets.discovery import discover
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
-from tasks.runners.stage import Description, Stage, Table
+from tasks.reports.description import Description, Table
+from tasks.runners.stage import stage
 
 _LISTED_SHARDS = 50
 
 
-def discover_dataset(config: RunConfig) -> Manifest:
-    # Missing shards are left for validation, which reports them with every other problem.
-    return discover(config.data, cache_dir=config.cache_dir, allow_missing=True)
-
-
-def describe(manifest: Manifest) -> Description:
+def _describe(manifest: Manifest) -> Description:
     shards = [(role, shard) for role, split in manifest.splits() for shard in split.shards]
     size = sum(shard.file.size for shard in manifest.train.shards)
     splits = [(role, each.name, each.format, len(each.shards), each.records) for role, each in manifest.splits()]
     files: list[tuple[object, ...]] = [
         (role, shard.file.name, shard.file.size, shard.records) for role, shard in shards[:_LISTED_SHARDS]
     ]
-    files += [("", f"and {len(shards) - len(files):,} more", "", "")] * (len(shards) > len(files))
-    evaluation = (
-        f"{counted(len(manifest.eval.shards), 'shard')} for evaluation" if manifest.eval else "no evaluation data"
-    )
+    if len(shards) > len(files):
+        files.append(("", f"and {len(shards) - len(files):,} more", "", ""))
+    held_out = len(shards) - len(manifest.train.shards)
+    evaluation = f"{counted(held_out, 'shard')} for evaluation" if manifest.eval_sets else "no evaluation data"
     return Description(
         f"{counted(len(manifest.train.shards), manifest.train.format + ' shard')} of {size / 1e6:,.1f} MB, "
         f"{evaluation}",
@@ -37,4 +33,7 @@ def describe(manifest: Manifest) -> Description:
     )
 
 
-DISCOVER = Stage("discover", discover_dataset, describe)
+@stage("discover", _describe)
+def discover_dataset(config: RunConfig) -> Manifest:
+    # Missing shards are left for validation, which reports them with every other problem.
+    return discover(config.data, cache_dir=config.cache_dir, allow_missing=True)

@@ -8,7 +8,8 @@ from headrace.stores.registry import Candidate
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport, measure
 from headrace.validation.report import ValidationReport
-from tasks.runners.stage import Description, Stage, Table
+from tasks.reports.description import Description, Table
+from tasks.runners.stage import stage
 
 _GLANCED_CHARS = 300_000
 # Each figure's label, and the change that earns a warning. More data is expected; less is not.
@@ -26,23 +27,11 @@ class Drift(NamedTuple):
     last: Candidate | None
 
 
-def measure_drift(config: RunConfig, checked: ValidationReport, tokenizer: TokenizerReport | None) -> Drift:
-    train, lengths = checked.manifest.train, checked.statistics["train"]
-    profile = {"bytes": train.data_bytes, "documents": train.records, "median_length": lengths.median}
-    figures: dict[str, float | None] = {**profile, "p99_length": lengths.p99}
-    if tokenizer and not train.columns.token_ids:
-        sources = block_sources(train, skip_damage=True)
-        texts = [text for source in sources for text in source.glance(_GLANCED_CHARS // len(sources))]
-        figures["bytes_per_token"] = measure(load_tokenizer(tokenizer.path), texts)["bytes_per_token"]
-    earlier = [each for each in config.registry.read().candidates if each.data_profile]
-    return Drift({name: value for name, value in figures.items() if value}, earlier[-1] if earlier else None)
-
-
 def _shown(value: float | None) -> str:
     return "" if value is None else f"{value:,.3f}".rstrip("0").rstrip(".")
 
 
-def describe(drift: Drift) -> Description:
+def _describe(drift: Drift) -> Description:
     before = drift.last.data_profile if drift.last else {}
     changes = {name: value / before[name] - 1 for name, value in drift.profile.items() if name in before}
     rows = [
@@ -62,4 +51,14 @@ def describe(drift: Drift) -> Description:
     )
 
 
-DRIFT = Stage("drift", measure_drift, describe)
+@stage("drift", _describe)
+def measure_drift(config: RunConfig, checked: ValidationReport, tokenizer: TokenizerReport | None) -> Drift:
+    train, lengths = checked.manifest.train, checked.statistics["train"]
+    profile = {"bytes": train.data_bytes, "documents": train.records, "median_length": lengths.median}
+    figures: dict[str, float | None] = {**profile, "p99_length": lengths.p99}
+    if tokenizer and not train.columns.token_ids:
+        sources = block_sources(train, skip_damage=True)
+        texts = [text for source in sources for text in source.glance(_GLANCED_CHARS // len(sources))]
+        figures["bytes_per_token"] = measure(load_tokenizer(tokenizer.path), texts)["bytes_per_token"]
+    earlier = [each for each in config.registry.read().candidates if each.data_profile]
+    return Drift({name: value for name, value in figures.items() if value}, earlier[-1] if earlier else None)

@@ -6,7 +6,8 @@ from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.datasets.options import BUILTIN_DATASET, parse_mixture
 from headrace.errors import SettingsError
-from tasks.runners.stage import Description, Stage
+from tasks.reports.description import Description
+from tasks.runners.stage import stage
 from tpu_jobs.accelerators import Slice, parse_slice
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers import launcher_for
@@ -45,6 +46,11 @@ def check_settings(config: RunConfig) -> None:
     launcher.dry_run()
 
 
+def _describe(tpu: Slice) -> Description:
+    return Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})
+
+
+@stage("preflight", _describe)
 def check_cloud(config: RunConfig) -> Slice:
     check_settings(config)
     build_bundle(config.pipeline.dataset_type == "tfds")
@@ -54,10 +60,3 @@ def check_cloud(config: RunConfig) -> Slice:
     # Missing credentials or a disabled API show now, not after hours of validation.
     launcher_for(config).check_access()
     return parse_slice(config.compute.accelerator_type)
-
-
-def describe(tpu: Slice) -> Description:
-    return Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})
-
-
-PREFLIGHT = Stage("preflight", check_cloud, describe)

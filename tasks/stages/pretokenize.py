@@ -4,19 +4,13 @@ from configs.run_config import RunConfig
 from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
-from headrace.parallel import FanOut
 from headrace.pipeline.pretokenize import Pretokenized, pretokenize
 from headrace.tokenizers.report import TokenizerReport
-from tasks.runners.stage import Description, Stage
+from tasks.reports.description import Description
+from tasks.runners.stage import current_runner, stage
 
 
-def write_token_shards(
-    config: RunConfig, manifest: Manifest, tokenizer: TokenizerReport, fan_out: FanOut
-) -> Pretokenized:
-    return pretokenize(manifest, tokenizer, Cache(config.cache_dir), config.checks.validation_workers, fan_out)
-
-
-def describe(result: Pretokenized) -> Description:
+def _describe(result: Pretokenized) -> Description:
     return Description(
         f"{result.tokens:,} tokens in {counted(len(result.manifest.train.shards), 'shard')}",
         result.model_dump(include={"tokens", "shards_written", "skipped_records", "withheld_documents"}),
@@ -24,4 +18,7 @@ def describe(result: Pretokenized) -> Description:
     )
 
 
-PRETOKENIZE = Stage("pretokenize", write_token_shards, describe)
+@stage("pretokenize", _describe)
+def write_token_shards(config: RunConfig, manifest: Manifest, tokenizer: TokenizerReport) -> Pretokenized:
+    fan_out = current_runner().fan_out("pretokenize", config)
+    return pretokenize(manifest, tokenizer, Cache(config.cache_dir), config.checks.validation_workers, fan_out)

@@ -8,8 +8,9 @@ from headrace.errors import SettingsError
 from headrace.growth import fingerprint
 from headrace.stores.registry import Candidate, Records, Registry
 from headrace.tokenizers.report import TokenizerReport
+from tasks.reports.description import Description, Table
 from tasks.reports.lineage import lineage_of
-from tasks.runners.stage import Description, Stage, Table
+from tasks.runners.stage import stage
 from tasks.stages.drift import Drift
 from tasks.stages.start import Start
 from tpu_jobs.exchange.sources import open_run
@@ -19,7 +20,7 @@ _LISTED_CANDIDATES = 10
 _LOSSLESS_ROUND_TRIP = 0.9  # SentencePiece's own U+2581 spoils a few documents
 
 
-class Judged(NamedTuple):
+class Submission(NamedTuple):
     candidate: Candidate
     records: Records
 
@@ -29,22 +30,6 @@ def _scoring(config: RunConfig) -> str:
     tokenizer = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
     lossy = tokenizer.fingerprint if tokenizer and tokenizer.round_trip < _LOSSLESS_ROUND_TRIP else None
     return fingerprint(config.pipeline.add_bos, config.pipeline.add_eos, lossy)
-
-
-def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[str, ...]) -> Judged:
-    config = start.config
-    candidate = Candidate(
-        run_name=config.output.run_name,
-        step=result.steps,
-        lineage=lineage_of(config.run_folder),
-        gate=start.gate,
-        gate_bits_per_byte=result.gate_bits_per_byte,
-        scoring=_scoring(config),
-        work=work,
-        data_profile=drift.profile,
-    )
-    records = config.registry.submit(candidate, config.retraining.promotion_tolerance)
-    return Judged(records.find(candidate.id) or candidate, records)
 
 
 def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
@@ -59,27 +44,33 @@ def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
     return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
 
 
-def standing(candidate: Candidate, records: Records) -> str:
-    return "champion" if candidate == records.champion else candidate.decision.replace("_", " ")
-
-
-def describe(judged: Judged) -> Description:
-    candidate, records = judged
-    rows = [
-        (
-            each.run_name,
-            standing(each, records),
-            each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}",
-            each.reason,
-        )
-        for each in reversed(records.candidates[-_LISTED_CANDIDATES:])
-    ]
+def _describe(submission: Submission) -> Description:
+    candidate, records = submission
+    rows = []
+    for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
+        score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
+        rows.append((each.run_name, records.standing(each), score, each.reason))
+    kept = "The model is kept. `headrace promote` promotes it anyway."
     return Description(
         f"{candidate.decision}: {candidate.reason}",
         {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None},
         tables=[Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)],
-        warnings=["The model is kept. `headrace promote` promotes it anyway."] * (candidate.decision != "promoted"),
+        warnings=[] if candidate.decision == "promoted" else [kept],
     )
 
 
-PROMOTE = Stage("promote", submit_candidate, describe)
+@stage("promote", _describe)
+def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[str, ...]) -> Submission:
+    config = start.config
+    candidate = Candidate(
+        run_name=config.output.run_name,
+        step=result.steps,
+        lineage=lineage_of(config.run_folder),
+        gate=start.gate,
+        gate_bits_per_byte=result.gate_bits_per_byte,
+        scoring=_scoring(config),
+        work=work,
+        data_profile=drift.profile,
+    )
+    records = config.registry.submit(candidate, config.retraining.promotion_tolerance)
+    return Submission(records.find(candidate.id) or candidate, records)

@@ -9,7 +9,8 @@ from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import counted, listed
 from headrace.schema import Stored
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.runners.stage import Description, Stage
+from tasks.reports.description import Description
+from tasks.runners.stage import stage
 from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.records.history import last_job
 
@@ -40,10 +41,28 @@ def _overruled(config: RunConfig, parent: str) -> list[str]:
     shape = record.architecture.model_dump()
     changed = [key for key, value in shape.items() if settings.get(key) not in (None, value, record.settings.get(key))]
     given = config.tokenizer.tokenizer_path
-    another = given and storage.stat(given) and load_tokenizer(given).fingerprint != record.tokenizer_fingerprint
-    return changed + ["tokenizer_path"] * bool(another)
+    if given and storage.stat(given) and load_tokenizer(given).fingerprint != record.tokenizer_fingerprint:
+        changed.append("tokenizer_path")
+    return changed
 
 
+def _describe(start: Start) -> Description:
+    parent, documents = start.config.model.load_parameters_path, start.gate.documents if start.gate else 0
+    warnings = []
+    if not start.gate:
+        warnings.append("There is no held-out text to score the model on, so it will not be promoted.")
+    if start.overruled:
+        warnings.append(
+            f"The promoted model keeps its own {listed(start.overruled)}. To change it, set from_scratch=true."
+        )
+    return Description(
+        f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}",
+        {"parent": parent, "gate_documents": documents},
+        warnings=warnings,
+    )
+
+
+@stage("start", _describe)
 def choose_start(config: RunConfig, manifest: Manifest) -> Start:
     registry, options = config.registry, config.retraining
     if not (choices := _earlier_choices(config)):
@@ -62,20 +81,3 @@ def choose_start(config: RunConfig, manifest: Manifest) -> Start:
         return Start(config, manifest, None, None, overruled)
     split = choices.gate.split(registry.folder)
     return Start(config, withholding(manifest, split), choices.gate, split, overruled)
-
-
-def describe(start: Start) -> Description:
-    parent, documents = start.config.model.load_parameters_path, start.gate.documents if start.gate else 0
-    warnings = ["There is no held-out text to score the model on, so it will not be promoted."] * (not start.gate)
-    if start.overruled:
-        warnings.append(
-            f"The promoted model keeps its own {listed(start.overruled)}. To change it, set from_scratch=true."
-        )
-    return Description(
-        f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}",
-        {"parent": parent, "gate_documents": documents},
-        warnings=warnings,
-    )
-
-
-START = Stage("start", choose_start, describe)

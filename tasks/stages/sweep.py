@@ -1,18 +1,20 @@
 """Stage: release stray slices."""
 
+from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, counted
-from tasks.runners.stage import Description, Stage, Table
+from tasks.reports.description import Description, Table
+from tasks.runners.stage import stage
 from tpu_jobs.launchers.cloud.sweep import Swept, sweep
 
 
-def describe(swept: Swept) -> Description:
+def _describe(swept: Swept) -> Description:
     strays = sum(verdict.stray for verdict in swept.verdicts)
     action = "would be released" if swept.dry_run else "released"
     rows = [(each.name, each.zone, action if each.stray else "kept", each.reason, each.job) for each in swept.verdicts]
     return Description(
         f"{counted(strays, 'slice')} {action}, {len(rows) - strays} kept",
         {"strays": strays, "kept": len(rows) - strays},
-        tables=[Table(("Slice", "Zone", "", "Why", "Job"), rows)] * bool(rows),
+        tables=[Table(("Slice", "Zone", "", "Why", "Job"), rows)] if rows else [],
         warnings=swept.warnings,
     )
 
@@ -22,4 +24,6 @@ def _require_complete(swept: Swept) -> None:
         raise HeadraceError("\n".join(swept.errors))
 
 
-SWEEP = Stage("sweep", sweep, describe, _require_complete)
+@stage("sweep", _describe, _require_complete)
+def sweep_slices(config: RunConfig, dry_run: bool = False) -> Swept:
+    return sweep(config, dry_run)

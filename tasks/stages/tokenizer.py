@@ -11,7 +11,8 @@ from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 from headrace.tokenizers.training import train_tokenizer
 from tasks.planning import starting_point
-from tasks.runners.stage import Description, Stage, Table
+from tasks.reports.description import Description, Table
+from tasks.runners.stage import stage
 from tpu_jobs.exchange import sources
 
 
@@ -20,7 +21,7 @@ class PreparedTokenizer(NamedTuple):
     missing_marks: list[str]  # asked for, but the tokenizer has none
 
 
-def is_needed(config: RunConfig, manifest: Manifest) -> bool:
+def needs_tokenizer(config: RunConfig, manifest: Manifest) -> bool:
     """Token ids need no tokenizer, but one that is given is kept with the model."""
     has_text = any(not split.columns.token_ids for _, split in manifest.splits())
     return has_text or bool(_of_earlier_start(config) or starting_point.tokenizer_path(config))
@@ -50,24 +51,7 @@ def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
             )
 
 
-def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> PreparedTokenizer:
-    report = _of_earlier_start(config)
-    if not report:
-        path = starting_point.tokenizer_path(config)
-        if config.model.load_parameters_path and not path:
-            raise SettingsError(
-                f"{config.model.load_parameters_path} has no tokenizer. Give the one of its data as tokenizer_path."
-            )
-        report = train_tokenizer(
-            manifest, config.tokenizer.model_copy(update={"tokenizer_path": path}), cache_dir=config.cache_dir
-        )
-        _require_fit_for_model(config, report)
-    tokenizer, options = load_tokenizer(report.path), config.pipeline
-    marks = {"bos": options.add_bos and tokenizer.bos_id is None, "eos": options.add_eos and tokenizer.eos_id is None}
-    return PreparedTokenizer(report, [name for name, missing in marks.items() if missing])
-
-
-def describe(prepared: PreparedTokenizer) -> Description:
+def _describe(prepared: PreparedTokenizer) -> Description:
     report = prepared.report
     warnings = [
         f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false."
@@ -96,4 +80,19 @@ def describe(prepared: PreparedTokenizer) -> Description:
     return Description(headline, counts, report.cached, [Table(("", "Tokenizer"), rows)], warnings)
 
 
-TOKENIZER = Stage("tokenizer", prepare_tokenizer, describe)
+@stage("tokenizer", _describe)
+def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> PreparedTokenizer:
+    report = _of_earlier_start(config)
+    if not report:
+        path = starting_point.tokenizer_path(config)
+        if config.model.load_parameters_path and not path:
+            raise SettingsError(
+                f"{config.model.load_parameters_path} has no tokenizer. Give the one of its data as tokenizer_path."
+            )
+        report = train_tokenizer(
+            manifest, config.tokenizer.model_copy(update={"tokenizer_path": path}), cache_dir=config.cache_dir
+        )
+        _require_fit_for_model(config, report)
+    tokenizer, options = load_tokenizer(report.path), config.pipeline
+    marks = {"bos": options.add_bos and tokenizer.bos_id is None, "eos": options.add_eos and tokenizer.eos_id is None}
+    return PreparedTokenizer(report, [name for name, missing in marks.items() if missing])

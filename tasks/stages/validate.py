@@ -4,11 +4,11 @@ from configs.run_config import RunConfig
 from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
-from headrace.parallel import FanOut
 from headrace.validation.report import ValidationReport
 from headrace.validation.validate import validate_on
 from tasks.planning.starting_point import vocab_size_for_ids
-from tasks.runners.stage import Description, Stage, Table
+from tasks.reports.description import Description, Table
+from tasks.runners.stage import current_runner, stage
 
 _LISTED_PROBLEMS = 100
 _LOGGED_WARNINGS = 10
@@ -26,16 +26,8 @@ _STATISTICS = {
 }
 
 
-def validate_shards(config: RunConfig, manifest: Manifest, fan_out: FanOut) -> ValidationReport:
-    has_ids = any(split.columns.token_ids for _, split in manifest.splits())
-    vocab_size = vocab_size_for_ids(config) if has_ids else None
-    return validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
-
-
-def describe(report: ValidationReport) -> Description:
-    warnings = [
-        str(problem) for problem in report.problems if problem.severity == "warning" and problem.kind != "ignored"
-    ]
+def _describe(report: ValidationReport) -> Description:
+    warnings = [str(each) for each in report.problems if each.severity == "warning" and each.kind != "ignored"]
     statistics = [
         (label, *(getattr(split, name) for split in report.statistics.values())) for name, label in _STATISTICS.items()
     ]
@@ -44,7 +36,9 @@ def describe(report: ValidationReport) -> Description:
     ]
     tables = [Table(("Severity", "Kind", "File", "Offset", "Message"), problems)] if problems else []
     records = "records not counted" if report.records is None else counted(report.records, "record")
-    more = [f"and {len(warnings) - _LOGGED_WARNINGS:,} more warnings"] * (len(warnings) > _LOGGED_WARNINGS)
+    logged = warnings[:_LOGGED_WARNINGS]
+    if len(warnings) > len(logged):
+        logged.append(f"and {len(warnings) - len(logged):,} more warnings")
     return Description(
         f"{report.mode}, {records}, {counted(len(report.errors), 'error')}, {counted(len(warnings), 'warning')}",
         {
@@ -56,8 +50,13 @@ def describe(report: ValidationReport) -> Description:
         },
         cached=not report.shards_read,
         tables=[*tables, Table(("", *report.statistics), statistics)],
-        warnings=warnings[:_LOGGED_WARNINGS] + more,
+        warnings=logged,
     )
 
 
-VALIDATE = Stage("validate", validate_shards, describe, ValidationReport.require_ok)
+@stage("validate", _describe, ValidationReport.require_ok)
+def validate_shards(config: RunConfig, manifest: Manifest) -> ValidationReport:
+    has_ids = any(split.columns.token_ids for _, split in manifest.splits())
+    vocab_size = vocab_size_for_ids(config) if has_ids else None
+    fan_out = current_runner().fan_out("validate", config)
+    return validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))

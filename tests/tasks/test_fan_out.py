@@ -20,8 +20,9 @@ _CHECK = """if __name__ == "__main__":
     @prefect.flow
     def check():
         config = load_config(sys.argv[2:])
-        report = validate_shards(config, discover_dataset(config), PrefectRunner(config).fan_out("validate", config))
-        report.save(sys.argv[1])
+        manifest = discover_dataset(config)
+        with PrefectRunner(config).in_use():
+            validate_shards.function(config, manifest).save(sys.argv[1])
 
     check()
 """
