@@ -159,4 +159,4 @@ def load_config(arguments: Sequence[str], base: RunConfig | None = None) -> RunC
         and ("=" not in arguments[0] or arguments[0].endswith((".yaml", ".yml")))
     )
     layers = ([base.flat()] if base else []) + (_file_layers(arguments[0]) if has_config else [])
-    return build([*layers, _override_layer(arguments[has_config:])]).with_absolute_paths()
+    return build([*layers, _override_layer(arguments[1:] if has_config else arguments)]).with_absolute_paths()

@@ -47,7 +47,8 @@ def _parse(text: bytes, where: str, repeats: bool) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " YAML needs spaces where this has a tab." if "\\t" in str(error.problem) else ""
-        hint += " A colon has a no-break space after it; type a plain one." * (":\xa0".encode() in text)
+        if ":\xa0".encode() in text:
+            hint += " A colon has a no-break space after it; type a plain one."
         raise SettingsError(f"{where}{line}: {error.problem}.{hint}") from error
     except (RecursionError, ValueError) as error:
         raise SettingsError(f"{where} cannot be read as YAML: {error}.") from error

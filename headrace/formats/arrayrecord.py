@@ -16,6 +16,7 @@ from headrace.formats.interface import Columns, Damage, Documents, Layout, Span,
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import File
 from headrace.storage.backend import require_unchanged
+from headrace.storage.retries import read_twice
 
 # Each open shard holds a file descriptor and its whole index.
 _OPEN_SHARDS = 128
@@ -28,19 +29,22 @@ def _raise_if_transient(file: File, error: RuntimeError) -> None:
         raise TransientError(f"Storage keeps failing for {file.path}: {error}") from error
 
 
-def _open(file: File) -> Any:
-    require_unchanged(file, storage.stat(file.path))
-    for _ in range(2):  # storage may have sent bad bytes once
-        try:
-            # Without read-ahead, the library makes a request for each record.
-            reader = NativeReader(file.path, "readahead_buffer_size:256K,max_parallelism:1")
-            if reader.ok():
-                return reader
-            reader.close()  # raises the reason
-        except RuntimeError as error:
-            _raise_if_transient(file, error)
+def _open_once(file: File) -> Any:
+    try:
+        # Without read-ahead, the library makes a request for each record.
+        reader = NativeReader(file.path, "readahead_buffer_size:256K,max_parallelism:1")
+        if reader.ok():
+            return reader
+        reader.close()  # raises the reason
+    except RuntimeError as error:
+        _raise_if_transient(file, error)
     message = "not an ArrayRecord file, or cut off or damaged at its end"
     raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message))
+
+
+def _open(file: File) -> Any:
+    require_unchanged(file, storage.stat(file.path))
+    return read_twice(UnreadableShardError)(_open_once, file)
 
 
 class _Handle:

@@ -18,6 +18,7 @@ from headrace.formats.seekable_copy import seekable_copy
 from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far, record_too_large
 from headrace.storage import File, ReadRange
 from headrace.storage.range_file import RangeFile
+from headrace.storage.retries import read_twice
 
 HUGE_GROUP_BYTES = 4 << 20
 _REWRITTEN_GROUP_BYTES = 256 << 10
@@ -28,15 +29,14 @@ DECODING_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 
 def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> Any:
     source = RangeFile(read or storage.range_reader(file), file.size)
-    for _ in range(2):  # storage may have sent bad bytes once
-        try:
-            return pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False, **options)
-        except PermissionError:
-            raise
-        except DECODING_ERRORS:
-            continue
-    message = "not a Parquet file, or cut off or damaged at its end"
-    raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message))
+    options |= {"page_checksum_verification": True, "pre_buffer": False}
+    try:
+        return read_twice(*DECODING_ERRORS)(pq.ParquetFile, source, **options)
+    except PermissionError:
+        raise
+    except DECODING_ERRORS as error:
+        message = "not a Parquet file, or cut off or damaged at its end"
+        raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message)) from error
 
 
 def _require_within_limits(file: File, sizes: list[int], rows: list[int]) -> None:
@@ -120,9 +120,19 @@ class ParquetReader:
         self._layout = layout
         self._read = storage.range_reader(layout.file)
 
+    def _decode_group(self, group: int, columns: Columns, rows: range) -> list[list[Any]]:
+        metadata, starts = _footer(self._layout.file)
+        source = open_parquet(self._layout.file, self._read, metadata=metadata)
+        table = source.read_row_group(group, list(columns.names), use_threads=False)
+        if len(table := table.slice(rows.start - starts[group], len(rows))) != len(rows):
+            raise pa.ArrowInvalid("it has fewer rows than the footer says")
+        return [column_values(table[name], columns.token_ids) for name in columns.names]
+
     def _read_group(self, group: int, columns: Columns, rows: range) -> list[list[Any]] | Damage:
-        file, (metadata, starts) = self._layout.file, _footer(self._layout.file)
-        size, types = file.size * len(rows) // starts[-1], self.column_types(Span(0, 0))
+        size, types = (
+            self._layout.file.size * len(rows) // _footer(self._layout.file)[1][-1],
+            self.column_types(Span(0, 0)),
+        )
         wanted = "token ids" if columns.token_ids else "text"
         for name in columns.names:
             if name not in types:
@@ -130,17 +140,11 @@ class ParquetReader:
             if types[name] != wanted:
                 message = f"the column {name!r} holds {types[name]}, not {wanted}"
                 return Damage("wrong_type", rows.start, size, message, len(rows))
-        for _ in range(2):  # storage may have sent bad bytes once
-            try:
-                source = open_parquet(file, self._read, metadata=metadata)
-                table = source.read_row_group(group, list(columns.names), use_threads=False)
-                table = table.slice(rows.start - starts[group], len(rows))
-                reason = "it has fewer rows than the footer says"
-                if len(table) == len(rows):
-                    return [column_values(table[name], columns.token_ids) for name in columns.names]
-            except DECODING_ERRORS as error:
-                reason = str(error).splitlines()[0]
-        return Damage("corrupt_record", rows.start, size, f"row group {group} cannot be read ({reason})", len(rows))
+        try:
+            return read_twice(*DECODING_ERRORS)(self._decode_group, group, columns, rows)
+        except DECODING_ERRORS as error:
+            message = f"row group {group} cannot be read ({str(error).splitlines()[0]})"
+            return Damage("corrupt_record", rows.start, size, message, len(rows))
 
     def _read_groups(self, span: Span, groups: Iterable[int], columns: Columns) -> Documents:
         documents, starts = Documents([[] for _ in columns.names], [], []), _footer(self._layout.file)[1]

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
+import tenacity
+
 from headrace import storage
 from headrace.cache import Cache
 from headrace.formats import examples, format_by_signature
@@ -58,14 +60,16 @@ def stream_frames(file: File) -> Iterator[Frames]:
         yield Frames([], [], [inflater.damage])
 
 
+@tenacity.retry(  # storage may have sent bad bytes once
+    retry=tenacity.retry_if_result(bool),
+    stop=tenacity.stop_after_attempt(2),
+    retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+)
 def _inflate_to(file: File, scratch: str) -> Damage | None:
-    for _ in range(2):  # storage may have sent bad bytes once
-        inflater = Inflater(file)
-        with open(scratch, "wb") as out:
-            while content := inflater.read(out.tell(), CHUNK_BYTES):
-                out.write(content)
-        if not inflater.damage:
-            break
+    inflater = Inflater(file)
+    with open(scratch, "wb") as out:
+        while content := inflater.read(out.tell(), CHUNK_BYTES):
+            out.write(content)
     return inflater.damage
 
 

@@ -6,14 +6,13 @@ import contextlib
 import functools
 import logging
 import os
-import random
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import gcsfs
 import google_crc32c
+import tenacity
 from gcsfs.retry import HttpError, is_retriable
 from google.auth.exceptions import GoogleAuthError
 
@@ -22,11 +21,18 @@ from headrace.storage.backend import Change, File, Listing, ReadRange, require_u
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
 
 REQUEST_TIMEOUT_SECONDS = 120
-_READ_ATTEMPTS = 3
-_UPDATE_ATTEMPTS = 30
 
 # gcsfs logs a traceback for each error that it also raises.
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+
+
+class _WorthRepeating(TransientError):
+    """The request succeeded, so the clients' own retries do not cover it."""
+
+
+_repeated = functools.partial(tenacity.retry, retry=tenacity.retry_if_exception_type(_WorthRepeating), reraise=True)
+_repeat_read = _repeated(stop=tenacity.stop_after_attempt(3))
+_repeat_update = _repeated(stop=tenacity.stop_after_attempt(30), wait=tenacity.wait_random_exponential(0.1, max=2))
 
 
 def _client() -> Any:
@@ -115,15 +121,15 @@ class Bucket:
     def stat(self, path: str) -> File | None:
         return self._describe(path)[0]
 
+    @_repeat_read
     def read(self, path: str) -> bytes:
-        for _ in range(_READ_ATTEMPTS):
-            with explained(path):
-                headers, content = _client().call("GET", _client().url(path))
-            checksum = base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
-            stated = ",".join(headers.getall("X-Goog-Hash", []))
-            if "crc32c" not in stated or checksum in stated or "X-Guploader-Response-Body-Transformations" in headers:
-                return bytes(content)
-        raise TransientError(f"Cloud Storage keeps sending bytes of {path} that do not match their checksum.")
+        with explained(path):
+            headers, content = _client().call("GET", _client().url(path))
+        checksum = base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
+        stated = ",".join(headers.getall("X-Goog-Hash", []))
+        if "crc32c" not in stated or checksum in stated or "X-Guploader-Response-Body-Transformations" in headers:
+            return bytes(content)
+        raise _WorthRepeating(f"Cloud Storage keeps sending bytes of {path} that do not match their checksum.")
 
     def read_from(self, path: str, offset: int) -> bytes:
         file = self.stat(path)
@@ -140,25 +146,24 @@ class Bucket:
         lock = threading.Lock()
         generation: str | None = None
 
+        @_repeat_read
         def read(offset: int, size: int) -> bytes:
             nonlocal generation
             stop = min(offset + size, file.size)
             if stop <= offset:
                 return b""
-            for _ in range(_READ_ATTEMPTS):
-                with lock:
-                    if generation is None:
-                        found, current = self._describe(file.path)
-                        require_unchanged(file, found)
-                        generation = current
-                    pinned = generation
-                # Asking for one generation makes a replaced object a 404, not a mix of two versions.
-                with contextlib.suppress(FileNotFoundError):
-                    content = self._range(file.path, pinned, offset, stop)
-                    if len(content) == stop - offset:
-                        return content
-                generation = None
-            raise TransientError(f"Cloud Storage keeps sending the wrong range of {file.path}.")
+            with lock:
+                if generation is None:
+                    found, current = self._describe(file.path)
+                    require_unchanged(file, found)
+                    generation = current
+                pinned = generation
+            # Asking for one generation makes a replaced object a 404, not a mix of two versions.
+            with contextlib.suppress(FileNotFoundError):
+                if len(content := self._range(file.path, pinned, offset, stop)) == stop - offset:
+                    return content
+            generation = None
+            raise _WorthRepeating(f"Cloud Storage keeps sending the wrong range of {file.path}.")
 
         return read
 
@@ -184,14 +189,12 @@ class Bucket:
     def create(self, path: str, content: bytes) -> bool:
         return not self.stat(path) and self._write_if(path, content, 0)
 
+    @_repeat_update
     def update(self, path: str, change: Change) -> None:
-        for attempt in range(_UPDATE_ATTEMPTS):
-            # The generation first: content that is newer than it fails the precondition, and is read again.
-            generation = self._describe(path)[1]
-            if self._write_if(path, change(self.read(path) if generation else None), int(generation or 0)):
-                return
-            time.sleep(random.uniform(0, min(0.1 * 2**attempt, 2)))
-        raise TransientError(f"{path} is changed by others so often that it could not be updated.")
+        # The generation first: content that is newer than it fails the precondition, and is read again.
+        generation = self._describe(path)[1]
+        if not self._write_if(path, change(self.read(path) if generation else None), int(generation or 0)):
+            raise _WorthRepeating(f"{path} is changed by others so often that it could not be updated.")
 
     def remove(self, path: str) -> None:
         files, folders = self.list_folder(path)

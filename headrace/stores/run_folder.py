@@ -33,7 +33,7 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         """The whole checkpoints, each named by the number of steps done."""
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
-        marks = [PROGRESS_FILE, *[_COMMIT_MARK] * storage.in_bucket(self.path)]
+        marks = [PROGRESS_FILE, _COMMIT_MARK] if storage.in_bucket(self.path) else [PROGRESS_FILE]
         return [step for step in steps if all(storage.stat(f"{self.checkpoints}/{step}/{mark}") for mark in marks)]
 
     def pin(self, step: int) -> None:

@@ -74,5 +74,6 @@ class ValidationReport(Stored):
             lines.append(f"  and {len(self.errors) - len(lines):,} more; `headrace validate --json` lists them")
         skipping = self.manifest.max_bad_fraction is not None
         damaged = any(split.bad_bytes for split in self.statistics.values())
-        fix = ["Restore the files, or set on_bad_data=skip to leave damaged records out."] * (damaged and not skipping)
-        raise DataError("\n".join([f"The data is refused, with {counted(len(self.errors), 'error')}:", *lines, *fix]))
+        if damaged and not skipping:
+            lines.append("Restore the files, or set on_bad_data=skip to leave damaged records out.")
+        raise DataError("\n".join([f"The data is refused, with {counted(len(self.errors), 'error')}:", *lines]))

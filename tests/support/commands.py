@@ -41,7 +41,9 @@ class Started:
     """A command in the background, in a process group of its own."""
 
     def __init__(self, *arguments, as_json=True, cwd=None, env=None, program=BIN / "headrace", **settings):
-        words = [*map(str, arguments), *(f"{key}={value}" for key, value in settings.items()), *["--json"] * as_json]
+        words = [*map(str, arguments), *(f"{key}={value}" for key, value in settings.items())]
+        if as_json:
+            words.append("--json")
         self._streams = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
             [program, *words],

@@ -49,10 +49,12 @@ def _from_sentencepiece(content: bytes) -> Any:
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(tokenizers.Regex(r"\A +| +\z| (?= )"), "")]
-    steps += [normalizers.Prepend(_SPACE)] * spec.add_dummy_prefix + [normalizers.Replace(" ", _SPACE)]
-    converted.normalizer = normalizers.Sequence(steps)
     undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    converted.decoder = decoders.Sequence(undo + [decoders.Strip(" ", 1, 0)] * spec.add_dummy_prefix)
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(_SPACE))
+        undo.append(decoders.Strip(" ", 1, 0))
+    converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    converted.decoder = decoders.Sequence(undo)
     converted.add_special_tokens(
         [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
     )

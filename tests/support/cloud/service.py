@@ -110,7 +110,8 @@ class FakeCloud(http.server.ThreadingHTTPServer):
             message = f"The zone '{zone}' does not have enough resources available to fulfill the request."
             return self._operation(path, request_id, {"code": "ZONE_RESOURCE_POOL_EXHAUSTED", "message": message})
         self.resources[path] = kind(self, path, body)
-        self.created += [self.resources[path]] * (kind is not GroupPart)
+        if kind is not GroupPart:
+            self.created.append(self.resources[path])
         operation = self._operation(path, request_id)
         if self.lose_next_answer and kind is not GroupPart:
             self.lose_next_answer = False

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import requests
+import tenacity
 from google.api_core import exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
@@ -17,7 +17,6 @@ from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
 from tpu_jobs.launchers.cloud.provisioner import Sighting
 
 _TIMEOUT_SECONDS = 30
-_RETRY_SECONDS = (1, 2, 4, 8)
 _RATE_LIMIT = re.compile(r"per minute|rate ?limit", re.IGNORECASE)
 _NO_CAPACITY = re.compile(r"capacity|stockout|pool_exhausted|enough resources", re.IGNORECASE)
 
@@ -39,7 +38,7 @@ def reason(error: exceptions.GoogleAPICallError) -> str:
     return re.sub(r"^[A-Z]+ http\S+ ", "", str(error.message)).rstrip(".")
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
         busy = isinstance(error, exceptions.ServerError | exceptions.TooManyRequests)
         return (busy and not shortage(reason(error))) or bool(_RATE_LIMIT.search(reason(error)))
@@ -66,18 +65,21 @@ def connect(client: Any, service: str) -> Any:
     return client(transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint(service)})
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(TransientError),
+    stop=tenacity.stop_after_attempt(5),
+    wait=tenacity.wait_exponential(),
+    reraise=True,
+)
 def call(method: Callable[..., Any], request: Any) -> Any:
     """The clients set no time limit and retry nothing. Every request of ours is safe to repeat."""
-    for pause in (*_RETRY_SECONDS, None):
-        try:
-            answer = method(request=request, timeout=_TIMEOUT_SECONDS)
-            return [*answer] if hasattr(answer, "pages") else answer
-        except Exception as error:
-            if not _may_pass(error):
-                raise
-            if pause is None:
-                raise TransientError(f"Google Cloud keeps failing: {error}") from error
-            time.sleep(pause)
+    try:
+        answer = method(request=request, timeout=_TIMEOUT_SECONDS)
+        return [*answer] if hasattr(answer, "pages") else answer
+    except Exception as error:
+        if _is_transient(error):
+            raise TransientError(f"Google Cloud keeps failing: {error}") from error
+        raise
 
 
 def find(method: Callable[..., Any], request: Any) -> Any:

@@ -51,7 +51,7 @@ def _machine(order: Order, project: str, collection: str) -> dict[str, Any]:
     options = order.options
     interface: dict[str, Any] = {
         "network": options.network if "/" in options.network else f"global/networks/{options.network}",
-        "access_configs": [{"type_": "ONE_TO_ONE_NAT"}] * options.external_ips,
+        "access_configs": [{"type_": "ONE_TO_ONE_NAT"}] if options.external_ips else [],
     }
     if name := options.subnetwork:
         interface["subnetwork"] = name if "/" in name else f"regions/{region_of(order.zone)}/subnetworks/{name}"
