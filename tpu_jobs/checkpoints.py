@@ -22,7 +22,7 @@ _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
 
 
 @contextlib.contextmanager
-def _explained(action: str, path: str) -> Iterator[None]:
+def _translating_errors(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except HeadraceError:
@@ -52,7 +52,7 @@ def _array_handler() -> Any:
 
 def restore_item(folder: RunFolder, step: int, item: str, abstract: Any) -> Any:
     path = f"{folder.checkpoints}/{step}"
-    with _explained("restore", path), ocp.Checkpointer(_array_handler()) as reader:
+    with _translating_errors("restore", path), ocp.Checkpointer(_array_handler()) as reader:
         placement = ocp.checkpoint_utils.construct_restore_args(abstract)
         return reader.restore(f"{path}/{item}", args=ocp.args.PyTreeRestore(abstract, restore_args=placement))
 
@@ -98,7 +98,7 @@ class Checkpoints:
             return
         progress = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
         items = {item: ocp.args.PyTreeSave(tree) for item, tree in state.items()}
-        with _explained("write a checkpoint in", self._folder.checkpoints):
+        with _translating_errors("write a checkpoint in", self._folder.checkpoints):
             self._manager = self._manager or ocp.CheckpointManager(
                 self._folder.checkpoints,
                 options=ocp.CheckpointManagerOptions(preservation_policy=_LatestAndPinned(self._folder, self._keep)),
@@ -110,10 +110,10 @@ class Checkpoints:
 
     def raise_if_failed(self) -> None:
         if self._manager:
-            with _explained("write a checkpoint in", self._folder.checkpoints):
+            with _translating_errors("write a checkpoint in", self._folder.checkpoints):
                 self._manager.check_for_errors()
 
     def wait(self) -> None:
         if self._manager:
-            with _explained("write a checkpoint in", self._folder.checkpoints):
+            with _translating_errors("write a checkpoint in", self._folder.checkpoints):
                 self._manager.wait_until_finished()

@@ -61,7 +61,7 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     return ExitRecord(kind="completed", result=result)
 
 
-def _account_of(error: Exception, record: ExitRecord) -> str:
+def _log_message(error: Exception, record: ExitRecord) -> str:
     if re.search(r"Gloo [\w-]+ failed", str(error)):  # the watcher names the host that is gone
         return f"This host has lost contact with another. {record.message}"
     return traceback.format_exc() if record.kind == "crashed" else record.message
@@ -91,7 +91,7 @@ def main() -> NoReturn:
             record = _train(arguments, status)
         except Exception as error:
             record = ExitRecord.of_error(error)
-            print(_account_of(error, record), file=sys.stderr)
+            print(_log_message(error, record), file=sys.stderr)
         print(json.dumps({"exit": record.model_dump(mode="json")}), file=status, flush=True)
     # A normal exit would wait for hosts that may be gone.
     os._exit(record.kind != "completed")

@@ -115,4 +115,4 @@ def sweep(*settings: Settings, dry_run: bool = False) -> Output:
 
     swept = sweep_slices(load_config(settings), dry_run)
     lines = [line for table in sweep_slices.describe(swept).tables for line in text_table(table)]
-    return Output({"slices": [each._asdict() for each in swept.verdicts], "dry_run": dry_run}, lines)
+    return Output({"slices": [each._asdict() for each in swept.slices], "dry_run": dry_run}, lines)

@@ -19,7 +19,7 @@ from headrace.parallel import IO_THREADS, map_in_threads
 
 MAX_BLOCK_BYTES = 128 << 10
 _BLOCKS_WANTED = 1024  # below this many, blocks get smaller, so that a well-mixed window stays small
-_GLANCED_BLOCKS = 32
+_PREVIEW_BLOCKS = 32
 
 
 def _laid_out_source(source: Source, cache: Cache) -> Source:
@@ -99,9 +99,9 @@ class BlockSource:
                 runs.append((number, range(inner, inner + 1)))
         return map_in_threads(self._read_run, runs, self._threads)
 
-    def glance(self, chars: int) -> list[str]:
+    def preview(self, chars: int) -> list[str]:
         """Some text from evenly spread blocks."""
-        parts = self.read(range(0, len(self), -(-len(self) // _GLANCED_BLOCKS) or 1))
+        parts = self.read(range(0, len(self), -(-len(self) // _PREVIEW_BLOCKS) or 1))
         texts = []
         for documents in parts:
             left = chars // len(parts)

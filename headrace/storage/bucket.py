@@ -58,7 +58,7 @@ def _file(bucket: str, item: dict[str, Any]) -> File:
 
 
 @contextlib.contextmanager
-def explained(path: str) -> Iterator[None]:
+def translating_errors(path: str) -> Iterator[None]:
     """Turns the clients' many errors into one of ours, which says whether a retry can help."""
     try:
         yield
@@ -85,7 +85,7 @@ def explained(path: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _writing_to(path: str) -> Iterator[None]:
     try:
-        with explained(path):
+        with translating_errors(path):
             yield
     except FileNotFoundError as error:
         raise SettingsError(f"Cannot write {path}: the bucket does not exist.") from error
@@ -96,7 +96,7 @@ class Bucket:
         bucket, name = _split(folder)
         prefix = f"{name}/" if name else None
         listing, token = Listing([], []), None
-        with contextlib.suppress(FileNotFoundError), explained(folder):
+        with contextlib.suppress(FileNotFoundError), translating_errors(folder):
             while True:
                 page = _client().call(
                     "GET", "b/{}/o", bucket, prefix=prefix, delimiter="/", maxResults=5000, pageToken=token,
@@ -112,7 +112,7 @@ class Bucket:
     def _describe(self, path: str) -> tuple[File | None, str | None]:
         """The object as it is now, and its generation."""
         bucket, name = _split(path)
-        with contextlib.suppress(FileNotFoundError), explained(path):
+        with contextlib.suppress(FileNotFoundError), translating_errors(path):
             if name:
                 item = _client().call("GET", "b/{}/o/{}", bucket, name, json_out=True)
                 return _file(bucket, item), item["generation"]
@@ -123,7 +123,7 @@ class Bucket:
 
     @_repeat_read
     def read(self, path: str) -> bytes:
-        with explained(path):
+        with translating_errors(path):
             headers, content = _client().call("GET", _client().url(path))
         checksum = base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
         stated = ",".join(headers.getall("X-Goog-Hash", []))
@@ -138,7 +138,7 @@ class Bucket:
         return self._range(path, None, offset, file.size)
 
     def _range(self, path: str, generation: str | None, start: int, stop: int) -> bytes:
-        with explained(path):
+        with translating_errors(path):
             url = _client().url(path) + (f"&generation={generation}" if generation else "")
             return bytes(_client().call("GET", url, headers={"Range": f"bytes={start}-{stop - 1}"})[1])
 
@@ -146,7 +146,6 @@ class Bucket:
         lock = threading.Lock()
         generation: str | None = None
 
-        @_repeat_read
         def read(offset: int, size: int) -> bytes:
             nonlocal generation
             stop = min(offset + size, file.size)
@@ -165,7 +164,7 @@ class Bucket:
             generation = None
             raise _WorthRepeating(f"Cloud Storage keeps sending the wrong range of {file.path}.")
 
-        return read
+        return _repeat_read(read)  # type: ignore[no-any-return]
 
     def publish(self, scratch: str, path: str) -> None:
         with _writing_to(path):
@@ -201,5 +200,5 @@ class Bucket:
         for folder in folders:
             self.remove(f"{path}/{folder}")
         for each in [*(file.path for file in files), path]:
-            with contextlib.suppress(FileNotFoundError), explained(each):
+            with contextlib.suppress(FileNotFoundError), translating_errors(each):
                 _client().rm_file(each)

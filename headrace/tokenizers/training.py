@@ -146,7 +146,7 @@ def _given(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Token
         return report
     skip = manifest.max_bad_fraction is not None
     sources = [source for split in splits for source in block_sources(laid_out(split, cache), skip)]
-    texts = [text for source in sources for text in source.glance(_CHECKED_CHARS // len(sources))]
+    texts = [text for source in sources for text in source.preview(_CHECKED_CHARS // len(sources))]
     report = TokenizerReport(
         path=tokenizer.save(entry.folder), trained=False, training_chars=0, held_out=True, **measure(tokenizer, texts)
     )

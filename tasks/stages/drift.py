@@ -11,7 +11,7 @@ from headrace.validation.report import ValidationReport
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
 
-_GLANCED_CHARS = 300_000
+_PREVIEW_CHARS = 300_000
 # Each figure's label, and the change that earns a warning. More data is expected; less is not.
 _FIGURES = {
     "bytes": ("Bytes", -0.1, float("inf")),
@@ -58,7 +58,7 @@ def measure_drift(config: RunConfig, checked: ValidationReport, tokenizer: Token
     figures: dict[str, float | None] = {**profile, "p99_length": lengths.p99}
     if tokenizer and not train.columns.token_ids:
         sources = block_sources(train, skip_damage=True)
-        texts = [text for source in sources for text in source.glance(_GLANCED_CHARS // len(sources))]
+        texts = [text for source in sources for text in source.preview(_PREVIEW_CHARS // len(sources))]
         figures["bytes_per_token"] = measure(load_tokenizer(tokenizer.path), texts)["bytes_per_token"]
     earlier = [each for each in config.registry.read().candidates if each.data_profile]
     return Drift({name: value for name, value in figures.items() if value}, earlier[-1] if earlier else None)

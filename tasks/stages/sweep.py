@@ -4,13 +4,13 @@ from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, counted
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
-from tpu_jobs.launchers.cloud.sweep import Swept, sweep
+from tpu_jobs.launchers.cloud.sweep import SweepResult, sweep
 
 
-def _describe(swept: Swept) -> Description:
-    strays = sum(verdict.stray for verdict in swept.verdicts)
+def _describe(swept: SweepResult) -> Description:
+    strays = sum(each.stray for each in swept.slices)
     action = "would be released" if swept.dry_run else "released"
-    rows = [(each.name, each.zone, action if each.stray else "kept", each.reason, each.job) for each in swept.verdicts]
+    rows = [(each.name, each.zone, action if each.stray else "kept", each.reason, each.job) for each in swept.slices]
     return Description(
         f"{counted(strays, 'slice')} {action}, {len(rows) - strays} kept",
         {"strays": strays, "kept": len(rows) - strays},
@@ -19,11 +19,11 @@ def _describe(swept: Swept) -> Description:
     )
 
 
-def _require_complete(swept: Swept) -> None:
+def _require_complete(swept: SweepResult) -> None:
     if swept.errors:
         raise HeadraceError("\n".join(swept.errors))
 
 
 @stage("sweep", _describe, _require_complete)
-def sweep_slices(config: RunConfig, dry_run: bool = False) -> Swept:
+def sweep_slices(config: RunConfig, dry_run: bool = False) -> SweepResult:
     return sweep(config, dry_run)

@@ -12,7 +12,7 @@ from tpu_jobs.records.spec import ExitRecord
 class Status(NamedTuple):
     state: Literal["waiting", "running", "unknown", "ended"]
     detail: str = ""
-    ending: ExitRecord | None = None  # why it ended, for when the hosts could not say
+    exit_record: ExitRecord | None = None  # why it ended, for when the hosts could not say
 
 
 class DryRun(NamedTuple):

@@ -78,7 +78,7 @@ class LocalLauncher(Launcher):
         supervisors = tuple(_identify(psutil.Process(child.pid)) for child in self._children)
         launch.replace(supervisors=supervisors).save(job.launch)
 
-    def _last_words(self) -> ExitRecord | None:
+    def _supervisor_error(self) -> ExitRecord | None:
         for child in self._children:
             if (child.poll() or 0) > 0 and child.stderr:
                 lines = child.stderr.read().decode(errors="replace").strip().splitlines() or ["no message"]
@@ -98,7 +98,7 @@ class LocalLauncher(Launcher):
         if launch.supervisors and all(storage.stat(job.exit(host)) for host in gone):
             return Status("running")
         killed = ExitRecord(kind="lost", message="The job's processes were killed.")
-        return Status("ended", ending=self._last_words() or killed)
+        return Status("ended", exit_record=self._supervisor_error() or killed)
 
     def release(self, job: JobFolder) -> Usage:
         launch = _Launch.load_if_present(job.launch)

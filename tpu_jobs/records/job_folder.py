@@ -29,10 +29,10 @@ class JobFolder:
     def attempt(self) -> int:
         return int(self.path.rpartition("/")[2])
 
-    def has_word_from_hosts(self) -> bool:
+    def hosts_have_reported(self) -> bool:
         return any(file.name.startswith("host-") for file in storage.list_folder(self.path).files)
 
-    def is_called_off(self) -> bool:
+    def is_stopped(self) -> bool:
         return bool(storage.stat(self.stop) or storage.stat(self.outcome))
 
     def log(self, host: int) -> str:

@@ -43,7 +43,7 @@ class Reporter:
         with contextlib.suppress(TransientError):
             heartbeat.save(self._job.heartbeat(self._host))
             self._log.publish_if_due()
-            if self._job.is_called_off():
+            if self._job.is_stopped():
                 return True
             self._lease.observe(storage.stat(self._job.lease))
         return self._lease.seconds > self._lease_seconds

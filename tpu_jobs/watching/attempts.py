@@ -86,7 +86,7 @@ def _is_live(job: JobFolder) -> bool:
     return FolderActivity(job).changes_within(_SECONDS_OF_SILENCE) if state == "unknown" else state != "ended"
 
 
-def settle(job: JobFolder) -> Outcome:
+def release_unwatched(job: JobFolder) -> Outcome:
     """Releases an attempt that nobody watches, and records how it ended."""
     launcher = launcher_for(placement_of(job))
     usage = launcher.release(job)
@@ -111,7 +111,7 @@ def _next_job(spec: JobSpec, prepare: Callable[[], None], followed: set[str]) ->
             log.info("%s", f"Attaching to the live job {last.path}.")
             return last
         if last:
-            result = (Outcome.load_if_present(last.outcome) or settle(last)).record.result
+            result = (Outcome.load_if_present(last.outcome) or release_unwatched(last)).record.result
             saves = spec.config.training.enable_checkpointing
             if result and same_work and (not saves or result.steps in folder.checkpoint_steps()):
                 return result

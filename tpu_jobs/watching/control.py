@@ -10,7 +10,7 @@ from headrace.stores.run_folder import RunFolder
 from tpu_jobs.records.history import Outcome, last_job
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.watching.activity import FolderActivity
-from tpu_jobs.watching.attempts import settle
+from tpu_jobs.watching.attempts import release_unwatched
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +37,12 @@ def cancel(run: RunFolder) -> bool:
     # Releasing is the watcher's work, so that cancelling needs no right but to write the folder.
     while not storage.stat(job.outcome):
         if activity.idle_seconds() > _SECONDS_OF_SILENCE:
-            settle(job)
+            release_unwatched(job)
         time.sleep(0.5)
     return True
 
 
-def _may_go_on(run: RunFolder, job: JobFolder, activity: FolderActivity) -> bool:
+def _may_write_more(run: RunFolder, job: JobFolder, activity: FolderActivity) -> bool:
     if not (outcome := Outcome.load_if_present(job.outcome)):
         return activity.idle_seconds() < _SECONDS_OF_SILENCE
     resumable = outcome.record.kind in ("preempted", "lost", "transient") and not storage.stat(job.stop)
@@ -58,7 +58,7 @@ def log_lines(run: RunFolder, host: int, follow: bool) -> Iterator[str]:
         following = JobFolder.of_attempt(run, job.attempt + 1)
         offset, activity, last_look = 0, FolderActivity(job), False
         while not last_look:
-            last_look = not follow or bool(storage.stat(following.spec)) or not _may_go_on(run, job, activity)
+            last_look = not follow or bool(storage.stat(following.spec)) or not _may_write_more(run, job, activity)
             lines, offset = job.log_from(host, offset)
             yield from lines
             time.sleep(0 if last_look else 1)

@@ -47,7 +47,7 @@ class Watcher:
             # Before its first heartbeat a host may still be installing.
             limit = min(self._silence_seconds, self._stall_seconds) if file else self._stall_seconds
             if host not in self._exits and timer.seconds > limit:
-                if self._launcher.remote and not self._job.has_word_from_hosts():
+                if self._launcher.remote and not self._job.hosts_have_reported():
                     return never_reported(self._job)
                 return ExitRecord(kind="lost", message=f"Host {host} has sent no heartbeat for {limit:g} seconds.")
         # The hosts step together, so the first one's progress is everyone's.
@@ -69,14 +69,14 @@ class Watcher:
             log.info("%s", "\n".join(f"host {host}: {line}" for line in last_lines))
         return record.replace(message=f"{record.message} Its log is {self._job.log(max(host, 0))}")
 
-    def _verdict(self, ending: ExitRecord | None) -> ExitRecord | None:
-        """`ending` is what the launcher or the heartbeats say, if they say that the job is over."""
+    def _exit_record(self, ended: ExitRecord | None) -> ExitRecord | None:
+        """`ended` is what the launcher or the heartbeats say, if they say that the job is over."""
         everyone = len(self._exits) == self._launcher.hosts
         failures = [(host, record) for host, record in self._exits.items() if record.kind != "completed"]
         if everyone and not failures:
             return self._exits[0]
-        if ending and (not everyone or ending.kind == "preempted"):
-            failures.insert(0, (-1, ending))
+        if ended and (not everyone or ended.kind == "preempted"):
+            failures.insert(0, (-1, ended))
         if not failures:
             return None
         host, record = min(failures, key=lambda failure: _CAUSES_FIRST.index(failure[1].kind))
@@ -88,13 +88,12 @@ class Watcher:
         if first_look or (not everyone and waited < self._seconds_for_the_cause):
             return None
         # On one machine, a full disk silences the other hosts too.
-        if (self._launcher.remote or record.kind == "crashed") and (
-            silent := self._silent_host(waited / 2)
-        ) is not None:
+        silent = self._silent_host(waited / 2)
+        if silent is not None and (self._launcher.remote or record.kind == "crashed"):
             return ExitRecord(kind="lost", message=f"Host {silent} has gone silent.")
         return self._with_log(host, record) if record.kind == "crashed" else record
 
-    def look(self) -> ExitRecord | None:
+    def poll(self) -> ExitRecord | None:
         # The launcher first: a job that it calls ended has written all that it ever will.
         status = self._launcher.poll(self._job, fresh=bool(self._exits))
         files = {file.path: file for file in storage.list_folder(self._job.path).files}
@@ -111,14 +110,14 @@ class Watcher:
             return ExitRecord(kind="preempted", message="The job was told to stop before it had started.")
         if status.state == "waiting":
             self._heartbeats.clear()
-        return self._verdict(status.ending or (self._hung(files) if status.state != "waiting" else None))
+        return self._exit_record(status.exit_record or (self._hung(files) if status.state != "waiting" else None))
 
     def wait(self, seconds: float = float("inf")) -> ExitRecord | None:
         """The job's end, or None if it has not come in time. Outlasts a short outage of storage."""
         started = answered_at = time.monotonic()
         while time.monotonic() - started < seconds:
             try:
-                if record := self.look():
+                if record := self.poll():
                     return record
                 answered_at = time.monotonic()
             except TransientError:

@@ -75,9 +75,9 @@ def test_submitting_twice_takes_one_slice_and_preemption_is_told_from_deletion(s
     (resource,) = cloud.created
     storage.write(f"{job.path}/host-0.started", b"")
     resource.preempt(0)
-    assert wait_for(lambda: launcher.poll(job).ending).kind == "preempted"
+    assert wait_for(lambda: launcher.poll(job).exit_record).kind == "preempted"
     assert launcher.release(job).place == "us-east5-b" and cloud.is_empty()
-    assert CloudLauncher(spec(*kind).config).poll(job).ending.kind == "lost"
+    assert CloudLauncher(spec(*kind).config).poll(job).exit_record.kind == "lost"
 
 
 def test_a_slice_whose_hosts_never_report_is_not_bought_again(spec, cloud):
@@ -117,8 +117,8 @@ def test_the_sweep_releases_strays_and_nothing_else(spec, cloud, emulator):
     listed = sweep(config, dry_run=True)
     time.sleep(3 * TICK)
     assert len(cloud.resources) == before and len(listed.errors) == 1
-    assert {each.job.split("/")[-3] for each in listed.verdicts if each.stray} == {"ended", "unwatched", "removed"}
-    assert sweep(config).verdicts == listed.verdicts
+    assert {each.job.split("/")[-3] for each in listed.slices if each.stray} == {"ended", "unwatched", "removed"}
+    assert sweep(config).slices == listed.slices
     assert [*cloud.resources.values()] == [cloud.created[at] for at in (0, 4, 5, 6)]
 
     emulator.heal()

@@ -14,7 +14,7 @@ from google.auth.exceptions import GoogleAuthError
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
-from tpu_jobs.launchers.cloud.provisioner import Sighting
+from tpu_jobs.launchers.cloud.provisioner import SliceStatus
 
 _TIMEOUT_SECONDS = 30
 _RATE_LIMIT = re.compile(r"per minute|rate ?limit", re.IGNORECASE)
@@ -27,11 +27,11 @@ def endpoint(service: str) -> str:
     return "/".join(named.split("/")[:3])
 
 
-def shortage(message: str) -> Sighting | None:
+def quota_or_capacity(message: str) -> SliceStatus | None:
     """A refusal that another zone may not give. Both APIs tell the two kinds apart only in words."""
     if "quota" in message.lower() and "quota project" not in message and not _RATE_LIMIT.search(message):
-        return Sighting("no_quota", message)
-    return Sighting("no_capacity", message) if _NO_CAPACITY.search(message) else None
+        return SliceStatus("no_quota", message)
+    return SliceStatus("no_capacity", message) if _NO_CAPACITY.search(message) else None
 
 
 def reason(error: exceptions.GoogleAPICallError) -> str:
@@ -41,12 +41,12 @@ def reason(error: exceptions.GoogleAPICallError) -> str:
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
         busy = isinstance(error, exceptions.ServerError | exceptions.TooManyRequests)
-        return (busy and not shortage(reason(error))) or bool(_RATE_LIMIT.search(reason(error)))
+        return (busy and not quota_or_capacity(reason(error))) or bool(_RATE_LIMIT.search(reason(error)))
     return isinstance(error, requests.RequestException) or is_failed_refresh(error)
 
 
 @contextlib.contextmanager
-def explained(project: str) -> Iterator[None]:
+def translating_errors(project: str) -> Iterator[None]:
     try:
         yield
     except (GoogleAuthError, exceptions.Unauthorized) as error:

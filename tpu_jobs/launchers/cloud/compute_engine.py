@@ -12,8 +12,8 @@ from configs.cloud import OWNER_LABEL
 from headrace.errors import TransientError
 from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.compute_requests import insert_requests, region_of
-from tpu_jobs.launchers.cloud.order import JOB_KEY, OWNER, Order
-from tpu_jobs.launchers.cloud.provisioner import Owned, Sighting
+from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, SliceStatus
+from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, OWNER, SliceRequest
 
 _OPERATION_SECONDS = 600
 _STARTING = {"PROVISIONING", "STAGING"}
@@ -35,18 +35,18 @@ _COLLECTIONS = {
 }
 
 
-def _refusal(errors: Any) -> Sighting | None:
+def _refusal(errors: Any) -> SliceStatus | None:
     message = "; ".join(f"{error.code}: {error.message.rstrip('.')}" for error in errors)
-    return (api.shortage(message) or Sighting("failed", message)) if message else None
+    return (api.quota_or_capacity(message) or SliceStatus("failed", message)) if message else None
 
 
-def _of_machines(statuses: list[str], hosts: int) -> Sighting:
+def _of_machines(statuses: list[str], hosts: int) -> SliceStatus:
     if _STOPPED & {*statuses}:
-        return Sighting("preempted")
+        return SliceStatus("preempted")
     if statuses.count("RUNNING") == hosts:
-        return Sighting("running")
+        return SliceStatus("running")
     started = {*statuses} & {"RUNNING", *_STARTING}
-    return Sighting("starting" if started else "waiting", ", ".join(sorted({*filter(None, statuses)})) or "PENDING")
+    return SliceStatus("starting" if started else "waiting", ", ".join(sorted({*filter(None, statuses)})) or "PENDING")
 
 
 class ComputeEngine:
@@ -65,8 +65,8 @@ class ComputeEngine:
     def _get(self, collection: str, zone: str, name: str) -> Any:
         return api.find(self._client(collection).get, self._address(collection, zone, name))
 
-    def requests(self, order: Order) -> list[Any]:
-        return [*insert_requests(order, self._project).values()]
+    def requests(self, wanted: SliceRequest) -> list[Any]:
+        return [*insert_requests(wanted, self._project).values()]
 
     def _finished(self, operation: Any, collection: str, zone: str) -> Any:
         client = (
@@ -80,37 +80,37 @@ class ComputeEngine:
             operation = api.call(self._connect(client).get, address | {"operation": operation.name})
         return operation
 
-    def create(self, order: Order) -> Sighting:
-        for collection, request in insert_requests(order, self._project).items():
-            with api.explained(self._project), contextlib.suppress(exceptions.Conflict):
+    def create(self, wanted: SliceRequest) -> SliceStatus:
+        for collection, request in insert_requests(wanted, self._project).items():
+            with api.translating_errors(self._project), contextlib.suppress(exceptions.Conflict):
                 try:
                     operation = api.call(self._client(collection).insert_unary, request)
                 except exceptions.GoogleAPICallError as error:
-                    if refusal := api.shortage(api.reason(error)):
+                    if refusal := api.quota_or_capacity(api.reason(error)):
                         return refusal
                     raise
                 # A lack of capacity shows only when the operation ends.
-                if refusal := _refusal(self._finished(operation, collection, order.zone).error.errors):
+                if refusal := _refusal(self._finished(operation, collection, wanted.zone).error.errors):
                     return refusal
-        return Sighting("waiting", "requested")
+        return SliceStatus("waiting", "requested")
 
-    def _look_at_group(self, group: Any, order: Order) -> Sighting:
-        address = self._address("groups", order.zone, order.name)
+    def _group_status(self, group: Any, wanted: SliceRequest) -> SliceStatus:
+        address = self._address("groups", wanted.zone, wanted.name)
         members = api.find(self._client("groups").list_managed_instances, address) or []
-        sighting = _of_machines([member.instance_status for member in members], order.tpu.hosts)
+        seen = _of_machines([member.instance_status for member in members], wanted.tpu.hosts)
         refusal = _refusal(group.status.bulk_instance_operation.last_progress_check.error.errors)
         # A group waits for capacity by itself, and keeps its place; it would wait for quota for ever.
-        return refusal if sighting.state == "waiting" and refusal and refusal.state != "no_capacity" else sighting
+        return refusal if seen.state == "waiting" and refusal and refusal.state != "no_capacity" else seen
 
-    def look(self, order: Order) -> Sighting:
-        with api.explained(self._project):
-            found = self._get("instances" if order.tpu.hosts == 1 else "groups", order.zone, order.name)
+    def status(self, wanted: SliceRequest) -> SliceStatus:
+        with api.translating_errors(self._project):
+            found = self._get("instances" if wanted.tpu.hosts == 1 else "groups", wanted.zone, wanted.name)
             if found is None:
-                return Sighting("absent")
-            return _of_machines([found.status], 1) if order.tpu.hosts == 1 else self._look_at_group(found, order)
+                return SliceStatus("absent")
+            return _of_machines([found.status], 1) if wanted.tpu.hosts == 1 else self._group_status(found, wanted)
 
     def delete(self, name: str, zone: str) -> bool:
-        with api.explained(self._project):
+        with api.translating_errors(self._project):
             for collection in _COLLECTIONS:
                 if self._get(collection, zone, name) is not None:
                     # A resource that is changing or in use is refused, and asked for again.
@@ -119,9 +119,9 @@ class ComputeEngine:
                     return False
         return True
 
-    def owned(self, zone: str) -> list[Owned]:
+    def list_slices(self, zone: str) -> list[LabelledSlice]:
         jobs = {}
-        with api.explained(self._project):
+        with api.translating_errors(self._project):
             for collection in _COLLECTIONS:
                 for resource in api.call(self._client(collection).list, self._address(collection, zone)):
                     key, _, job = resource.description.partition("=")
@@ -129,4 +129,4 @@ class ComputeEngine:
                     # Templates and policies belong to a region; the name says which of its zones they serve.
                     if key == JOB_KEY and labelled and resource.name.endswith(f"-{zone.rpartition('-')[2]}"):
                         jobs[resource.name] = job
-        return [Owned(name, zone, job) for name, job in jobs.items()]
+        return [LabelledSlice(name, zone, job) for name, job in jobs.items()]

@@ -7,7 +7,7 @@ from google.cloud import compute_v1
 from headrace.errors import SettingsError
 from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.order import JOB_KEY, SCOPES, Order, grace_seconds
+from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, SCOPES, SliceRequest, grace_seconds
 
 _IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 _MACHINE_FAMILIES = {"v5p": "ct5p-hightpu", "v6e": "ct6e-standard"}
@@ -25,8 +25,8 @@ def _machine_type(tpu: Slice) -> str:
     return f"{_MACHINE_FAMILIES[tpu.generation.name]}-{tpu.chips // tpu.hosts}t"
 
 
-def _payment(order: Order) -> dict[str, Any]:
-    options = order.options
+def _payment(wanted: SliceRequest) -> dict[str, Any]:
+    options = wanted.options
     scheduling: dict[str, Any] = {"on_host_maintenance": "TERMINATE", "automatic_restart": False}
     # A preempted spot machine stays, stopped: groups demand that, and it tells preemption from deletion.
     scheduling["instance_termination_action"] = "STOP" if options.provisioning_model == "spot" else "DELETE"
@@ -41,51 +41,53 @@ def _payment(order: Order) -> dict[str, Any]:
             "values": [options.reservation],
         }
         return {"scheduling": scheduling, "reservation_affinity": affinity}
-    if options.provisioning_model == "on_demand" or order.tpu.hosts == 1:  # a group's spot machines take no limit
-        seconds = order.deadline_seconds + int(grace_seconds(options)) + _SECONDS_TO_BOOT
+    if options.provisioning_model == "on_demand" or wanted.tpu.hosts == 1:  # a group's spot machines take no limit
+        seconds = wanted.deadline_seconds + int(grace_seconds(options)) + _SECONDS_TO_BOOT
         scheduling["max_run_duration"] = {"seconds": seconds}
     return {"scheduling": scheduling}
 
 
-def _machine(order: Order, project: str, collection: str) -> dict[str, Any]:
-    options = order.options
+def _machine(wanted: SliceRequest, project: str, collection: str) -> dict[str, Any]:
+    options = wanted.options
     interface: dict[str, Any] = {
         "network": options.network if "/" in options.network else f"global/networks/{options.network}",
         "access_configs": [{"type_": "ONE_TO_ONE_NAT"}] if options.external_ips else [],
     }
     if name := options.subnetwork:
-        interface["subnetwork"] = name if "/" in name else f"regions/{region_of(order.zone)}/subnetworks/{name}"
+        interface["subnetwork"] = name if "/" in name else f"regions/{region_of(wanted.zone)}/subnetworks/{name}"
     disk = {"source_image": options.runtime_version or _IMAGE, "disk_size_gb": _BOOT_DISK_GB}
-    url = f"{api.endpoint('compute')}/compute/v1/projects/{project}/zones/{order.zone}/{collection}/{order.name}"
-    return _payment(order) | {
+    url = f"{api.endpoint('compute')}/compute/v1/projects/{project}/zones/{wanted.zone}/{collection}/{wanted.name}"
+    return _payment(wanted) | {
         "disks": [{"boot": True, "auto_delete": True, "initialize_params": disk}],
         "network_interfaces": [interface],
         "service_accounts": [{"email": options.service_account or "default", "scopes": SCOPES}],
-        "labels": order.labels,
-        "metadata": {"items": [{"key": key, "value": value} for key, value in order.metadata(url).items()]},
+        "labels": wanted.labels,
+        "metadata": {"items": [{"key": key, "value": value} for key, value in wanted.metadata(url).items()]},
     }
 
 
-def insert_requests(order: Order, project: str) -> dict[str, Any]:
+def insert_requests(wanted: SliceRequest, project: str) -> dict[str, Any]:
     """By collection, in the order in which they are sent."""
-    name, zone, region, machine_type = order.name, order.zone, region_of(order.zone), _machine_type(order.tpu)
+    name, zone, region, machine_type = wanted.name, wanted.zone, region_of(wanted.zone), _machine_type(wanted.tpu)
     # Policies and groups take no labels, so the sweep knows every part by this description.
-    named = {"name": name, "description": f"{JOB_KEY}={order.job.path}"}
+    named = {"name": name, "description": f"{JOB_KEY}={wanted.job.path}"}
 
     def shared(collection: str) -> dict[str, str]:
-        return {"project": project, "request_id": order.request_id(collection)}
+        return {"project": project, "request_id": wanted.request_id(collection)}
 
-    if order.tpu.hosts == 1:
-        instance = _machine(order, project, "instances") | {"machine_type": f"zones/{zone}/machineTypes/{machine_type}"}
+    if wanted.tpu.hosts == 1:
+        instance = _machine(wanted, project, "instances") | {
+            "machine_type": f"zones/{zone}/machineTypes/{machine_type}"
+        }
         request = compute_v1.InsertInstanceRequest(zone=zone, instance_resource=named | instance, **shared("instances"))
         return {"instances": request}
-    policy = {"workload_policy": {"type_": "HIGH_THROUGHPUT", "accelerator_topology": order.tpu.topology}}
-    template = {"properties": _machine(order, project, "instanceGroupManagers") | {"machine_type": machine_type}}
+    policy = {"workload_policy": {"type_": "HIGH_THROUGHPUT", "accelerator_topology": wanted.tpu.topology}}
+    template = {"properties": _machine(wanted, project, "instanceGroupManagers") | {"machine_type": machine_type}}
     group = {
         "base_instance_name": name,
         "instance_template": f"projects/{project}/regions/{region}/instanceTemplates/{name}",
         "resource_policies": {"workload_policy": f"projects/{project}/regions/{region}/resourcePolicies/{name}"},
-        "target_size": order.tpu.hosts,
+        "target_size": wanted.tpu.hosts,
         "target_size_policy": {"mode": "BULK"},
         # One host cannot rejoin a running job; the watcher replaces the whole slice.
         "instance_lifecycle_policy": {"default_action_on_failure": "DO_NOTHING"},

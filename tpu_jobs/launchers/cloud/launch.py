@@ -8,7 +8,7 @@ from configs.run_config import RunConfig
 from headrace.schema import Stored
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.launchers.budget import slice_seconds
-from tpu_jobs.launchers.cloud.order import OWNER, Order
+from tpu_jobs.launchers.cloud.slice_request import OWNER, SliceRequest
 from tpu_jobs.records.job_folder import JobFolder
 
 
@@ -49,6 +49,6 @@ class Launch(Stored):
         due_at = time.time() + (0 if turn % len(self.zones) else round_pause_seconds)
         return self.replace(turn=turn, due_at=due_at, requested=False, withdrawing=False, starting_since=None)
 
-    def order(self, config: RunConfig, job: JobFolder) -> Order:
+    def slice_request(self, config: RunConfig, job: JobFolder) -> SliceRequest:
         tpu = parse_slice(config.compute.accelerator_type)
-        return Order(self.name, self.zone, job, tpu, config.cloud, self.deadline_seconds)
+        return SliceRequest(self.name, self.zone, job, tpu, config.cloud, self.deadline_seconds)

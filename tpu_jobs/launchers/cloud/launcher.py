@@ -11,8 +11,8 @@ from headrace.errors import HeadraceError, TransientError
 from tpu_jobs.accelerators import Slice, parse_slice
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud.launch import Launch
-from tpu_jobs.launchers.cloud.order import grace_seconds, script
-from tpu_jobs.launchers.cloud.provisioner import Provisioner, Sighting
+from tpu_jobs.launchers.cloud.provisioner import Provisioner, SliceStatus
+from tpu_jobs.launchers.cloud.slice_request import grace_seconds, script
 from tpu_jobs.launchers.interface import DryRun, Launcher, Status, never_reported
 from tpu_jobs.records.history import Usage, chip_hours_used
 from tpu_jobs.records.job_folder import JobFolder
@@ -52,7 +52,7 @@ def delete_and_wait(provisioner: Provisioner, name: str, zone: str) -> None:
 
 
 def _ended(kind: ExitKind, message: str) -> Status:
-    return Status("ended", ending=ExitRecord(kind=kind, message=message))
+    return Status("ended", exit_record=ExitRecord(kind=kind, message=message))
 
 
 class CloudLauncher(Launcher):
@@ -79,16 +79,18 @@ class CloudLauncher(Launcher):
         return self._tpu.hosts
 
     def dry_run(self) -> DryRun:
-        order = Launch.first(self._config, 0).order(self._config, JobFolder.of_attempt(self._config.run_folder, 1))
+        wanted = Launch.first(self._config, 0).slice_request(
+            self._config, JobFolder.of_attempt(self._config.run_folder, 1)
+        )
         style = {"use_integers_for_enums": False, "always_print_fields_with_no_presence": False}
         requests = [
             {"type": type(message).__name__, "body": json.loads(type(message).to_json(message, **style))}
-            for message in self._provisioner.requests(order)
+            for message in self._provisioner.requests(wanted)
         ]
-        return DryRun(order.zone, requests, {name: script(name) for name in ("startup", "shutdown")})
+        return DryRun(wanted.zone, requests, {name: script(name) for name in ("startup", "shutdown")})
 
     def check_access(self) -> None:
-        self._provisioner.owned(self._options.zones[0])
+        self._provisioner.list_slices(self._options.zones[0])
 
     def submit(self, job: JobFolder) -> None:
         if not storage.stat(job.launch):
@@ -113,23 +115,23 @@ class CloudLauncher(Launcher):
         return status
 
     def _advance(self, job: JobFolder, launch: Launch) -> Status:
-        order = launch.order(self._config, job)
-        acting = self._submitted and not job.is_called_off()
+        wanted = launch.slice_request(self._config, job)
+        may_request = self._submitted and not job.is_stopped()
         if launch.withdrawing:
-            return self._next_zone(job, launch) if acting else Status("waiting")
-        if not launch.requested and acting:
+            return self._next_zone(job, launch) if may_request else Status("waiting")
+        if not launch.requested and may_request:
             if time.time() < launch.due_at:
                 return Status("waiting", "no zone has capacity; asking again shortly")
-            sighting = self._provisioner.create(order)
+            seen = self._provisioner.create(wanted)
             (launch := launch.replace(requested=True, due_at=time.time())).save(job.launch)
         else:
-            sighting = self._provisioner.look(order)
-        if sighting.state == "running":
+            seen = self._provisioner.status(wanted)
+        if seen.state == "running":
             return self._running(job, launch)
-        unseen = sighting.state == "absent" and job.has_word_from_hosts()  # it came and went while nobody watched
-        if sighting.state == "preempted" or launch.running_since or unseen:
-            return self._gone(job, launch, sighting.state == "preempted")
-        return self._not_yet_running(job, launch, sighting, acting)
+        unseen = seen.state == "absent" and job.hosts_have_reported()  # it came and went while nobody watched
+        if seen.state == "preempted" or launch.running_since or unseen:
+            return self._gone(job, launch, seen.state == "preempted")
+        return self._not_yet_running(job, launch, seen, may_request)
 
     def _running(self, job: JobFolder, launch: Launch) -> Status:
         now = time.time()
@@ -143,15 +145,15 @@ class CloudLauncher(Launcher):
         # A host that cannot reach the bucket shuts down, which looks like a preemption. Spot gets a second chance.
         before = JobFolder.of_attempt(self._config.run_folder, job.attempt - 1)
         excused = stopped and self._options.provisioning_model == "spot"
-        if not job.has_word_from_hosts() and not (excused and (job.attempt == 1 or before.has_word_from_hosts())):
-            return Status("ended", ending=never_reported(job))
+        if not job.hosts_have_reported() and not (excused and (job.attempt == 1 or before.hosts_have_reported())):
+            return Status("ended", exit_record=never_reported(job))
         if stopped:
             return _ended("preempted", f"The slice in {launch.zone} was preempted.")
         return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone.")
 
-    def _has_waited_enough(self, job: JobFolder, launch: Launch, sighting: Sighting) -> bool:
+    def _has_waited_enough(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> bool:
         now = time.time()
-        if sighting.state == "starting":
+        if seen.state == "starting":
             if not launch.starting_since:
                 launch.replace(starting_since=now).save(job.launch)
             return now - (launch.starting_since or now) > _SECONDS_TO_START
@@ -159,18 +161,18 @@ class CloudLauncher(Launcher):
         others_wait = len(launch.zones) > 1 and now - launch.due_at > self._options.zone_wait_seconds
         return others_wait or now - launch.submitted_at > self._options.capacity_wait_seconds
 
-    def _not_yet_running(self, job: JobFolder, launch: Launch, sighting: Sighting, acting: bool) -> Status:
+    def _not_yet_running(self, job: JobFolder, launch: Launch, seen: SliceStatus, may_request: bool) -> Status:
         waited = time.time() - launch.due_at
-        if sighting.state == "failed":
-            return _ended("failed", f"Google Cloud could not create the slice in {launch.zone}: {sighting.detail}.")
-        if sighting.state == "absent" and not launch.requested:
+        if seen.state == "failed":
+            return _ended("failed", f"Google Cloud could not create the slice in {launch.zone}: {seen.detail}.")
+        if seen.state == "absent" and not launch.requested:
             return Status("unknown")
-        if sighting.state == "absent" and waited > _SECONDS_TO_APPEAR:
+        if seen.state == "absent" and waited > _SECONDS_TO_APPEAR:
             return _ended("lost", f"The request for a slice in {launch.zone} is gone.")
-        refused = sighting.state in ("no_capacity", "no_quota")
-        if not acting or not (refused or self._has_waited_enough(job, launch, sighting)):
-            return Status("waiting", f"{self._tpu.name} in {launch.zone} is {sighting.detail or 'requested'}")
-        refusal = tuple(sighting) if refused else ("no_capacity", f"still waiting after {waited:.0f} s")
+        refused = seen.state in ("no_capacity", "no_quota")
+        if not may_request or not (refused or self._has_waited_enough(job, launch, seen)):
+            return Status("waiting", f"{self._tpu.name} in {launch.zone} is {seen.detail or 'requested'}")
+        refusal = tuple(seen) if refused else ("no_capacity", f"still waiting after {waited:.0f} s")
         log.info("%s", f"No slice in {launch.zone}: {refusal[1]}.")
         launch = launch.replace(withdrawing=True, refusals=launch.refusals | {launch.zone: refusal})
         launch.save(job.launch)
@@ -178,13 +180,13 @@ class CloudLauncher(Launcher):
 
     def _next_zone(self, job: JobFolder, launch: Launch) -> Status:
         delete_and_wait(self._provisioner, launch.name, launch.zone)
-        told = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
+        reasons = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
         if sum(kind == "no_quota" for kind, _ in launch.refusals.values()) == len(launch.zones):
-            return _ended("failed", f"No quota for {self._tpu.name} ({told}). Ask for more, or set other zones.")
-        if time.time() - launch.submitted_at > (patience := self._options.capacity_wait_seconds):
+            return _ended("failed", f"No quota for {self._tpu.name} ({reasons}). Ask for more, or set other zones.")
+        if time.time() - launch.submitted_at > (timeout := self._options.capacity_wait_seconds):
             return _ended(
                 "failed",
-                f"No capacity for {self._tpu.name} within capacity_wait_seconds={patience:g} ({told}). "
+                f"No capacity for {self._tpu.name} within capacity_wait_seconds={timeout:g} ({reasons}). "
                 "Add zones, or run again later.",
             )
         if Launch.load(job.launch).turn == launch.turn:  # another flow that watches too may have gone on already
@@ -202,7 +204,7 @@ class CloudLauncher(Launcher):
         # A slice that has stopped by itself was billed only until about when it was last seen.
         billed = (
             self._status.state == "running"
-            or self._provisioner.look(launch.order(self._config, job)).state == "running"
+            or self._provisioner.status(launch.slice_request(self._config, job)).state == "running"
         )
         until = time.time() if billed else launch.held_until or 0
         if launch.running_since:

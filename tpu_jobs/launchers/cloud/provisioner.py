@@ -2,15 +2,15 @@
 
 from typing import Any, Literal, NamedTuple, Protocol
 
-from tpu_jobs.launchers.cloud.order import Order
+from tpu_jobs.launchers.cloud.slice_request import SliceRequest
 
 
-class Sighting(NamedTuple):
+class SliceStatus(NamedTuple):
     state: Literal["absent", "waiting", "starting", "running", "preempted", "no_capacity", "no_quota", "failed"]
     detail: str = ""
 
 
-class Owned(NamedTuple):
+class LabelledSlice(NamedTuple):
     """A slice that carries Headrace's label."""
 
     name: str
@@ -19,15 +19,15 @@ class Owned(NamedTuple):
 
 
 class Provisioner(Protocol):
-    def requests(self, order: Order) -> list[Any]:
+    def requests(self, wanted: SliceRequest) -> list[Any]:
         """What `create` sends, as the client's messages. Contacts nothing."""
 
-    def create(self, order: Order) -> Sighting:
-        """Safe to call again for the same order."""
+    def create(self, wanted: SliceRequest) -> SliceStatus:
+        """Safe to call again for the same request."""
 
-    def look(self, order: Order) -> Sighting: ...
+    def status(self, wanted: SliceRequest) -> SliceStatus: ...
 
     def delete(self, name: str, zone: str) -> bool:
         """Asks for the slice and all its parts to be deleted. True once nothing is left."""
 
-    def owned(self, zone: str) -> list[Owned]: ...
+    def list_slices(self, zone: str) -> list[LabelledSlice]: ...

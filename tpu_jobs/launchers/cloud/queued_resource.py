@@ -11,8 +11,8 @@ from google.cloud import tpu_v2
 
 from configs.cloud import OWNER_LABEL
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.order import JOB_KEY, OWNER, SCOPES, Order
-from tpu_jobs.launchers.cloud.provisioner import Owned, Sighting
+from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, SliceStatus
+from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, OWNER, SCOPES, SliceRequest
 
 _RUNTIMES = {
     "v4": "tpu-ubuntu2204-base",
@@ -20,15 +20,17 @@ _RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
-_SECONDS_TO_EXPIRE = 600  # past the launcher's own patience, so that it only matters once the flow is gone
+_SECONDS_TO_EXPIRE = 600  # past the launcher's own timeout, so that it only matters once the flow is gone
 _OPERATION_SECONDS = 60
 # Deadline exceeded, resource exhausted, aborted, internal and unavailable: another zone may do better.
 _ZONE_FAULTS = (4, 8, 10, 13, 14)
 
 
-def _failure(error: Any) -> Sighting:
+def _failure(error: Any) -> SliceStatus:
     message = error.message.rstrip(".")
-    return api.shortage(message) or Sighting("no_capacity" if error.code in _ZONE_FAULTS else "failed", message)
+    return api.quota_or_capacity(message) or SliceStatus(
+        "no_capacity" if error.code in _ZONE_FAULTS else "failed", message
+    )
 
 
 class QueuedResources:
@@ -45,24 +47,24 @@ class QueuedResources:
     def _path(self, name: str, zone: str) -> str:
         return f"{self._location(zone)}/queuedResources/{name}"
 
-    def requests(self, order: Order) -> list[Any]:
-        options, location = order.options, self._location(order.zone)
+    def requests(self, wanted: SliceRequest) -> list[Any]:
+        options, location = wanted.options, self._location(wanted.zone)
         node = {
-            "accelerator_type": order.tpu.name,
-            "runtime_version": options.runtime_version or _RUNTIMES[order.tpu.generation.name],
+            "accelerator_type": wanted.tpu.name,
+            "runtime_version": options.runtime_version or _RUNTIMES[wanted.tpu.generation.name],
             "network_config": {
                 "network": options.network,
                 "subnetwork": options.subnetwork,
                 "enable_external_ips": options.external_ips,
             },
             "service_account": {"email": options.service_account, "scope": SCOPES},
-            "labels": order.labels,
-            "metadata": order.metadata(f"{api.endpoint('tpu')}/v2/{self._path(order.name, order.zone)}?force=true"),
+            "labels": wanted.labels,
+            "metadata": wanted.metadata(f"{api.endpoint('tpu')}/v2/{self._path(wanted.name, wanted.zone)}?force=true"),
         }
-        patience = math.ceil(options.capacity_wait_seconds) + _SECONDS_TO_EXPIRE
+        timeout = math.ceil(options.capacity_wait_seconds) + _SECONDS_TO_EXPIRE
         resource: dict[str, Any] = {
-            "tpu": {"node_spec": [{"parent": location, "node_id": order.name, "node": node}]},
-            "queueing_policy": {"valid_until_duration": {"seconds": patience}},
+            "tpu": {"node_spec": [{"parent": location, "node_id": wanted.name, "node": node}]},
+            "queueing_policy": {"valid_until_duration": {"seconds": timeout}},
         }
         if options.provisioning_model == "spot":
             resource["spot"] = {}
@@ -70,15 +72,15 @@ class QueuedResources:
             resource["guaranteed"], node["scheduling_config"] = {}, {"reserved": True}
             if name := options.reservation:
                 resource["reservation_name"] = name if "/" in name else f"{location}/reservations/{name}"
-        identity = {"parent": location, "queued_resource_id": order.name, "request_id": order.request_id("create")}
+        identity = {"parent": location, "queued_resource_id": wanted.name, "request_id": wanted.request_id("create")}
         return [tpu_v2.CreateQueuedResourceRequest(queued_resource=resource, **identity)]
 
-    def create(self, order: Order) -> Sighting:
-        with api.explained(self._project), contextlib.suppress(exceptions.Conflict):
+    def create(self, wanted: SliceRequest) -> SliceStatus:
+        with api.translating_errors(self._project), contextlib.suppress(exceptions.Conflict):
             try:
-                operation = api.call(self._client.create_queued_resource, *self.requests(order))
+                operation = api.call(self._client.create_queued_resource, *self.requests(wanted))
             except exceptions.GoogleAPICallError as error:
-                if refusal := api.shortage(api.reason(error)):
+                if refusal := api.quota_or_capacity(api.reason(error)):
                     return refusal
                 raise
             # It ends once the request is queued; if it fails, only it says why.
@@ -88,31 +90,31 @@ class QueuedResources:
                 operation = api.find(self._client.get_operation, {"name": operation.name}) or operation
             if operation.error.code:
                 return _failure(operation.error)
-        return Sighting("waiting", "requested")
+        return SliceStatus("waiting", "requested")
 
     def _get(self, name: str, zone: str) -> Any:
         return api.find(self._client.get_queued_resource, {"name": self._path(name, zone)})
 
-    def look(self, order: Order) -> Sighting:
-        with api.explained(self._project):
-            resource = self._get(order.name, order.zone)
+    def status(self, wanted: SliceRequest) -> SliceStatus:
+        with api.translating_errors(self._project):
+            resource = self._get(wanted.name, wanted.zone)
         if resource is None:
-            return Sighting("absent")
+            return SliceStatus("absent")
         match state := resource.state.state.name:
             case "ACTIVE":
-                return Sighting("running")
+                return SliceStatus("running")
             case "PROVISIONING":
-                return Sighting("starting", state)
+                return SliceStatus("starting", state)
             case "SUSPENDING" | "SUSPENDED" if resource.state.state_initiator.name != "USER":
-                return Sighting("preempted")
+                return SliceStatus("preempted")
             case "SUSPENDING" | "SUSPENDED" | "DELETING":
-                return Sighting("absent")
+                return SliceStatus("absent")
             case "FAILED":
                 return _failure(resource.state.failed_data.error)
-        return Sighting("waiting", state)
+        return SliceStatus("waiting", state)
 
     def delete(self, name: str, zone: str) -> bool:
-        with api.explained(self._project):
+        with api.translating_errors(self._project):
             if (resource := self._get(name, zone)) is None:
                 return True
             # While it is being provisioned or suspended the service refuses, and is asked again.
@@ -121,11 +123,11 @@ class QueuedResources:
                     api.find(self._client.delete_queued_resource, {"name": resource.name, "force": True})
         return False
 
-    def owned(self, zone: str) -> list[Owned]:
-        with api.explained(self._project):
+    def list_slices(self, zone: str) -> list[LabelledSlice]:
+        with api.translating_errors(self._project):
             resources = api.call(self._client.list_queued_resources, {"parent": self._location(zone)})
         return [
-            Owned(resource.name.rpartition("/")[2], zone, spec.node.metadata[JOB_KEY])
+            LabelledSlice(resource.name.rpartition("/")[2], zone, spec.node.metadata[JOB_KEY])
             for resource in resources
             for spec in resource.tpu.node_spec[:1]
             if spec.node.labels.get(OWNER_LABEL) == OWNER and JOB_KEY in spec.node.metadata

@@ -8,14 +8,14 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.parallel import map_in_threads
 from tpu_jobs.launchers.cloud.launch import Launch
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, delete_and_wait
-from tpu_jobs.launchers.cloud.order import grace_seconds
-from tpu_jobs.launchers.cloud.provisioner import Owned, Provisioner
+from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, Provisioner
+from tpu_jobs.launchers.cloud.slice_request import grace_seconds
 from tpu_jobs.records import lease
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import placement_of
 
 
-class Verdict(NamedTuple):
+class SweptSlice(NamedTuple):
     name: str
     zone: str
     job: str
@@ -23,19 +23,19 @@ class Verdict(NamedTuple):
     reason: str
 
 
-class Swept(NamedTuple):
-    verdicts: list[Verdict]
+class SweepResult(NamedTuple):
+    slices: list[SweptSlice]
     warnings: list[str]
     errors: list[str]
     dry_run: bool
 
 
-def _why_stray(owned: Owned) -> str | None:
-    job = JobFolder(owned.job)
+def _why_stray(found: LabelledSlice) -> str | None:
+    job = JobFolder(found.job)
     launch = Launch.load_if_present(job.launch)
     if not launch or not storage.stat(job.spec):
         return "its run folder is gone"
-    if launch.name != owned.name:
+    if launch.name != found.name:
         return "its job has another slice"
     if storage.stat(job.outcome):
         return "its job has ended"
@@ -45,39 +45,39 @@ def _why_stray(owned: Owned) -> str | None:
     return None
 
 
-def _sweep_one(provisioner: Provisioner, owned: Owned, dry_run: bool) -> Verdict | str:
+def _sweep_one(provisioner: Provisioner, found: LabelledSlice, dry_run: bool) -> SweptSlice | str:
     """A slice whose folder cannot be read is kept: it may be a live run of somebody else's."""
     try:
-        why = _why_stray(owned)
+        why = _why_stray(found)
         if why and not dry_run:
-            delete_and_wait(provisioner, owned.name, owned.zone)
+            delete_and_wait(provisioner, found.name, found.zone)
     except HeadraceError as error:
-        return f"{owned.name} in {owned.zone} is left as it is. {error}"
-    return Verdict(*owned, bool(why), why or "its run is live")
+        return f"{found.name} in {found.zone} is left as it is. {error}"
+    return SweptSlice(*found, bool(why), why or "its run is live")
 
 
-def sweep(config: RunConfig, dry_run: bool = False) -> Swept:
+def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
     if not config.cloud.project or not config.cloud.zones:
         raise SettingsError("Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b")
-    found, refusals, outages = [], {}, []
+    labelled, refusals, outages = [], {}, []
     for launcher, connect in PROVISIONERS.items():
         provisioner = connect(config.cloud.project)
         for zone in config.cloud.zones:
             try:
-                found += [(provisioner, owned) for owned in provisioner.owned(zone)]
+                labelled += [(provisioner, found) for found in provisioner.list_slices(zone)]
             except TransientError as error:
                 outages.append(f"{launcher} in {zone} was not searched. {error}")
             except HeadraceError as error:
                 refusals[launcher, zone] = f"{launcher} in {zone} was not searched. {error}"
-    results = map_in_threads(lambda each: _sweep_one(*each, dry_run), found)
+    results = map_in_threads(lambda each: _sweep_one(*each, dry_run), labelled)
     # A project often has only one of the two APIs enabled.
     needed = [
         text
         for (launcher, zone), text in refusals.items()
         if launcher == config.compute.launcher or sum(zone == other for _, other in refusals) == len(PROVISIONERS)
     ]
-    return Swept(
-        [result for result in results if isinstance(result, Verdict)],
+    return SweepResult(
+        [result for result in results if isinstance(result, SweptSlice)],
         [text for text in refusals.values() if text not in needed],
         needed + outages + [result for result in results if isinstance(result, str)],
         dry_run,

@@ -25,7 +25,7 @@ def grace_seconds(options: CloudOptions) -> float:
     return min(_SECONDS_TO_SAVE, options.unwatched_seconds)
 
 
-class Order(NamedTuple):
+class SliceRequest(NamedTuple):
     name: str
     zone: str
     job: JobFolder
