@@ -127,11 +127,8 @@ def explain(error: pydantic.ValidationError) -> list[str]:
     for problem in error.errors():
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
         key = next((part for part in problem["loc"] if part in GROUP_OF), None)
-        shown = (
-            problem["input"]
-            if isinstance(problem["input"], str | int | float)
-            else f"({type(problem['input']).__name__})"
-        )
+        given = problem["input"]
+        shown = given if isinstance(given, str | int | float) else f"({type(given).__name__})"
         lines.append(f"{key}={str(shown)[:200]}: {message}." if key else f"{message}.")
     return lines
 
@@ -153,10 +150,8 @@ def build(layers: Sequence[Layer]) -> RunConfig:
 
 def load_config(arguments: Sequence[str], base: RunConfig | None = None) -> RunConfig:
     """`arguments` are `[CONFIG] [key=value ...]`, where CONFIG is a preset or a YAML file."""
-    has_config = (
-        bool(arguments)
-        and (arguments[0].partition("=")[0] not in GROUP_OF)
-        and ("=" not in arguments[0] or arguments[0].endswith((".yaml", ".yml")))
-    )
+    first = arguments[0] if arguments else None
+    is_override = first and "=" in first and not first.endswith((".yaml", ".yml"))
+    has_config = first is not None and not is_override and first.partition("=")[0] not in GROUP_OF
     layers = ([base.flat()] if base else []) + (_file_layers(arguments[0]) if has_config else [])
     return build([*layers, _override_layer(arguments[1:] if has_config else arguments)]).with_absolute_paths()

@@ -26,30 +26,23 @@ class Migration(NamedTuple):
         for key, reason in self.not_carried.items():
             by_reason.setdefault(reason, []).append(key)
         remarks = [*self.notes, *(f"Not carried over ({why}): {', '.join(keys)}" for why, keys in by_reason.items())]
-        comments = [
-            line for remark in remarks for line in textwrap.wrap(" ".join(remark.split()), 116, subsequent_indent="  ")
-        ]
-        return yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True) + "".join(
-            f"# {c}\n" for c in comments
-        )
+        wrapper = textwrap.TextWrapper(118, initial_indent="# ", subsequent_indent="#   ")
+        comments = "".join(f"{wrapper.fill(' '.join(remark.split()))}\n" for remark in remarks)
+        return yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True) + comments
 
 
 def _with_bases(path: str, not_carried: dict[str, str], depth: int = 0) -> dict[str, Any]:
     settings = yaml_files.read_mapping(path, repeats=True)
-    settings = {k: v for k, v in settings.items() if k not in GROUPS or not isinstance(v, dict)} | {
-        str(key): value
-        for name in GROUPS
-        if isinstance(settings.get(name), dict)
-        for key, value in settings[name].items()
-    }
+    for name in GROUPS:
+        if isinstance(settings.get(name), dict):
+            settings |= {str(key): value for key, value in settings.pop(name).items()}
     base = str(settings.pop("base_config", None) or "")
     if not base:
         return settings
     # MaxText looks beside the file, and then in its configs folder, which is some levels up.
     folders = [path.rsplit("/", levels)[0] for levels in (1, 2, 3)]
-    found = next(
-        (each for folder in folders if storage.stat(each := storage.absolute(posixpath.join(folder, base)))), None
-    )
+    candidates = (storage.absolute(posixpath.join(folder, base)) for folder in folders)
+    found = next(filter(storage.stat, candidates), None)
     if not found or found == path or depth >= _MOST_BASE_CONFIGS:
         not_carried["base_config"] = f"{base} was not found, so Headrace's defaults stand in for its values"
         return settings
@@ -78,9 +71,9 @@ def migrate(path: str) -> Migration:
     if source.get("eval_dataset_name") == source.get("dataset_name"):
         source.pop("eval_dataset_name", None)
 
-    carried: dict[str, Any] = {"dataset_type": "grain"} | (
-        {"grain_file_type": "tfrecord"} if old_type == "tfds" else {}
-    )
+    carried: dict[str, Any] = {"dataset_type": "grain"}
+    if old_type == "tfds":
+        carried["grain_file_type"] = "tfrecord"
     for key, value in source.items():
         if key not in GROUP_OF:
             not_carried[key] = "Headrace has no such setting"

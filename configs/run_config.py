@@ -80,12 +80,12 @@ class RunConfig(Options):
 
     def with_absolute_paths(self) -> Self:
         """Flows and jobs run in another folder than the one in which the settings were typed."""
+        tokenizer, model = self.tokenizer.tokenizer_path, self.model.load_parameters_path
         return self.model_copy(update={"data": self.data.with_absolute_paths()}).replace(
             base_output_directory=storage.absolute(self.output.base_output_directory),
             cache_dir=self.output.cache_dir and storage.absolute(self.output.cache_dir),
-            tokenizer_path=self.tokenizer.tokenizer_path and model_files.locate(self.tokenizer.tokenizer_path),
-            load_parameters_path=self.model.load_parameters_path
-            and model_files.locate(self.model.load_parameters_path),
+            tokenizer_path=tokenizer and model_files.locate(tokenizer),
+            load_parameters_path=model and model_files.locate(model),
         )
 
     @property

@@ -59,9 +59,8 @@ class Run:
         cancelled = isinstance(error, Cancelled) or not isinstance(error, Exception)
         message = str(Cancelled() if cancelled else error if isinstance(error, HeadraceError) else repr(error))
         limit = "max_chip_hours" if isinstance(error, OutOfChipHours) else None
-        summary = self._summary(
-            {"status": "cancelled" if cancelled else "failed", "error": message, "stopped_by": limit}
-        )
+        status = "cancelled" if cancelled else "failed"
+        summary = self._summary({"status": status, "error": message, "stopped_by": limit})
         try:
             folder = RunFolder(summary.run_dir)
             summary = summary.replace(steps=max(folder.checkpoint_steps(), default=0))

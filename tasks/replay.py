@@ -70,9 +70,8 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
     rows, shape = objective_for(config).rows, (batch_size, config.pipeline.max_target_length)
     order = (plan.data_lanes, plan.order_version) if plan else (config.pipeline.data_lanes, LATEST_ORDER_VERSION)
-    builder = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size).training(
-        batch_size, *order
-    )
+    pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size)
+    builder = pipelines.training(batch_size, *order)
     tally, digests = Tally(), []
     with contextlib.closing(iter(builder.build_steps())) as iterator:
         if position := plan and _nearest_position(config, start):
@@ -84,8 +83,5 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -
             digests.append(batch_digest(step.batch, rows))
     positions = len(digests) * batch_size * config.pipeline.max_target_length * rows.sequences_per_row
     fields = {"steps": len(digests), "start": start, "global_batch_size": batch_size, **tally._asdict()}
-    return fields | {
-        "dropped_tokens": tally.dropped_tokens,
-        "fill": tally.tokens / max(positions, 1),
-        "batch_digests": digests,
-    }
+    fields |= {"dropped_tokens": tally.dropped_tokens, "fill": tally.tokens / max(positions, 1)}
+    return fields | {"batch_digests": digests}

@@ -38,9 +38,8 @@ def _translating_errors(action: str, path: str) -> Iterator[None]:
             or any(word in causes for word in _TRANSIENT)
         ):
             raise TransientError(f"Cannot {action} {path}: {causes[:400]}.") from error
-        damaged = action == "restore" and (
-            isinstance(error, FileNotFoundError) or re.search("DATA_LOSS|NOT_FOUND", causes)
-        )
+        missing = isinstance(error, FileNotFoundError) or re.search("DATA_LOSS|NOT_FOUND", causes)
+        damaged = action == "restore" and missing
         fix = " It is damaged: move it away, and the checkpoint before it is used." if damaged else ""
         raise HeadraceError(f"Cannot {action} {path}: {causes[:400]}.{fix}") from error
 

@@ -28,14 +28,8 @@ def _start_trainer(arguments: argparse.Namespace) -> tuple["subprocess.Popen[byt
     command += [f"--coordinator={arguments.coordinator}"] if arguments.coordinator else []
     # Orbax's path library would import TensorFlow to reach a bucket.
     environment = {"TF_CPP_MIN_LOG_LEVEL": "2"} | os.environ | {"EPATH_USE_TF": "false"}
-    trainer = subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        pass_fds=[trainer_end],
-        env=environment,
-    )
+    streams: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    trainer = subprocess.Popen(command, pass_fds=[trainer_end], env=environment, **streams)
     os.close(trainer_end)
     return trainer, status
 
@@ -106,11 +100,8 @@ def main() -> None:
     except (OSError, HeadraceError) as error:
         # When the job's folder cannot be written, standard error is the only way left to name the cause.
         with contextlib.suppress(OSError):
-            print(
-                f"Cannot write to {arguments.job}: {getattr(error, 'strerror', None) or error}",
-                file=sys.stderr,
-                flush=True,
-            )
+            cause = getattr(error, "strerror", None) or error
+            print(f"Cannot write to {arguments.job}: {cause}", file=sys.stderr, flush=True)
         os._exit(os.EX_TEMPFAIL if isinstance(error, TransientError) else os.EX_IOERR)
 
 

@@ -79,12 +79,8 @@ def _compile(config: RunConfig, shape: Architecture) -> MemoryUse:
     batch = global_batch_size(options, len(devices)), options.gradient_accumulation_steps
     placer = BatchPlacer(mesh, *batch, config.pipeline.max_target_length, objective.rows, tpu.hosts)
     try:
-        memory = (
-            StepFunctions.from_config(config, objective, shape, mesh)
-            .lower_training(*placer.abstract())
-            .compile()
-            .memory_analysis()
-        )
+        steps = StepFunctions.from_config(config, objective, shape, mesh)
+        memory = steps.lower_training(*placer.abstract()).compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if not (figures := _overflow(str(error))):
             raise
@@ -102,15 +98,10 @@ def check_memory(config: RunConfig, shape: Architecture) -> MemoryUse:
         _Request(config=config, architecture=shape).save(f"{folder}/request.json")
         # No metadata server is asked, and no TPU of this machine is taken or locked.
         environment = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
-        environment |= {
-            "TPU_LOG_DIR": "disabled",
-            "TPU_ACCELERATOR_TYPE": tpu.name,
-            "TPU_WORKER_HOSTNAMES": "localhost",
-        }
+        environment |= {"TPU_ACCELERATOR_TYPE": tpu.name, "TPU_WORKER_HOSTNAMES": "localhost"}
+        environment = os.environ | environment | {"TPU_LOG_DIR": "disabled"}
         command = [sys.executable, "-P", "-m", "tpu_jobs.memory_check", folder]
-        process = subprocess.run(
-            command, cwd=folder, env=os.environ | environment, capture_output=True, text=True, errors="replace"
-        )
+        process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
         response = _Response.load_if_present(f"{folder}/response.json")
     if not response:
         raise HeadraceError(f"The TPU compiler failed for {tpu.name}:\n{process.stderr[-1500:]}")

@@ -28,13 +28,8 @@ def _join_other_hosts(arguments: argparse.Namespace) -> None:
     # SIGTERM is ours to handle: each batch's metadata spreads the notice.
     jax.config.update("jax_enable_preemption_service", False)
     if arguments.coordinator:
-        jax.distributed.initialize(
-            arguments.coordinator,
-            arguments.hosts,
-            arguments.host,
-            coordinator_bind_address=arguments.coordinator,
-            cluster_detection_method="deactivate",
-        )
+        own = {"coordinator_bind_address": arguments.coordinator, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(arguments.coordinator, arguments.hosts, arguments.host, **own)
 
 
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings
+from flows.cli.output import Output, Settings, load_config
 from headrace.errors import DataError, counted
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,6 @@ _FromZero = Parameter(validator=validators.Number(gte=0))
 
 def discover(*settings: Settings) -> Output:
     """Resolve the dataset, and list its shards."""
-    from configs.loader import load_config
     from tasks.stages.discover import discover_dataset
 
     manifest = discover_dataset(load_config(settings))
@@ -36,7 +35,6 @@ def discover(*settings: Settings) -> Output:
 
 def validate(*settings: Settings) -> Output:
     """Check the shards, and report all problems at once."""
-    from configs.loader import load_config
     from tasks.reports.rendering import text_table
     from tasks.stages.discover import discover_dataset
     from tasks.stages.validate import validate_shards
@@ -55,7 +53,6 @@ def validate(*settings: Settings) -> Output:
 
 def tokenizer(*settings: Settings) -> Output:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
-    from configs.loader import load_config
     from flows.chain import checked_manifest
     from tasks.reports.rendering import text_table
     from tasks.stages.tokenizer import prepare_tokenizer
@@ -72,15 +69,13 @@ def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str 
         start: The first step. With the `run_name` of a run, its nearest checkpoint saves computing the steps before.
         out: A .npz file for the arrays, as [step, row, position].
     """
-    from configs.loader import load_config
     from flows.chain import checked_manifest, prepare_tokens
     from tasks.replay import replay
 
     config = load_config(settings)
     fields = replay(config, prepare_tokens(config, checked_manifest(config)), start, out)
-    seen = (
-        f"{counted(fields['steps'], 'step')}, {counted(fields['documents'], 'document')}, {fields['tokens']:,} tokens"
-    )
+    steps, documents = counted(fields["steps"], "step"), counted(fields["documents"], "document")
+    seen = f"{steps}, {documents}, {fields['tokens']:,} tokens"
     return Output(fields, f"{seen}, {fields['dropped_tokens']:,} dropped; rows are {fields['fill']:.2%} full.")
 
 
@@ -106,18 +101,15 @@ def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "-
     from headrace.errors import SettingsError
 
     def flat(context: dict[str, Any], lists: dict[str, Any]) -> dict[str, Any]:
-        features = context | {
-            f"feature_lists/{name}" if name in context else name: steps for name, steps in lists.items()
-        }
+        steps = {f"feature_lists/{name}" if name in context else name: each for name, each in lists.items()}
+        features = context | steps
         return {name: _as_json(values) for name, values in features.items()}
 
     if not pattern:
         raise SettingsError("Give the files to read: headrace inspect 'data/*.tfrecord*'")
     examples = itertools.islice((flat(*example) for each in pattern for example in read_sequence_examples(each)), count)
-    return Output(
-        {"examples": examples},
-        (json.dumps(example, ensure_ascii=False).translate(_LINE_BREAKS) for example in examples),
-    )
+    lines = (json.dumps(example, ensure_ascii=False).translate(_LINE_BREAKS) for example in examples)
+    return Output({"examples": examples}, lines)
 
 
 # JSON allows these raw, but many readers would end the line there.
@@ -168,11 +160,9 @@ def convert(
         log.warning("%s", note)
     with writing_dataset(storage.absolute(to), name) as writer:
         for part, sources in files.items():
-            writer.add_split(
-                part, read_records([*dict.fromkeys(sources)], column or ["text"], format, document, encoding)
-            )
+            records = read_records([*dict.fromkeys(sources)], column or ["text"], format, document, encoding)
+            writer.add_split(part, records)
     counts = {part: sum(lengths) for part, lengths in writer.shard_lengths.items()}
     written = " and ".join(f"{counted(count, 'document')} as {part}" for part, count in counts.items())
-    return Output(
-        {"path": writer.folder, "records": counts[split], "splits": counts}, f"Wrote {written} to {writer.folder}"
-    )
+    fields = {"path": writer.folder, "records": counts[split], "splits": counts}
+    return Output(fields, f"Wrote {written} to {writer.folder}")

@@ -4,13 +4,12 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings
+from flows.cli.output import Output, Settings, load_config
 from headrace.errors import SettingsError
 
 
 def compile_step(*settings: Settings) -> Output:
     """Compile the training step for `accelerator_type`, without hardware or data, and say whether it fits."""
-    from configs.loader import load_config
     from tasks.planning.starting_point import architecture
     from tpu_jobs.memory_check import check_memory
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, printable
+from flows.cli.output import Output, Settings, load_config, printable
 from headrace.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -18,7 +18,6 @@ RunArguments = Annotated[
 
 def _named_run(arguments: Sequence[str]) -> tuple[str, "RunConfig"]:
     """The run's path, and the settings given beside it."""
-    from configs.loader import load_config
     from headrace import storage
 
     first = arguments[0].strip() if arguments else ""
@@ -37,7 +36,6 @@ def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(con
     Args:
         compare: Names of runs to show side by side, with the settings that differ.
     """
-    from configs.loader import load_config
     from tasks.reports import run_listing
     from tasks.reports.rendering import text_table
 
@@ -45,9 +43,8 @@ def runs(*settings: Settings, compare: Annotated[list[str] | None, Parameter(con
     found = run_listing.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare])
     if compare:
         differing = run_listing.differing_settings(found)
-        return Output(
-            {"runs": found, "settings": differing}, text_table(run_listing.comparison_table(found, differing))
-        )
+        table = run_listing.comparison_table(found, differing)
+        return Output({"runs": found, "settings": differing}, text_table(table))
     return Output({"runs": found}, text_table(run_listing.runs_table(found)) if found else f"{base} holds no run.")
 
 
@@ -89,7 +86,6 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     Args:
         rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
     """
-    from configs.loader import load_config
     from tasks.stages.promote import promote_by_hand
 
     if rollback:
@@ -109,7 +105,6 @@ def sweep(*settings: Settings, dry_run: bool = False) -> Output:
     Args:
         dry_run: Only list them.
     """
-    from configs.loader import load_config
     from tasks.reports.rendering import text_table
     from tasks.stages.sweep import sweep_slices
 

@@ -1,4 +1,4 @@
-"""How every command answers: text or one JSON object on standard output, the rest on standard error."""
+"""What all commands share. Each answers with text or one JSON object on standard output, the rest on standard error."""
 
 import contextlib
 import json
@@ -7,16 +7,25 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import cyclopts
 
 from headrace.errors import HeadraceError, SettingsError
 
+if TYPE_CHECKING:
+    from configs.run_config import RunConfig
+
 Settings = Annotated[
     str, cyclopts.Parameter(name="[CONFIG] [key=value ...]", help="A preset or YAML file, then overrides.")
 ]
+
+
+def load_config(settings: Sequence[str]) -> "RunConfig":
+    from configs import loader
+
+    return loader.load_config(settings)
 
 
 class Output(NamedTuple):
@@ -81,9 +90,8 @@ def _output(app: cyclopts.App, arguments: list[str], as_json: bool) -> Output:
     with _standard_output_reserved():
         output: Output = command(*bound.args, **bound.kwargs)
     if as_json:
-        return output._replace(
-            fields={key: list(value) if isinstance(value, Iterator) else value for key, value in output.fields.items()}
-        )
+        read = {key: list(value) for key, value in output.fields.items() if isinstance(value, Iterator)}
+        return output._replace(fields=output.fields | read)
     for line in [output.text] if isinstance(output.text, str) else output.text:
         print(line, flush=output.live)
     return output
@@ -103,10 +111,8 @@ def run_command(app: cyclopts.App, arguments: list[str]) -> int:
     except BaseException as raised:
         # After SIGTERM, Prefect raises the signal again, on top of the error that carries the summary.
         summary = getattr(raised, "summary", None) or getattr(raised.__context__, "summary", None)
-        fields, error = (
-            summary.model_dump(mode="json") if summary else {"status": "failed", "ok": False},
-            _as_expected(raised),
-        )
+        fields = summary.model_dump(mode="json") if summary else {"status": "failed", "ok": False}
+        error = _as_expected(raised)
     if error:
         print(f"error: {error}", file=sys.stderr)
         fields |= {"error": str(error), "exit_code": error.exit_code}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, printable
+from flows.cli.output import Output, Settings, load_config, printable
 from flows.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError
 
@@ -48,9 +48,8 @@ def _dry_run(config: "RunConfig") -> Output:
     if launcher.remote:
         check_settings(config)
     if not (planned := launcher.dry_run()):
-        return Output(
-            {"requests": []}, f"The settings are valid. launcher={config.compute.launcher} asks for no slice."
-        )
+        text = f"The settings are valid. launcher={config.compute.launcher} asks for no slice."
+        return Output({"requests": []}, text)
     destination, requests, scripts = planned
     shown = json.dumps(requests, indent=2)
     for name, text in scripts.items():
@@ -81,8 +80,6 @@ def _using_prefect() -> Iterator[str | None]:
 
 def run(*settings: Settings, dry_run: DryRun = False) -> Output:
     """Run the whole flow under Prefect: discover, validate, tokenizer, train."""
-    from configs.loader import load_config
-
     config = load_config(settings)
     if dry_run:
         return _dry_run(config)
@@ -98,7 +95,6 @@ def run(*settings: Settings, dry_run: DryRun = False) -> Output:
 
 def train(*settings: Settings, dry_run: DryRun = False) -> Output:
     """Run the same stages without Prefect."""
-    from configs.loader import load_config
     from flows import chain
     from flows.run import Run
     from tasks.runners.stage import StageRunner
@@ -109,7 +105,6 @@ def train(*settings: Settings, dry_run: DryRun = False) -> Output:
 
 def retrain(*settings: Settings) -> Output:
     """Retrain once, without Prefect: skip if nothing changed, and promote the model if it is no worse."""
-    from configs.loader import load_config
     from flows import chain
     from flows.run import Run
     from tasks.runners.stage import StageRunner
@@ -128,8 +123,6 @@ def serve(
         port: Of the server on 127.0.0.1. With `PREFECT_API_URL` set, that server is used and none is started.
         suffix: Added to the deployments' names, to serve several models from one server.
     """
-    from configs.loader import load_config
-
     config = load_config(settings)
     with _using_prefect():
         from flows import deployments

@@ -1,12 +1,10 @@
 """Commands about settings."""
 
-from flows.cli.output import Output, Settings
+from flows.cli.output import Output, Settings, load_config
 
 
 def config(*settings: Settings) -> Output:
     """Print the resolved settings, as a file that can be given as CONFIG."""
-    from configs.loader import load_config
-
     resolved = load_config(settings)
     return Output(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
 

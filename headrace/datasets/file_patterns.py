@@ -81,9 +81,6 @@ def source_from_pattern(pattern: str, weight: float, wanted: FileFormat | None, 
     # A sibling that the pattern would not match is left out on purpose.
     name_pattern = pattern.rpartition("/")[2]
     absent = file_names.absent_siblings(file.path for file in files)
-    return Source(
-        format=file_format,
-        shards=tuple(Shard(file=file, records=counts.get(file.path)) for file in files),
-        weight=weight,
-        missing=tuple(path for path in absent if name_matches(path.rpartition("/")[2], name_pattern)),
-    )
+    shards = tuple(Shard(file=file, records=counts.get(file.path)) for file in files)
+    missing = tuple(path for path in absent if name_matches(path.rpartition("/")[2], name_pattern))
+    return Source(format=file_format, shards=shards, weight=weight, missing=missing)

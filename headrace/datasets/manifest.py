@@ -134,9 +134,8 @@ class Manifest(Stored):
     def with_splits(self, changed: Mapping[str, Split]) -> "Manifest":
         """Replaces splits by name. A new name adds an evaluation set."""
         splits = dict(self.splits()) | dict(changed)
-        return self.replace(
-            train=splits.pop("train"), eval=splits.pop(EVAL, None), other_eval_sets=tuple(splits.items())
-        )
+        train, first = splits.pop("train"), splits.pop(EVAL, None)
+        return self.replace(train=train, eval=first, other_eval_sets=tuple(splits.items()))
 
     def _hash(self, of_split: Callable[[Split], object]) -> str:
         return fingerprint([of_split(split) for _, split in self.splits()], *dict(self.other_eval_sets))

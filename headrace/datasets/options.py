@@ -106,10 +106,6 @@ class DataOptions(Options):
 
     def with_absolute_paths(self) -> Self:
         as_it_is = self.dataset_path in ("", BUILTIN_DATASET)
-        return self.model_copy(
-            update={
-                "dataset_path": self.dataset_path if as_it_is else storage.absolute(self.dataset_path),
-                "grain_train_files": _absolute_mixture(self.grain_train_files),
-                "grain_eval_files": _absolute_mixture(self.grain_eval_files),
-            }
-        )
+        paths = {name: _absolute_mixture(getattr(self, name)) for name in ("grain_train_files", "grain_eval_files")}
+        paths["dataset_path"] = self.dataset_path if as_it_is else storage.absolute(self.dataset_path)
+        return self.model_copy(update=paths)

@@ -1,13 +1,12 @@
 """Turns a split expression into shards, with record slices as positions inside the boundary shards."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from headrace.datasets.manifest import Shard, Source
 from headrace.datasets.split_syntax import Term, parse_split
 from headrace.datasets.tfds_folder import ListedShard, ListedSplit, TfdsFolder
 from headrace.errors import DataError, SettingsError
 from headrace.formats import format_for
 from headrace.formats.interface import FileFormat, Span
+from headrace.parallel import map_in_threads
 
 _COUNTING_THREADS = 8
 
@@ -20,8 +19,7 @@ def _record_counts(split: ListedSplit, term: Term) -> list[int]:
             raise DataError(f"{shard.path} is missing, so the records of {term.text} cannot be counted.")
         return format_for(split.format).count_records(shard.file)
 
-    with ThreadPoolExecutor(_COUNTING_THREADS) as pool:
-        return list(pool.map(count, split.shards))
+    return map_in_threads(count, split.shards, _COUNTING_THREADS)
 
 
 def _select_term(split: ListedSplit, term: Term) -> list[Shard | str]:
@@ -60,8 +58,5 @@ def select(folder: TfdsFolder, expression: str, file_format: FileFormat | None) 
         selected += _select_term(split, term)
     if not selected or file_format is None:
         raise SettingsError(f"The split {expression} of {folder.path} selects no records.")
-    return Source(
-        format=file_format,
-        shards=tuple(each for each in selected if isinstance(each, Shard)),
-        missing=tuple(each for each in selected if isinstance(each, str)),
-    )
+    shards = tuple(each for each in selected if isinstance(each, Shard))
+    return Source(format=file_format, shards=shards, missing=tuple(each for each in selected if isinstance(each, str)))

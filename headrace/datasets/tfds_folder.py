@@ -102,11 +102,10 @@ class TfdsFolder:
         if name not in self.split_names:
             raise SettingsError(f"{self.path} has no split {name!r}. It has: {listed(self.split_names)}.")
         info = next((split for split in self._info.splits if split.name == name), None) if self._info else None
-        by_format = {
-            each: self._by_metadata(info, each) if info and (info.shardLengths or info.numShards)
-            else self._by_names(name, each)
-            for each in FORMATS
-        }  # fmt: skip
+        if info and (info.shardLengths or info.numShards):
+            by_format = {each: self._by_metadata(info, each) for each in FORMATS}
+        else:
+            by_format = {each: self._by_names(name, each) for each in FORMATS}
         present = [each for each, shards in by_format.items() if any(shard.file for shard in shards)]
         stated = format_by_name(f".{self._info.fileFormat}") if self._info else None
         if wanted and present and wanted not in present:
@@ -117,11 +116,8 @@ class TfdsFolder:
         return ListedSplit(chosen, by_format[chosen])
 
     def _by_names(self, split: str, file_format: FileFormat) -> list[ListedShard]:
-        files = {
-            file.path: file
-            for file in self._listing.files
-            if split_by_name(file.name) == split and format_by_name(file.name) == file_format
-        }
+        of_split = (file for file in self._listing.files if split_by_name(file.name) == split)
+        files = {file.path: file for file in of_split if format_by_name(file.name) == file_format}
         require_one_copy(self.path, [file.name for file in files.values()])
         paths = sorted([*files, *file_names.absent_siblings(files)], key=file_names.natural_order)
         return [ListedShard(path, files.get(path), None) for path in paths]
@@ -159,16 +155,12 @@ class TfdsFolder:
             )
         prefix = self._info.name if self._info.name in by_prefix else next(iter(by_prefix), self._info.name)
         found, template = by_prefix.get(prefix, {}), template.replace("{DATASET}", prefix)
-        return [
-            ListedShard(
-                found[index].path
-                if index in found
-                else f"{folder}/{template}".replace("{SHARD_INDEX}", f"{index:0{width}d}"),
-                found.get(index),
-                split.shardLengths[index] if split.shardLengths else None,
-            )
-            for index in range(count)
-        ]
+        shards = []
+        for index in range(count):
+            there, promised = found.get(index), f"{folder}/{template}".replace("{SHARD_INDEX}", f"{index:0{width}d}")
+            records = split.shardLengths[index] if split.shardLengths else None
+            shards.append(ListedShard(there.path if there else promised, there, records))
+        return shards
 
 
 def require_one_copy(folder: str, names: list[str]) -> None:

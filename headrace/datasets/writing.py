@@ -93,9 +93,8 @@ class DatasetWriter:
 @contextlib.contextmanager
 def writing_dataset(root: str, name: str, shard_bytes: int = SHARD_BYTES) -> Iterator[DatasetWriter]:
     # Beside the target where possible, so that finishing is a rename.
-    beside = (
-        None if storage.in_bucket(root) else next(each for each in (Path(root), *Path(root).parents) if each.exists())
-    )
+    existing = (each for each in (Path(root), *Path(root).parents) if each.exists())
+    beside = None if storage.in_bucket(root) else next(existing)
     with tempfile.TemporaryDirectory(prefix=".incomplete", dir=beside) as scratch:
         writer = DatasetWriter(root, name, scratch, shard_bytes)
         yield writer

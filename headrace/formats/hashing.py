@@ -25,9 +25,5 @@ def without(documents: Documents, withheld: frozenset[int]) -> Documents:
     if not withheld:
         return documents
     kept = [each not in withheld for each in document_hashes(documents, False).tolist()]
-    return dataclasses.replace(
-        documents,
-        columns=[list(itertools.compress(column, kept)) for column in documents.columns],
-        positions=list(itertools.compress(documents.positions, kept)),
-        withheld=kept.count(False),
-    )
+    *columns, positions = (list(itertools.compress(each, kept)) for each in (*documents.columns, documents.positions))
+    return dataclasses.replace(documents, columns=columns, positions=positions, withheld=kept.count(False))

@@ -129,10 +129,8 @@ class ParquetReader:
         return [column_values(table[name], columns.token_ids) for name in columns.names]
 
     def _read_group(self, group: int, columns: Columns, rows: range) -> list[list[Any]] | Damage:
-        size, types = (
-            self._layout.file.size * len(rows) // _footer(self._layout.file)[1][-1],
-            self.column_types(Span(0, 0)),
-        )
+        size = self._layout.file.size * len(rows) // _footer(self._layout.file)[1][-1]
+        types = self.column_types(Span(0, 0))
         wanted = "token ids" if columns.token_ids else "text"
         for name in columns.names:
             if name not in types:
@@ -185,14 +183,8 @@ class Parquet:
             file, lost = seekable_copy(shard, cache, "parquet", lambda scratch: _rewrite(shard, scratch))
             metadata = _footer(file)[0]
         sizes = _group_bytes(metadata)
-        return Layout(
-            file=file,
-            extent=metadata.num_rows,
-            data_bytes=sum(sizes),
-            row_groups=len(sizes),
-            checksums=checksums,
-            lost=lost,
-        )
+        layout = Layout(file=file, extent=metadata.num_rows, data_bytes=sum(sizes), row_groups=len(sizes))
+        return layout.replace(checksums=checksums, lost=lost)
 
     def count_records(self, file: File) -> int:
         return _footer(file)[1][-1]

@@ -30,11 +30,9 @@ def _require_tfrecord(file: File, head: bytes) -> None:
     other = format_by_signature(head)
     if not other and (b"\0\0\0" in head[:12] or len(head) < 4 or find_header(head, 0, len(head)) is not None):
         return
-    fix = (
-        f"It is {other}: set grain_file_type={other}."
-        if other
-        else "If it holds text or JSON Lines, `headrace convert` makes a dataset of it."
-    )
+    fix = "If it holds text or JSON Lines, `headrace convert` makes a dataset of it."
+    if other:
+        fix = f"It is {other}: set grain_file_type={other}."
     raise UnreadableShardError(file.path, Damage("not_tfrecord", 0, file.size, f"not a TFRecord file. {fix}"))
 
 

@@ -1,14 +1,19 @@
 """The fluent methods that both builders have."""
 
+import abc
 import copy
 import dataclasses
 import logging
+import operator
 from typing import Any, Self, TypeVar
+
+import grain
 
 from headrace.errors import SettingsError
 from headrace.parallel import usable_cores
+from headrace.pipeline.batches import Step, WindowSource, step_dataset
 from headrace.pipeline.pair_rows import PairRows
-from headrace.pipeline.rows import RowMaker
+from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION, PipelineSpec
 from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
@@ -22,7 +27,7 @@ def _require_at_least(least: int, **values: int | None) -> None:
             raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
-class BaseBuilder:
+class BaseBuilder(abc.ABC):
     """Each method returns a new builder, and their order does not matter."""
 
     def __init__(self, spec: PipelineSpec, use_dpo: bool) -> None:
@@ -92,9 +97,24 @@ class BaseBuilder:
     def with_prefetch(self, batches: int = 2, *, workers: int | None = None) -> Self:
         """Keeps `batches` ready, and tokenizes ahead on `workers` threads (one a core, up to 16, if unset)."""
         _require_at_least(0, batches=batches, workers=workers)
-        return self._with(
-            "with_prefetch", prefetch=batches, workers=min(usable_cores(), 16) if workers is None else workers
-        )
+        workers = min(usable_cores(), 16) if workers is None else workers
+        return self._with("with_prefetch", prefetch=batches, workers=workers)
+
+    @abc.abstractmethod
+    def _window_source(self) -> WindowSource: ...
+
+    def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
+        """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
+        return step_dataset(self._window_source(), endless)
+
+    def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
+        """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.
+
+        All hosts end at the same step. To know which, a host whose own lanes are exhausted computes the
+        others' too. On large data pass `endless=True`: it then gives empty rows for ever, and your loop
+        stops at the first global batch that has no weight.
+        """
+        return self.build_steps(endless=endless).map(operator.attrgetter("batch"))
 
 
 Builder = TypeVar("Builder", bound=BaseBuilder)

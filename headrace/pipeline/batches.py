@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable
 from typing import Any, Protocol
 
 import grain
@@ -45,14 +44,6 @@ class Step:
     @property
     def tally(self) -> Tally:
         return Tally.of_rows(self.tallies)
-
-
-def merge_states(states: Iterable[State]) -> State:
-    """Joins the states of all hosts at one step, so that any number of hosts can restore from it at once."""
-    first, *others = states
-    if any((other["step"], other["identity"]) != (first["step"], first["identity"]) for other in others):
-        raise SettingsError("These states are not of the same pipeline at the same step.")
-    return first | {"lanes": {lane: cursors for state in (first, *others) for lane, cursors in state["lanes"].items()}}
 
 
 class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
@@ -99,13 +90,10 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         return StopIteration()
 
     def _report_remainder(self, taken: dict[int, tuple[list[Row], list[Tally]]]) -> None:
-        rows = [row for lane_rows, _ in taken.values() for row in lane_rows]
-        tokens = sum(Tally(*row.window.tallies[row.number]).tokens for row in rows)
+        tokens = sum(row.tokens for rows, _ in taken.values() for row in rows)
         for lane in self._lanes.values():
             while not lane.exhausted:
-                tokens += sum(
-                    Tally(*row.window.tallies[row.number]).tokens for row in lane.take(self._rows_per_lane)[0]
-                )
+                tokens += sum(row.tokens for row in lane.take(self._rows_per_lane)[0])
         if tokens:
             log.warning(f"drop_remainder leaves out the last {tokens:,} tokens.")
 

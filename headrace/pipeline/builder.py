@@ -1,17 +1,13 @@
 """The public builder of the Grain pipeline."""
 
-import operator
 from collections.abc import Iterable, Sequence
-
-import grain
 
 from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
 from headrace.pipeline.base_builder import BaseBuilder
-from headrace.pipeline.batches import State, Step, merge_states, step_dataset
-from headrace.pipeline.rows import Batch
+from headrace.pipeline.batches import State
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.window_source import ManifestWindows
 
@@ -73,23 +69,13 @@ class PipelineBuilder(BaseBuilder):
     def estimate_steps_per_epoch(self) -> float:
         return self._window_source().rows_per_epoch() / self._spec.batch_size
 
-    def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
-        """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
-        return step_dataset(self._window_source(), endless)
-
-    def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
-        """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.
-
-        All hosts end at the same step. To know which, a host whose own lanes are exhausted computes the
-        others' too. On large data pass `endless=True`: it then gives empty rows for ever, and your loop
-        stops at the first global batch that has no weight.
-        """
-        return self.build_steps(endless=endless).map(operator.attrgetter("batch"))
-
     @staticmethod
     def merge_states(states: Iterable[State]) -> State:
         """Joins all hosts' states of one step into one, from which any number of hosts restores at once.
 
         A single host's state restores anywhere too, but lanes that it lacks are replayed from their start.
         """
-        return merge_states(states)
+        first, *others = states
+        if any((other["step"], other["identity"]) != (first["step"], first["identity"]) for other in others):
+            raise SettingsError("These states are not of the same pipeline at the same step.")
+        return first | {"lanes": {lane: at for state in (first, *others) for lane, at in state["lanes"].items()}}

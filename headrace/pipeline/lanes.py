@@ -30,6 +30,10 @@ class Row(NamedTuple):
     window: Window
     number: int
 
+    @property
+    def tokens(self) -> int:
+        return int(self.window.tallies[self.number, _TOKENS])
+
 
 class _Reader:
     def __init__(self, stream: WindowStream, cursor: Cursor) -> None:
@@ -107,7 +111,7 @@ class Lane:
             if reader.row == 0 and any(reader.window.outside_rows):
                 self._outside_rows.append(reader.window.outside_rows)
             rows.append(Row(reader.window, reader.row))
-            reader.tokens += max(int(reader.window.tallies[reader.row, _TOKENS]), 1)
+            reader.tokens += max(rows[-1].tokens, 1)
             reader.row += 1
         self.step += 1
         outside_rows, self._outside_rows = self._outside_rows, []

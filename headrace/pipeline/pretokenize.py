@@ -100,9 +100,8 @@ def pretokenize(
 
     def job(source: Source, shard: Shard) -> _Job:
         content = shard.digest or (shard.file, shard.slice)  # identical shards share their tokens
-        entry = cache.entry(
-            "tokens", 1, source.format, content, split.columns, tokenizer.fingerprint, skip, withheld_key
-        )
+        key = source.format, content, split.columns, tokenizer.fingerprint, skip, withheld_key
+        entry = cache.entry("tokens", 1, *key)
         return _Job(source.format, shard, split.columns, tokenizer.path, skip, withheld, entry)
 
     jobs = [job(source, shard) for source in split.sources for shard in source.shards]

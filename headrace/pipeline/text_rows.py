@@ -30,9 +30,8 @@ class TextRows(RowMaker):
         documents, text_bytes = token_column(parts, 0, spec)
         sizes = np.fromiter(map(len, documents), np.int64, len(documents)) + len(spec.bos) + len(spec.eos)
         bos, eos = np.array(spec.bos, np.int32), np.array(spec.eos, np.int32)
-        tokens = join_tokens(
-            [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
-        )
+        marked = [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
+        tokens = join_tokens(marked)
 
         targets = np.maximum(sizes - spec.shift, 0)
         kept = np.minimum(targets, length) if spec.truncate else targets

@@ -33,10 +33,8 @@ def tf_dataset(manifest: Manifest, split: Split) -> Any:
         shards = list(group)
         paths = [shard.layout.file.path for shard in shards if shard.layout]
         parts += [*map(_shard_records, shards)] if sliced else [tf.data.TFRecordDataset(paths)]
-    ids, text = (
-        tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True),
-        tf.io.FixedLenFeature([], tf.string, ""),
-    )
+    ids = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
+    text = tf.io.FixedLenFeature([], tf.string, "")
     features = dict.fromkeys(split.columns.names, ids if split.columns.token_ids else text)
     records = functools.reduce(tf.data.Dataset.concatenate, parts)
     return records.map(lambda record: tf.io.parse_single_example(record, features))

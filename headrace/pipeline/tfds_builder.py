@@ -1,11 +1,9 @@
 """The same pipeline over `tf.data`, for comparing before a move to Grain."""
 
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-import grain
 import tensorflow as tf
 
 from headrace.errors import DataError, SettingsError, listed
@@ -13,9 +11,8 @@ from headrace.formats.interface import Columns, Documents
 from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.base_builder import BaseBuilder
-from headrace.pipeline.batches import Step, step_dataset
 from headrace.pipeline.lanes import WindowStream
-from headrace.pipeline.rows import Batch, RowMaker, Window
+from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
@@ -121,20 +118,14 @@ class TfdsPipelineBuilder(BaseBuilder):
             found = listed([f"{name} ({kind})" for name, kind in types.items()])
             raise SettingsError(f"The dataset has no columns {list(names)} of text or of token ids. It has: {found}.")
         self._dataset = dataset
-        super().__init__(
-            PipelineSpec(Columns(names, "token ids" in kinds), host_index, host_count, vocab_size), use_dpo
-        )
+        spec = PipelineSpec(Columns(names, "token ids" in kinds), host_index, host_count, vocab_size)
+        super().__init__(spec, use_dpo)
 
-    def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
-        """See `PipelineBuilder.build_steps`."""
+    def _window_source(self) -> _TfDataWindows:
         rows = self._row_maker(self._spec)
         if (self._spec.lanes or 1) > 1:
             raise SettingsError("tf.data is one stream, so it has one lane. Leave data_lanes unset.")
-        return step_dataset(_TfDataWindows(self._dataset, rows), endless)
-
-    def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
-        """A Grain dataset of NumPy batches, like `PipelineBuilder.build`."""
-        return self.build_steps(endless=endless).map(operator.attrgetter("batch"))
+        return _TfDataWindows(self._dataset, rows)
 
 
 def _type_of(spec: Any) -> str:

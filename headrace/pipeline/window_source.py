@@ -58,15 +58,12 @@ class _Streams:
         self._ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
 
     def open(self, lane: int) -> list[WindowStream]:
-        return [
-            _PrefetchingStream(
-                self._owner.windows(source, lane, self._computing),
-                self._pool,
-                self._ahead,
-                _MOST_EMPTY_EPOCHS * self._owner.lanes * plan.windows_per_epoch,
-            )
-            for source, plan in enumerate(self._owner.plans)
-        ]
+        streams: list[WindowStream] = []
+        for source, plan in enumerate(self._owner.plans):
+            windows = self._owner.windows(source, lane, self._computing)
+            most_empty = _MOST_EMPTY_EPOCHS * self._owner.lanes * plan.windows_per_epoch
+            streams.append(_PrefetchingStream(windows, self._pool, self._ahead, most_empty))
+        return streams
 
     def close(self) -> None:
         if self._pool:

@@ -5,6 +5,5 @@ import tenacity
 
 def read_twice(*errors: type[BaseException]) -> tenacity.Retrying:
     """Call it with a function and its arguments."""
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(errors), stop=tenacity.stop_after_attempt(2), reraise=True
-    )
+    retry = tenacity.retry_if_exception_type(errors)
+    return tenacity.Retrying(retry=retry, stop=tenacity.stop_after_attempt(2), reraise=True)

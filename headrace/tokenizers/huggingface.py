@@ -33,9 +33,8 @@ class HuggingFaceTokenizer(Tokenizer):
             for role in [role for role, id in found.items() if id is None]:
                 token, id = config.get(f"{role}_token"), config.get(f"{role}_token_id")
                 if token:
-                    found[role] = tokenizer._tokenizer.token_to_id(
-                        token["content"] if isinstance(token, dict) else token
-                    )
+                    text = token["content"] if isinstance(token, dict) else token
+                    found[role] = tokenizer._tokenizer.token_to_id(text)
                 elif id is not None:
                     found[role] = id[0] if isinstance(id, list) else id
             if None not in found.values():

@@ -16,9 +16,8 @@ class SentencePieceTokenizer(Tokenizer):
         self._processor: Any = sentencepiece.SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(content)
         self.vocab_size = len(self._processor)
-        self.bos_id, self.eos_id = (
-            id if id >= 0 else None for id in (self._processor.bos_id(), self._processor.eos_id())
-        )
+        marks = self._processor.bos_id(), self._processor.eos_id()
+        self.bos_id, self.eos_id = (id if id >= 0 else None for id in marks)
 
     def encode_batch(self, texts: list[bytes]) -> list[Any]:
         # One thread: the pipeline's workers are the parallelism.

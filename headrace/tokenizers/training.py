@@ -122,13 +122,9 @@ def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Tok
     tokenizer = _train(texts, options)
     if (first := _text_splits(manifest)[0]) is not manifest.train:
         held_out = sample_text(laid_out(first, cache), _CHECKED_CHARS, options.tokenizer_seed, skip).texts
-    report = TokenizerReport(
-        path=tokenizer.save(entry.folder),
-        trained=True,
-        training_chars=sum(map(len, texts)),
-        held_out=bool(held_out),
-        **measure(tokenizer, held_out or texts),
-    )
+    path, figures = tokenizer.save(entry.folder), measure(tokenizer, held_out or texts)
+    chars = sum(map(len, texts))
+    report = TokenizerReport(path=path, trained=True, training_chars=chars, held_out=bool(held_out), **figures)
     entry.save(report)
     return report
 
@@ -147,9 +143,8 @@ def _given(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Token
     skip = manifest.max_bad_fraction is not None
     sources = [source for split in splits for source in block_sources(laid_out(split, cache), skip)]
     texts = [text for source in sources for text in source.preview(_CHECKED_CHARS // len(sources))]
-    report = TokenizerReport(
-        path=tokenizer.save(entry.folder), trained=False, training_chars=0, held_out=True, **measure(tokenizer, texts)
-    )
+    path, figures = tokenizer.save(entry.folder), measure(tokenizer, texts)
+    report = TokenizerReport(path=path, trained=False, training_chars=0, held_out=True, **figures)
     entry.save(report)
     return report
 

@@ -24,6 +24,10 @@ class CheckedShard(NamedTuple):
     result: ShardResult
 
     @property
+    def data_bytes(self) -> int:
+        return self.shard.replace(layout=self.result.layout).data_bytes if self.result.layout else self.shard.file.size
+
+    @property
     def counts_bytes(self) -> bool:
         return FORMATS[self.file_format].positions == "bytes"
 
@@ -72,14 +76,10 @@ class SplitFindings:
         self._role, self._split, self._checked, self._options = role, split, checked, options
         self._full = options.validation == "full"
         self._results = [each.result for each in checked]
-        sizes = [
-            each.shard.replace(layout=each.result.layout).data_bytes if each.result.layout else each.shard.file.size
-            for each in checked
-        ]
         self._gaps = [_count_gap(each, self._full) for each in checked]
         self._bad_records = sum(result.bad_records for result in self._results)
         self._bad_bytes = sum(result.bad_bytes for result in self._results)
-        self._total_bytes = sum(sizes)
+        self._total_bytes = sum(each.data_bytes for each in checked)
         # Records that are simply gone are charged at the split's average size.
         average = self._total_bytes / max(sum(each.shard.records or 0 for each in checked), 1)
         for gap, result in zip(self._gaps, self._results, strict=True):
@@ -129,9 +129,8 @@ class SplitFindings:
                 yield Problem(severity=skipped, kind=kind, file=path, count=more, message=f"{more:,} more like that")
         if gap and result.layout:
             message = f"holds {counted(gap[0], 'record')}, but shardLengths in dataset_info.json says {gap[1]:,}"
-            yield Problem(
-                severity=skipped if gap[0] < gap[1] else "error", kind="count_mismatch", file=path, message=message
-            )
+            severity = skipped if gap[0] < gap[1] else "error"
+            yield Problem(severity=severity, kind="count_mismatch", file=path, message=message)
         elif not each.shard.file.size and each.shard.records is None:
             yield Problem(severity="warning", kind="empty_shard", file=path, message="the file is empty")
 
@@ -140,11 +139,9 @@ class SplitFindings:
             low, high = result.id_range or (0, 0)
             if low < 0 or high >= (vocab_size or 1 << 31):
                 column = f"{' and '.join(map(repr, self._split.columns.names))} (token ids)"
-                limit = (
-                    f"outside the vocabulary of {vocab_size:,}. Check vocab_size and the tokenizer"
-                    if vocab_size
-                    else "which no vocabulary holds"
-                )
+                limit = "which no vocabulary holds"
+                if vocab_size:
+                    limit = f"outside the vocabulary of {vocab_size:,}. Check vocab_size and the tokenizer"
                 message = f"the column {column} holds the id {low if low < 0 else high}, {limit}"
                 yield Problem(severity="error", kind="id_out_of_range", file=shard.file.path, message=message)
 
@@ -178,10 +175,8 @@ class SplitFindings:
         for each, gap in zip(self._checked, self._gaps, strict=True):
             yield from self._shard_problems(each, gap)
         if bare := sum(not result.layout.checksums for result in self._results if result.layout):
-            message = (
-                f"{self._role} has {counted(bare, 'Parquet file')} without page checksums, where a flipped byte can "
-                "pass unseen"
-            )
+            files = counted(bare, "Parquet file")
+            message = f"{self._role} has {files} without page checksums, where a flipped byte can pass unseen"
             yield Problem(severity="warning", kind="no_checksums", count=bare, message=message)
         yield from self._id_problems(vocab_size)
         yield from self._document_problems(statistics)

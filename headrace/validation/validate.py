@@ -39,7 +39,7 @@ def _count_suspects(checked: list[CheckedShard]) -> list[CheckedShard]:
     """A shard without an index, cut between two records, has sound ends. What gives it away is too few bytes for
     the records that it should hold, so the few shards that look most like that are counted."""
     densities = {
-        at: each.shard.replace(layout=each.result.layout).data_bytes / each.shard.records
+        at: each.data_bytes / each.shard.records
         for at, each in enumerate(checked)
         if each.counts_bytes and each.shard.records and each.result.layout and not each.shard.slice
     }
@@ -72,14 +72,10 @@ def _validate(
 ) -> ValidationReport:
     full = options.validation == "full"
     splits = dict(manifest.splits())
-    jobs = {
-        name: [
-            CheckJob.of(each.format, shard, split.columns, full, cache)
-            for each in split.sources
-            for shard in each.shards
-        ]
-        for name, split in splits.items()
-    }
+    jobs: dict[str, list[CheckJob]] = {name: [] for name in splits}
+    for name, split in splits.items():
+        for source in split.sources:
+            jobs[name] += [CheckJob.of(source.format, shard, split.columns, full, cache) for shard in source.shards]
     checked, shards_read = _check_shards(jobs, options, fan_out)
     for name, split in splits.items():
         require_columns("train" if name == "train" else "eval", split, checked[name])
@@ -141,9 +137,8 @@ def validate_on(
     if report and all(copy_is_intact(s, s.layout) for _, split in report.manifest.splits() for s in split.shards):
         done = dict(report.manifest.splits())
         splits = {name: done[name].replace(name=split.name) for name, split in manifest.splits()}
-        report = report.replace(
-            manifest=report.manifest.with_splits(splits).replace(notes=manifest.notes), shards_read=0
-        )
+        renamed = report.manifest.with_splits(splits).replace(notes=manifest.notes)
+        report = report.replace(manifest=renamed, shards_read=0)
     else:
         report = _validate(manifest, options, vocab_size, cache, fan_out)
         if report.ok:

@@ -39,10 +39,8 @@ def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = Fa
     def top(y: float) -> float:
         return round(_TOP + (_HEIGHT - _TOP - _BOTTOM) * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1)
 
-    parts = [
-        f'<rect width="100%" height="100%" fill="white"/><text x="{_LEFT}" y="20" '
-        f'font-weight="bold">{escape(title)}</text>'
-    ]
+    parts = ['<rect width="100%" height="100%" fill="white"/>']
+    parts.append(f'<text x="{_LEFT}" y="20" font-weight="bold">{escape(title)}</text>')
     for y in y_ticks:
         parts.append(f'<path d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
         parts.append(f'<text x="{_LEFT - 8}" y="{top(y) + 4}" text-anchor="end">{y:,.9g}</text>')
@@ -51,12 +49,9 @@ def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = Fa
     for at, ((name, points), colour) in enumerate(zip(drawn.items(), _COLOURS, strict=False)):
         line = " ".join(f"{left(x)},{top(y)}" for x, y in points)
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
-        parts += [
-            f'<circle cx="{left(x)}" cy="{top(y)}" r="3" fill="{colour}"/>' for x, y in points if len(points) < 30
-        ]
+        if len(points) < 30:
+            parts += [f'<circle cx="{left(x)}" cy="{top(y)}" r="3" fill="{colour}"/>' for x, y in points]
         parts.append(f'<text x="{_WIDTH - 190 + 80 * at}" y="20" fill="{colour}">{escape(name)}</text>')
     size = f'width="{_WIDTH}" height="{_HEIGHT}" viewBox="0 0 {_WIDTH} {_HEIGHT}"'
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" '
-        f'fill="#374151">{"".join(parts)}</svg>'
-    )
+    font = 'font-family="sans-serif" font-size="12" fill="#374151"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>{"".join(parts)}</svg>'

@@ -29,8 +29,5 @@ class StageRecord:
 
     def summary(self) -> dict[str, Any]:
         description = self.description or Description("", {})
-        return {
-            "seconds": round(self.seconds, 3),
-            "attempts": self.attempts,
-            "cached": description.cached,
-        } | description.counts
+        timing = {"seconds": round(self.seconds, 3), "attempts": self.attempts, "cached": description.cached}
+        return timing | description.counts

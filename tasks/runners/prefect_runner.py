@@ -137,9 +137,8 @@ class PrefectRunner(StageRunner):
         # On a thread: the caller watches the job, and must not wait for a server that is down.
         if time.monotonic() - self._progress_at > _PROGRESS_SECONDS and not (self._sender and self._sender.is_alive()):
             self._progress_at, percent = time.monotonic(), min(100.0, 100 * done / planned)
-            self._sender = threading.Thread(
-                target=contextvars.copy_context().run, args=(self._send_progress, percent), daemon=True
-            )
+            send = functools.partial(contextvars.copy_context().run, self._send_progress, percent)
+            self._sender = threading.Thread(target=send, daemon=True)
             self._sender.start()
 
     def _send_progress(self, percent: float) -> None:

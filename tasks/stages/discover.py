@@ -21,16 +21,12 @@ def _describe(manifest: Manifest) -> Description:
         files.append(("", f"and {len(shards) - len(files):,} more", "", ""))
     held_out = len(shards) - len(manifest.train.shards)
     evaluation = f"{counted(held_out, 'shard')} for evaluation" if manifest.eval_sets else "no evaluation data"
-    return Description(
-        f"{counted(len(manifest.train.shards), manifest.train.format + ' shard')} of {size / 1e6:,.1f} MB, "
-        f"{evaluation}",
-        {"shards": len(manifest.train.shards), "bytes": size, "fingerprint": manifest.fingerprint},
-        tables=[
-            Table(("Role", "Data", "Format", "Shards", "Records"), splits),
-            Table(("Role", "Shard", "Bytes", "Records"), files),
-        ],
-        warnings=manifest.notes,
-    )
+    tables = [Table(("Role", "Data", "Format", "Shards", "Records"), splits)]
+    tables.append(Table(("Role", "Shard", "Bytes", "Records"), files))
+    count = len(manifest.train.shards)
+    headline = f"{counted(count, f'{manifest.train.format} shard')} of {size / 1e6:,.1f} MB, {evaluation}"
+    counts = {"shards": count, "bytes": size, "fingerprint": manifest.fingerprint}
+    return Description(headline, counts, tables=tables, warnings=manifest.notes)
 
 
 @stage("discover", _describe)

@@ -11,11 +11,9 @@ from tasks.runners.stage import current_runner, stage
 
 
 def _describe(result: Pretokenized) -> Description:
-    return Description(
-        f"{result.tokens:,} tokens in {counted(len(result.manifest.train.shards), 'shard')}",
-        result.model_dump(include={"tokens", "shards_written", "skipped_records", "withheld_documents"}),
-        cached=not result.shards_written,
-    )
+    headline = f"{result.tokens:,} tokens in {counted(len(result.manifest.train.shards), 'shard')}"
+    counts = result.model_dump(include={"tokens", "shards_written", "skipped_records", "withheld_documents"})
+    return Description(headline, counts, cached=not result.shards_written)
 
 
 @stage("pretokenize", _describe)

@@ -52,14 +52,10 @@ def _describe(start: Start) -> Description:
     if not start.gate:
         warnings.append("There is no held-out text to score the model on, so it will not be promoted.")
     if start.overruled:
-        warnings.append(
-            f"The promoted model keeps its own {listed(start.overruled)}. To change it, set from_scratch=true."
-        )
-    return Description(
-        f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}",
-        {"parent": parent, "gate_documents": documents},
-        warnings=warnings,
-    )
+        kept = listed(start.overruled)
+        warnings.append(f"The promoted model keeps its own {kept}. To change it, set from_scratch=true.")
+    headline = f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}"
+    return Description(headline, {"parent": parent, "gate_documents": documents}, warnings=warnings)
 
 
 @stage("start", _describe)
@@ -74,9 +70,8 @@ def choose_start(config: RunConfig, manifest: Manifest) -> Start:
         choices.save(config.run_folder.retraining)
     overruled = _overruled(config, choices.parent) if choices.parent else []
     if choices.parent:
-        config = config.replace(
-            load_parameters_path=choices.parent, tokenizer_path="", tokenizer_type=None, vocab_size=None
-        )
+        its_tokenizer = {"tokenizer_path": "", "tokenizer_type": None, "vocab_size": None}
+        config = config.replace(load_parameters_path=choices.parent, **its_tokenizer)
     if not choices.gate or not manifest.train.columns.are_one_text:
         return Start(config, manifest, None, None, overruled)
     split = choices.gate.split(registry.folder)

@@ -11,12 +11,10 @@ def _describe(swept: SweepResult) -> Description:
     strays = sum(each.stray for each in swept.slices)
     action = "would be released" if swept.dry_run else "released"
     rows = [(each.name, each.zone, action if each.stray else "kept", each.reason, each.job) for each in swept.slices]
-    return Description(
-        f"{counted(strays, 'slice')} {action}, {len(rows) - strays} kept",
-        {"strays": strays, "kept": len(rows) - strays},
-        tables=[Table(("Slice", "Zone", "", "Why", "Job"), rows)] if rows else [],
-        warnings=swept.warnings,
-    )
+    counts = {"strays": strays, "kept": len(rows) - strays}
+    headline = f"{counted(strays, 'slice')} {action}, {counts['kept']} kept"
+    tables = [Table(("Slice", "Zone", "", "Why", "Job"), rows)] if rows else []
+    return Description(headline, counts, tables=tables, warnings=swept.warnings)
 
 
 def _require_complete(swept: SweepResult) -> None:

@@ -36,9 +36,8 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
     if named and (storage.stat(named) or any(storage.list_folder(named))):
         return None
     report = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
-    return report and report.replace(
-        path=f"{config.run_folder.tokenizer}/{report.path.rpartition('/')[2]}", cached=True
-    )
+    folder = config.run_folder.tokenizer
+    return report and report.replace(path=f"{folder}/{report.path.rpartition('/')[2]}", cached=True)
 
 
 def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
@@ -58,15 +57,12 @@ def _describe(prepared: PreparedTokenizer) -> Description:
         for name in prepared.missing_marks
     ]
     if report.documents_with_u2581 and report.type == "sentencepiece":
-        warnings.append(
-            "SentencePiece reads U+2581 as a space; "
-            f"it is in {counted(report.documents_with_u2581, 'checked document')}."
-        )
+        documents = counted(report.documents_with_u2581, "checked document")
+        warnings.append(f"SentencePiece reads U+2581 as a space; it is in {documents}.")
     elif report.documents and report.round_trip < 1:
         warnings.append(f"The tokenizer changes text: {report.round_trip:.1%} of documents survive encode and decode.")
-    counts = report.model_dump(
-        include={"vocab_size", "bytes_per_token", "round_trip", "byte_fallback", "training_chars"}
-    )
+    figures = {"vocab_size", "bytes_per_token", "round_trip", "byte_fallback", "training_chars"}
+    counts = report.model_dump(include=figures)
     rows = [
         ("Model file", report.path),
         ("Characters trained on", report.training_chars if report.trained else "given, not trained"),
@@ -89,9 +85,8 @@ def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> PreparedTokenize
             raise SettingsError(
                 f"{config.model.load_parameters_path} has no tokenizer. Give the one of its data as tokenizer_path."
             )
-        report = train_tokenizer(
-            manifest, config.tokenizer.model_copy(update={"tokenizer_path": path}), cache_dir=config.cache_dir
-        )
+        given = config.tokenizer.model_copy(update={"tokenizer_path": path})
+        report = train_tokenizer(manifest, given, cache_dir=config.cache_dir)
         _require_fit_for_model(config, report)
     tokenizer, options = load_tokenizer(report.path), config.pipeline
     marks = {"bos": options.add_bos and tokenizer.bos_id is None, "eos": options.add_eos and tokenizer.eos_id is None}

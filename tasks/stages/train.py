@@ -38,10 +38,8 @@ def _excerpts(manifest: Manifest) -> list[str]:
 def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
     warnings = []
     if config.training.steps and result.stopped_by == "end_of_data":
-        warnings.append(
-            f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}. "
-            "Raise num_epoch, or leave it unset."
-        )
+        ended = f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}."
+        warnings.append(f"{ended} Raise num_epoch, or leave it unset.")
     if tally.truncated_tokens:
         share = tally.truncated_tokens / (tally.tokens + tally.truncated_tokens)
         warnings.append(f"use_truncation=true cut off {tally.truncated_tokens:,} tokens, {share:.1%} of those read.")

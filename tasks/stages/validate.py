@@ -28,30 +28,20 @@ _STATISTICS = {
 
 def _describe(report: ValidationReport) -> Description:
     warnings = [str(each) for each in report.problems if each.severity == "warning" and each.kind != "ignored"]
-    statistics = [
-        (label, *(getattr(split, name) for split in report.statistics.values())) for name, label in _STATISTICS.items()
-    ]
-    problems = [
-        (each.severity, each.kind, each.file, each.offset, each.message) for each in report.problems[:_LISTED_PROBLEMS]
-    ]
+    splits = report.statistics.values()
+    statistics = [(label, *(getattr(split, name) for split in splits)) for name, label in _STATISTICS.items()]
+    listed = report.problems[:_LISTED_PROBLEMS]
+    problems = [(each.severity, each.kind, each.file, each.offset, each.message) for each in listed]
     tables = [Table(("Severity", "Kind", "File", "Offset", "Message"), problems)] if problems else []
     records = "records not counted" if report.records is None else counted(report.records, "record")
     logged = warnings[:_LOGGED_WARNINGS]
     if len(warnings) > len(logged):
         logged.append(f"and {len(warnings) - len(logged):,} more warnings")
-    return Description(
-        f"{report.mode}, {records}, {counted(len(report.errors), 'error')}, {counted(len(warnings), 'warning')}",
-        {
-            "records": report.records,
-            "shards_read": report.shards_read,
-            "errors": len(report.errors),
-            "warnings": len(warnings),
-            "bad_records": sum(split.bad_records for split in report.statistics.values()),
-        },
-        cached=not report.shards_read,
-        tables=[*tables, Table(("", *report.statistics), statistics)],
-        warnings=logged,
-    )
+    headline = f"{report.mode}, {records}, {counted(len(report.errors), 'error')}, {counted(len(warnings), 'warning')}"
+    counts = {"records": report.records, "shards_read": report.shards_read, "errors": len(report.errors)}
+    counts |= {"warnings": len(warnings), "bad_records": sum(split.bad_records for split in splits)}
+    tables.append(Table(("", *report.statistics), statistics))
+    return Description(headline, counts, not report.shards_read, tables, logged)
 
 
 @stage("validate", _describe, ValidationReport.require_ok)

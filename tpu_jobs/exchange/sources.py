@@ -36,11 +36,8 @@ def open_run(path: str) -> SavedRun:
         raise SettingsError(f"{folder.path} is not the folder of a run that has trained: it has no run.json.")
     steps = folder.checkpoint_steps()
     if not steps:
-        why = (
-            "it ran with enable_checkpointing=false"
-            if not record.settings["enable_checkpointing"]
-            else "none was saved yet"
-        )
+        saves = record.settings["enable_checkpointing"]
+        why = "none was saved yet" if saves else "it ran with enable_checkpointing=false"
         raise SettingsError(f"{folder.path} has no checkpoint: {why}.")
     if step is not None and step not in steps:
         raise SettingsError(f"{folder.path} has no checkpoint {step}. It has: {listed([*map(str, steps)])}.")

@@ -34,17 +34,15 @@ def _from_sentencepiece(content: bytes) -> Any:
     if trained.model_type == trained.UNIGRAM:
         # Hugging Face would match "<s>" or "<0x41>" in text; such a score makes spelling it out win.
         lowest = min(piece.score for piece in proto.pieces)
-        scores = [
-            (p.piece, p.score if p.type in (kinds.NORMAL, kinds.USER_DEFINED) else 20 * lowest) for p in proto.pieces
-        ]
+        in_text = kinds.NORMAL, kinds.USER_DEFINED
+        scores = [(each.piece, each.score if each.type in in_text else 20 * lowest) for each in proto.pieces]
         model = models.Unigram(scores, trained.unk_id, trained.byte_fallback)
     else:
         ranks = {piece.piece: -piece.score for piece in proto.pieces if piece.type == kinds.NORMAL}
         vocabulary = {piece.piece: id for id, piece in enumerate(proto.pieces)}
         unknown = proto.pieces[trained.unk_id].piece
-        model = models.BPE(
-            vocabulary, _merges(ranks, ranks), unk_token=unknown, fuse_unk=True, byte_fallback=trained.byte_fallback
-        )
+        merges, fallback = _merges(ranks, ranks), trained.byte_fallback
+        model = models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=fallback)
     converted = tokenizers.Tokenizer(model)
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
@@ -55,9 +53,8 @@ def _from_sentencepiece(content: bytes) -> Any:
         undo.append(decoders.Strip(" ", 1, 0))
     converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     converted.decoder = decoders.Sequence(undo)
-    converted.add_special_tokens(
-        [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
-    )
+    special = [piece.piece for piece in proto.pieces if piece.type in (kinds.CONTROL, kinds.UNKNOWN)]
+    converted.add_special_tokens(special)
     return converted
 
 
@@ -69,9 +66,8 @@ def _from_tiktoken(tokenizer: TikTokenTokenizer) -> Any:
     ranks = {token.decode("latin-1").translate(characters): rank for token, rank in tokenizer.ranks.items()}
     converted = tokenizers.Tokenizer(models.BPE(ranks, _merges(ranks, ranks), ignore_merges=True))
     split = pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERN), "isolated")
-    converted.pre_tokenizer = pre_tokenizers.Sequence(
-        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    converted.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
     converted.decoder = decoders.ByteLevel()
     converted.add_special_tokens(["<|begin_of_text|>", "<|end_of_text|>"])
     return converted
@@ -98,9 +94,8 @@ def tokenizer_files(tokenizer: Tokenizer, add_bos: bool) -> dict[str, str]:
     bos, eos = (None if id is None else converted.id_to_token(id) for id in (tokenizer.bos_id, tokenizer.eos_id))
     # A prompt starts as the training documents did, and gets no EOS.
     start = [(bos, tokenizer.bos_id)] if add_bos and bos else []
-    converted.post_processor = processors.TemplateProcessing(
-        [*(token for token, _ in start), "$A"], special_tokens=start
-    )
+    template = [bos, "$A"] if start else ["$A"]
+    converted.post_processor = processors.TemplateProcessing(template, special_tokens=start)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # LlamaTokenizer would rebuild any model as its own BPE
         "bos_token": bos,

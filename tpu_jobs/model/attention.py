@@ -43,16 +43,9 @@ def splash_attention(segments_BxL: jax.Array, mesh: Mesh) -> Attend:
 
     length = segments_BxL.shape[1]
     block = math.gcd(length, _SPLASH_BLOCK)
-    blocks = splash.BlockSizes(
-        block_q=block,
-        block_kv=block,
-        block_kv_compute=block,
-        block_q_dkv=block,
-        block_kv_dkv=block,
-        block_kv_dkv_compute=block,
-        block_q_dq=block,
-        block_kv_dq=block,
-    )
+    dimensions = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    sizes: dict[str, Any] = {f"block_{name}": block for name in dimensions}
+    blocks = splash.BlockSizes(**sizes)
 
     def on_one_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
         mask = splash.MultiHeadMask([splash.CausalMask((length, length))] * q.shape[1])
@@ -73,9 +66,8 @@ def cached_attention(start: jax.Array | int) -> Attend:
     """For sampling: the new keys and values join the cache at `start`, and queries see all before them."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-        keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(old, new, start, 2) for old, new in zip(cache, (k, v), strict=True)
-        )
+        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], k, start, 2)
+        values = jax.lax.dynamic_update_slice_in_dim(cache[1], v, start, 2)
         mask_LxS = jnp.arange(keys.shape[2]) <= start + jnp.arange(q.shape[2])[:, None]
         return _masked_attention(q, keys, values, mask_LxS[None]), (keys, values)
 

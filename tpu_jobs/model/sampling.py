@@ -37,9 +37,8 @@ class Sampler(NamedTuple):
             logits_V = model.logits(hidden[:, -1:])[0, 0, : self.tokenizer.vocab_size]  # the rest is padding
             if not temperature:
                 return jnp.argmax(logits_V), caches
-            return jax.random.categorical(
-                jax.random.fold_in(jax.random.key(seed), start), logits_V / temperature
-            ), caches
+            key = jax.random.fold_in(jax.random.key(seed), start)
+            return jax.random.categorical(key, logits_V / temperature), caches
 
         def extend(loop: Any) -> Any:
             count, new, caches = loop
@@ -64,6 +63,5 @@ class Sampler(NamedTuple):
         new_ids = new[:count].tolist()
         # Decoded together with the prompt, or a tokenizer that drops a leading space would join two words.
         before, whole = self.tokenizer.decode(prompt_ids), self.tokenizer.decode(prompt_ids + new_ids)
-        return Continuation(
-            prompt_ids, new_ids, whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(new_ids)
-        )
+        text = whole.removeprefix(before) if whole.startswith(before) else self.tokenizer.decode(new_ids)
+        return Continuation(prompt_ids, new_ids, text)

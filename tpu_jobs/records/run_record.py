@@ -66,11 +66,8 @@ def _same_content(before: Shard, now: Shard) -> bool:
     checksums = all(shard.file.stamp.startswith("crc32c") for shard in (before, now))
     if checksums or before.ends_digest != now.ends_digest:
         return False
-    log.warning(
-        "%s",
-        f"{now.file.path} has a new stamp. "
-        "Its size and both ends are unchanged, and quick validation compares no more.",
-    )
+    unchanged = "Its size and both ends are unchanged, and quick validation compares no more."
+    log.warning("%s has a new stamp. %s", now.file.path, unchanged)
     return True
 
 

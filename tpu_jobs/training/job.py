@@ -56,9 +56,8 @@ class Job:
                 f"Another command wrote into {self._folder.path} just now. Give each run its own run_name."
             )
         hosts = jax.process_index(), jax.process_count()
-        self._pipelines = Pipelines(
-            self._config, objective.rows, self._manifest, tokenizer, spec.architecture.vocab_size, *hosts
-        )
+        vocab_size = spec.architecture.vocab_size
+        self._pipelines = Pipelines(self._config, objective.rows, self._manifest, tokenizer, vocab_size, *hosts)
         mesh = create_mesh(self._config.compute.mesh_axes, jax.devices())
         self._steps = StepFunctions.from_config(self._config, objective, spec.architecture, mesh)
         self._plan = Plan.load_if_present(self._folder.plan) or self._pipelines.plan(mesh.size)
@@ -88,11 +87,8 @@ class Job:
         )
         if placer.padded_batch_size > plan.global_batch_size:
             log.warning(f"The devices do not divide the batch, so it is padded to {placer.padded_batch_size} rows.")
-        if (self._config.training.steps or 0) > plan.learning_rate_schedule_steps:
-            log.warning(
-                f"The learning rate schedule ends at step {plan.learning_rate_schedule_steps}; "
-                "its last rate holds after that."
-            )
+        if (self._config.training.steps or 0) > (end := plan.learning_rate_schedule_steps):
+            log.warning(f"The learning rate schedule ends at step {end}; its last rate holds after that.")
         if self._config.pipeline.dataset_type == "tfds":
             log.warning(TFDS_ADVICE)
 
@@ -105,9 +101,8 @@ class Job:
     def _loop(self, batches: Any) -> Loop:
         options, plan, steps = self._config.training, self._plan, self._steps
         length, parts = self._config.pipeline.max_target_length, options.gradient_accumulation_steps
-        placer = BatchPlacer(
-            steps.runtime.mesh, plan.global_batch_size, parts, length, self._pipelines.rows, jax.process_count()
-        )
+        rows, hosts = self._pipelines.rows, jax.process_count()
+        placer = BatchPlacer(steps.runtime.mesh, plan.global_batch_size, parts, length, rows, hosts)
         self._announce(placer)
         sources = len(self._manifest.train.sources)
         checkpoints = Checkpoints(self._folder, options.max_num_checkpoints_to_keep, plan.data_lanes, sources)

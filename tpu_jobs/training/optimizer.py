@@ -14,21 +14,10 @@ from tpu_jobs.model.families import weight_specs
 
 def optimizer_for(options: TrainingOptions, shape: Architecture, rate: Any) -> optax.GradientTransformation:
     """`rate` is this step's, and an argument of the compiled step."""
-    limit, decays = (
-        options.gradient_clipping_threshold,
-        {name: not w.is_norm for name, w in weight_specs(shape).items()},
-    )
-    return optax.chain(
-        optax.clip_by_global_norm(limit) if limit else optax.identity(),
-        optax.adamw(
-            rate,
-            options.adam_b1,
-            options.adam_b2,
-            options.adam_eps,
-            weight_decay=options.adam_weight_decay,
-            mask=decays,
-        ),
-    )
+    limit, decay = options.gradient_clipping_threshold, options.adam_weight_decay
+    mask = {name: not spec.is_norm for name, spec in weight_specs(shape).items()}
+    adamw = optax.adamw(rate, options.adam_b1, options.adam_b2, options.adam_eps, weight_decay=decay, mask=mask)
+    return optax.chain(optax.clip_by_global_norm(limit) if limit else optax.identity(), adamw)
 
 
 def _names(path: Any) -> list[str]:

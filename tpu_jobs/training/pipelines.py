@@ -37,13 +37,11 @@ class Pipelines:
     host_index: int = 0
     host_count: int = 1
 
-    def _builder(
-        self, manifest: Manifest, dataset_type: str, truncate: bool, batch_size: int, lanes: int | None
-    ) -> Any:
+    def _builder(self, manifest: Manifest, reader: str, truncate: bool, size: int, lanes: int | None) -> Any:
         split, options = manifest.train, self.config.pipeline
         shared: Any = {"host_index": self.host_index, "host_count": self.host_count, "vocab_size": self.vocab_size}
         builder: Any
-        if dataset_type == "tfds":
+        if reader == "tfds":
             from headrace.pipeline.tf_records import tf_dataset
             from headrace.pipeline.tfds_builder import TfdsPipelineBuilder
 
@@ -59,43 +57,33 @@ class Pipelines:
         if truncate:
             builder = builder.with_truncation()
         if self.rows.one_row_a_record:
-            return builder.with_batching(batch_size, options.max_target_length, lanes=lanes)
-        return builder.with_shift().with_batching(
-            batch_size, options.max_target_length, pack=options.packing, lanes=lanes
-        )
+            return builder.with_batching(size, options.max_target_length, lanes=lanes)
+        return builder.with_shift().with_batching(size, options.max_target_length, pack=options.packing, lanes=lanes)
 
-    def training(self, batch_size: int, lanes: int | None, order_version: int, dataset_type: str | None = None) -> Any:
+    def training(self, batch_size: int, lanes: int | None, order_version: int, reader: str | None = None) -> Any:
         options = self.config.pipeline
-        builder = self._builder(
-            self.manifest, dataset_type or options.dataset_type, options.use_truncation, batch_size, lanes
-        )
+        reader = reader or options.dataset_type
+        builder = self._builder(self.manifest, reader, options.use_truncation, batch_size, lanes)
         if options.enable_data_shuffling:
             builder = builder.with_shuffling(options.data_shuffle_seed, order_version=order_version)
         return builder.with_repeat(self.config.training.epochs)
 
     def evaluation(self, chosen: EvalSet, batch_size: int) -> Any:
-        options, alone = self.config.pipeline, Manifest(train=chosen.split, max_bad_fraction=chosen.max_bad_fraction)
-        lanes = default_lanes(chosen.split.data_bytes, batch_size, options.max_target_length)
-        return self._builder(
-            alone, options.dataset_type, chosen.truncate, batch_size, lanes if options.dataset_type == "grain" else 1
-        )
+        reader, length = self.config.pipeline.dataset_type, self.config.pipeline.max_target_length
+        lanes = default_lanes(chosen.split.data_bytes, batch_size, length) if reader == "grain" else 1
+        alone = Manifest(train=chosen.split, max_bad_fraction=chosen.max_bad_fraction)
+        return self._builder(alone, reader, chosen.truncate, batch_size, lanes)
 
     @property
     def eval_sets(self) -> dict[str, EvalSet]:
-        limits = self.config.training.eval_steps or None, self.config.pipeline.use_truncation
-        return {
-            name: EvalSet(split, *limits, self.manifest.max_bad_fraction)
-            for name, split in self.manifest.eval_sets.items()
-        }
+        config = self.config
+        limits = config.training.eval_steps or None, config.pipeline.use_truncation, self.manifest.max_bad_fraction
+        return {name: EvalSet(split, *limits) for name, split in self.manifest.eval_sets.items()}
 
     def plan(self, devices: int) -> Plan:
-        options, lanes = self.config.training, self.config.pipeline.data_lanes
-        batch_size, steps = global_batch_size(options, devices), options.learning_rate_schedule_steps or options.steps
-        builder = self.training(batch_size, lanes, LATEST_ORDER_VERSION, "grain")
-        return Plan(
-            global_batch_size=batch_size,
-            data_lanes=builder.count_lanes() if self.config.pipeline.dataset_type == "grain" else lanes or 1,
-            learning_rate_schedule_steps=steps
-            or max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1),
-            order_version=LATEST_ORDER_VERSION,
-        )
+        options, lanes, order = self.config.training, self.config.pipeline.data_lanes, LATEST_ORDER_VERSION
+        size, steps = global_batch_size(options, devices), options.learning_rate_schedule_steps or options.steps
+        builder = self.training(size, lanes, order, "grain")
+        lanes = builder.count_lanes() if self.config.pipeline.dataset_type == "grain" else lanes or 1
+        steps = steps or max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1)
+        return Plan(global_batch_size=size, data_lanes=lanes, learning_rate_schedule_steps=steps, order_version=order)

@@ -69,9 +69,8 @@ class ComputeEngine:
         return [*insert_requests(wanted, self._project).values()]
 
     def _finished(self, operation: Any, collection: str, zone: str) -> Any:
-        client = (
-            compute_v1.ZoneOperationsClient if _COLLECTIONS[collection].zonal else compute_v1.RegionOperationsClient
-        )
+        zonal = _COLLECTIONS[collection].zonal
+        client = compute_v1.ZoneOperationsClient if zonal else compute_v1.RegionOperationsClient
         address, deadline = self._address(collection, zone), time.monotonic() + _OPERATION_SECONDS
         while operation.status != compute_v1.Operation.Status.DONE:
             if time.monotonic() > deadline:

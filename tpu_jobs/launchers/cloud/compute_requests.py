@@ -76,9 +76,8 @@ def insert_requests(wanted: SliceRequest, project: str) -> dict[str, Any]:
         return {"project": project, "request_id": wanted.request_id(collection)}
 
     if wanted.tpu.hosts == 1:
-        instance = _machine(wanted, project, "instances") | {
-            "machine_type": f"zones/{zone}/machineTypes/{machine_type}"
-        }
+        instance = _machine(wanted, project, "instances")
+        instance["machine_type"] = f"zones/{zone}/machineTypes/{machine_type}"
         request = compute_v1.InsertInstanceRequest(zone=zone, instance_resource=named | instance, **shared("instances"))
         return {"instances": request}
     policy = {"workload_policy": {"type_": "HIGH_THROUGHPUT", "accelerator_topology": wanted.tpu.topology}}

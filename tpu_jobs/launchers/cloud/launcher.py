@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import pkgutil
 import time
 
 from configs.run_config import RunConfig
@@ -26,20 +27,15 @@ _SECONDS_TO_APPEAR = 60  # a request that was accepted may not be readable at on
 _SECONDS_TO_START, _SECONDS_TO_DELETE = 3600, 1200
 
 
-def _queued_resources(project: str) -> Provisioner:
-    from tpu_jobs.launchers.cloud.queued_resource import QueuedResources
-
-    return QueuedResources(project)
-
-
-def _compute_engine(project: str) -> Provisioner:
-    from tpu_jobs.launchers.cloud.compute_engine import ComputeEngine
-
-    return ComputeEngine(project)
+# By launcher. Imported on demand, as each client takes seconds.
+PROVISIONERS = {
+    "queued_resource": "tpu_jobs.launchers.cloud.queued_resource:QueuedResources",
+    "compute_engine": "tpu_jobs.launchers.cloud.compute_engine:ComputeEngine",
+}
 
 
-# Imported on demand, as each client takes seconds.
-PROVISIONERS = {"queued_resource": _queued_resources, "compute_engine": _compute_engine}
+def provisioner_for(launcher: str, project: str) -> Provisioner:
+    return pkgutil.resolve_name(PROVISIONERS[launcher])(project)  # type: ignore[no-any-return]
 
 
 def delete_and_wait(provisioner: Provisioner, name: str, zone: str) -> None:
@@ -72,16 +68,15 @@ class CloudLauncher(Launcher):
 
     @functools.cached_property
     def _provisioner(self) -> Provisioner:
-        return PROVISIONERS[self._config.compute.launcher](self._options.project)
+        return provisioner_for(self._config.compute.launcher, self._options.project)
 
     @property
     def hosts(self) -> int:
         return self._tpu.hosts
 
     def dry_run(self) -> DryRun:
-        wanted = Launch.first(self._config, 0).slice_request(
-            self._config, JobFolder.of_attempt(self._config.run_folder, 1)
-        )
+        job = JobFolder.of_attempt(self._config.run_folder, 1)
+        wanted = Launch.first(self._config, 0).slice_request(self._config, job)
         style = {"use_integers_for_enums": False, "always_print_fields_with_no_presence": False}
         requests = [
             {"type": type(message).__name__, "body": json.loads(type(message).to_json(message, **style))}
@@ -184,11 +179,8 @@ class CloudLauncher(Launcher):
         if sum(kind == "no_quota" for kind, _ in launch.refusals.values()) == len(launch.zones):
             return _ended("failed", f"No quota for {self._tpu.name} ({reasons}). Ask for more, or set other zones.")
         if time.time() - launch.submitted_at > (timeout := self._options.capacity_wait_seconds):
-            return _ended(
-                "failed",
-                f"No capacity for {self._tpu.name} within capacity_wait_seconds={timeout:g} ({reasons}). "
-                "Add zones, or run again later.",
-            )
+            problem = f"No capacity for {self._tpu.name} within capacity_wait_seconds={timeout:g} ({reasons})."
+            return _ended("failed", f"{problem} Add zones, or run again later.")
         if Launch.load(job.launch).turn == launch.turn:  # another flow that watches too may have gone on already
             launch.next_turn(min(_ROUND_PAUSE_SECONDS, self._options.zone_wait_seconds)).save(job.launch)
         return Status("waiting")
@@ -202,10 +194,8 @@ class CloudLauncher(Launcher):
         if not launch:
             return Usage(place="")
         # A slice that has stopped by itself was billed only until about when it was last seen.
-        billed = (
-            self._status.state == "running"
-            or self._provisioner.status(launch.slice_request(self._config, job)).state == "running"
-        )
+        wanted = launch.slice_request(self._config, job)
+        billed = self._status.state == "running" or self._provisioner.status(wanted).state == "running"
         until = time.time() if billed else launch.held_until or 0
         if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")

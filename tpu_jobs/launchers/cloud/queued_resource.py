@@ -28,9 +28,8 @@ _ZONE_FAULTS = (4, 8, 10, 13, 14)
 
 def _failure(error: Any) -> SliceStatus:
     message = error.message.rstrip(".")
-    return api.quota_or_capacity(message) or SliceStatus(
-        "no_capacity" if error.code in _ZONE_FAULTS else "failed", message
-    )
+    by_code = SliceStatus("no_capacity" if error.code in _ZONE_FAULTS else "failed", message)
+    return api.quota_or_capacity(message) or by_code
 
 
 class QueuedResources:

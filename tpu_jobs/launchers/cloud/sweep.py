@@ -7,7 +7,7 @@ from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.parallel import map_in_threads
 from tpu_jobs.launchers.cloud.launch import Launch
-from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, delete_and_wait
+from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, delete_and_wait, provisioner_for
 from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, Provisioner
 from tpu_jobs.launchers.cloud.slice_request import grace_seconds
 from tpu_jobs.records import lease
@@ -60,8 +60,8 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
     if not config.cloud.project or not config.cloud.zones:
         raise SettingsError("Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b")
     labelled, refusals, outages = [], {}, []
-    for launcher, connect in PROVISIONERS.items():
-        provisioner = connect(config.cloud.project)
+    for launcher in PROVISIONERS:
+        provisioner = provisioner_for(launcher, config.cloud.project)
         for zone in config.cloud.zones:
             try:
                 labelled += [(provisioner, found) for found in provisioner.list_slices(zone)]
