@@ -15,6 +15,7 @@ import time
 from typing import Any
 
 from headrace.errors import HeadraceError, TransientError
+from tpu_jobs.records.clock import ChangeTimer
 
 _BEAT_SECONDS = 1.0
 _BUCKET_BEAT_SECONDS = 3.0
@@ -44,7 +45,7 @@ class Supervisor:
         self._reporter = Reporter(arguments.job, arguments.host, arguments.lease_seconds)
         self._beat_seconds = _BUCKET_BEAT_SECONDS if arguments.job.startswith("gs://") else _BEAT_SECONDS
         self._messages: dict[str, Any] = {"steps_done": 0, "steps_planned": 0}
-        self._heard_at = time.monotonic()
+        self._progress = ChangeTimer()
 
     _asked_at: float | None = None
 
@@ -53,8 +54,7 @@ class Supervisor:
         self._trainer.terminate()
 
     def _beat(self) -> None:
-        quiet = time.monotonic() - self._heard_at
-        if self._reporter.beat(quiet, self._messages["steps_done"], self._messages["steps_planned"]):
+        if self._reporter.beat(self._progress.seconds, self._messages["steps_done"], self._messages["steps_planned"]):
             self._ask_to_stop()
         if self._asked_at and time.monotonic() - self._asked_at > _SECONDS_TO_SAVE:
             self._trainer.kill()
@@ -70,7 +70,7 @@ class Supervisor:
                     *lines, unfinished = (unfinished + content).split(b"\n")
                     for line in lines:
                         self._messages |= json.loads(line)
-                    self._heard_at = time.monotonic()
+                    self._progress.restart()
                 else:
                     self._reporter.log(content)
             if time.monotonic() - beat_at > self._beat_seconds:

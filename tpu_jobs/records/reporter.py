@@ -8,7 +8,7 @@ from typing import Any
 from headrace import storage
 from headrace.errors import TransientError
 from headrace.storage.appending import GrowingFile
-from tpu_jobs.records.change_timer import ChangeTimer
+from tpu_jobs.records.clock import ChangeTimer
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitRecord, Heartbeat
 

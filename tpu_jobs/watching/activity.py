@@ -3,7 +3,7 @@
 import time
 
 from headrace import storage
-from tpu_jobs.records.change_timer import ChangeTimer
+from tpu_jobs.records.clock import ChangeTimer
 from tpu_jobs.records.job_folder import JobFolder
 
 

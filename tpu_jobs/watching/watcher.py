@@ -8,7 +8,7 @@ from configs.groups import ComputeOptions
 from headrace import storage
 from headrace.errors import TransientError
 from tpu_jobs.launchers.interface import Launcher, never_reported
-from tpu_jobs.records.change_timer import ChangeTimer
+from tpu_jobs.records.clock import ChangeTimer
 from tpu_jobs.records.history import Outcome
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat
