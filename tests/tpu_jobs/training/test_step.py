@@ -12,29 +12,15 @@ from headrace.pipeline.pair_rows import PairRows
 from headrace.pipeline.text_rows import TextRows
 from tests.support import corpus
 from tests.support.batches import pieces
-from tpu_jobs.model.architecture import Architecture
+from tests.support.model import SHAPE
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.sampling import Sampler
 from tpu_jobs.model.weights import initial_weights
 from tpu_jobs.objectives.next_token import NextTokenLoss
 from tpu_jobs.objectives.preference import PreferenceLoss
 from tpu_jobs.training.device_batches import BatchPlacer, batch_digest, read_metadata
-from tpu_jobs.training.schedule import learning_rate
 from tpu_jobs.training.step import StepFunctions
 
-SHAPE = Architecture(
-    vocab_size=512,
-    base_emb_dim=32,
-    base_num_decoder_layers=2,
-    base_num_query_heads=4,
-    base_num_kv_heads=2,
-    head_dim=8,
-    base_mlp_dim=48,
-    logits_via_embedding=False,
-    rope_max_timescale=10_000,
-    normalization_layer_epsilon=1e-5,
-)
 ROWS, LENGTH, RATE = 6, 128, 1e-2
 OPTIONS = TrainingOptions(gradient_clipping_threshold=0.5)
 NEXT_TOKEN, PREFERENCE = NextTokenLoss(OPTIONS), PreferenceLoss(OPTIONS)
@@ -173,36 +159,3 @@ def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path
     assert float(PREFERENCE.sums(policy, state, batch.batch)["loss"]) == pytest.approx(
         np.log1p(np.exp(-0.1 * margins)).sum(), rel=1e-4
     )
-
-
-def test_sampling_with_a_cache_equals_running_the_whole_text_again(runtime, tokenizer_path):
-    shape = SHAPE.replace(vocab_size=600, logits_via_embedding=True)
-    weights = jax.tree.map(lambda weight: 3 * weight, initial_weights(shape, runtime.mesh, 1))
-    sampler, model = (
-        Sampler(shape, runtime, headrace.load_tokenizer(tokenizer_path), True),
-        Decoder(shape, runtime, weights),
-    )
-    prompt, new, _ = sampler.continue_text(weights, "The class", 12, 0)
-    tokens = np.array([prompt + new])
-    hidden, _ = model(tokens, np.indices(tokens.shape)[1], runtime.attention_within(np.ones_like(tokens)))
-    assert model.logits(hidden)[0, len(prompt) - 1 : -1, :512].argmax(-1).tolist() == new and len(set(new)) > 3
-    samples = [sampler.continue_text(weights, "The", 12, 5.0, seed).new_ids for seed in (0, 0, 1)]
-    assert samples[0] == samples[1] != samples[2]
-
-
-def test_a_mesh_must_cover_the_devices(devices):
-    assert dict(create_mesh((2, -1, 1), devices).shape) == {"data": 2, "fsdp": 2, "tensor": 1}
-    with pytest.raises(headrace.SettingsError, match="ici_tensor_parallelism=3"):
-        create_mesh((1, -1, 3), devices)
-
-
-def test_schedules():
-    cosine = TrainingOptions(learning_rate=1)
-    reference = optax.cosine_decay_schedule(1, 89, alpha=0.1)
-    expected = [(step + 1) / 10 for step in range(10)] + [float(reference(step)) for step in range(140)]
-    assert [learning_rate(cosine, 100, step) for step in range(150)] == pytest.approx(expected, abs=1e-6)
-    wsd = TrainingOptions(learning_rate=1, lr_schedule_type="wsd")
-    assert [learning_rate(wsd, 100, step) for step in (0, 9, 89, 94, 99, 500)] == pytest.approx(
-        [0.1, 1, 1, 0.55, 0.1, 0.1]
-    )
-    assert learning_rate(cosine, 1, 0) == 1

@@ -1,12 +1,10 @@
 import pytest
 
 from configs.loader import PRESETS, load_config
-from headrace import SettingsError
 from tests.support.commands import headrace
-from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.memory_check import has_libtpu
 
-needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu exists only for Linux on x86-64")
+needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu is not installed")
 
 
 @needs_libtpu
@@ -29,16 +27,3 @@ def test_a_model_that_is_too_big_is_refused_with_the_figure():
     answer = headrace("compile", "1b-v5p-8", accelerator_type="v5e-4", remat_policy="none", base_num_decoder_layers=8)
     fit = answer.refused(2, "does not fit v5litepod-4", f"{answer.json['bytes_per_device'] / 2**30:.2f} GiB")
     assert not fit["fits"] and fit["bytes_per_device"] > 16 << 30
-
-
-def test_slices_by_name():
-    found = [parse_slice(name) for name in ("v4-8", "V5E-8", "v5litepod-16", "v5p-128")]
-    assert [(each.chips, each.hosts, each.topology) for each in found] == [
-        (4, 1, "2x2x1"),
-        (8, 1, "2x4"),
-        (16, 4, "4x4"),
-        (64, 16, "4x4x4"),
-    ]
-    for name, message in [("", "names no TPU slice"), ("h100", "names no TPU slice"), ("v5p-12", "comes in 8, 16")]:
-        with pytest.raises(SettingsError, match=message):
-            parse_slice(name)

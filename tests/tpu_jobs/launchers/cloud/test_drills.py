@@ -121,7 +121,7 @@ def test_a_failed_install_is_shown_and_not_tried_on_another_slice(run, cloud):
     assert "Failed to fetch the package index" in result.stderr and len(cloud.created) == 1 and cloud.is_empty()
 
 
-_UV = pathlib.Path(__file__).parents[3] / ".tools/bin/uv"
+_UV = pathlib.Path(__file__).parents[4] / ".tools/bin/uv"
 
 
 @pytest.mark.slow
