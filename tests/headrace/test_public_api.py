@@ -5,9 +5,14 @@ import pytest
 
 import headrace
 
+# Programs get the other classes from these, and never create one.
+CREATED_BY_USERS = [
+    name for name in headrace.__all__ if name.islower() or name.endswith(("Options", "Builder", "Type", "Manifest"))
+]
 
-@pytest.mark.parametrize("name", [name for name in headrace.__all__ if not name.endswith("Error")])
-def test_each_public_name_has_an_example_that_runs(name):
+
+@pytest.mark.parametrize("name", CREATED_BY_USERS)
+def test_each_public_function_and_what_it_takes_has_an_example_that_runs(name):
     thing = getattr(headrace, name)
     example = doctest.DocTestParser().get_doctest(thing.__doc__, {"headrace": headrace, name: thing}, name, None, 0)
     assert example.examples and not doctest.DocTestRunner().run(example).failed

@@ -34,13 +34,13 @@ def documents(count, seed):
     return [" ".join(rng.choices(words, k=rng.randint(3, 40))) for _ in range(count)]
 
 
-def _files(folder):
+def files_under(folder):
     from headrace import storage
 
     listing = storage.list_folder(folder)
     yield from (file.path for file in listing.files)
     for name in set(listing.folders) - {"xla"}:  # JAX's own cache, which is tied to its version
-        yield from _files(f"{folder}/{name}")
+        yield from files_under(f"{folder}/{name}")
 
 
 def _write(out, emulator, scratch):
@@ -55,7 +55,7 @@ def _write(out, emulator, scratch):
     for name, steps in (("stopped", 3), ("whole", 6)):
         headrace("train", "tiny", **SETTINGS, steps=steps, learning_rate_schedule_steps=6, run_name=name).ok()
     with tarfile.open(out, "w:gz") as archive:
-        for path in sorted(_files(ROOT)):
+        for path in sorted(files_under(ROOT)):
             if not path.endswith("/launch.json"):  # it names this machine, and is only read while its job is live
                 member = tarfile.TarInfo(path.removeprefix(f"{ROOT}/"))
                 member.size = len(content := storage.read(path))

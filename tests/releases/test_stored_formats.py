@@ -1,27 +1,34 @@
 """What each release stored must open, and resume, in every later one. The archives are never made again."""
 
+import functools
 import json
-import pathlib
-import tarfile
+import tempfile
 
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from headrace import storage
 from headrace.stores.run_folder import read_lines
-from tests.releases.story import ROOT, SETTINGS
+from tests.releases.story import ROOT, SETTINGS, files_under
 from tests.support.commands import headrace
+from tests.support.in_process import headrace_in_process
 
 
-@pytest.fixture(params=sorted(pathlib.Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name)
-def release(request, tmp_path):
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+def optimizer_state(run, step):
+    """As Orbax alone reads it."""
+    with tempfile.TemporaryDirectory() as copy:
+        for path in files_under(folder := f"{run}/checkpoints/{step}/optimizer"):
+            storage.write(path.replace(folder, copy), storage.read(path))
+        reader = ocp.PyTreeCheckpointer()
+        as_numpy = jax.tree.map(
+            lambda _: ocp.RestoreArgs(restore_type=np.ndarray), reader.metadata(copy).item_metadata.tree
+        )
+        return reader.restore(copy, restore_args=as_numpy)
 
 
-def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, emulator):
-    storage.remove(ROOT)
-    emulator.upload(release, ROOT)
+def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, release_in_bucket):
     resumed = headrace("train", f"{ROOT}/runs/stopped/settings.yaml", steps=6).ok()
     assert [name for name, stage in resumed["stages"].items() if stage["cached"]] == [
         "validate",
@@ -31,18 +38,24 @@ def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, e
     now, then = (read_lines(f"{ROOT}/runs/{name}/metrics.jsonl") for name in ("stopped", "whole"))
     assert [line["batch_digest"] for line in now] == [line["batch_digest"] for line in then]
     assert [line["loss"] for line in now] == pytest.approx([line["loss"] for line in then], rel=1e-4)
+    # Three of these six steps were added to the moments that the release stored.
+    mine, theirs = (optimizer_state(run, 6) for run in (f"{ROOT}/runs/stopped", f"{release}/runs/whole"))
+    assert mine["count"] == 6 and {*mine} == {"count", "mu", "nu"}
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-7), mine, theirs)
 
-    assert headrace("retrain", "tiny", **SETTINGS, steps=4).ok()["status"] == "skipped"
-    continued = headrace("retrain", "tiny", **SETTINGS, steps=5).ok()
+    assert headrace_in_process("retrain", "tiny", **SETTINGS, steps=4).ok()["status"] == "skipped"
+    continued = headrace_in_process("retrain", "tiny", **SETTINGS, steps=5).ok()
     assert continued["promotion"] == "promoted" and "against the best promoted" in continued["reason"]
 
 
 def test_its_runs_open_from_a_disk_and_a_newer_format_is_refused(release):
-    listed = headrace("runs", base_output_directory=release / "runs").ok()["runs"]
+    listed = headrace_in_process("runs", base_output_directory=release / "runs").ok()["runs"]
     assert [(run["steps"], run["standing"]) for run in listed] == [(4, "champion"), (3, None), (6, None)]
-    assert headrace("export", release / "runs/whole", "--to", release / "exported").ok()["files"]
-    assert "completed step: 5" in headrace("logs", release / "runs/whole", as_json=False).stdout
+    assert headrace_in_process("export", release / "runs/whole", "--to", release / "exported").ok()["files"]
+    assert "completed step: 5" in headrace_in_process("logs", release / "runs/whole", as_json=False).stdout
 
     record = release / "runs/whole/run.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 1000}))
-    headrace("promote", release / "runs/whole").refused(1, "run.json has format version 1000", "Upgrade Headrace")
+    headrace_in_process("promote", release / "runs/whole").refused(
+        1, "run.json has format version 1000", "Upgrade Headrace"
+    )
