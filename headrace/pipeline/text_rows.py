@@ -73,4 +73,4 @@ class TextRows(RowMaker):
                 segments[place] = segment
                 positions[place] = self._positions[:length]
         values = inputs, targets, segments, segments.copy(), positions, positions.copy()
-        return dict(zip(self.arrays, values, strict=True))
+        return dict(zip(TextRows.arrays, values, strict=True))

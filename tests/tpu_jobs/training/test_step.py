@@ -159,3 +159,18 @@ def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path
     assert float(PREFERENCE.sums(policy, state, batch.batch)["loss"]) == pytest.approx(
         np.log1p(np.exp(-0.1 * margins)).sum(), rel=1e-4
     )
+
+
+def test_another_optimizer_needs_only_its_transformation(batches, devices, monkeypatch):
+    monkeypatch.setattr("tpu_jobs.training.step.optimizer_for", lambda options, shape, rate: optax.adafactor(rate, 8))
+    alone, sharded = (train(batches, devices, axes) for axes in ((1, 1, 1), (1, 2, 2)))
+    np.testing.assert_allclose(sharded[0], alone[0], rtol=2e-4)
+    state = alone[1]["optimizer"]
+    assert state["count"] == len(batches) and state["v_row"]["embedding"].ndim == 1
+
+
+def test_optimizer_state_lies_where_its_weight_does(devices):
+    runtime = Runtime(create_mesh((1, 2, 2), devices))
+    state = StepFunctions(SHAPE, runtime, OPTIONS, PREFERENCE).abstract_state()
+    assert state["optimizer"]["mu"] == state["optimizer"]["nu"] == state["reference"] == state["weights"]
+    assert not state["weights"]["query"].sharding.is_fully_replicated
