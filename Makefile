@@ -3,8 +3,9 @@ PYTHON ?= python3
 UV := UV_PYTHON_DOWNLOADS=never .tools/bin/uv
 SYNC := $(UV) sync --locked --python .tools/bin/python
 BIN := .venv/bin
+PYTEST_ON_TWO := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install install-dev demo test lint test-install test-slow fuzz bench
+.PHONY: install install-dev demo test test-drills lint test-install test-slow fuzz bench
 
 .tools/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "Headrace needs Python 3.11 or later: make PYTHON=python3.12 ...")'
@@ -22,7 +23,10 @@ demo: install
 	$(BIN)/headrace run demo
 
 test: install-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST_ON_TWO)
+
+test-drills: install-dev
+	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
 	$(BIN)/pytest -m install

@@ -11,11 +11,13 @@ stay_offline()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # commands must not inherit a shell ignoring it
 # Test models are tiny and compile for longer than they run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles our source again
 
 import jax  # noqa: E402
 
 from tests.support import corpus  # noqa: E402
 from tests.support.bucket import Emulator  # noqa: E402
+from tests.support.clock import Clock  # noqa: E402
 from tests.support.prefect_server import PrefectServer  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -24,12 +26,28 @@ jax.config.update("jax_num_cpu_devices", 4)
 REAL_DATA = pathlib.Path(os.environ.get("HEADRACE_REAL_DATA") or pathlib.Path(__file__).parents[2] / "shared" / "data")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays in one process, for its fixtures' sake, and so do all tests that need the Prefect server.
+    The long groups start first, so that the processes end together."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("server" if "server" in item.fixturenames else item.path.stem))
+    training = {item.path for item in items if {"micro", "release"} & {*item.fixturenames}}
+    items.sort(key=lambda item: ("server" not in item.fixturenames, item.path not in training))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_homes(tmp_path_factory):
     """Nothing is read from, or left in, the user's own Prefect and Headrace folders."""
     home = tmp_path_factory.mktemp("home")
     os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
     os.environ.update(XDG_CACHE_HOME=str(home / "cache"), PREFECT_HOME=str(home / "prefect"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +60,14 @@ def real_data():
 @pytest.fixture
 def cache_dir(tmp_path):
     return str(tmp_path / ".cache")
+
+
+@pytest.fixture
+def clock(tmp_path, monkeypatch):
+    clock = Clock(tmp_path / "clock")
+    for name, value in clock.environment.items():
+        monkeypatch.setenv(name, value)
+    return clock
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""One model's life, under a real Prefect server. The flow runs in this process, which saves starting one each time."""
+"""One model's life, under a real Prefect server. The flow and its jobs run in this process."""
 
 import os
 import pathlib
@@ -11,7 +11,7 @@ from flows import definitions
 from headrace import DataError
 from headrace.formats.tfrecord import TFRecordReader
 from tests.support import corpus
-from tests.support.commands import headrace
+from tests.support.in_process import headrace_in_process, jobs_in_process
 
 
 def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_path, monkeypatch):
@@ -24,7 +24,7 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
         return corpus.write_dataset(tmp_path / "data/corpus" / version, {"train": train, "validation": validation})
 
     def retrain(*overrides):
-        with temporary_settings({PREFECT_API_URL: server.url}):
+        with temporary_settings({PREFECT_API_URL: server.url}), jobs_in_process():
             return definitions.retrain(config=config, overrides=list(overrides))
 
     shards = deliver("1.0.0", corpus.documents(200), held_out)
@@ -73,7 +73,10 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     assert announced("model.rejected") == {ruined.run_name}
 
     where = {"base_output_directory": tmp_path / "runs"}
-    listed = {each["run_name"]: (each["status"], each["standing"]) for each in headrace("runs", **where).ok()["runs"]}
+    listed = {
+        each["run_name"]: (each["status"], each["standing"])
+        for each in headrace_in_process("runs", **where).ok()["runs"]
+    }
     assert [*listed.values()] == [
         ("completed", "promoted"),
         *[("skipped", None)] * 2,
@@ -81,8 +84,10 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
         ("completed", "rejected"),
         ("failed", None),
     ]
-    compared = headrace("runs", f"base_output_directory={tmp_path}/runs", "--compare", first.run_name, ruined.run_name)
+    compared = headrace_in_process(
+        "runs", f"base_output_directory={tmp_path}/runs", "--compare", first.run_name, ruined.run_name
+    )
     assert compared.ok()["settings"]["learning_rate"] == [0.003, 3]
-    assert headrace("promote", ruined.run_dir).ok()["champion"] == ruined.run_name
-    assert headrace("promote", "--rollback", **where, model_name="story").ok()["champion"] == third.run_name
+    assert headrace_in_process("promote", ruined.run_dir).ok()["champion"] == ruined.run_name
+    assert headrace_in_process("promote", "--rollback", **where, model_name="story").ok()["champion"] == third.run_name
     assert refused.value.summary.run_name in announced("run.failed")

@@ -14,6 +14,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.commands import Started, free_port, metrics, wait_for
 from tests.support.prefect_server import PrefectApi
 
+pytestmark = pytest.mark.drill
+
 
 @pytest.fixture(scope="module")
 def served(micro, tmp_path_factory):

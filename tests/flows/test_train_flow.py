@@ -10,6 +10,7 @@ import pytest
 from headrace import storage
 from tests.support import corpus
 from tests.support.commands import Started, free_port, headrace, metrics, wait_for
+from tests.support.in_process import headrace_in_process
 
 STAGES = ("discover", "validate", "tokenizer", "train")
 
@@ -62,6 +63,7 @@ def test_a_flipped_byte_ends_the_flow_before_training_with_no_retry(server, sett
     assert "Traceback" not in server.logs(flow_run)
 
 
+@pytest.mark.drill
 def test_the_whole_flow_in_a_bucket_with_a_transient_fault(server, settings, emulator):
     emulator.upload(settings["dataset_path"], f"{emulator.root}/data")
     spoiled = []
@@ -85,9 +87,10 @@ def test_the_whole_flow_in_a_bucket_with_a_transient_fault(server, settings, emu
     digests = [
         json.loads(line)["batch_digest"] for line in storage.read(f"{summary['run_dir']}/metrics.jsonl").splitlines()
     ]
-    assert digests == headrace("batches", "tiny", **settings | {"steps": 14}).ok()["batch_digests"]
+    assert digests == headrace_in_process("batches", "tiny", **settings | {"steps": 14}).ok()["batch_digests"]
 
 
+@pytest.mark.drill
 def test_a_terminated_flow_saves_and_leaves_no_process(server, settings):
     run_dir = settings["base_output_directory"] / "stopped"
     with Started("run", "tiny", **settings | {"steps": 10**6}, run_name="stopped", env=server.environment) as command:
@@ -97,6 +100,7 @@ def test_a_terminated_flow_saves_and_leaves_no_process(server, settings):
     assert json.loads((run_dir / "summary.json").read_text())["steps"] == len(metrics(run_dir))
 
 
+@pytest.mark.drill
 def test_a_run_that_no_runner_watches_notices_its_cancellation(server, settings):
     run_dir = settings["base_output_directory"] / "noticed"
     with Started("run", "tiny", **settings | {"steps": 10**6}, run_name="noticed", env=server.environment) as command:
@@ -114,6 +118,7 @@ def test_an_absent_server_is_named(settings):
     )
 
 
+@pytest.mark.drill
 def test_the_demo_needs_no_server_and_prints_a_sample(tmp_path):
     quick = {"steps": 12, "tokenizer_algorithm": "bpe", "validation_workers": 2}
     with Started("run", "demo", **quick, cwd=tmp_path, as_json=False) as command:

@@ -4,9 +4,11 @@ import json
 import pathlib
 import shutil
 
+import pytest
 from prefect.workers.process import ProcessWorker
 
 
+@pytest.mark.drill
 def test_a_worker_runs_the_same_deployments_with_the_pool_s_config_beneath_the_overrides(server, dataset, tmp_path):
     (tmp_path / "model.yaml").write_text(f"dataset_path: {dataset}\nbase_output_directory: {tmp_path}/runs\n")
     shutil.copy(pathlib.Path(__file__).parents[2] / "prefect.yaml", tmp_path)

@@ -6,12 +6,19 @@ import http.server
 import json
 import pathlib
 import subprocess
+import sys
 import threading
 import urllib.parse
 
-from tests.support.commands import BIN, free_port, is_listening, wait_for
+from tests.support.commands import free_port, is_listening, wait_for
 
 PAGE_SIZE = 1000
+# At each write it would save its whole index, for a restart that never comes, and so get slower with every test.
+_EMULATOR = """
+from gcp_storage_emulator import __main__, storage
+storage.Storage._write_config_to_file = lambda self: None
+__main__.main()
+"""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -81,7 +88,18 @@ class Emulator(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.one_at_a_time, self.requests = free_port(), threading.RLock(), []
         self.heal()
-        command = [BIN / "gcp-storage-emulator", "start", "-H", "127.0.0.1", "--port", str(self.upstream), "-q", "-M"]
+        command = [
+            sys.executable,
+            "-c",
+            _EMULATOR,
+            "start",
+            "-H",
+            "127.0.0.1",
+            "--port",
+            str(self.upstream),
+            "-q",
+            "-M",
+        ]
         self._process = subprocess.Popen(
             [*command, "--default-bucket", "bucket"], cwd=folder, stderr=subprocess.DEVNULL
         )

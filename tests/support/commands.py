@@ -37,16 +37,18 @@ class Result(NamedTuple):
         return self.json
 
 
+def command_words(arguments, settings, as_json):
+    words = [*map(str, arguments), *(f"{key}={value}" for key, value in settings.items())]
+    return [*words, "--json"] if as_json else words
+
+
 class Started:
     """A command in the background, in a process group of its own."""
 
     def __init__(self, *arguments, as_json=True, cwd=None, env=None, program=BIN / "headrace", **settings):
-        words = [*map(str, arguments), *(f"{key}={value}" for key, value in settings.items())]
-        if as_json:
-            words.append("--json")
         self._streams = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
-            [program, *words],
+            [program, *command_words(arguments, settings, as_json)],
             stdout=self._streams[0],
             stderr=self._streams[1],
             cwd=cwd,

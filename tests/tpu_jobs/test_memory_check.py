@@ -8,10 +8,12 @@ needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu is not instal
 
 
 @needs_libtpu
+@pytest.mark.drill
 def test_a_sharded_step_with_splash_attention_compiles_for_a_pod_slice():
     shape = {"head_dim": 128, "dtype": "bfloat16", "remat_policy": "full", "ici_tensor_parallelism": 2}
     fit = headrace("compile", "tiny", accelerator_type="v6e-16", **shape).ok()
     assert fit["fits"] and 0 < fit["bytes_per_device"] < 1 << 30
+    assert {"format_version", "accelerator_type", "bytes_available"} < set(fit)
 
 
 @needs_libtpu
@@ -23,6 +25,7 @@ def test_every_tpu_preset_compiles_for_its_slice(preset):
 
 
 @needs_libtpu
+@pytest.mark.drill
 def test_a_model_that_is_too_big_is_refused_with_the_figure():
     answer = headrace("compile", "1b-v5p-8", accelerator_type="v5e-4", remat_policy="none", base_num_decoder_layers=8)
     fit = answer.refused(2, "does not fit v5litepod-4", f"{answer.json['bytes_per_device'] / 2**30:.2f} GiB")

@@ -58,6 +58,7 @@ class FakeCloud(http.server.ThreadingHTTPServer):
         self.machine_environment = storage_environment | {
             "PATH": f"{folder / 'bin'}:/usr/bin:/bin",
             "LINKED_PACKAGES": str(linked_packages),
+            "XLA_FLAGS": os.environ["XLA_FLAGS"],
         }
         threading.Thread(target=self.serve_forever, daemon=True).start()
 

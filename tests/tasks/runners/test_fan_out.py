@@ -50,6 +50,7 @@ def test_many_shards_make_few_task_runs_in_local_processes(check, server):
     assert server.tasks(server.last_flow_run(), 8) == {f"validate {at}/8": ("Completed", 1) for at in range(1, 9)}
 
 
+@pytest.mark.drill
 def test_a_real_ray_cluster_gives_the_same_report(check):
     # Ray listens on all interfaces and looks for a cloud, so it gets a network that has only loopback.
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]

@@ -9,7 +9,7 @@ import transformers
 
 import headrace as library
 from tests.support import corpus
-from tests.support.commands import headrace
+from tests.support.in_process import headrace_in_process
 from tests.support.tokenizers import from_hub, write_tiktoken
 from tpu_jobs.exchange.sources import read_architecture
 from tpu_jobs.exchange.tokenizer_export import tokenizer_files
@@ -43,14 +43,17 @@ def test_an_exported_tokenizer_gives_the_same_ids_in_transformers(kind, tmp_path
 
 
 def test_an_export_loads_back_as_the_same_model(micro, tmp_path):
-    trained = headrace("train", "tiny", **micro, steps=20).ok()
-    headrace("export", trained["run_dir"], "--to", tmp_path / "out").ok()
+    trained = headrace_in_process("train", "tiny", **micro, steps=20).ok()
+    headrace_in_process("export", trained["run_dir"], "--to", tmp_path / "out").ok()
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert (config.model_type, config.num_key_value_heads, config.vocab_size) == ("llama", 2, 512)
     loaded = micro | {"tokenizer_path": "", "load_parameters_path": tmp_path / "out"}
-    assert headrace("train", "tiny", **loaded, steps=1, learning_rate=0).ok()["eval_loss"] == trained["eval_loss"]
-    headrace("export", trained["run_dir"], "--to", tmp_path / "out").refused(2, "already holds")
-    sample = headrace(
+    assert (
+        headrace_in_process("train", "tiny", **loaded, steps=1, learning_rate=0).ok()["eval_loss"]
+        == trained["eval_loss"]
+    )
+    headrace_in_process("export", trained["run_dir"], "--to", tmp_path / "out").refused(2, "already holds")
+    sample = headrace_in_process(
         "generate", trained["run_dir"], "--prompt", "The class", "--max-tokens", 5, "--temperature", 0
     ).ok()
     assert sample["prompt_ids"] == transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("The class")

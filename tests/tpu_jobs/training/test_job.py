@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support import corpus
 from tests.support.commands import headrace, metrics
+from tests.support.in_process import headrace_in_process
 
 STEP_LINE = (
     r"completed step: 4, seconds: [\d.]+, TFLOP/s/device: [\d.e-]+, Tokens/s/device: \d+, "
@@ -72,9 +73,13 @@ def test_two_hosts_agree_with_one(first, settings):
 
 def test_batches_shows_what_the_model_saw(first, settings, tmp_path):
     lines = metrics(first.json["run_dir"])[26:]
-    shown = headrace("batches", "tiny", "--start", 26, "--out", tmp_path / "b.npz", **settings, run_name="first").ok()
+    shown = headrace_in_process(
+        "batches", "tiny", "--start", 26, "--out", tmp_path / "b.npz", **settings, run_name="first"
+    ).ok()
     assert shown["batch_digests"] == [line["batch_digest"] for line in lines]
-    assert headrace("batches", "tiny", "--start", 26, **settings).ok() == shown  # without the checkpoint's help
+    assert (
+        headrace_in_process("batches", "tiny", "--start", 26, **settings).ok() == shown
+    )  # without the checkpoint's help
     arrays = np.load(tmp_path / "b.npz")
     assert len(arrays) == 6 and arrays["inputs"].shape == (4, 8, 64)
     assert (arrays["targets_segmentation"] > 0).sum((1, 2)).tolist() == [line["total_weights"] for line in lines]
@@ -82,7 +87,7 @@ def test_batches_shows_what_the_model_saw(first, settings, tmp_path):
 
 
 def test_a_finished_run_is_not_trained_again(first, settings):
-    again = headrace("train", "tiny", **settings, run_name="first").ok()
+    again = headrace_in_process("train", "tiny", **settings, run_name="first").ok()
     assert again["stages"]["train"]["cached"] and again["eval_loss"] == first.json["eval_loss"]
 
 
@@ -91,7 +96,7 @@ def test_a_resume_that_cannot_continue_the_run_is_refused_with_the_difference(fi
     before = summary.read_text()
 
     def resume(**changes):
-        return headrace("train", "tiny", **settings | changes, run_name="first")
+        return headrace_in_process("train", "tiny", **settings | changes, run_name="first")
 
     resume(base_mlp_dim=96, data_shuffle_seed=1).refused(
         2, "base_mlp_dim was 64 and is now 96", "data_shuffle_seed was 0"
@@ -109,9 +114,12 @@ def test_a_moved_run_continues_on_copied_data_with_more_steps(first, settings, t
     shutil.copytree(first.json["run_dir"], tmp_path / "runs/moved")
     shutil.copytree(settings["dataset_path"], tmp_path / "copy", copy_function=shutil.copy)  # new stamps
     moved = settings | {"base_output_directory": tmp_path / "runs", "dataset_path": tmp_path / "copy", "steps": 33}
-    summary = headrace("train", "tiny", **moved, run_name="moved", per_device_batch_size=2).ok()
+    summary = headrace_in_process("train", "tiny", **moved, run_name="moved", per_device_batch_size=2).ok()
     assert metrics(summary["run_dir"])[:30] == metrics(first.json["run_dir"])
-    assert metrics(summary["run_dir"], "batch_digest") == headrace("batches", "tiny", **moved).ok()["batch_digests"]
+    assert (
+        metrics(summary["run_dir"], "batch_digest")
+        == headrace_in_process("batches", "tiny", **moved).ok()["batch_digests"]
+    )
 
 
 def test_data_that_ends_early_on_more_hosts_than_records(micro, tmp_path, tokenizer_path):
@@ -136,17 +144,17 @@ def test_data_that_ends_early_on_more_hosts_than_records(micro, tmp_path, tokeni
 
 def test_tf_data_trains_too_and_truncation_is_reported(micro):
     shared = micro | {"packing": False, "enable_data_shuffling": False, "use_truncation": True, "steps": 5}
-    answer = headrace("train", "tiny", **shared, dataset_type="tfds", enable_checkpointing=False)
-    grain = headrace("batches", "tiny", **shared).ok()
+    answer = headrace_in_process("train", "tiny", **shared, dataset_type="tfds", enable_checkpointing=False)
+    grain = headrace_in_process("batches", "tiny", **shared).ok()
     assert metrics(answer.ok()["run_dir"], "batch_digest") == grain["batch_digests"]
     assert "set dataset_type=grain" in answer.stderr and f"cut off {grain['dropped_tokens']:,} tokens" in answer.stderr
-    headrace("generate", answer.json["run_dir"], "--prompt", "a").refused(2, "enable_checkpointing=false")
+    headrace_in_process("generate", answer.json["run_dir"], "--prompt", "a").refused(2, "enable_checkpointing=false")
 
 
 def test_an_epoch_of_a_pretokenized_mixture_trains_on_every_token(micro, tmp_path, tokenizer_path):
     parts = {"parquet": corpus.documents(30, 4), "arrayrecord": corpus.documents(20, 5)}
     files = ";".join(f"{corpus.write_shard(tmp_path / kind, texts, kind)},0.5" for kind, texts in parts.items())
-    summary = headrace("train", "tiny", **micro, grain_train_files=files, pretokenize=True, num_epoch=1).ok()
+    summary = headrace_in_process("train", "tiny", **micro, grain_train_files=files, pretokenize=True, num_epoch=1).ok()
     tokens = sum(
         len(ids) + 1
         for texts in parts.values()
@@ -167,18 +175,27 @@ def test_token_ids_train_without_a_tokenizer(micro, tmp_path):
         "tokenizer_path": "",
         "steps": 2,
     }
-    assert list(headrace("train", "tiny", **ids, vocab_size=512).ok()["stages"]) == ["discover", "validate", "train"]
-    headrace("train", "tiny", **ids, vocab_size=100).refused(3, "holds the id 108")
+    assert list(headrace_in_process("train", "tiny", **ids, vocab_size=512).ok()["stages"]) == [
+        "discover",
+        "validate",
+        "train",
+    ]
+    headrace_in_process("train", "tiny", **ids, vocab_size=100).refused(3, "holds the id 108")
 
 
 def test_continued_pretraining_and_dpo_start_from_an_earlier_run(first, micro, tmp_path):
     start = {key: micro[key] for key in ("dataset_path", "cache_dir", "base_output_directory", "max_target_length")}
     start["load_parameters_path"] = first.json["run_dir"]
-    assert headrace("train", "tiny", **start, steps=1, learning_rate=0).ok()["eval_loss"] == first.json["eval_loss"]
+    assert (
+        headrace_in_process("train", "tiny", **start, steps=1, learning_rate=0).ok()["eval_loss"]
+        == first.json["eval_loss"]
+    )
     pairs = [{"prompt": text[:40], "chosen": " the object", "rejected": " no way"} for text in corpus.documents(64)]
     data = {
         "grain_train_files": corpus.write_shard(tmp_path / "pairs", pairs),
         "train_data_columns": "prompt,chosen,rejected",
     }
-    seen = metrics(headrace("train", "tiny", **start, **data, use_dpo=True, steps=10).ok()["run_dir"], "loss")
+    seen = metrics(
+        headrace_in_process("train", "tiny", **start, **data, use_dpo=True, steps=10).ok()["run_dir"], "loss"
+    )
     assert seen[0] == pytest.approx(math.log(2), abs=1e-4) and seen[-1] < 0.6

@@ -49,6 +49,7 @@ def run(settings, tmp_path):
     return Run()
 
 
+@pytest.mark.drill
 def test_killed_at_a_random_moment_and_during_a_save_it_resumes_bit_for_bit(run, undisturbed):
     with run.start() as command:
         command.wait_for(lambda: run.checkpoints() and run.reached(random.Random(0).randrange(25, 50))())
@@ -59,6 +60,7 @@ def test_killed_at_a_random_moment_and_during_a_save_it_resumes_bit_for_bit(run,
     assert run.agrees_with(undisturbed, "loss", "batch_digest")
 
 
+@pytest.mark.drill
 def test_a_killed_run_resumes_on_other_host_and_worker_counts(run, undisturbed):
     with run.start(hosts=2, per_device_batch_size=4) as command:
         command.wait_for(run.checkpoints)
@@ -67,6 +69,7 @@ def test_a_killed_run_resumes_on_other_host_and_worker_counts(run, undisturbed):
     assert metrics(run.folder, "loss") == pytest.approx([line["loss"] for line in undisturbed], rel=5e-3)
 
 
+@pytest.mark.drill
 def test_a_notice_to_one_host_saves_on_all_and_a_dead_host_is_replaced(run, undisturbed):
     with run.start(hosts=2, checkpoint_period=10_000, steps=40) as command:
         command.wait_for(run.reached(5))
@@ -79,10 +82,12 @@ def test_a_notice_to_one_host_saves_on_all_and_a_dead_host_is_replaced(run, undi
     assert 5 <= saved < 40 and run.agrees_with(undisturbed[:40], "batch_digest")
 
 
-def test_a_hung_job_is_ended_and_the_budget_holds(run):
+def test_a_hung_job_is_ended_and_the_budget_holds(run, clock):
     with run.start(steps=10**6, stall_timeout_seconds=30, max_preemptions=0) as command:
         command.wait_for(run.reached(2))
         command.trainers()[0].suspend()
+        clock.let_pass(20, run.folder / "jobs/0001/lease", run.folder / "jobs/0001/host-0.heartbeat.json")
+        clock.advance(10)
         command.finish().refused(1, "no progress for 30 seconds", "max_preemptions=0")
         assert not command.group()
 
@@ -97,7 +102,8 @@ def test_ctrl_c_saves_and_leaves_no_process(run):
     assert run.checkpoints() == [len(metrics(run.folder))] == [summary["steps"]]
 
 
-def test_a_restarted_command_attaches_and_an_abandoned_job_ends_by_itself(run):
+@pytest.mark.drill
+def test_a_restarted_command_attaches_and_an_abandoned_job_ends_by_itself(run, clock):
     endless = {"steps": 10**6, "checkpoint_period": 10**6}
     with run.start(**endless) as first:
         first.wait_for(run.reached(2))
@@ -107,10 +113,11 @@ def test_a_restarted_command_attaches_and_an_abandoned_job_ends_by_itself(run):
             lease = (run.folder / "jobs/0001/lease").read_text()
             second.wait_for(lambda: (run.folder / "jobs/0001/lease").read_text() != lease)
             assert not second.trainers() and len(first.trainers()) == run.jobs() == 1
-        wait_for(lambda: not first.group(), 120)
+        wait_for(lambda: clock.advance(10) or not first.group(), 120, 0.5)
     assert run.checkpoints() == [len(metrics(run.folder))]
 
 
+@pytest.mark.drill
 def test_one_host_s_reader_raises_and_all_stop(run, tmp_path):
     shard = corpus.write_shard(tmp_path / "shard", corpus.documents(4000))
     corpus.flip(shard, (offset := corpus.record_offsets(shard)[700]) + 20)  # where no earlier stage looks
@@ -134,6 +141,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.drill
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(run, small_disk, undisturbed):
     run.folder = small_disk / "run"
     with run.start(max_num_checkpoints_to_keep=-1) as command:

@@ -10,12 +10,16 @@ import pytest
 from headrace import storage
 from tests.support.cloud.service import TOKEN
 from tests.support.commands import Started, headrace, wait_for
+from tests.support.in_process import headrace_in_process
+from tpu_jobs.memory_check import has_libtpu
+
+pytestmark = pytest.mark.drill
 
 ENDLESS = {"steps": 10**6, "checkpoint_period": 10**6}
 
 
 def digests(bucket_settings, steps):
-    return headrace("batches", "tiny", **bucket_settings, steps=steps).ok()["batch_digests"]
+    return headrace_in_process("batches", "tiny", **bucket_settings, steps=steps).ok()["batch_digests"]
 
 
 def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemptions(
@@ -39,7 +43,8 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
     assert [each.zone for each in cloud.created] == ["us-east5-a", "us-east5-b"] * 3
     assert [each["kind"] for each in run.endings()] == ["preempted", "preempted", "completed"]
     assert [line["batch_digest"] for line in run.lines()] == digests(bucket_settings, 40)
-    assert summary["attempts"] == 3 and 0 < summary["goodput"] < 1 and summary["stages"]["compile"]["fits"]
+    assert summary["attempts"] == 3 and 0 < summary["goodput"] < 1
+    assert summary["stages"]["compile"].get("fits") == (True if has_libtpu() else None)
     assert 0 < summary["chip_hours"] <= 8 * summary["stages"]["train"]["seconds"] / 3600
     logs = server.logs(server.last_flow_run(), until="train: 40 steps")
     assert "Stopped on request" in logs and "2 hosts" in logs and "completed step: 39" in logs

@@ -1,6 +1,7 @@
 """Getting and losing a slice, without a job on it."""
 
 import io
+import json
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -96,10 +97,33 @@ def test_two_flows_go_through_the_zones_together_and_take_one_slice(spec, cloud)
     assert [each.zone for each in cloud.created] == ["us-east5-a", "us-east5-b"] and cloud.is_empty()
 
 
-def test_cancel_releases_the_slice_itself_when_no_flow_is_left(spec, cloud, monkeypatch):
-    monkeypatch.setattr(control, "_SECONDS_OF_SILENCE", 1)
-    started(job := spec(*KINDS[0]))
-    assert control.cancel(job.config.run_folder) and cloud.is_empty()
+def as_of_a_later_release(job):
+    stored = json.loads(storage.read(job.spec))
+    stored["config"]["cloud"]["libtpu_flags"] = "--fast"
+    stored["config"]["cloud"]["provisioning_model"] = "flex_start"
+    stored["config"]["curation"] = {"languages": ["en"]}
+    storage.write(job.spec, json.dumps(stored | {"format_version": 2}).encode())
+
+
+@pytest.mark.parametrize("later", [False, True])
+def test_cancel_releases_the_slice_itself_when_no_flow_is_left(spec, cloud, clock, later):
+    job, _ = started(wanted := spec(*KINDS[0]))
+    if later:
+        as_of_a_later_release(job)
+    with ThreadPoolExecutor(1) as pool:
+        cancelled = pool.submit(control.cancel, wanted.config.run_folder)
+        wait_for(lambda: clock.advance(30) or cancelled.done(), pause=0.5)
+    assert cancelled.result() and cloud.is_empty()
+
+
+def test_the_sweep_command_releases_a_stray_of_a_later_release(spec, cloud):
+    job, _ = started(spec(*KINDS[0]))
+    as_of_a_later_release(job)
+    storage.write(job.lease, str(time.time() - 7200).encode())
+    answer = headrace("sweep", project="p", zones="us-east5-a").ok()
+    found = {"name": cloud.created[0].name, "zone": "us-east5-a", "job": job.path}
+    assert answer == {"slices": [found | {"stray": True, "reason": "no flow watches its job"}], "dry_run": False}
+    assert cloud.is_empty()
 
 
 def test_the_sweep_releases_strays_and_nothing_else(spec, cloud, emulator):
