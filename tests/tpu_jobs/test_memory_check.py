@@ -1,8 +1,14 @@
+import types
+
 import pytest
+from jax.experimental import topologies
 
 from configs.loader import PRESETS, load_config
 from tests.support.commands import headrace
+from tests.support.model import SHAPE
+from tpu_jobs import memory_check
 from tpu_jobs.memory_check import has_libtpu
+from tpu_jobs.model.families import weight_count
 
 needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu is not installed")
 
@@ -30,3 +36,12 @@ def test_a_model_that_is_too_big_is_refused_with_the_figure():
     answer = headrace("compile", "1b-v5p-8", accelerator_type="v5e-4", remat_policy="none", base_num_decoder_layers=8)
     fit = answer.refused(2, "does not fit v5litepod-4", f"{answer.json['bytes_per_device'] / 2**30:.2f} GiB")
     assert not fit["fits"] and fit["bytes_per_device"] > 16 << 30
+
+
+@pytest.mark.parametrize("objective", [[], ["use_dpo=true", "train_data_columns=a,b"]])
+def test_the_check_builds_the_run_s_own_step(devices, monkeypatch, objective):
+    """With CPU devices standing in for the slice, so that it runs without libtpu too."""
+    monkeypatch.setattr(topologies, "get_topology_desc", lambda *_: types.SimpleNamespace(devices=devices))
+    use = memory_check._compile(load_config(["tiny", "accelerator_type=v5p-8", *objective]), SHAPE)
+    copies = 4 if objective else 3  # weights, two moments and a reference, as float32 on four devices
+    assert use.fits and use.bytes_per_device > copies * weight_count(SHAPE)
