@@ -78,7 +78,8 @@ def _check_launcher(config: RunConfig) -> None:
 
 
 def _check_memory(config: RunConfig) -> None:
-    if tpu := config.compute.accelerator_type:
+    launcher, tpu = config.compute.launcher, config.compute.accelerator_type
+    if tpu:
         if not launcher_for(config).rents_slice:
-            log.warning(f"launcher=local trains on this machine's own devices, and asks for no {tpu}.")
+            log.warning(f"launcher={launcher} trains on this machine's own devices, and asks for no {tpu}.")
         compile_step(config)

@@ -43,7 +43,7 @@ class Run:
         )
 
     def _saved(self, summary: RunSummary) -> RunSummary:
-        config = self._config.replace(run_name=summary.run_name)
+        config = (self._runner.config or self._config).replace(run_name=summary.run_name)
         summary = summary.replace(**cost_of(config.run_folder, summary.steps)._asdict())
         storage.write(config.run_folder.report, render_report(config, summary, self._runner.records).encode())
         summary.save(config.run_folder.summary)

@@ -69,9 +69,9 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -
     batch_size = plan.global_batch_size if plan else global_batch_size(config.training, _devices(config))
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
     rows, shape = objective_for(config).rows, (batch_size, config.pipeline.max_target_length)
-    order = (plan.data_lanes, plan.order_version) if plan else (config.pipeline.data_lanes, LATEST_ORDER_VERSION)
-    pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size)
-    builder = pipelines.training(batch_size, *order)
+    lanes, order = (plan.data_lanes, plan.order_version) if plan else (config.pipeline.data_lanes, LATEST_ORDER_VERSION)
+    pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size, order_version=order)
+    builder = pipelines.training(batch_size, lanes)
     tally, digests = Tally(), []
     with contextlib.closing(iter(builder.build_steps())) as iterator:
         if position := plan and _nearest_position(config, start):

@@ -14,7 +14,7 @@ from headrace.parallel import usable_cores
 from headrace.pipeline.batches import Step, WindowSource, step_dataset
 from headrace.pipeline.pair_rows import PairRows
 from headrace.pipeline.rows import Batch, RowMaker
-from headrace.pipeline.spec import LATEST_ORDER_VERSION, PipelineSpec
+from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
 
@@ -62,8 +62,6 @@ class BaseBuilder(abc.ABC):
         """
         _require_at_least(0, seed=seed)
         _require_at_least(1, order_version=order_version)
-        if order_version > LATEST_ORDER_VERSION:
-            raise SettingsError(f"The data order of version {order_version} is a later release's. Upgrade Headrace.")
         return self._with("with_shuffling", seed=int(seed), order_version=int(order_version))
 
     def with_repeat(self, epochs: int | None = None) -> Self:
@@ -120,8 +118,8 @@ class BaseBuilder(abc.ABC):
 Builder = TypeVar("Builder", bound=BaseBuilder)
 
 
-def with_row_maker(builder: Builder, row_maker: type[RowMaker]) -> Builder:
-    """Not a method, since row makers are no part of the public API."""
-    builder = copy.copy(builder)
+def for_job(builder: Builder, row_maker: type[RowMaker], order_version: int) -> Builder:
+    """Not a method, since row makers are no part of the public API. Unshuffled data has an order too."""
+    builder = builder._with("for_job", order_version=order_version)
     builder._row_maker = row_maker
     return builder

@@ -40,6 +40,8 @@ class PipelineSpec:
     def check(self) -> None:
         if not self.batch_size:
             raise SettingsError("Call with_batching before build.")
+        if (version := self.order_version) > LATEST_ORDER_VERSION:
+            raise SettingsError(f"The data order of version {version} is a later release's. Upgrade Headrace.")
         if not 0 <= self.host_index < self.host_count:
             raise SettingsError(f"host_index {self.host_index} is not one of {self.host_count} hosts.")
         if self.lanes and self.batch_size % self.lanes:

@@ -15,6 +15,7 @@ import google_crc32c
 import tenacity
 from gcsfs.retry import HttpError, is_retriable
 from google.auth.exceptions import GoogleAuthError
+from tenacity import retry_if_exception_type, stop_after_attempt
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
@@ -26,13 +27,20 @@ REQUEST_TIMEOUT_SECONDS = 120
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
 
 
-class _WorthRepeating(TransientError):
-    """The request succeeded, so the clients' own retries do not cover it."""
+# The requests behind these two succeeded, so the clients' own retries do not cover them.
+class _BadAnswer(TransientError): ...
 
 
-_repeated = functools.partial(tenacity.retry, retry=tenacity.retry_if_exception_type(_WorthRepeating), reraise=True)
-_repeat_read = _repeated(stop=tenacity.stop_after_attempt(3))
-_repeat_update = _repeated(stop=tenacity.stop_after_attempt(30), wait=tenacity.wait_random_exponential(0.1, max=2))
+class _LostRace(TransientError): ...
+
+
+_repeat_read = tenacity.retry(retry=retry_if_exception_type(_BadAnswer), stop=stop_after_attempt(3), reraise=True)
+_repeat_update = tenacity.retry(
+    retry=retry_if_exception_type(_LostRace),
+    stop=stop_after_attempt(30),
+    wait=tenacity.wait_random_exponential(0.1, max=2),
+    reraise=True,
+)
 
 
 def _client() -> Any:
@@ -129,7 +137,7 @@ class Bucket:
         stated = ",".join(headers.getall("X-Goog-Hash", []))
         if "crc32c" not in stated or checksum in stated or "X-Guploader-Response-Body-Transformations" in headers:
             return bytes(content)
-        raise _WorthRepeating(f"Cloud Storage keeps sending bytes of {path} that do not match their checksum.")
+        raise _BadAnswer(f"Cloud Storage keeps sending bytes of {path} that do not match their checksum.")
 
     def read_from(self, path: str, offset: int) -> bytes:
         file = self.stat(path)
@@ -162,9 +170,9 @@ class Bucket:
                 if len(content := self._range(file.path, pinned, offset, stop)) == stop - offset:
                     return content
             generation = None
-            raise _WorthRepeating(f"Cloud Storage keeps sending the wrong range of {file.path}.")
+            raise _BadAnswer(f"Cloud Storage keeps sending the wrong range of {file.path}.")
 
-        return _repeat_read(read)  # type: ignore[no-any-return]
+        return _repeat_read(read)
 
     def publish(self, scratch: str, path: str) -> None:
         with _writing_to(path):
@@ -193,7 +201,7 @@ class Bucket:
         # The generation first: content that is newer than it fails the precondition, and is read again.
         generation = self._describe(path)[1]
         if not self._write_if(path, change(self.read(path) if generation else None), int(generation or 0)):
-            raise _WorthRepeating(f"{path} is changed by others so often that it could not be updated.")
+            raise _LostRace(f"{path} is changed by others so often that it could not be updated.")
 
     def remove(self, path: str) -> None:
         files, folders = self.list_folder(path)

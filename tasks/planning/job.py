@@ -11,6 +11,7 @@ from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 from tasks.planning import starting_point
 from tpu_jobs.objectives import objective_for
+from tpu_jobs.records.history import last_job
 from tpu_jobs.records.plan import Plan
 from tpu_jobs.records.run_record import RunRecord, require_same_data
 from tpu_jobs.records.spec import JobSpec
@@ -44,7 +45,8 @@ def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
     if not earlier or not plan:
         return None
     if not folder.checkpoint_steps():
-        return plan if earlier.work == now.work else None
+        job = last_job(folder)  # its work is hashed anew, as an earlier release may have counted other settings
+        return plan if job and JobSpec.load(job.spec).work == spec.work else None
     require_same_data(Manifest.load(folder.manifest).train, data.checked.train, folder.path)
     earlier.require_resumable(now, plan, objective_for(spec.config).rows, folder.path)
     return plan

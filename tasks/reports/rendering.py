@@ -27,11 +27,12 @@ def _markdown_text(value: object) -> str:
 def _lines(table: Table, as_text: Callable[[object], str], **style: Any) -> list[str]:
     grid = rich.table.Table(*map(as_text, table.header), **style)
     for row in table.rows:
-        grid.add_row(*map(as_text, row))
-    console = rich.console.Console(width=_NO_WRAPPING, color_system=None, markup=False, emoji=False)
+        grid.add_row(*(as_text(cell).expandtabs() for cell in row))
+    # Without a height, rich ignores the width on a dumb terminal.
+    console = rich.console.Console(width=_NO_WRAPPING, height=1, color_system=None, markup=False, emoji=False)
     with console.capture() as captured:
         console.print(grid)
-    return [line.rstrip() for line in captured.get().splitlines() if line.strip()]
+    return [line.rstrip() for line in captured.get().split("\n")[:-1]]
 
 
 def text_table(table: Table) -> list[str]:
@@ -45,5 +46,5 @@ def to_markdown(description: Description, metrics: dict[str, object]) -> str:
     for svg in description.charts:
         blocks.append(f"![chart](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})")
     for table in (*description.tables, Table(("Metric", ""), rows)):
-        blocks.append("\n".join(_lines(table, _markdown_text, box=rich.box.MARKDOWN)))
+        blocks.append("\n".join(_lines(table, _markdown_text, box=rich.box.MARKDOWN)).strip())
     return "\n\n".join(blocks)

@@ -44,7 +44,6 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
             sections[name] = Description("", {}, tables=[attempts_table(config)], charts=curves(config))
     if "train" in records and storage.stat(folder.record):
         sections["lineage"] = Description("", {}, tables=[lineage_table(lineage_of(folder))])
-    # The job's own settings say more: retraining adds the parent, and `cancel` knows only a few.
-    stored = storage.read_from(folder.settings, 0).decode() if "train" in records or not records else ""
+    stored = "" if records else storage.read_from(folder.settings, 0).decode()  # `cancel` knows only a few settings
     page = {"summary": summary, "figures": _figures(summary), "records": records, "sections": sections}
     return _PAGES.from_string(_TEMPLATE).render(page, settings=stored or config.to_yaml())

@@ -49,6 +49,7 @@ class StageRunner:
         self.records: dict[str, StageRecord] = {}
         self.fresh_name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
         self.run_name = ""
+        self.config: RunConfig | None = None  # for the report, if a stage has changed the settings
         self.followed_jobs: set[str] = set()  # the attempts that this run has watched, over all its retries
 
     @contextlib.contextmanager

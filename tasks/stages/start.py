@@ -10,7 +10,7 @@ from headrace.errors import counted, listed
 from headrace.schema import Stored
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.reports.description import Description
-from tasks.runners.stage import stage
+from tasks.runners.stage import current_runner, stage
 from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.records.history import last_job
 
@@ -71,7 +71,7 @@ def choose_start(config: RunConfig, manifest: Manifest) -> Start:
     overruled = _overruled(config, choices.parent) if choices.parent else []
     if choices.parent:
         its_tokenizer = {"tokenizer_path": "", "tokenizer_type": None, "vocab_size": None}
-        config = config.replace(load_parameters_path=choices.parent, **its_tokenizer)
+        config = current_runner().config = config.replace(load_parameters_path=choices.parent, **its_tokenizer)
     if not choices.gate or not manifest.train.columns.are_one_text:
         return Start(config, manifest, None, None, overruled)
     split = choices.gate.split(registry.folder)

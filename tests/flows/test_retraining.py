@@ -59,6 +59,7 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     assert (ruined.status, ruined.promotion) == ("completed", "rejected") and registry.read().champion == champion
     assert {"story-promote", "story-drift", "story-train"} < set(server.artifacts(server.last_flow_run()))
     assert all(word in pathlib.Path(ruined.run_dir, "report.html").read_text() for word in ("rejected", "Lineage"))
+    assert f"load_parameters_path: {third.run_dir}/" in pathlib.Path(ruined.run_dir, "report.html").read_text()
 
     corpus.flip(deliver("1.2.0", corpus.documents(200, 4), held_out)["train"][2], 500)
     before = registry.read()

@@ -14,6 +14,7 @@ from headrace.stores.run_folder import read_lines
 from tests.releases.story import ROOT, SETTINGS, files_under
 from tests.support.commands import headrace
 from tests.support.in_process import headrace_in_process
+from tpu_jobs.records.plan import Plan
 
 
 def optimizer_state(run, step):
@@ -59,3 +60,10 @@ def test_its_runs_open_from_a_disk_and_a_newer_format_is_refused(release):
     headrace_in_process("promote", release / "runs/whole").refused(
         1, "run.json has format version 1000", "Upgrade Headrace"
     )
+
+
+def test_its_run_without_a_checkpoint_keeps_its_plan(release_in_bucket):
+    run = f"{ROOT}/runs/whole"
+    storage.remove(f"{run}/checkpoints")
+    Plan.load(f"{run}/plan.json").replace(global_batch_size=4).save(f"{run}/plan.json")  # as on other devices
+    assert headrace_in_process("batches", f"{run}/settings.yaml").ok()["global_batch_size"] == 4

@@ -1,6 +1,7 @@
 """Puts one host's part of a training job together, and runs it."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Callable
@@ -61,6 +62,7 @@ class Job:
         mesh = create_mesh(self._config.compute.mesh_axes, jax.devices())
         self._steps = StepFunctions.from_config(self._config, objective, spec.architecture, mesh)
         self._plan = Plan.load_if_present(self._folder.plan) or self._pipelines.plan(mesh.size)
+        self._pipelines = dataclasses.replace(self._pipelines, order_version=self._plan.order_version)
         rows = math.ceil(self._plan.global_batch_size / self._config.training.gradient_accumulation_steps)
         self._evaluator = Evaluator(self._steps, self._pipelines, rows, stop_requested, self._report)
         self._done, self._data_bytes = 0, self._manifest.train.data_bytes
@@ -142,7 +144,7 @@ class Job:
     def run(self) -> JobResult | None:
         """None if the job was asked to stop, and has saved a checkpoint to resume from."""
         plan = self._plan
-        builder = self._pipelines.training(plan.global_batch_size, plan.data_lanes, plan.order_version)
+        builder = self._pipelines.training(plan.global_batch_size, plan.data_lanes)
         with contextlib.closing(iter(builder.build_steps(endless=True))) as batches:
             loop = self._loop(batches)
             try:

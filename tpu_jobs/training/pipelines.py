@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import Manifest, Split
-from headrace.pipeline.base_builder import with_row_maker
+from headrace.pipeline.base_builder import for_job
 from headrace.pipeline.builder import PipelineBuilder
 from headrace.pipeline.rows import RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
@@ -36,6 +36,7 @@ class Pipelines:
     vocab_size: int
     host_index: int = 0
     host_count: int = 1
+    order_version: int = LATEST_ORDER_VERSION
 
     def _builder(self, manifest: Manifest, reader: str, truncate: bool, size: int, lanes: int | None) -> Any:
         split, options = manifest.train, self.config.pipeline
@@ -48,7 +49,7 @@ class Pipelines:
             builder = TfdsPipelineBuilder(tf_dataset(manifest, split), split.columns.names, **shared)
         else:
             builder = PipelineBuilder(manifest, **shared)
-        builder = with_row_maker(builder, self.rows).with_prefetch(2, workers=options.grain_worker_count)
+        builder = for_job(builder, self.rows, self.order_version).with_prefetch(2, workers=options.grain_worker_count)
         if self.tokenizer and (split.tokenized_by or not split.columns.token_ids):
             # The tokenizer stage has already said so if a mark is missing.
             add_bos = options.add_bos and self.tokenizer.bos_id is not None
@@ -60,12 +61,12 @@ class Pipelines:
             return builder.with_batching(size, options.max_target_length, lanes=lanes)
         return builder.with_shift().with_batching(size, options.max_target_length, pack=options.packing, lanes=lanes)
 
-    def training(self, batch_size: int, lanes: int | None, order_version: int, reader: str | None = None) -> Any:
+    def training(self, batch_size: int, lanes: int | None, reader: str | None = None) -> Any:
         options = self.config.pipeline
         reader = reader or options.dataset_type
         builder = self._builder(self.manifest, reader, options.use_truncation, batch_size, lanes)
         if options.enable_data_shuffling:
-            builder = builder.with_shuffling(options.data_shuffle_seed, order_version=order_version)
+            builder = builder.with_shuffling(options.data_shuffle_seed, order_version=self.order_version)
         return builder.with_repeat(self.config.training.epochs)
 
     def evaluation(self, chosen: EvalSet, batch_size: int) -> Any:
@@ -81,9 +82,9 @@ class Pipelines:
         return {name: EvalSet(split, *limits) for name, split in self.manifest.eval_sets.items()}
 
     def plan(self, devices: int) -> Plan:
-        options, lanes, order = self.config.training, self.config.pipeline.data_lanes, LATEST_ORDER_VERSION
+        options, lanes, order = self.config.training, self.config.pipeline.data_lanes, self.order_version
         size, steps = global_batch_size(options, devices), options.learning_rate_schedule_steps or options.steps
-        builder = self.training(size, lanes, order, "grain")
+        builder = self.training(size, lanes, "grain")
         lanes = builder.count_lanes() if self.config.pipeline.dataset_type == "grain" else lanes or 1
         steps = steps or max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1)
         return Plan(global_batch_size=size, data_lanes=lanes, learning_rate_schedule_steps=steps, order_version=order)

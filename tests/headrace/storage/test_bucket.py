@@ -129,3 +129,11 @@ def test_creating_appending_and_removing(emulator, tmp_path, place):
     assert storage.read_from(f"{root}/a/b/log", 4) == b"two"
     storage.remove(f"{root}/a")
     assert not any(storage.list_folder(root))
+
+
+def test_an_update_gives_up_on_a_file_that_never_matches_its_checksum(emulator):
+    storage.write(path := f"{emulator.root}/file", b"abc")
+    emulator.fault = lambda method, url, byte_range: (lambda content: content[::-1]) if "alt=media" in url else None
+    with pytest.raises(headrace.TransientError, match="do not match their checksum"):
+        storage.update(path, lambda content: content)
+    assert sum("alt=media" in url for _, url, _ in emulator.requests) == 3

@@ -8,9 +8,20 @@ from tasks.reports.rendering import text_table, to_markdown
 MARKUP = "[bold]a[/] :smile: <b>|**x**_y_ [z](http://a)"
 
 
-def test_a_text_table_aligns_wide_characters_and_neither_wraps_nor_obeys_markup():
-    table = Table(("Run", "Steps"), [("日本語", 1200), ("a", None), ("abcdef", MARKUP * 20)])
-    assert text_table(table) == ["Run     Steps", "日本語  1,200", "a", f"abcdef  {MARKUP * 20}"]
+def test_a_text_table_aligns_wide_characters_and_neither_wraps_nor_obeys_markup(monkeypatch):
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    table = Table(
+        ("Run", "Steps"), [("日本語", 1200), ("a", None), (None, None), ("b", "c\td\u2028e"), ("abcdef", MARKUP * 20)]
+    )
+    assert text_table(table) == [
+        "Run     Steps",
+        "日本語  1,200",
+        "a",
+        "",
+        "b       c       d\u2028e",
+        f"abcdef  {MARKUP * 20}",
+    ]
 
 
 def test_a_markdown_table_shows_its_cells_as_they_are():

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import corpus
 from tests.support.commands import headrace, metrics
 from tests.support.in_process import headrace_in_process
+from tpu_jobs.records.plan import Plan
 
 STEP_LINE = (
     r"completed step: 4, seconds: [\d.]+, TFLOP/s/device: [\d.e-]+, Tokens/s/device: \d+, "
@@ -199,3 +200,13 @@ def test_continued_pretraining_and_dpo_start_from_an_earlier_run(first, micro, t
         headrace_in_process("train", "tiny", **start, **data, use_dpo=True, steps=10).ok()["run_dir"], "loss"
     )
     assert seen[0] == pytest.approx(math.log(2), abs=1e-4) and seen[-1] < 0.6
+
+
+def test_a_refused_resume_reports_the_refused_settings_and_a_later_data_order_is_refused(first, settings, tmp_path):
+    run = shutil.copytree(first.json["run_dir"], tmp_path / "r")
+    (run / "summary.json").unlink()
+    moved = settings | {"base_output_directory": tmp_path, "run_name": "r"}
+    headrace_in_process("train", "tiny", **moved, data_shuffle_seed=222).refused(2, "data_shuffle_seed was 0")
+    assert "data_shuffle_seed: 222" in (run / "report.html").read_text()
+    Plan.load(f"{run}/plan.json").replace(order_version=1000).save(f"{run}/plan.json")
+    headrace_in_process("batches", "tiny", **moved).refused(2, "order of version 1000", "Upgrade Headrace")
