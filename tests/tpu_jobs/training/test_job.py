@@ -123,6 +123,7 @@ def test_a_moved_run_continues_on_copied_data_with_more_steps(first, settings, t
     )
 
 
+@pytest.mark.drill
 def test_data_that_ends_early_on_more_hosts_than_records(micro, tmp_path, tokenizer_path):
     (text,) = corpus.documents(1, 3, 400)
     path = corpus.write_shard(tmp_path / "one", [text])

@@ -126,6 +126,7 @@ def test_one_host_s_reader_raises_and_all_stop(run, tmp_path):
         assert not command.group() and run.jobs() == 1
 
 
+@pytest.mark.drill
 def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint(run):
     run.start(steps=10).finish().ok()
     run.start(steps=80, learning_rate=1e30).finish().refused(1, "NaN", "checkpoint of step 10 is kept")

@@ -4,6 +4,7 @@ import io
 import json
 import tarfile
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ from tasks.stages.preflight import check_cloud, check_settings
 from tests.support.cloud.resources import TICK
 from tests.support.commands import headrace, wait_for
 from tpu_jobs.bundle import build_bundle
+from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.cloud.sweep import sweep
 from tpu_jobs.model.architecture import Architecture
@@ -26,6 +28,15 @@ from tpu_jobs.watching.attempts import Cancelled, run_job
 
 KINDS = [("queued_resource", "v5p-16"), ("compute_engine", "v5p-8"), ("compute_engine", "v5p-16")]
 ON_GS = ["tiny", "dataset_path=gs://b/data", "base_output_directory=gs://b/runs", "project=p", "zones=us-east5-a"]
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """The fake finishes an operation at once, and Google takes seconds."""
+    quick = types.SimpleNamespace(sleep=lambda seconds: time.sleep(seconds / 10), monotonic=time.monotonic)
+    for module in (compute_engine, queued_resource):
+        monkeypatch.setattr(module, "time", quick)
+    monkeypatch.setattr(api.call.retry, "sleep", quick.sleep)
 
 
 @pytest.fixture
