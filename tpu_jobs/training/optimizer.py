@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from configs.groups import TrainingOptions
@@ -12,12 +13,17 @@ from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.families import weight_specs
 
 
+def _clip(limit: float) -> optax.GradientTransformation:
+    """Optax's own selects between two copies of each gradient, which takes several more passes over memory."""
+    return optax.stateless(lambda tree, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(tree), limit), tree))
+
+
 def optimizer_for(options: TrainingOptions, shape: Architecture, rate: Any) -> optax.GradientTransformation:
     """`rate` is this step's, and an argument of the compiled step."""
     limit, decay = options.gradient_clipping_threshold, options.adam_weight_decay
     mask = {name: not spec.is_norm for name, spec in weight_specs(shape).items()}
     adamw = optax.adamw(rate, options.adam_b1, options.adam_b2, options.adam_eps, weight_decay=decay, mask=mask)
-    return optax.chain(optax.clip_by_global_norm(limit) if limit else optax.identity(), adamw)
+    return optax.chain(_clip(limit) if limit else optax.identity(), adamw)
 
 
 def _names(path: Any) -> list[str]:
