@@ -24,7 +24,7 @@ def _source_files() -> dict[str, bytes]:
     for package in _JOB_PACKAGES:
         folder = pathlib.Path(str(importlib.resources.files(package)))
         for path in sorted(folder.rglob("*")):
-            if path.suffix in (".py", ".yaml", ".sh"):
+            if path.suffix in (".py", ".pyi", ".yaml", ".sh"):
                 files[path.relative_to(folder.parent).as_posix()] = path.read_bytes()
     return files
 
