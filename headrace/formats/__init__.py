@@ -9,7 +9,6 @@ from headrace.formats.interface import FileFormat, RecordFormat
 
 
 class FormatDescription(NamedTuple):
-    implementation: str  # imported on demand: pyarrow alone would add a fifth of a second to every TFRecord run
     positions: Literal["bytes", "records"]  # with bytes, only reading a whole shard tells how many records it has
     tfds_suffix: str
     suffix_pattern: str  # the suffix in all its spellings
@@ -17,25 +16,19 @@ class FormatDescription(NamedTuple):
     signature: bytes | None = None
 
 
+_RIEGELI = b"\x83\xafp\xd1\r\x88J?"  # the container that ArrayRecord uses
+
+# Each is the class `Format` in the file of its name, imported on demand: pyarrow alone takes a fifth of a second.
 FORMATS: dict[FileFormat, FormatDescription] = {
-    "tfrecord": FormatDescription("headrace.formats.tfrecord:TFRecord", "bytes", "tfrecord", "tfrecords?", r"\.tfrec"),
-    "arrayrecord": FormatDescription(
-        "headrace.formats.arrayrecord:ArrayRecord",
-        "records",
-        "array_record",
-        "array_?record",
-        r"\.array_?record",
-        b"\x83\xafp\xd1\r\x88J?",
-    ),
-    "parquet": FormatDescription(
-        "headrace.formats.parquet:Parquet", "records", "parquet", "parquet", r"\.parquet", b"PAR1"
-    ),
+    "tfrecord": FormatDescription("bytes", "tfrecord", "tfrecords?", r"\.tfrec"),
+    "arrayrecord": FormatDescription("records", "array_record", "array_?record", r"\.array_?record", _RIEGELI),
+    "parquet": FormatDescription("records", "parquet", "parquet", r"\.parquet", b"PAR1"),
 }
 
 
 @functools.cache
 def format_for(name: FileFormat) -> RecordFormat:
-    return pkgutil.resolve_name(FORMATS[name].implementation)()  # type: ignore[no-any-return]
+    return pkgutil.resolve_name(f"headrace.formats.{name}:Format")()  # type: ignore[no-any-return]
 
 
 def format_by_name(file_name: str) -> FileFormat | None:

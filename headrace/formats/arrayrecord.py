@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from array_record.python.array_record_module import ArrayRecordReader as NativeReader
@@ -12,7 +12,7 @@ from headrace.cache import Cache
 from headrace.errors import TransientError
 from headrace.formats import examples
 from headrace.formats.frames import CHUNK_BYTES
-from headrace.formats.interface import Columns, Damage, Documents, Layout, Span, UnreadableShardError
+from headrace.formats.interface import Columns, Damage, Documents, Layout, RecordFormat, Span, UnreadableShardError
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import File
 from headrace.storage.backend import require_unchanged
@@ -122,18 +122,14 @@ class ArrayRecordReader:
         return examples.column_types(records[0]) if records else {}
 
 
-class ArrayRecord:
+class Format(RecordFormat):
+    open = ArrayRecordReader
+
     def lay_out(self, file: File, cache: Cache) -> Layout:
         return Layout(file=file, extent=self.count_records(file), data_bytes=file.size)
 
     def count_records(self, file: File) -> int:
         return int(_open(file).num_records())
 
-    def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
-        return list(records), self.count_records(file)
-
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
         return -(-(span.stop - span.start) // _records_per_block(layout, block_bytes))
-
-    def open(self, layout: Layout) -> ArrayRecordReader:
-        return ArrayRecordReader(layout)

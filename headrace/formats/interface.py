@@ -1,7 +1,7 @@
 """What every record format gives to discovery, validation and the pipeline."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from headrace.cache import Cache
@@ -102,6 +102,8 @@ class ShardReader(Protocol):
 
 
 class RecordFormat(Protocol):
+    open: Callable[[Layout], ShardReader]
+
     def lay_out(self, file: File, cache: Cache) -> Layout:
         """Reads as little as it can, but makes a seekable copy of a file that needs one."""
 
@@ -109,7 +111,6 @@ class RecordFormat(Protocol):
 
     def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
         """Where the records with these numbers start, and how many records the file has."""
+        return list(records), self.count_records(file)  # right where positions are records
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int: ...
-
-    def open(self, layout: Layout) -> ShardReader: ...

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from headrace import storage
 from headrace.cache import Cache
-from headrace.formats.interface import Columns, Damage, Documents, Layout, Span, UnreadableShardError
+from headrace.formats.interface import Columns, Damage, Documents, Layout, RecordFormat, Span, UnreadableShardError
 from headrace.formats.seekable_copy import seekable_copy
 from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far, record_too_large
 from headrace.storage import File, ReadRange
@@ -174,7 +174,9 @@ class ParquetReader:
         return {field.name: type_of(field.type) for field in _footer(self._layout.file)[0].schema.to_arrow_schema()}
 
 
-class Parquet:
+class Format(RecordFormat):
+    open = ParquetReader
+
     def lay_out(self, file: File, cache: Cache) -> Layout:
         lost, (metadata, starts), checksums = None, _footer(file), _has_checksums(file)
         several_rows = np.diff(starts) > 1
@@ -189,11 +191,5 @@ class Parquet:
     def count_records(self, file: File) -> int:
         return _footer(file)[1][-1]
 
-    def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
-        return list(records), self.count_records(file)
-
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
         return len(_groups_in(layout, span))
-
-    def open(self, layout: Layout) -> ParquetReader:
-        return ParquetReader(layout)

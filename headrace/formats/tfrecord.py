@@ -18,7 +18,16 @@ from headrace.formats.frames import (
     header_length,
     holds_false_header,
 )
-from headrace.formats.interface import END_BYTES, Columns, Damage, Documents, Layout, Span, UnreadableShardError
+from headrace.formats.interface import (
+    END_BYTES,
+    Columns,
+    Damage,
+    Documents,
+    Layout,
+    RecordFormat,
+    Span,
+    UnreadableShardError,
+)
 from headrace.formats.seekable_copy import seekable_copy
 from headrace.storage import File, ReadRange
 
@@ -130,7 +139,9 @@ class TFRecordReader:
         return examples.column_types(payloads[0])
 
 
-class TFRecord:
+class Format(RecordFormat):
+    open = TFRecordReader
+
     def lay_out(self, file: File, cache: Cache) -> Layout:
         lost = None
         if _open_plain(file)[1]:
@@ -155,6 +166,3 @@ class TFRecord:
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
         return -(-span.stop // block_bytes) - span.start // block_bytes if span.stop > span.start else 0
-
-    def open(self, layout: Layout) -> TFRecordReader:
-        return TFRecordReader(layout)

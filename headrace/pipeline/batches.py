@@ -1,14 +1,16 @@
 """Assembles this host's rows of each global batch from its lanes, as a Grain dataset with a saved state."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import grain
 import numpy as np
 
 from headrace.errors import SettingsError
-from headrace.pipeline.lanes import Cursor, Lane, Row, WindowStream
+from headrace.pipeline.lanes import Cursor, Lane, Row, SourceReader, WindowStream
 from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.tally import Tally
 
@@ -16,13 +18,7 @@ log = logging.getLogger(__name__)
 
 STATE_VERSION = 1
 State = dict[str, Any]
-
-
-class Streams(Protocol):
-    """One iterator's windows."""
-
-    def open(self, lane: int) -> list[WindowStream]: ...
-    def close(self) -> None: ...
+OpenLane = Callable[[int], list[WindowStream]]  # gives a lane's windows, of each source
 
 
 class WindowSource(Protocol):
@@ -31,7 +27,7 @@ class WindowSource(Protocol):
     weights: list[float]
     identity: str  # equal wherever a cursor means the same
 
-    def start(self, busy_lanes: int) -> Streams: ...
+    def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane: ...
     def require_tolerable(self, tally: Tally) -> None: ...
 
 
@@ -56,26 +52,23 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         # To end before the first short batch, a host has to follow every lane.
         self._watch_all = spec.drop_remainder and spec.epochs is not None
         self._followed = list(range(source.lanes)) if self._watch_all else self._own
-        self._streams: Streams | None = None
+        self._cleanup = contextlib.ExitStack()
         self._start_at(0, {})
 
     def _start_at(self, step: int, cursors: dict[str, list[Cursor]]) -> None:
-        self._release()
+        self._cleanup.close()
+        self._open_lane: OpenLane | None = None
         self._step, self._restored, self._restored_step = step, cursors, step
         self._lanes: dict[int, Lane] = {}
         self._skipped, self._ended = Tally(), False
 
-    def _release(self) -> None:
-        if self._streams:
-            self._streams.close()
-        self._streams = None
-
     def _lane(self, number: int) -> Lane:
         if number not in self._lanes:
-            self._streams = self._streams or self._source.start(len(self._followed))
+            self._open_lane = self._open_lane or self._source.start(len(self._followed), self._cleanup)
             weights, saved = self._source.weights, self._restored.get(str(number))
             cursors, step = (saved, self._restored_step) if saved else ([[0, 0, 0]] * len(weights), 0)
-            self._lanes[number] = Lane(number, self._streams.open(number), weights, self._spec.length, cursors, step)
+            readers = [SourceReader(*each) for each in zip(self._open_lane(number), cursors, strict=True)]
+            self._lanes[number] = Lane(number, readers, weights, self._spec.length, step)
         return self._lanes[number]
 
     def _caught_up(self, number: int) -> Lane:
@@ -84,10 +77,6 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         while lane.step < self._step and not lane.exhausted:
             lane.take(self._rows_per_lane)
         return lane
-
-    def _end(self) -> StopIteration:
-        self._ended = True
-        return StopIteration()
 
     def _report_remainder(self, taken: dict[int, tuple[list[Row], list[Tally]]]) -> None:
         tokens = sum(row.tokens for rows, _ in taken.values() for row in rows)
@@ -106,13 +95,15 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
             # The other hosts' lanes are only looked at once this host's own are exhausted.
             in_turn = [*self._followed, *(lane for lane in range(self._source.lanes) if lane not in self._followed)]
             if all(self._caught_up(number).exhausted for number in in_turn):
-                raise self._end()
+                self._ended = True
+                raise StopIteration
         before = self.get_state() if self._watch_all else {}
         taken = {number: self._caught_up(number).take(self._rows_per_lane) for number in self._followed}
         if self._watch_all and any(len(rows) < self._rows_per_lane for rows, _ in taken.values()):
             self._report_remainder(taken)
             self._start_at(self._step, before["lanes"])
-            raise self._end()
+            self._ended = True
+            raise StopIteration
         self._step += 1
         return self._assemble(taken)
 
@@ -146,7 +137,7 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         self._start_at(state["step"], state["lanes"])
 
     def close(self) -> None:
-        self._release()
+        self._cleanup.close()
         super().close()
 
 

@@ -1,7 +1,6 @@
 """A lane: cursors into the windows of each source, which together yield one row after another."""
 
 import logging
-from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from headrace.errors import DataError
@@ -35,7 +34,7 @@ class Row(NamedTuple):
         return int(self.window.tallies[self.number, _TOKENS])
 
 
-class _Reader:
+class SourceReader:
     def __init__(self, stream: WindowStream, cursor: Cursor) -> None:
         self.stream = stream
         self.number, self.row, self.tokens = cursor
@@ -58,21 +57,12 @@ class _Reader:
 class Lane:
     """`step` is the number of batches that the cursors have passed."""
 
-    def __init__(
-        self,
-        number: int,
-        streams: Sequence[WindowStream],
-        weights: Sequence[float],
-        length: int,
-        cursors: Sequence[Cursor],
-        step: int,
-    ) -> None:
-        self.step = step
-        self._readers = [_Reader(stream, cursor) for stream, cursor in zip(streams, cursors, strict=True)]
+    def __init__(self, number: int, readers: list[SourceReader], weights: list[float], length: int, step: int) -> None:
+        self.step, self._readers = step, readers
         self._weights, self._warns = weights, number == 0
         # Each lane starts at its own point of the mixture's cycle, or whole batches would come from one source.
         self._head_starts = [
-            length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(streams))
+            length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(readers))
         ]
         self._outside_rows: list[Tally] = []
 

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 from headrace.errors import DataError, counted
+from headrace.formats.interface import Documents
 
 
 class Tally(NamedTuple):
@@ -24,8 +25,13 @@ class Tally(NamedTuple):
         """Sums an array `[row, field]`."""
         return cls(*rows.sum(axis=0, dtype="int64").tolist())
 
-    def plus(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+    @classmethod
+    def left_out_of(cls, documents: Documents) -> Self:
+        records, size = (sum(each.records for each in documents.damage), sum(each.size for each in documents.damage))
+        return cls(skipped_records=records, skipped_bytes=size, withheld_documents=documents.withheld)
+
+    def plus(self, *others: "Tally") -> "Tally":
+        return Tally(*map(sum, zip(self, *others, strict=True)))
 
     @property
     def dropped_tokens(self) -> int:

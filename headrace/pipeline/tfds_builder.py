@@ -1,5 +1,6 @@
 """The same pipeline over `tf.data`, for comparing before a move to Grain."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from headrace.formats.interface import Columns, Documents
 from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.base_builder import BaseBuilder
-from headrace.pipeline.lanes import WindowStream
+from headrace.pipeline.batches import OpenLane
 from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
@@ -54,9 +55,6 @@ class _Stream:
         seed = self._rows.spec.seed
         return window if seed is None else window.reordered(shuffled_order(len(window.rows), seed, number))
 
-    def open(self, lane: int) -> list[WindowStream]:
-        return [self]
-
     def close(self) -> None:
         self._iterator = None
 
@@ -68,7 +66,7 @@ class _TfDataWindows:
         self.rows, self.lanes, self.weights, self.identity = rows, 1, [1.0], fingerprint("tf.data", rows.identity)
         self._records = dataset.map(lambda record: tuple(record[name] for name in rows.spec.columns.names))
 
-    def start(self, busy_lanes: int) -> _Stream:
+    def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:
         spec = self.rows.spec
 
         def epoch(number: Any) -> Any:
@@ -79,7 +77,8 @@ class _TfDataWindows:
             return self._records.shuffle(_SHUFFLE_BUFFER, seed=seed, reshuffle_each_iteration=False)
 
         records = tf.data.Dataset.range(spec.epochs or 1 << 31).flat_map(epoch)
-        return _Stream(records.ragged_batch(_WINDOW_DOCUMENTS), self.rows)
+        stream = cleanup.enter_context(contextlib.closing(_Stream(records.ragged_batch(_WINDOW_DOCUMENTS), self.rows)))
+        return lambda lane: [stream]
 
     def require_tolerable(self, tally: Tally) -> None:
         """tf.data stops at any damage."""

@@ -1,6 +1,6 @@
 """Computes the windows of a manifest's split, ahead of need and on several threads."""
 
-import dataclasses
+import contextlib
 import functools
 import math
 import threading
@@ -14,6 +14,7 @@ from headrace.datasets.manifest import Split
 from headrace.formats.interface import Documents
 from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
+from headrace.pipeline.batches import OpenLane
 from headrace.pipeline.lanes import WindowStream
 from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.tally import Tally
@@ -49,27 +50,6 @@ class _PrefetchingStream:
         return window
 
 
-class _Streams:
-    def __init__(self, owner: "ManifestWindows", workers: int, busy_lanes: int) -> None:
-        self._owner = owner
-        threads = 1 if owner.holds_gil else workers + _READING_THREADS
-        self._pool = ThreadPoolExecutor(threads, "headrace-window") if workers else None
-        self._computing = threading.Semaphore(max(workers, 1))
-        self._ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
-
-    def open(self, lane: int) -> list[WindowStream]:
-        streams: list[WindowStream] = []
-        for source, plan in enumerate(self._owner.plans):
-            windows = self._owner.windows(source, lane, self._computing)
-            most_empty = _MOST_EMPTY_EPOCHS * self._owner.lanes * plan.windows_per_epoch
-            streams.append(_PrefetchingStream(windows, self._pool, self._ahead, most_empty))
-        return streams
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-
-
 class ManifestWindows:
     def __init__(self, split: Split, rows: RowMaker, max_bad_fraction: float | None) -> None:
         spec = rows.spec
@@ -77,11 +57,11 @@ class ManifestWindows:
         self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
-        self.holds_gil = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
+        self._holds_gil = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
         by_size = default_lanes(self._data_bytes, spec.batch_size, spec.length)
         self.lanes = spec.lanes or (1 if spec.seed is None else by_size)  # one lane keeps file order
         self.weights = [source.weight for source in split.sources]
-        self.plans = [
+        self._plans = [
             WindowPlan(len(each), each.block_bytes, each.data_bytes, self.lanes, spec.length, self._key(number))
             for number, each in enumerate(self._sources)
         ]
@@ -91,21 +71,15 @@ class ManifestWindows:
     def _key(self, source: int) -> tuple[int, int] | None:
         return None if self._spec.seed is None else (self._spec.seed, source)
 
-    def windows(self, source: int, lane: int, computing: threading.Semaphore) -> "grain.MapDataset[Window]":
+    def _windows(self, source: int, lane: int, computing: threading.Semaphore) -> "grain.MapDataset[Window]":
         """Each element is a pure function of the manifest, the spec, the lane and its number."""
-        plan, key = self.plans[source], self._key(source)
+        plan, key = self._plans[source], self._key(source)
 
         def compute(number: int, parts: list[Documents]) -> Window:
             with computing:
                 window = self.rows.window(parts)
             if number < plan.windows_per_epoch:
-                damage = [each for part in parts for each in part.damage]
-                skipped = Tally(
-                    skipped_records=sum(each.records for each in damage),
-                    skipped_bytes=sum(each.size for each in damage),
-                    withheld_documents=sum(part.withheld for part in parts),
-                )
-                window = dataclasses.replace(window, outside_rows=window.outside_rows.plus(skipped))
+                window.outside_rows = window.outside_rows.plus(*map(Tally.left_out_of, parts))
             return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window
 
         numbers = grain.MapDataset.range(plan.count(self._spec.epochs))
@@ -114,13 +88,24 @@ class ManifestWindows:
     def rows_per_epoch(self) -> float:
         """An estimate, from the first window of each source."""
         rows = 0.0
-        for source, plan in zip(self._sources, self.plans, strict=True):
+        for source, plan in zip(self._sources, self._plans, strict=True):
             blocks = plan.blocks(0, 0)
             rows += len(self.rows.window(source.read(blocks)).rows) * len(source) / max(len(blocks), 1)
         return rows
 
-    def start(self, busy_lanes: int) -> _Streams:
-        return _Streams(self, self._spec.workers, busy_lanes)
+    def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:
+        workers, pool = self._spec.workers, None
+        if workers:
+            pool = ThreadPoolExecutor(1 if self._holds_gil else workers + _READING_THREADS, "headrace-window")
+            cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)
+        computing = threading.Semaphore(max(workers, 1))
+        ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
+
+        def stream(source: int, lane: int) -> WindowStream:
+            most_empty = _MOST_EMPTY_EPOCHS * self.lanes * self._plans[source].windows_per_epoch
+            return _PrefetchingStream(self._windows(source, lane, computing), pool, ahead, most_empty)
+
+        return lambda lane: [stream(source, lane) for source in range(len(self._plans))]
 
     def require_tolerable(self, tally: Tally) -> None:
         tally.require_tolerable(self._max_bad_fraction, self._data_bytes)

@@ -7,10 +7,14 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from headrace.errors import SettingsError
-from headrace.storage.backend import Backend, Change, File, Listing, ReadRange
+from headrace.storage.backend import Change, File, Listing, ReadRange
 from headrace.storage.disk import Disk
+
+if TYPE_CHECKING:
+    from headrace.storage.bucket import Bucket
 
 __all__ = ["File", "Listing", "ReadRange"]
 
@@ -29,7 +33,7 @@ def absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _backend(path: str) -> Backend:
+def _backend(path: str) -> "Disk | Bucket":
     if not in_bucket(path):
         return Disk()
     from headrace.storage.bucket import Bucket  # gcsfs takes a second to import
