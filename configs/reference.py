@@ -1,31 +1,13 @@
-"""Prints docs/settings.md from the models, so that the page cannot drift from them."""
+"""Writes the tables of docs/settings.md from the models, so that the page cannot drift from them."""
 
 import enum
+import pathlib
 import typing
 from typing import Any
 
 import yaml
 
 from configs.run_config import GROUPS
-
-_INTRODUCTION = """# Settings
-
-```sh
-headrace COMMAND [CONFIG] [key=value ...] [--json]
-headrace config tiny steps=500    # prints the result
-```
-
-CONFIG is a preset or a YAML file; a file can build on a preset with `preset: tiny`. Every name is unique, so it may
-stand under its group or at the top. Overrides come last. `none` or -1 unsets a count, and relative paths start at the
-working folder.
-
-Setting one of `steps` and `num_epoch`, or one of the two batch sizes, clears the other if it came from an earlier
-layer. In the same way `tokenizer_path` and `load_parameters_path` clear `vocab_size`, and `dataset_path` clears
-`grain_train_files`.
-
-With `--json`, standard output is one JSON object, on failure too (with `error`). The exit status is 0 when done, 1 on
-failure, 2 for wrong settings and 3 for refused data.
-"""
 
 
 def _choices(annotation: Any) -> list[str]:
@@ -36,8 +18,8 @@ def _choices(annotation: Any) -> list[str]:
     return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
 
 
-def settings_page() -> str:
-    lines = [_INTRODUCTION]
+def with_current_tables(page: str) -> str:
+    lines = [page.partition("\n## ")[0]]
     for name, group in GROUPS.items():
         lines += [f"## {name}\n\n{group.__doc__.splitlines()[0]}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
         for key, default in group().model_dump(mode="json").items():
@@ -50,4 +32,5 @@ def settings_page() -> str:
 
 
 if __name__ == "__main__":
-    print(settings_page(), end="")
+    page = pathlib.Path("docs/settings.md")
+    page.write_text(with_current_tables(page.read_text()))

@@ -98,8 +98,7 @@ GROUP_OF: dict[str, str] = {key: name for name, group in GROUPS.items() for key 
 
 
 def setting_names(roles: Role) -> list[str]:
-    names = {key for group in GROUPS.values() for key in names_with(roles, group)}
-    return [key for key in GROUP_OF if key in names]
+    return [key for group in GROUPS.values() for key in names_with(roles, group)]
 
 
 def added_settings() -> dict[str, Any]:

@@ -36,12 +36,13 @@ class Role(enum.Flag):
     TRAINED_MODEL = DATA | TOKENIZER | ORDER | MODEL | OPTIMIZATION
 
 
-def names_with(roles: Role, group: type[pydantic.BaseModel]) -> set[str]:
+def names_with(roles: Role, group: type[pydantic.BaseModel]) -> list[str]:
     """The group's settings that have any of these roles."""
     fields = group.model_fields.items()
-    return {name for name, field in fields for mark in field.metadata if isinstance(mark, Role) and mark & roles}
+    return [name for name, field in fields for mark in field.metadata if isinstance(mark, Role) and mark & roles]
 
 
 def fields_with(roles: Role, options: pydantic.BaseModel) -> dict[str, Any]:
     """For a cache key. Like a fingerprint, it leaves out an added setting that has its earlier value."""
-    return {name: value for name, value in used_fields(options).items() if name in names_with(roles, type(options))}
+    used = used_fields(options)
+    return {name: used[name] for name in names_with(roles, type(options)) if name in used}

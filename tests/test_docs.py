@@ -1,13 +1,14 @@
 import pathlib
 import re
 
-from configs.reference import settings_page
+from configs.reference import with_current_tables
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
 
 def test_the_settings_page_is_current():
-    assert (DOCS / "settings.md").read_text() == settings_page()
+    page = (DOCS / "settings.md").read_text()
+    assert page == with_current_tables(page)
 
 
 def test_the_pipeline_page_s_example_runs():
