@@ -38,17 +38,13 @@ def stopping_if_cancelled() -> Iterator[None]:
     id, delay = UUID(runtime.flow_run.id), _SECONDS_FOR_A_RUNNER if runtime.deployment.id else 0
     client, done = prefect.get_client(sync_client=True), threading.Event()
 
-    def is_cancelled() -> bool:
-        with contextlib.suppress(Exception):  # the server may be restarting
-            return _is_cancellation(client.read_flow_run(id).state)
-        return False
-
     def watch() -> None:
         while not done.wait(_POLL_SECONDS):
-            if is_cancelled() and not done.wait(delay):
-                log.info("The run was cancelled in Prefect.")
-                os.kill(os.getpid(), signal.SIGTERM)
-                return
+            with contextlib.suppress(Exception):  # the server may be restarting
+                if _is_cancellation(client.read_flow_run(id).state) and not done.wait(delay):
+                    log.info("The run was cancelled in Prefect.")
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
 
     threading.Thread(target=watch, daemon=True).start()
     try:

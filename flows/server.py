@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import os
+import pathlib
 import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import httpx
 from prefect.settings import get_current_settings
@@ -17,6 +19,7 @@ from headrace.errors import HeadraceError, SettingsError
 
 log = logging.getLogger(__name__)
 
+_API_URL = "http://127.0.0.1:{}/api"
 _START_SECONDS, _STOP_SECONDS, _RESTART_PAUSE_SECONDS = 180, 15, 2
 # Prefect's own command, ending when its standard input does: then not even a killed `serve` leaves a server behind.
 _UNTIL_INPUT_ENDS = """
@@ -26,70 +29,53 @@ runpy.run_module("prefect", run_name="__main__")
 """
 
 
-class _Server:
-    def __init__(self, port: int) -> None:
-        self.api_url, self._port = f"http://127.0.0.1:{port}/api", port
-        self._home = get_current_settings().home
-        self._home.mkdir(parents=True, exist_ok=True)
-        self._log_path = self._home / "headrace-server.log"
-        self._stopping = threading.Event()
-        self._process = self._start()
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-P", "-c", _UNTIL_INPUT_ENDS, "server", "start"]
-        command += ["--host", "127.0.0.1", "--port", str(self._port)]
-        # Without a folder for it, Prefect writes the UI into its own package.
-        environment = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(self._home / f"ui-{self._port}")} | os.environ
-        with open(self._log_path, "ab") as output:
-            return subprocess.Popen(
-                command,
-                env=environment | {"PREFECT_API_URL": self.api_url},
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C must not reach it before the runs have been cancelled
-            )
-
-    def wait_until_ready(self) -> None:
-        deadline = time.monotonic() + _START_SECONDS
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(httpx.TransportError):
-                if httpx.get(f"{self.api_url}/health", trust_env=False).is_success:
-                    return
-            time.sleep(0.2)
-        raise HeadraceError(f"The Prefect server did not start. Its log is {self._log_path}")
-
-    def keep_running(self) -> None:
-        while not self._stopping.wait(_RESTART_PAUSE_SECONDS):
-            if self._process.poll() is not None:
-                log.warning("%s", f"The Prefect server ended, and is started again. Its log is {self._log_path}")
-                self._process = self._start()
-
-    def stop(self) -> None:
-        self._stopping.set()
-        try:
-            self._process.communicate(timeout=_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
+def _start(port: int, log_path: pathlib.Path) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-P", "-c", _UNTIL_INPUT_ENDS, "server", "start", "--host=127.0.0.1", f"--port={port}"]
+    # Without a folder for it, Prefect writes the UI into its own package.
+    environment = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(log_path.parent / f"ui-{port}")} | os.environ
+    environment["PREFECT_API_URL"] = _API_URL.format(port)
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    with open(log_path, "ab") as output:
+        streams: Any = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+        # In a session of its own: Ctrl-C must not reach it before the runs have been cancelled.
+        return subprocess.Popen(command, env=environment, start_new_session=True, **streams)
 
 
-def _require_free(port: int) -> None:
-    with socket.socket() as probe:
-        if probe.connect_ex(("127.0.0.1", port)) == 0:
-            raise SettingsError(
-                f"Port {port} is in use. Give another --port, or if a Prefect server is there, "
-                f"set PREFECT_API_URL=http://127.0.0.1:{port}/api to use it."
-            )
+def _becomes_ready(process: "subprocess.Popen[bytes]", url: str) -> bool:
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(httpx.TransportError):
+            if httpx.get(f"{url}/health", trust_env=False).is_success:
+                return True
+        time.sleep(0.2)
+    return False
 
 
 @contextlib.contextmanager
 def own_server(port: int) -> Iterator[str]:
     """Gives the API's URL."""
-    _require_free(port)
-    server = _Server(port)
+    url, log_path = _API_URL.format(port), get_current_settings().home / "headrace-server.log"
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", port)) == 0:
+            fix = f"Give another --port, or if a Prefect server is there, set PREFECT_API_URL={url} to use it."
+            raise SettingsError(f"Port {port} is in use. {fix}")
+    process, stopping = _start(port, log_path), threading.Event()
+
+    def keep_running() -> None:
+        nonlocal process
+        while not stopping.wait(_RESTART_PAUSE_SECONDS):
+            if process.poll() is not None:
+                log.warning("%s", f"The Prefect server ended, and is started again. Its log is {log_path}")
+                process = _start(port, log_path)
+
     try:
-        server.wait_until_ready()
-        threading.Thread(target=server.keep_running, daemon=True).start()
-        yield server.api_url
+        if not _becomes_ready(process, url):
+            raise HeadraceError(f"The Prefect server did not start. Its log is {log_path}")
+        threading.Thread(target=keep_running, daemon=True).start()
+        yield url
     finally:
-        server.stop()
+        stopping.set()
+        try:
+            process.communicate(timeout=_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()

@@ -19,13 +19,15 @@ class Generation(NamedTuple):
     cores_per_chip: int  # as counted in a slice's name
     memory_bytes: int
     topologies: dict[int, str]  # by chips
+    runtime_version: str  # in the Cloud TPU API
+    machine_family: str | None  # in Compute Engine, which offers only some
 
 
 _GENERATIONS = (
-    Generation("v4", "v4", 2, 32 << 30, _CUBIC),
-    Generation("v5e", "v5litepod", 1, 16 << 30, _FLAT),
-    Generation("v5p", "v5p", 2, 95 << 30, _CUBIC),
-    Generation("v6e", "v6e", 1, 32 << 30, _FLAT),
+    Generation("v4", "v4", 2, 32 << 30, _CUBIC, "tpu-ubuntu2204-base", None),
+    Generation("v5e", "v5litepod", 1, 16 << 30, _FLAT, "v2-alpha-tpuv5-lite", None),
+    Generation("v5p", "v5p", 2, 95 << 30, _CUBIC, "v2-alpha-tpuv5", "ct5p-hightpu"),
+    Generation("v6e", "v6e", 1, 32 << 30, _FLAT, "v2-alpha-tpuv6e", "ct6e-standard"),
 )
 # Dense bfloat16, as the makers publish it, by JAX's `device_kind`. The first match wins.
 _PEAK_TFLOPS = {

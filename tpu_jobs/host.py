@@ -22,11 +22,9 @@ _BUCKET_BEAT_SECONDS = 3.0
 _SECONDS_TO_SAVE = 120
 
 
-def _start_trainer(arguments: argparse.Namespace) -> tuple["subprocess.Popen[bytes]", int]:
+def _start_trainer() -> tuple["subprocess.Popen[bytes]", int]:
     status, trainer_end = os.pipe()
-    command = [sys.executable, "-P", "-u", "-m", "tpu_jobs.trainer", arguments.job, f"--status={trainer_end}"]
-    command += [f"--host={arguments.host}", f"--hosts={arguments.hosts}"]
-    command += [f"--coordinator={arguments.coordinator}"] if arguments.coordinator else []
+    command = [sys.executable, "-P", "-u", "-m", "tpu_jobs.trainer", *sys.argv[1:], f"--status={trainer_end}"]
     # Orbax's path library would import TensorFlow to reach a bucket.
     environment = {"TF_CPP_MIN_LOG_LEVEL": "2"} | os.environ | {"EPATH_USE_TF": "false"}
     streams: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -37,7 +35,8 @@ def _start_trainer(arguments: argparse.Namespace) -> tuple["subprocess.Popen[byt
 
 class Supervisor:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._trainer, self._status = _start_trainer(arguments)
+        self._asked_at: float | None = None
+        self._trainer, self._status = _start_trainer()
         signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
         # Imported only now, so that the trainer's much longer start runs meanwhile.
         from tpu_jobs.records.reporter import Reporter
@@ -46,8 +45,6 @@ class Supervisor:
         self._beat_seconds = _BUCKET_BEAT_SECONDS if arguments.job.startswith("gs://") else _BEAT_SECONDS
         self._messages: dict[str, Any] = {"steps_done": 0, "steps_planned": 0}
         self._progress = ChangeTimer()
-
-    _asked_at: float | None = None
 
     def _ask_to_stop(self) -> None:
         self._asked_at = self._asked_at or time.monotonic()
@@ -85,16 +82,21 @@ class Supervisor:
             self._trainer.kill()
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("job")
     parser.add_argument("--host", type=int, required=True)
     parser.add_argument("--hosts", type=int, required=True)
     parser.add_argument("--coordinator")
     parser.add_argument("--lease-seconds", type=float, required=True)
+    parser.add_argument("--status", type=int, help="For the trainer: the pipe to its supervisor.")
+    return parser.parse_args()
+
+
+def main() -> None:
     # Ctrl-C reaches the whole process group; the watcher turns it into an orderly stop. The trainer inherits this.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     try:
         Supervisor(arguments).run()
     except (OSError, HeadraceError) as error:

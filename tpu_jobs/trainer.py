@@ -12,6 +12,7 @@ import threading
 import traceback
 from typing import IO, NoReturn
 
+from tpu_jobs.host import parse_arguments
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitRecord, JobSpec
@@ -69,12 +70,7 @@ def _report_unraisable(details: "sys.UnraisableHookArgs") -> None:
 
 
 def main() -> NoReturn:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("job")
-    for name in ("host", "hosts", "status"):
-        parser.add_argument(f"--{name}", type=int, required=True)
-    parser.add_argument("--coordinator")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     gc.set_threshold(50_000)  # at the default of 700, collecting takes a sixth of the time to import and trace
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     logging.basicConfig(format="%(message)s", level=logging.WARNING)

@@ -34,12 +34,8 @@ class Reporter:
 
     def beat(self, quiet_seconds: float, steps_done: int, steps_planned: int) -> bool:
         """Whether the job should save and end: somebody asked, or nobody has watched it for too long."""
-        heartbeat = Heartbeat(
-            seconds=time.monotonic() - self._started_at,
-            quiet_seconds=quiet_seconds,
-            steps_done=steps_done,
-            steps_planned=steps_planned,
-        )
+        steps = {"steps_done": steps_done, "steps_planned": steps_planned}
+        heartbeat = Heartbeat(seconds=time.monotonic() - self._started_at, quiet_seconds=quiet_seconds, **steps)
         with contextlib.suppress(TransientError):
             heartbeat.save(self._job.heartbeat(self._host))
             self._log.publish_if_due()

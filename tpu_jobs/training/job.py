@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -14,7 +15,6 @@ from headrace.datasets.manifest import Manifest
 from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
-from tpu_jobs.accelerators import peak_flops
 from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.exchange.weight_loading import load_weights
 from tpu_jobs.model.families import training_flops, weight_count
@@ -27,7 +27,7 @@ from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.spec import JobResult, JobSpec
 from tpu_jobs.training.device_batches import BatchPlacer
 from tpu_jobs.training.evaluation import Evaluator
-from tpu_jobs.training.loop import Loop, Speed
+from tpu_jobs.training.loop import Loop
 from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.pipelines import TFDS_ADVICE, EvalSet, Pipelines
 from tpu_jobs.training.step import StepFunctions
@@ -116,7 +116,7 @@ class Job:
             train_step = compiler.submit(lambda: steps.lower_training(*placer.abstract()).compile())
             state, progress = self._starting_state(checkpoints)
         flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
-        metrics = MetricsWriter(self._folder, progress.steps, options.enable_tensorboard) if self._first_host else None
+        writer = functools.partial(MetricsWriter, self._folder, progress.steps, options.enable_tensorboard, flops)
         return Loop(
             options=options,
             schedule_steps=plan.learning_rate_schedule_steps,
@@ -128,8 +128,7 @@ class Job:
             evaluator=self._evaluator,
             eval_sets=self._pipelines.eval_sets,
             checkpoints=checkpoints,
-            metrics=metrics,
-            speed=Speed(flops, jax.device_count(), peak_flops(jax.devices()[0].device_kind)),
+            metrics=writer() if self._first_host else None,
             stop_requested=self._stop_requested,
             on_progress=self._report,
         )

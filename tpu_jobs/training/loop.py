@@ -33,12 +33,6 @@ class _InFlight(NamedTuple):
     waited: float
 
 
-class Speed(NamedTuple):
-    flops_per_step: float
-    devices: int
-    peak_flops: float | None  # of one device
-
-
 @dataclasses.dataclass
 class Loop:
     options: TrainingOptions
@@ -52,7 +46,6 @@ class Loop:
     eval_sets: dict[str, EvalSet]
     checkpoints: Checkpoints
     metrics: MetricsWriter | None  # on the first host only
-    speed: Speed
     stop_requested: Callable[[], bool]
     on_progress: Callable[[int, Tally], None]
     _stop_reason: StopReason | None = None
@@ -104,22 +97,10 @@ class Loop:
                 f"{kept}Lower learning_rate; `headrace batches --start {step}` shows the data."
             )
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
-        flops = self.speed.flops_per_step / self.speed.devices / seconds
         if self.metrics:
-            line = {
-                "step": step,
-                **means,
-                "total_weights": tally.tokens,
-                "seconds": seconds,
-                "tokens_per_second": tally.tokens / seconds,
-                "batch_digest": digest,
-                "grad_norm": norm,
-                "learning_rate": in_flight.rate,
-                "tflops_per_device": flops / 1e12,
-                "mfu": flops / self.speed.peak_flops if self.speed.peak_flops else None,
-                "data_wait_seconds": in_flight.waited,
-            }
-            self.metrics.write_step(line, self.speed.devices)
+            line = {"step": step, **means, "total_weights": tally.tokens, "seconds": seconds, "batch_digest": digest}
+            line |= {"grad_norm": norm, "learning_rate": in_flight.rate, "data_wait_seconds": in_flight.waited}
+            self.metrics.write_step(line)
         total = Tally(**self.progress.tally).plus(tally)
         self.progress = Progress(steps=step + 1, tally=total._asdict(), position=in_flight.position)
         self._stop_reason = self._stop_reason or ("stop_request" if stop else None)

@@ -5,9 +5,12 @@ import logging
 import time
 from typing import Any
 
+import jax
+
 from headrace.datasets.manifest import EVAL
 from headrace.storage.appending import GrowingFile
 from headrace.stores.run_folder import RunFolder, read_lines
+from tpu_jobs.accelerators import peak_flops
 from tpu_jobs.training import tensorboard
 
 log = logging.getLogger(__name__)
@@ -25,7 +28,8 @@ def _section(kind: str, line: dict[str, Any]) -> str:
 class MetricsWriter:
     """Forgets what an earlier job wrote past the checkpoint, since those steps are about to run again."""
 
-    def __init__(self, folder: RunFolder, first_step: int, with_tensorboard: bool) -> None:
+    def __init__(self, folder: RunFolder, first_step: int, with_tensorboard: bool, flops_per_step: float) -> None:
+        self._flops_per_step, self._peak_flops = flops_per_step, peak_flops(jax.devices()[0].device_kind)
         paths = {"train": folder.metrics, "eval": folder.evaluations}
         kept = {kind: [line for line in read_lines(path) if line["step"] < first_step] for kind, path in paths.items()}
         sections = [(_section(kind, line), line) for kind in paths for line in kept[kind]]
@@ -41,8 +45,11 @@ class MetricsWriter:
         if "events" in self._files:
             self._files["events"].append(tensorboard.scalars(_section(kind, line), line))
 
-    def write_step(self, line: dict[str, Any], devices: int) -> None:
-        self._write("train", line)
+    def write_step(self, line: dict[str, Any]) -> None:
+        """Adds the speeds that follow from its `seconds`."""
+        flops = self._flops_per_step / (devices := jax.device_count()) / line["seconds"]
+        line = line | {"tokens_per_second": line["total_weights"] / line["seconds"], "tflops_per_device": flops / 1e12}
+        self._write("train", line | {"mfu": flops / self._peak_flops if self._peak_flops else None})
         log.info(
             f"completed step: {line['step']}, seconds: {line['seconds']:.3f}, "
             f"TFLOP/s/device: {line['tflops_per_device']:.4g}, "

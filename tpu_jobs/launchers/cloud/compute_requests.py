@@ -10,7 +10,6 @@ from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, SCOPES, SliceRequest, grace_seconds
 
 _IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
-_MACHINE_FAMILIES = {"v5p": "ct5p-hightpu", "v6e": "ct6e-standard"}
 _BOOT_DISK_GB = 100
 _SECONDS_TO_BOOT = 600
 
@@ -20,9 +19,9 @@ def region_of(zone: str) -> str:
 
 
 def _machine_type(tpu: Slice) -> str:
-    if tpu.generation.name not in _MACHINE_FAMILIES:
+    if not tpu.generation.machine_family:
         raise SettingsError(f"Compute Engine has no {tpu.generation.name} TPUs. Set launcher=queued_resource.")
-    return f"{_MACHINE_FAMILIES[tpu.generation.name]}-{tpu.chips // tpu.hosts}t"
+    return f"{tpu.generation.machine_family}-{tpu.chips // tpu.hosts}t"
 
 
 def _payment(wanted: SliceRequest) -> dict[str, Any]:

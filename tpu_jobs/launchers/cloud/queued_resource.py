@@ -14,12 +14,6 @@ from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, SliceStatus
 from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, OWNER, SCOPES, SliceRequest
 
-_RUNTIMES = {
-    "v4": "tpu-ubuntu2204-base",
-    "v5e": "v2-alpha-tpuv5-lite",
-    "v5p": "v2-alpha-tpuv5",
-    "v6e": "v2-alpha-tpuv6e",
-}
 _SECONDS_TO_EXPIRE = 600  # past the launcher's own timeout, so that it only matters once the flow is gone
 _OPERATION_SECONDS = 60
 # Deadline exceeded, resource exhausted, aborted, internal and unavailable: another zone may do better.
@@ -50,7 +44,7 @@ class QueuedResources:
         options, location = wanted.options, self._location(wanted.zone)
         node = {
             "accelerator_type": wanted.tpu.name,
-            "runtime_version": options.runtime_version or _RUNTIMES[wanted.tpu.generation.name],
+            "runtime_version": options.runtime_version or wanted.tpu.generation.runtime_version,
             "network_config": {
                 "network": options.network,
                 "subnetwork": options.subnetwork,
