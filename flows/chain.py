@@ -4,7 +4,6 @@ import logging
 
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import Manifest
-from headrace.pipeline.tally import Tally
 from tasks.planning.earlier_work import look_up_work, require_retrainable
 from tasks.planning.job import PreparedData
 from tasks.reports.summary import SummaryFields, of_result, of_skipped
@@ -31,7 +30,7 @@ def train(config: RunConfig) -> SummaryFields:
     manifest = discover_dataset(config)
     checked = validate_shards(config, manifest)
     data = prepare_tokens(config, checked.manifest)
-    return of_result(train_model(config, data).result)
+    return of_result(train_model(config, data))
 
 
 def check(config: RunConfig) -> SummaryFields:
@@ -44,18 +43,18 @@ def retrain(config: RunConfig) -> SummaryFields:
     manifest = discover_dataset(config)
     if (by_stamps := look_up_work(config, manifest.fingerprint)).finished:
         return of_skipped(by_stamps.finished)
-    config = named(config, by_stamps.run_name)
+    config = config.replace(run_name=by_stamps.run_name)
     _check_launcher(config)
     checked = validate_shards(config, manifest)
     # Files that were only copied or touched have new stamps.
     if (by_content := look_up_work(config, checked.manifest.content_fingerprint)).finished:
         return of_skipped(by_content.finished)
-    start = choose_start(config, checked.manifest)
+    start = choose_start(named(config, by_stamps.run_name), checked.manifest)
     _check_memory(start.config)
     data = prepare_tokens(start.config, start.manifest)._replace(gate=start.gate_split)
-    drift = measure_drift(start.config, checked, data.tokenizer)
-    result = train_model(start.config, data).result
-    candidate = submit_candidate(start, result, drift, (by_stamps.key, by_content.key)).candidate
+    profile = measure_drift(start.config, checked, data)
+    result = train_model(start.config, data)
+    candidate = submit_candidate(start, result, profile, by_stamps.key, by_content.key)
     return of_result(result) | {"promotion": candidate.decision, "reason": candidate.reason}
 
 
@@ -64,12 +63,10 @@ def checked_manifest(config: RunConfig) -> Manifest:
 
 
 def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:
-    tokenizer = prepare_tokenizer(config, checked).report if needs_tokenizer(config, checked) else None
-    if not tokenizer or not config.pipeline.pretokenize:
-        return PreparedData(checked, checked, tokenizer)
-    stored = write_token_shards(config, checked, tokenizer)
-    left_out = Tally(skipped_records=stored.skipped_records, withheld_documents=stored.withheld_documents)
-    return PreparedData(checked, stored.manifest, tokenizer, left_out=left_out)
+    tokenizer = prepare_tokenizer(config, checked) if needs_tokenizer(config, checked) else None
+    if tokenizer and config.pipeline.pretokenize:
+        return write_token_shards(config, checked, tokenizer)
+    return PreparedData(checked, checked, tokenizer)
 
 
 def _check_launcher(config: RunConfig) -> None:

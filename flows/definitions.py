@@ -5,12 +5,13 @@ import os
 import signal
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from prefect import flow
 from prefect.client.schemas import State
 from prefect.runtime import deployment
 from prefect.states import Completed
+from pydantic import Field
 
 from configs.loader import build, load_config
 from configs.run_config import RunConfig
@@ -26,6 +27,10 @@ from tasks.stages.sweep import sweep_slices
 WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"
 # Set by prefect.yaml: the CONFIG that lies beneath a work pool's parameters.
 _POOL_CONFIG = "HEADRACE_CONFIG"
+
+Settings = Annotated[RunConfig, Field(description="The run's settings.")]
+_OVERRIDES = "Settings as key=value, applied last. The first may be a preset or a YAML file."
+Overrides = Annotated[list[str], Field(description=_OVERRIDES)]
 
 
 def _settings_on_a_pool(config: RunConfig, overrides: list[str]) -> RunConfig:
@@ -65,51 +70,31 @@ def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
 
 def _execute(stages: Chain, config: RunConfig, overrides: list[str]) -> State[Any]:
     with _resolved(config, overrides) as config, stopping_if_cancelled():
-        summary = Run(config, PrefectRunner(config)).execute(stages)
+        summary = Run(PrefectRunner(config)).execute(stages)
     return Completed(name=(summary.promotion or summary.status).capitalize(), message=summary.reason, data=summary)
 
 
 @flow(name="train", persist_result=False, on_crashed=[restore_cancellation])
-def train(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
-    """Discovers and validates the dataset, trains a tokenizer, then trains and evaluates the model.
-
-    Args:
-        config: The run's settings.
-        overrides: Settings as key=value, applied last. The first may be a preset or a YAML file.
-    """
+def train(*, overrides: Overrides = [], config: Settings) -> State[Any]:
+    """Discovers and validates the dataset, trains a tokenizer, then trains and evaluates the model."""
     return _execute(chain.train, config, overrides)
 
 
 @flow(name="retrain", persist_result=False, on_crashed=[restore_cancellation])
-def retrain(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
-    """Continues the promoted model on the newest data, if anything changed, and promotes it if it is no worse.
-
-    Args:
-        config: The run's settings.
-        overrides: Settings as key=value, applied last. The first may be a preset or a YAML file.
-    """
+def retrain(*, overrides: Overrides = [], config: Settings) -> State[Any]:
+    """Continues the promoted model on the newest data, if anything changed, and promotes it if it is no worse."""
     return _execute(chain.retrain, config, overrides)
 
 
 @flow(name="check-data", persist_result=False, on_crashed=[restore_cancellation])
-def check_data(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
-    """Discovers and validates the dataset, and trains nothing.
-
-    Args:
-        config: The run's settings. Those of data and checks matter.
-        overrides: Settings as key=value, applied last. The first may be a preset or a YAML file.
-    """
+def check_data(*, overrides: Overrides = [], config: Settings) -> State[Any]:
+    """Discovers and validates the dataset, and trains nothing. Only the settings of data and checks matter."""
     return _execute(chain.check, config, overrides)
 
 
 @flow(name="sweep", persist_result=False)
-def sweep(*, overrides: list[str] = [], config: RunConfig) -> State[Any]:
-    """Releases the TPU slices that Headrace labelled and no live run owns.
-
-    Args:
-        config: Its project and zones are searched.
-        overrides: Settings as key=value, applied last. The first may be a preset or a YAML file.
-    """
+def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
+    """Releases the TPU slices in `project` and `zones` that Headrace labelled and no live run owns."""
     with _resolved(config, overrides) as config:
         if not config.cloud.project:
             return Completed(name="Skipped", message="No project is set.")

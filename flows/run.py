@@ -24,27 +24,20 @@ _SECONDS_FOR_A_LIVE_FLOW = 3
 
 
 class Run:
-    def __init__(self, config: RunConfig, runner: StageRunner) -> None:
-        self._config, self._runner = config, runner
-        self._started_at = now()
+    def __init__(self, runner: StageRunner) -> None:
+        self._runner, self._started_at = runner, now()
 
     def _summary(self, fields: SummaryFields) -> RunSummary:
-        runner, model_name = self._runner, self._config.output.model_name
-        # A retraining run is named after its work. One that has none must not take the folder of a run that had.
-        if not runner.run_name or fields["status"] == "skipped":
+        runner, model_name = self._runner, self._runner.config.output.model_name
+        if not runner.is_named:  # a retraining run is named after its work, and this one has found none
             runner.name_run(f"{model_name}-{runner.fresh_name}")
-        return RunSummary(
-            run_name=runner.run_name,
-            run_dir=self._config.replace(run_name=runner.run_name).run_folder.path,
-            model_name=model_name,
-            started_at=self._started_at,
-            stages={name: record.summary() for name, record in runner.records.items()},
-            **fields,
-        )
+        fields = fields | {"run_name": runner.config.output.run_name, "run_dir": runner.config.run_folder.path}
+        stages = {name: record.summary() for name, record in runner.records.items()}
+        return RunSummary(model_name=model_name, started_at=self._started_at, stages=stages, **fields)
 
     def _saved(self, summary: RunSummary) -> RunSummary:
-        config = (self._runner.config or self._config).replace(run_name=summary.run_name)
-        summary = summary.replace(**cost_of(config.run_folder, summary.steps)._asdict())
+        config = self._runner.config
+        summary = summary.replace(**cost_of(config.run_folder, summary.steps))
         storage.write(config.run_folder.report, render_report(config, summary, self._runner.records).encode())
         summary.save(config.run_folder.summary)
         return summary
@@ -79,7 +72,7 @@ class Run:
         """An error that ends the run is raised again, and carries the summary."""
         try:
             with self._runner.in_use():
-                summary = self._saved(self._summary({"status": "completed"} | chain(self._config)))
+                summary = self._saved(self._summary({"status": "completed"} | chain(self._runner.config)))
         except BaseException as error:
             error.summary = summary = self.failure(error)  # type: ignore[attr-defined]
             self._announce(summary)
@@ -94,6 +87,7 @@ def record_cancellation(folder: RunFolder) -> int:
     time.sleep(0 if storage.stat(folder.summary) else _SECONDS_FOR_A_LIVE_FLOW)
     if not storage.stat(folder.summary) and (job := last_job(folder)):
         base, _, name = folder.path.rpartition("/")
-        (runner := StageRunner()).name_run(name)
-        Run(placement_of(job).replace(base_output_directory=base), runner).failure(Cancelled())
+        runner = StageRunner(placement_of(job).replace(base_output_directory=base))
+        runner.name_run(name)
+        Run(runner).failure(Cancelled())
     return steps

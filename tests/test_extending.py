@@ -51,15 +51,13 @@ class AnchoredLoss(Loss):
         return {"loss": (losses * batch["counted"]).sum(), "moved": moved * self.count(batch)}
 
 
-def describe(result):
-    moved = result.evaluation["moved"]
-    return Description("a toy was trained", {"moved": moved}, tables=[Table(("Moved by",), [(moved,)])])
-
-
-@stage("toy", describe)
+@stage("toy")
 def train_toy(config, data):
     prepare_folder(spec := job_spec(config, data), data)
-    return Job(spec, Objective(EvenTokenRows, f"{__name__}:AnchoredLoss"), True, lambda: False, lambda *_: None).run()
+    objective = Objective(EvenTokenRows, f"{__name__}:AnchoredLoss")
+    result = Job(spec, objective, True, lambda: False, lambda *_: None).run()
+    moved = result.evaluation["moved"]
+    return result, Description("a toy was trained", {"moved": moved}, tables=[Table(("Moved by",), [(moved,)])])
 
 
 def toy_chain(config):
@@ -70,14 +68,14 @@ def toy_chain(config):
 def test_a_toy_objective_trains_and_resumes_in_a_toy_stage_with_and_without_prefect(micro, server, tmp_path):
     own = {"base_output_directory": tmp_path, "model_name": "toy", "gradient_accumulation_steps": 2}
     config = load_config(["tiny", *(f"{key}={value}" for key, value in (micro | own).items())])
-    first = Run(config.replace(steps=6), StageRunner()).execute(toy_chain)
+    first = Run(StageRunner(config.replace(steps=6))).execute(toy_chain)
     assert [*first.stages] == ["discover", "validate", "tokenizer", "toy"] and first.stages["toy"]["moved"] > 0
     assert "Moved by" in pathlib.Path(first.run_dir, "report.html").read_text()
     assert pathlib.Path(first.run_dir, "checkpoints/6/anchor").is_dir()
 
     @prefect.flow
     def toy_flow():
-        return Run(config.replace(steps=12), PrefectRunner(config)).execute(toy_chain)
+        return Run(PrefectRunner(config.replace(steps=12))).execute(toy_chain)
 
     with temporary_settings({PREFECT_API_URL: server.url}):
         second = toy_flow()

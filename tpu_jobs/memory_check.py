@@ -3,9 +3,9 @@
 import importlib.util
 import os
 import re
-import subprocess
-import sys
 import tempfile
+
+import loky
 
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, SettingsError
@@ -15,11 +15,14 @@ from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.objectives import objective_for
 
 _UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
-
-
-class _Request(Stored):
-    config: RunConfig
-    architecture: Architecture
+# No metadata server is asked, and no TPU of this machine is taken or locked.
+_WITHOUT_HARDWARE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+}
 
 
 class MemoryUse(Stored):
@@ -27,7 +30,6 @@ class MemoryUse(Stored):
     fits: bool
     bytes_per_device: int
     bytes_available: int
-    cached: bool = False
 
     def __str__(self) -> str:
         verdict = "fits" if self.fits else "does not fit"
@@ -40,11 +42,6 @@ class MemoryUse(Stored):
                 f"{self} Take a larger slice or a smaller batch, raise gradient_accumulation_steps, or set "
                 "remat_policy=full."
             )
-
-
-class _Response(Stored):
-    fit: MemoryUse | None = None
-    wrong_settings: str = ""
 
 
 def has_libtpu() -> bool:
@@ -89,35 +86,24 @@ def _compile(config: RunConfig, shape: Architecture) -> MemoryUse:
     return MemoryUse(accelerator_type=tpu.name, fits=need <= have, bytes_per_device=need, bytes_available=have)
 
 
+def _write_output_to(path: str) -> None:
+    for stream in (1, 2):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), stream)
+
+
 def check_memory(config: RunConfig, shape: Architecture) -> MemoryUse:
     """Compiles in a process of its own: libtpu cannot be unloaded, and aborts on what it does not like."""
     tpu = parse_slice(config.compute.accelerator_type)
     if not has_libtpu():
         raise HeadraceError("Compiling for a TPU needs libtpu. Install Headrace with its `tpu` extra (Linux, x86-64).")
-    with tempfile.TemporaryDirectory() as folder:
-        _Request(config=config, architecture=shape).save(f"{folder}/request.json")
-        # No metadata server is asked, and no TPU of this machine is taken or locked.
-        environment = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
-        environment |= {"TPU_ACCELERATOR_TYPE": tpu.name, "TPU_WORKER_HOSTNAMES": "localhost"}
-        environment = os.environ | environment | {"TPU_LOG_DIR": "disabled"}
-        command = [sys.executable, "-P", "-m", "tpu_jobs.memory_check", folder]
-        process = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
-        response = _Response.load_if_present(f"{folder}/response.json")
-    if not response:
-        raise HeadraceError(f"The TPU compiler failed for {tpu.name}:\n{process.stderr[-1500:]}")
-    if not response.fit:
-        raise SettingsError(response.wrong_settings)
-    return response.fit
-
-
-def main(folder: str) -> None:
-    request = _Request.load(f"{folder}/request.json")
-    try:
-        response = _Response(fit=_compile(request.config, request.architecture))
-    except SettingsError as error:
-        response = _Response(wrong_settings=str(error))
-    response.save(f"{folder}/response.json")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])
+    environment = _WITHOUT_HARDWARE | {"TPU_ACCELERATOR_TYPE": tpu.name}
+    with tempfile.NamedTemporaryFile("r", errors="replace") as output:
+        process = loky.ProcessPoolExecutor(1, initializer=_write_output_to, initargs=(output.name,), env=environment)
+        try:
+            return process.submit(_compile, config, shape).result()  # type: ignore[no-any-return]
+        except SettingsError:
+            raise
+        except Exception as error:
+            raise HeadraceError(f"The TPU compiler failed for {tpu.name}: {error}\n{output.read()[-1500:]}") from error
+        finally:
+            process.shutdown(kill_workers=True)

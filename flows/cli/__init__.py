@@ -1,12 +1,13 @@
 """The `headrace` command. Each command imports what it needs only when it runs, so that help is quick."""
 
 import gc
+import itertools
 import sys
 from collections.abc import Callable
 
 import cyclopts
 
-from flows.cli import data_commands, model_commands, operating_commands, run_commands, settings_commands
+from flows.cli import data, model, operating, running, settings
 from flows.cli.output import Output, run_command
 
 app = cyclopts.App(
@@ -21,30 +22,15 @@ app = cyclopts.App(
     help_format="markdown",
     result_action="return_value",
 )
-_COMMANDS: dict[str, Callable[..., Output]] = {
-    "run": run_commands.run,
-    "train": run_commands.train,
-    "retrain": run_commands.retrain,
-    "serve": run_commands.serve,
-    "runs": operating_commands.runs,
-    "logs": operating_commands.logs,
-    "cancel": operating_commands.cancel,
-    "promote": operating_commands.promote,
-    "sweep": operating_commands.sweep,
-    "discover": data_commands.discover,
-    "validate": data_commands.validate,
-    "tokenizer": data_commands.tokenizer,
-    "batches": data_commands.batches,
-    "inspect": data_commands.inspect,
-    "convert": data_commands.convert,
-    "compile": model_commands.compile_step,
-    "generate": model_commands.generate,
-    "export": model_commands.export,
-    "config": settings_commands.config,
-    "migrate": settings_commands.migrate,
-}
-for _order, (_name, _command) in enumerate(_COMMANDS.items()):
-    app.command(_command, name=_name, sort_key=_order, usage=None)
+_COMMANDS: tuple[tuple[Callable[..., Output], ...], ...] = (
+    (running.run, running.train, running.retrain, running.serve),
+    (operating.runs, operating.logs, operating.cancel, operating.promote, operating.sweep),
+    (data.discover, data.validate, data.tokenizer, data.batches, data.inspect, data.convert),
+    (model.compile, model.generate, model.export),
+    (settings.config, settings.migrate),
+)
+for _order, _command in enumerate(itertools.chain(*_COMMANDS)):
+    app.command(_command, sort_key=_order, usage=None)
 
 
 def main() -> None:

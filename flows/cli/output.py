@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import cyclopts
@@ -16,6 +16,7 @@ from headrace.errors import HeadraceError, SettingsError
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
+    from tasks.runners.stage import Stage
 
 Settings = Annotated[
     str, cyclopts.Parameter(name="[CONFIG] [key=value ...]", help="A preset or YAML file, then overrides.")
@@ -28,10 +29,19 @@ def load_config(settings: Sequence[str]) -> "RunConfig":
     return loader.load_config(settings)
 
 
+def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) -> tuple[Any, list[list[str]]]:
+    """The stage's result, and the lines of each of its tables."""
+    from tasks.reports.rendering import text_table
+    from tasks.runners.stage import StageRunner
+
+    result = (runner := StageRunner(config)).run(stage, config, *inputs)
+    return result, [text_table(table) for table in runner.records[stage.name].description.tables]
+
+
 class Output(NamedTuple):
     fields: dict[str, Any]  # for --json; a value may be an iterator, which is only read then
     text: str | Iterable[str]
-    error: HeadraceError | None = None  # the command has an answer, and still fails
+    require: Callable[[], object] = lambda: None  # raises if the command has an answer, and still fails
     live: bool = False  # the lines come as things happen
 
 
@@ -98,24 +108,24 @@ def _output(app: cyclopts.App, arguments: list[str], as_json: bool) -> Output:
 
 
 def run_command(app: cyclopts.App, arguments: list[str]) -> int:
-    as_json = "--json" in arguments
+    as_json, exit_code = "--json" in arguments, 0
     _log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    fields: dict[str, Any] = {"status": "failed", "ok": False}
     try:
-        fields, _, error, _ = _output(app, [each for each in arguments if each != "--json"], as_json)
+        fields, _, require, _ = _output(app, [each for each in arguments if each != "--json"], as_json)
         sys.stdout.flush()
+        require()
     except BrokenPipeError:  # `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except BaseException as raised:
         # After SIGTERM, Prefect raises the signal again, on top of the error that carries the summary.
         summary = getattr(raised, "summary", None) or getattr(raised.__context__, "summary", None)
-        fields = summary.model_dump(mode="json") if summary else {"status": "failed", "ok": False}
-        error = _as_expected(raised)
-    if error:
+        fields, error = summary.model_dump(mode="json") if summary else fields, _as_expected(raised)
         print(f"error: {error}", file=sys.stderr)
-        fields |= {"error": str(error), "exit_code": error.exit_code}
+        fields |= {"error": str(error), "exit_code": (exit_code := error.exit_code)}
     if as_json:
         print(json.dumps(fields))
-    return error.exit_code if error else 0
+    return exit_code

@@ -99,18 +99,20 @@ class BlockSource:
                 runs.append((number, range(inner, inner + 1)))
         return map_in_threads(self._read_run, runs, self._threads)
 
-    def preview(self, chars: int) -> list[str]:
-        """Some text from evenly spread blocks."""
-        parts = self.read(range(0, len(self), -(-len(self) // _PREVIEW_BLOCKS) or 1))
-        texts = []
-        for documents in parts:
-            left = chars // len(parts)
-            for text in itertools.chain(*documents.columns):
-                if left > 0 and text:
-                    texts.append(text.decode(errors="replace")[:chars])
-                    left -= len(text)
-        return texts
-
 
 def block_sources(split: Split, skip_damage: bool) -> list[BlockSource]:
     return [BlockSource(source, split, skip_damage) for source in split.sources]
+
+
+def preview(split: Split, chars: int, skip_damage: bool) -> list[str]:
+    """Some text from evenly spread blocks of each source."""
+    texts = []
+    for source in block_sources(split, skip_damage):
+        parts = source.read(range(0, len(source), -(-len(source) // _PREVIEW_BLOCKS) or 1))
+        for documents in parts:
+            left = (most := chars // len(split.sources)) // len(parts)
+            for text in itertools.chain(*documents.columns):
+                if left > 0 and text:
+                    texts.append(text.decode(errors="replace")[:most])
+                    left -= len(text)
+    return texts

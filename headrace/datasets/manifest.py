@@ -31,7 +31,8 @@ class Shard(Frozen):
 
     @property
     def data_bytes(self) -> int:
-        assert self.layout is not None
+        if not self.layout:
+            return self.file.size
         start, stop = self.span
         return self.layout.data_bytes * (stop - start) // max(self.layout.extent, 1)
 
@@ -97,13 +98,9 @@ class Split(Frozen):
         return fingerprint(self.identity(lambda shard: shard.digest or (shard.file, shard.slice)))
 
     def describe(self) -> dict[str, Any]:
-        files = {shard.file.path: shard.file.size for shard in self.shards}
-        return {
-            "name": self.name,
-            "format": self.format,
-            "records": self.records,
-            "files": [{"path": path, "bytes": size} for path, size in files.items()],
-        }
+        sizes = {shard.file.path: shard.file.size for shard in self.shards}
+        files = [{"path": path, "bytes": size} for path, size in sizes.items()]
+        return {"name": self.name, "format": self.format, "records": self.records, "files": files}
 
 
 class Manifest(Stored):

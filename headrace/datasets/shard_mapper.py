@@ -2,33 +2,37 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from headrace import storage
 from headrace.cache import CacheEntry
-from headrace.datasets.manifest import Shard
+from headrace.datasets.manifest import Shard, Split
+from headrace.formats.interface import Columns, FileFormat
 from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
 
-
-class ShardJob(Protocol):
-    @property
-    def shard(self) -> Shard: ...
-    @property
-    def entry(self) -> CacheEntry: ...
-
-
-Job = TypeVar("Job", bound=ShardJob)
 Result = TypeVar("Result")
 
 
+class ShardJob(NamedTuple):
+    file_format: FileFormat
+    shard: Shard
+    columns: Columns
+    entry: CacheEntry  # where its result is kept
+
+
+def shard_jobs(split: Split, entry_of: Callable[[FileFormat, Shard, Columns], CacheEntry]) -> list[ShardJob]:
+    work = ((source.format, shard, split.columns) for source in split.sources for shard in source.shards)
+    return [ShardJob(*each, entry_of(*each)) for each in work]
+
+
 @dataclasses.dataclass(frozen=True)
-class ShardMapper(Generic[Job, Result]):
-    look_up: Callable[[Job], Result | None]
-    compute: Callable[[Job], Result]  # it saves its result in the job's entry, and may run on another machine
+class ShardMapper(Generic[Result]):
+    look_up: Callable[[ShardJob], Result | None]
+    compute: Callable[[ShardJob], Result]  # it saves its result in the job's entry, and may run on another machine
     bytes_a_second: float
     releases_gil: bool = False
 
-    def map(self, jobs: Sequence[Job], fan_out: FanOut, workers: int | None) -> tuple[list[Result], int]:
+    def map(self, jobs: Sequence[ShardJob], fan_out: FanOut, workers: int | None) -> tuple[list[Result], int]:
         """Each job's result, and how many had to be computed. Jobs with the same cache entry are done once."""
         distinct, workers = list({job.entry.folder: job for job in jobs}.values()), workers or usable_cores()
         # Threads hide a bucket's latency; on disk they would only contend for the interpreter.
@@ -37,8 +41,7 @@ class ShardMapper(Generic[Job, Result]):
         cached = map_in_threads(self.look_up, distinct, threads)
         done = {job.entry.folder: result for job, result in zip(distinct, cached, strict=True) if result}
         left = [job for job in distinct if job.entry.folder not in done]
-        size = sum(job.shard.data_bytes if job.shard.layout else job.shard.file.size for job in left)
-        if size / self.bytes_a_second > fan_out.start_seconds:
+        if sum(job.shard.data_bytes for job in left) / self.bytes_a_second > fan_out.start_seconds:
             fresh = fan_out.map(self.compute, left, workers)
         else:
             fresh = map_in_threads(self.compute, left, workers if self.releases_gil else threads)

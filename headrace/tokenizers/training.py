@@ -9,7 +9,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from headrace.cache import Cache, CacheEntry
-from headrace.datasets.blocks import block_sources, laid_out
+from headrace.datasets.blocks import laid_out, preview
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import DataError, SettingsError
 from headrace.roles import Role, fields_with
@@ -141,8 +141,7 @@ def _given(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Token
     if report := _cached(entry):
         return report
     skip = manifest.max_bad_fraction is not None
-    sources = [source for split in splits for source in block_sources(laid_out(split, cache), skip)]
-    texts = [text for source in sources for text in source.preview(_CHECKED_CHARS // len(sources))]
+    texts = preview(laid_out(splits[0], cache), _CHECKED_CHARS, skip) if splits else []
     path, figures = tokenizer.save(entry.folder), measure(tokenizer, texts)
     report = TokenizerReport(path=path, trained=False, training_chars=0, held_out=True, **figures)
     entry.save(report)

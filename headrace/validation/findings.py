@@ -25,7 +25,7 @@ class CheckedShard(NamedTuple):
 
     @property
     def data_bytes(self) -> int:
-        return self.shard.replace(layout=self.result.layout).data_bytes if self.result.layout else self.shard.file.size
+        return self.shard.replace(layout=self.result.layout).data_bytes
 
     @property
     def counts_bytes(self) -> bool:
@@ -182,11 +182,9 @@ class SplitFindings:
         yield from self._document_problems(statistics)
         if self._options.on_bad_data == "skip" and self._bad_records + self._bad_bytes:
             share, limit = self._bad_bytes / max(self._total_bytes, 1), self._options.max_bad_fraction
-            too_much = share > limit or not statistics.documents
-            yield Problem(
-                severity="error" if too_much else "warning",
-                kind="too_much_damage" if too_much else "skipped_records",
-                count=self._bad_records,
-                message=f"{self._role} loses {counted(self._bad_records, 'damaged record')}, {share:.3%} of its "
-                f"bytes; max_bad_fraction={limit:g}",
-            )
+            records = counted(count := self._bad_records, "damaged record")
+            message = f"{self._role} loses {records}, {share:.3%} of its bytes; max_bad_fraction={limit:g}"
+            if share > limit or not statistics.documents:
+                yield Problem(severity="error", kind="too_much_damage", count=count, message=message)
+            else:
+                yield Problem(severity="warning", kind="skipped_records", count=count, message=message)

@@ -2,39 +2,22 @@
 
 import collections
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from headrace import storage
-from headrace.cache import Cache, CacheEntry
+from headrace.cache import Cache
 from headrace.datasets.manifest import Shard
+from headrace.datasets.shard_mapper import ShardJob
 from headrace.formats import format_for
 from headrace.formats.hashing import document_hashes
-from headrace.formats.interface import Columns, Damage, Documents, FileFormat, Layout, UnreadableShardError
+from headrace.formats.interface import Damage, Documents, Layout, UnreadableShardError
 from headrace.schema import Stored
 
 _LISTED_DAMAGE = 20
-_HASHES_FILE = "hashes.u64"
-
-
-class CheckJob(NamedTuple):
-    file_format: FileFormat
-    shard: Shard
-    columns: Columns
-    full: bool
-    cache: Cache
-    entry: CacheEntry
-
-    @classmethod
-    def of(cls, file_format: FileFormat, shard: Shard, columns: Columns, full: bool, cache: Cache) -> "CheckJob":
-        entry = cache.entry("shard-checks", 1, file_format, shard.file, shard.slice, columns, full)
-        return cls(file_format, shard, columns, full, cache, entry)
-
-    @property
-    def hashes_path(self) -> str:
-        return self.entry.path(_HASHES_FILE)
+HASHES_FILE = "hashes.u64"
 
 
 class ShardResult(Stored):
@@ -46,7 +29,6 @@ class ShardResult(Stored):
     shortest: int = 0
     longest: int = 0
     lengths: dict[int, int] = {}  # documents by length, rounded down to its five leading bits
-    empty: int = 0
     not_utf8: int = 0
     first_not_utf8: int | None = None
     id_range: tuple[int, int] | None = None
@@ -128,7 +110,6 @@ class _Statistics:
             shortest=shortest,
             longest=longest,
             lengths=dict(self._lengths),
-            empty=self._lengths[0],
             not_utf8=self._not_utf8,
             first_not_utf8=self._first_not_utf8,
             id_range=(self._id_range[0], self._id_range[1]) if self._id_range else None,
@@ -140,17 +121,17 @@ class _Statistics:
         )
 
 
-def _read_shard(job: CheckJob, statistics: _Statistics) -> ShardResult:
+def _read_shard(job: ShardJob, full: bool, cache: Cache, statistics: _Statistics) -> ShardResult:
     records = format_for(job.file_format)
     try:
-        layout = records.lay_out(job.shard.file, job.cache)
+        layout = records.lay_out(job.shard.file, cache)
     except UnreadableShardError as error:
         statistics.add_damage(error.damage)
         return statistics.result()
     reader, span = records.open(layout), job.shard.replace(layout=layout).span
     at_ends, ends = reader.read_ends(span, job.columns), _Statistics(job.columns.token_ids)
     ends.add(at_ends)
-    for documents in reader.read_all(span, job.columns) if job.full else [at_ends]:
+    for documents in reader.read_all(span, job.columns) if full else [at_ends]:
         statistics.add(documents)
     if layout.lost:
         statistics.add_damage(layout.lost)
@@ -159,15 +140,15 @@ def _read_shard(job: CheckJob, statistics: _Statistics) -> ShardResult:
         layout=layout,
         column_types={} if result.documents else reader.column_types(span),
         ends_digest=f"{span.stop - span.start}:{ends.result().digest}",
-        digest=result.digest if job.full else None,
+        digest=result.digest if full else None,
     )
 
 
-def check_shard(job: CheckJob) -> ShardResult:
+def check_shard(job: ShardJob, full: bool, cache: Cache) -> ShardResult:
     statistics = _Statistics(job.columns.token_ids)
-    result = _read_shard(job, statistics)
-    if job.full:
-        storage.write(job.hashes_path, bytes(statistics.hashes))
+    result = _read_shard(job, full, cache, statistics)
+    if full:
+        storage.write(job.entry.path(HASHES_FILE), bytes(statistics.hashes))
     job.entry.save(result)
     return result
 
@@ -176,12 +157,12 @@ def copy_is_intact(shard: Shard, layout: Layout | None) -> bool:
     return layout is None or layout.file == shard.file or layout.file == storage.stat(layout.file.path)
 
 
-def cached_result(job: CheckJob, trust_damage: bool) -> ShardResult | None:
+def cached_result(job: ShardJob, full: bool, trust_damage: bool) -> ShardResult | None:
     """Damage that would refuse the run is looked at again: it may have been mended under the same stamp."""
     result = job.entry.load(ShardResult)
     if not result or (result.damage and not (trust_damage and result.documents)):
         return None
-    hashes = storage.stat(job.hashes_path) if job.full else None
-    if job.full and (not hashes or hashes.size != 8 * result.documents):
+    hashes = storage.stat(job.entry.path(HASHES_FILE)) if full else None
+    if full and (not hashes or hashes.size != 8 * result.documents):
         return None
     return result if copy_is_intact(job.shard, result.layout) else None

@@ -5,30 +5,32 @@ import itertools
 import math
 import statistics
 
-from headrace.cache import Cache
+from headrace.cache import Cache, CacheEntry
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
-from headrace.datasets.shard_mapper import ShardMapper
+from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.errors import counted
 from headrace.formats import FORMATS, format_for
-from headrace.formats.interface import Layout
+from headrace.formats.interface import Columns, FileFormat, Layout
 from headrace.parallel import FanOut
 from headrace.roles import Role, fields_with
 from headrace.validation.duplicates import Duplicates, count_duplicates
 from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
 from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, ValidationReport
-from headrace.validation.shard_check import CheckJob, cached_result, check_shard, copy_is_intact
+from headrace.validation.shard_check import HASHES_FILE, cached_result, check_shard, copy_is_intact
 
 _BYTES_A_SECOND = 300e6
 _SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
 def _check_shards(
-    jobs: dict[str, list[CheckJob]], options: CheckOptions, fan_out: FanOut
+    jobs: dict[str, list[ShardJob]], options: CheckOptions, cache: Cache, fan_out: FanOut
 ) -> tuple[dict[str, list[CheckedShard]], int]:
     """Each split's results, and how many shards had to be read."""
-    look_up = functools.partial(cached_result, trust_damage=options.on_bad_data == "skip")
-    mapper = ShardMapper(look_up, check_shard, _BYTES_A_SECOND if options.validation == "full" else math.inf)
+    full = options.validation == "full"
+    look_up = functools.partial(cached_result, full=full, trust_damage=options.on_bad_data == "skip")
+    check = functools.partial(check_shard, full=full, cache=cache)
+    mapper = ShardMapper(look_up, check, _BYTES_A_SECOND if full else math.inf)
     results, shards_read = mapper.map([*itertools.chain(*jobs.values())], fan_out, options.validation_workers)
     in_order = iter(results)
     checked = {name: [CheckedShard(job.file_format, job.shard, next(in_order)) for job in jobs[name]] for name in jobs}
@@ -70,13 +72,13 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
 def _validate(
     manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache, fan_out: FanOut
 ) -> ValidationReport:
-    full = options.validation == "full"
-    splits = dict(manifest.splits())
-    jobs: dict[str, list[CheckJob]] = {name: [] for name in splits}
-    for name, split in splits.items():
-        for source in split.sources:
-            jobs[name] += [CheckJob.of(source.format, shard, split.columns, full, cache) for shard in source.shards]
-    checked, shards_read = _check_shards(jobs, options, fan_out)
+    full, splits = options.validation == "full", dict(manifest.splits())
+
+    def entry(file_format: FileFormat, shard: Shard, columns: Columns) -> CacheEntry:
+        return cache.entry("shard-checks", 1, file_format, shard.file, shard.slice, columns, full)
+
+    jobs = {name: shard_jobs(split, entry) for name, split in splits.items()}
+    checked, shards_read = _check_shards(jobs, options, cache, fan_out)
     for name, split in splits.items():
         require_columns("train" if name == "train" else "eval", split, checked[name])
         checked[name] = checked[name] if full else _count_suspects(checked[name])
@@ -84,7 +86,8 @@ def _validate(
     duplicates = Duplicates({}, {})
     if full:
         documents = sum(each.result.documents for results in checked.values() for each in results)
-        duplicates = count_duplicates({name: [job.hashes_path for job in jobs[name]] for name in jobs}, documents)
+        hashes = {name: [job.entry.path(HASHES_FILE) for job in jobs[name]] for name in jobs}
+        duplicates = count_duplicates(hashes, documents)
     problems: list[Problem] = []
     figures, completed = {}, {}
     for name, split in splits.items():

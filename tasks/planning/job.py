@@ -40,7 +40,7 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
 def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
     """The earlier start's plan. With a checkpoint, any change that it cannot follow is refused;
     without one, a change simply starts the run anew."""
-    folder, now = spec.config.run_folder, RunRecord.of(spec)
+    folder = spec.config.run_folder
     earlier, plan = RunRecord.load_if_present(folder.record), Plan.load_if_present(folder.plan)
     if not earlier or not plan:
         return None
@@ -48,7 +48,7 @@ def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
         job = last_job(folder)  # its work is hashed anew, as an earlier release may have counted other settings
         return plan if job and JobSpec.load(job.spec).work == spec.work else None
     require_same_data(Manifest.load(folder.manifest).train, data.checked.train, folder.path)
-    earlier.require_resumable(now, plan, objective_for(spec.config).rows, folder.path)
+    earlier.require_resumable(RunRecord.of(spec), plan, objective_for(spec.config).rows, folder.path)
     return plan
 
 

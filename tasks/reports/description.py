@@ -25,9 +25,8 @@ class Description(NamedTuple):
 class StageRecord:
     seconds: float = 0.0
     attempts: int = 0
-    description: Description | None = None
+    description: Description = Description("", {})  # noqa: RUF009 (no headline until the stage has ended)
 
     def summary(self) -> dict[str, Any]:
-        description = self.description or Description("", {})
-        timing = {"seconds": round(self.seconds, 3), "attempts": self.attempts, "cached": description.cached}
-        return timing | description.counts
+        timing = {"seconds": round(self.seconds, 3), "attempts": self.attempts, "cached": self.description.cached}
+        return timing | self.description.counts

@@ -21,13 +21,9 @@ _TEMPLATE = importlib.resources.files(__package__).joinpath("report.html").read_
 
 def _figures(summary: RunSummary) -> Table:
     figures = {"Steps": summary.steps, "Stopped by": summary.stopped_by}
-    losses = {
-        "Training loss": summary.train_loss,
-        "Evaluation loss": summary.eval_loss,
-        "Bits per byte": summary.eval_bits_per_byte,
-        "On the gate set": summary.gate_bits_per_byte,
-    }
-    figures |= {label: f"{value:.4f}" for label, value in losses.items() if value is not None}
+    figures |= {label: f"{value:.4f}" for label, value in summary.scores().items()}
+    if summary.gate_bits_per_byte is not None:
+        figures["On the gate set"] = f"{summary.gate_bits_per_byte:.4f}"
     if summary.chip_hours:
         figures["Chip-hours"] = f"{summary.chip_hours:.2f}"
     if summary.goodput:
@@ -38,7 +34,7 @@ def _figures(summary: RunSummary) -> Table:
 def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, StageRecord]) -> str:
     folder, sections = config.run_folder, {}
     for name, record in reversed([*records.items()]):  # the last stage is what a reader came for
-        if record.description:
+        if record.description.headline:
             sections[name] = record.description
         elif name == "train":
             sections[name] = Description("", {}, tables=[attempts_table(config)], charts=curves(config))

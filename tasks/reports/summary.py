@@ -33,6 +33,12 @@ class RunSummary(Stored):
     error: str | None = None
     stages: dict[str, dict[str, Any]]
 
+    def scores(self) -> dict[str, float]:
+        """Those that it has, by their labels."""
+        losses = {"Training loss": self.train_loss, "Evaluation loss": self.eval_loss}
+        scores = losses | {"Bits per byte": self.eval_bits_per_byte}
+        return {label: value for label, value in scores.items() if value is not None}
+
 
 def of_result(result: JobResult) -> SummaryFields:
     evaluation = result.evaluation or {}

@@ -70,10 +70,9 @@ def emit(event: str, model_name: str, details: dict[str, Any]) -> None:
 
 class PrefectRunner(StageRunner):
     def __init__(self, config: RunConfig) -> None:
-        super().__init__()
+        super().__init__(config)
         # It follows from the flow run, so a retry resumes the same folder.
         self.fresh_name = f"{flow_run.scheduled_start_time:%Y%m%d-%H%M%S}-{str(flow_run.id)[-6:]}"
-        self._config, self._retries = config, config.compute.max_retries
         self._key = re.sub(r"[^a-z0-9]+", "-", config.output.model_name.lower()).strip("-") or "model"
         self._previous: list[State[Any]] = []
         self._progress: UUID | None = None
@@ -97,8 +96,8 @@ class PrefectRunner(StageRunner):
             attempt,
             name=stage.name,
             task_run_name=stage.name,
-            retries=self._retries,
-            retry_delay_seconds=[*_RETRY_SECONDS[: self._retries]] or None,
+            retries=self.config.compute.max_retries,
+            retry_delay_seconds=[*_RETRY_SECONDS[: self.config.compute.max_retries]] or None,
             retry_condition_fn=_is_transient,
             cache_policy=NO_CACHE,  # ours is shared by machines, and keyed by content
             persist_result=False,
@@ -120,7 +119,7 @@ class PrefectRunner(StageRunner):
             client.set_flow_run_name(UUID(flow_run.id), run_name)
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
-        emit(event, self._config.output.model_name, details)
+        emit(event, self.config.output.model_name, details)
 
     def publish(self, name: str, description: Description) -> None:
         if self._sender:  # this stage has shown its progress

@@ -27,8 +27,7 @@ class Stage(Generic[Arguments, Result]):
     """It is called like its function, and runs under the current runner."""
 
     name: str
-    function: Callable[Arguments, Result]
-    describe: Callable[[Result], Description]
+    function: Callable[Arguments, tuple[Result, Description]]
     require: Callable[[Result], object] | None
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -36,20 +35,20 @@ class Stage(Generic[Arguments, Result]):
 
 
 def stage(
-    name: str, describe: Callable[[Result], Description], require: Callable[[Result], object] | None = None
-) -> Callable[[Callable[Arguments, Result]], Stage[Arguments, Result]]:
-    """`require` raises if the result ends the run. It follows `describe`, so that a refusal has its artifact too."""
-    return lambda function: Stage(name, function, describe, require)
+    name: str, require: Callable[[Any], object] | None = None
+) -> Callable[[Callable[Arguments, tuple[Result, Description]]], Stage[Arguments, Result]]:
+    """For a function that returns its result and a description of it. Its callers get only the result.
+    `require` raises if the result ends the run. It comes last, so that a refusal has its artifact too."""
+    return lambda function: Stage(name, function, require)
 
 
 class StageRunner:
     """Calls stages as plain functions, and records them. The flows use a subclass that makes them Prefect tasks."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: RunConfig) -> None:
+        self.config, self.is_named = config, False  # the stages add the run's name and its starting model
         self.records: dict[str, StageRecord] = {}
         self.fresh_name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
-        self.run_name = ""
-        self.config: RunConfig | None = None  # for the report, if a stage has changed the settings
         self.followed_jobs: set[str] = set()  # the attempts that this run has watched, over all its retries
 
     @contextlib.contextmanager
@@ -64,10 +63,10 @@ class StageRunner:
         record, started = self.records.setdefault(stage.name, StageRecord()), time.perf_counter()
         record.attempts += 1
         try:
-            result = stage.function(*args, **kwargs)
+            result, description = stage.function(*args, **kwargs)
         finally:
             record.seconds += time.perf_counter() - started
-        record.description = description = stage.describe(result)
+        record.description = description
         took = "cached" if description.cached else f"{record.seconds:.1f} s"
         log.info("%s", f"{stage.name}: {description.headline} ({took})")
         for warning in description.warnings:
@@ -84,7 +83,7 @@ class StageRunner:
         return FanOut()
 
     def name_run(self, run_name: str) -> None:
-        self.run_name = run_name
+        self.config, self.is_named = self.config.replace(run_name=run_name), True
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
         """Tells automations, where there are any."""
@@ -97,11 +96,11 @@ class StageRunner:
 
 
 def current_runner() -> StageRunner:
-    return _RUNNER.get(None) or StageRunner()
+    return _RUNNER.get(None) or StageRunner(RunConfig())
 
 
 def named(config: RunConfig, run_name: str = "", prefix: str = "") -> RunConfig:
     """Gives the run its name: `run_name`, or else a fresh one that starts with `prefix`."""
     runner = current_runner()
-    runner.name_run(run_name or prefix + runner.fresh_name)
-    return config.replace(run_name=runner.run_name)
+    runner.name_run(run_name := run_name or prefix + runner.fresh_name)
+    return config.replace(run_name=run_name)

@@ -12,22 +12,15 @@ from tpu_jobs.bundle import code_version
 from tpu_jobs.memory_check import MemoryUse, check_memory, has_libtpu
 
 
-def _describe(fit: MemoryUse | None) -> Description:
-    if not fit:
-        warning = "libtpu is not installed, so whether the model fits the slice is not checked."
-        return Description("not checked", {}, warnings=[f"{warning} The `tpu` extra brings it."])
-    return Description(str(fit).rstrip("."), fit.model_dump(include={"fits", "bytes_per_device"}), fit.cached)
-
-
-@stage("compile", _describe, lambda fit: fit.require_fits() if fit else None)
-def compile_step(config: RunConfig) -> MemoryUse | None:
-    """None where libtpu is not installed."""
+@stage("compile", lambda fit: fit.require_fits() if fit else None)
+def compile_step(config: RunConfig) -> tuple[MemoryUse | None, Description]:
     if not has_libtpu():
-        return None
+        warning = "libtpu is not installed, so whether the model fits the slice is not checked."
+        return None, Description("not checked", {}, warnings=[f"{warning} The `tpu` extra brings it."])
     shape = starting_point.architecture(config)
     versions = code_version(), importlib.metadata.version("jax"), importlib.metadata.version("libtpu")
     entry = Cache(config.cache_dir).entry("fit", 1, versions, shape, config.settings_with(Role.COMPILED))
-    if fit := entry.load(MemoryUse):
-        return fit.replace(cached=True)
-    entry.save(fit := check_memory(config, shape))
-    return fit
+    cached = entry.load(MemoryUse)
+    if not (fit := cached):
+        entry.save(fit := check_memory(config, shape))
+    return fit, Description(str(fit).rstrip("."), fit.model_dump(include={"fits", "bytes_per_device"}), bool(cached))

@@ -14,11 +14,9 @@ def _describe(manifest: Manifest) -> Description:
     shards = [(role, shard) for role, split in manifest.splits() for shard in split.shards]
     size = sum(shard.file.size for shard in manifest.train.shards)
     splits = [(role, each.name, each.format, len(each.shards), each.records) for role, each in manifest.splits()]
-    files: list[tuple[object, ...]] = [
-        (role, shard.file.name, shard.file.size, shard.records) for role, shard in shards[:_LISTED_SHARDS]
-    ]
+    files = [[role, shard.file.name, shard.file.size, shard.records] for role, shard in shards[:_LISTED_SHARDS]]
     if len(shards) > len(files):
-        files.append(("", f"and {len(shards) - len(files):,} more", "", ""))
+        files.append(["", f"and {len(shards) - len(files):,} more", "", ""])
     held_out = len(shards) - len(manifest.train.shards)
     evaluation = f"{counted(held_out, 'shard')} for evaluation" if manifest.eval_sets else "no evaluation data"
     tables = [Table(("Role", "Data", "Format", "Shards", "Records"), splits)]
@@ -29,7 +27,8 @@ def _describe(manifest: Manifest) -> Description:
     return Description(headline, counts, tables=tables, warnings=manifest.notes)
 
 
-@stage("discover", _describe)
-def discover_dataset(config: RunConfig) -> Manifest:
+@stage("discover")
+def discover_dataset(config: RunConfig) -> tuple[Manifest, Description]:
     # Missing shards are left for validation, which reports them with every other problem.
-    return discover(config.data, cache_dir=config.cache_dir, allow_missing=True)
+    manifest = discover(config.data, cache_dir=config.cache_dir, allow_missing=True)
+    return manifest, _describe(manifest)

@@ -46,12 +46,8 @@ def check_settings(config: RunConfig) -> None:
     launcher.dry_run()
 
 
-def _describe(tpu: Slice) -> Description:
-    return Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})
-
-
-@stage("preflight", _describe)
-def check_cloud(config: RunConfig) -> Slice:
+@stage("preflight")
+def check_cloud(config: RunConfig) -> tuple[Slice, Description]:
     check_settings(config)
     build_bundle(config.pipeline.dataset_type == "tfds")
     for folder in (config.run_folder.path, config.cache_dir):
@@ -59,4 +55,5 @@ def check_cloud(config: RunConfig) -> Slice:
         storage.remove(probe)
     # Missing credentials or a disabled API show now, not after hours of validation.
     launcher_for(config).check_access()
-    return parse_slice(config.compute.accelerator_type)
+    tpu = parse_slice(config.compute.accelerator_type)
+    return tpu, Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})

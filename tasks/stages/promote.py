@@ -1,7 +1,5 @@
 """Stage: enter a retrained model in the registry, which promotes it if it passes the gate."""
 
-from typing import NamedTuple
-
 from configs.loader import load_config
 from configs.run_config import RunConfig
 from headrace.errors import SettingsError
@@ -11,18 +9,13 @@ from headrace.tokenizers.report import TokenizerReport
 from tasks.reports.description import Description, Table
 from tasks.reports.lineage import lineage_of
 from tasks.runners.stage import stage
-from tasks.stages.drift import Drift
+from tasks.stages.drift import Profile
 from tasks.stages.start import Start
 from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.records.spec import JobResult
 
 _LISTED_CANDIDATES = 10
 _LOSSLESS_ROUND_TRIP = 0.9  # SentencePiece's own U+2581 spoils a few documents
-
-
-class Submission(NamedTuple):
-    candidate: Candidate
-    records: Records
 
 
 def _scoring(config: RunConfig) -> str:
@@ -44,8 +37,7 @@ def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
     return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
 
 
-def _describe(submission: Submission) -> Description:
-    candidate, records = submission
+def _describe(candidate: Candidate, records: Records) -> Description:
     rows = []
     for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
         score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
@@ -59,8 +51,8 @@ def _describe(submission: Submission) -> Description:
     )
 
 
-@stage("promote", _describe)
-def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[str, ...]) -> Submission:
+@stage("promote")
+def submit_candidate(start: Start, result: JobResult, data: Profile, *work: str) -> tuple[Candidate, Description]:
     config = start.config
     candidate = Candidate(
         run_name=config.output.run_name,
@@ -70,7 +62,8 @@ def submit_candidate(start: Start, result: JobResult, drift: Drift, work: tuple[
         gate_bits_per_byte=result.gate_bits_per_byte,
         scoring=_scoring(config),
         work=work,
-        data_profile=drift.profile,
+        data_profile=data,
     )
     records = config.registry.submit(candidate, config.retraining.promotion_tolerance)
-    return Submission(records.find(candidate.id) or candidate, records)
+    decided = records.find(candidate.id) or candidate
+    return decided, _describe(decided, records)

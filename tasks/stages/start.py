@@ -25,7 +25,6 @@ class Start(NamedTuple):
     manifest: Manifest  # without the gate's documents
     gate: Gate | None
     gate_split: Split | None
-    overruled: list[str]  # settings that the promoted model does not follow
 
 
 def _earlier_choices(config: RunConfig) -> _Choices | None:
@@ -46,20 +45,19 @@ def _overruled(config: RunConfig, parent: str) -> list[str]:
     return changed
 
 
-def _describe(start: Start) -> Description:
+def _describe(start: Start, overruled: list[str]) -> Description:
     parent, documents = start.config.model.load_parameters_path, start.gate.documents if start.gate else 0
     warnings = []
     if not start.gate:
         warnings.append("There is no held-out text to score the model on, so it will not be promoted.")
-    if start.overruled:
-        kept = listed(start.overruled)
-        warnings.append(f"The promoted model keeps its own {kept}. To change it, set from_scratch=true.")
+    if overruled:
+        warnings.append(f"The promoted model keeps its own {listed(overruled)}. To change it, set from_scratch=true.")
     headline = f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}"
     return Description(headline, {"parent": parent, "gate_documents": documents}, warnings=warnings)
 
 
-@stage("start", _describe)
-def choose_start(config: RunConfig, manifest: Manifest) -> Start:
+@stage("start")
+def choose_start(config: RunConfig, manifest: Manifest) -> tuple[Start, Description]:
     registry, options = config.registry, config.retraining
     if not (choices := _earlier_choices(config)):
         records = registry.read()
@@ -72,7 +70,8 @@ def choose_start(config: RunConfig, manifest: Manifest) -> Start:
     if choices.parent:
         its_tokenizer = {"tokenizer_path": "", "tokenizer_type": None, "vocab_size": None}
         config = current_runner().config = config.replace(load_parameters_path=choices.parent, **its_tokenizer)
-    if not choices.gate or not manifest.train.columns.are_one_text:
-        return Start(config, manifest, None, None, overruled)
-    split = choices.gate.split(registry.folder)
-    return Start(config, withholding(manifest, split), choices.gate, split, overruled)
+    start = Start(config, manifest, None, None)
+    if choices.gate and manifest.train.columns.are_one_text:
+        split = choices.gate.split(registry.folder)
+        start = Start(config, withholding(manifest, split), choices.gate, split)
+    return start, _describe(start, overruled)

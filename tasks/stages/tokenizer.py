@@ -1,7 +1,6 @@
 """Stage: train a tokenizer, or check the given one against the data."""
 
-from typing import NamedTuple
-
+from configs.groups import PipelineOptions
 from configs.run_config import RunConfig, setting_names
 from headrace import storage
 from headrace.datasets.manifest import Manifest
@@ -14,11 +13,6 @@ from tasks.planning import starting_point
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
 from tpu_jobs.exchange import sources
-
-
-class PreparedTokenizer(NamedTuple):
-    report: TokenizerReport
-    missing_marks: list[str]  # asked for, but the tokenizer has none
 
 
 def needs_tokenizer(config: RunConfig, manifest: Manifest) -> bool:
@@ -50,12 +44,11 @@ def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
             )
 
 
-def _describe(prepared: PreparedTokenizer) -> Description:
-    report = prepared.report
-    warnings = [
-        f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false."
-        for name in prepared.missing_marks
-    ]
+def _describe(report: TokenizerReport, options: PipelineOptions) -> Description:
+    tokenizer, warnings = load_tokenizer(report.path), []
+    for name, wanted, id in (("bos", options.add_bos, tokenizer.bos_id), ("eos", options.add_eos, tokenizer.eos_id)):
+        if wanted and id is None:
+            warnings.append(f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false.")
     if report.documents_with_u2581 and report.type == "sentencepiece":
         documents = counted(report.documents_with_u2581, "checked document")
         warnings.append(f"SentencePiece reads U+2581 as a space; it is in {documents}.")
@@ -76,8 +69,8 @@ def _describe(prepared: PreparedTokenizer) -> Description:
     return Description(headline, counts, report.cached, [Table(("", "Tokenizer"), rows)], warnings)
 
 
-@stage("tokenizer", _describe)
-def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> PreparedTokenizer:
+@stage("tokenizer")
+def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> tuple[TokenizerReport, Description]:
     report = _of_earlier_start(config)
     if not report:
         path = starting_point.tokenizer_path(config)
@@ -88,6 +81,4 @@ def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> PreparedTokenize
         given = config.tokenizer.model_copy(update={"tokenizer_path": path})
         report = train_tokenizer(manifest, given, cache_dir=config.cache_dir)
         _require_fit_for_model(config, report)
-    tokenizer, options = load_tokenizer(report.path), config.pipeline
-    marks = {"bos": options.add_bos and tokenizer.bos_id is None, "eos": options.add_eos and tokenizer.eos_id is None}
-    return PreparedTokenizer(report, [name for name, missing in marks.items() if missing])
+    return report, _describe(report, config.pipeline)

@@ -1,7 +1,5 @@
 """Stage: run the training job, and resume it if its folder holds an earlier start."""
 
-from typing import NamedTuple
-
 from configs.run_config import RunConfig
 from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Manifest
@@ -15,14 +13,6 @@ from tpu_jobs.records.spec import JobResult
 from tpu_jobs.watching.attempts import run_job
 
 _EXCERPT_CHARS = 300
-
-
-class Trained(NamedTuple):
-    config: RunConfig
-    result: JobResult
-    jobs: int  # 0: an earlier job had already done the work
-    excerpts: list[str]
-    left_out: Tally
 
 
 def _excerpts(manifest: Manifest) -> list[str]:
@@ -48,9 +38,8 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
     return warnings
 
 
-def _describe(trained: Trained) -> Description:
-    config, result, jobs, excerpts, left_out = trained
-    tally = Tally(**result.tally).plus(left_out)
+def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: int) -> Description:
+    tally = Tally(**result.tally).plus(data.left_out)
     counts = {
         "steps": result.steps,
         "tokens": tally.tokens,
@@ -79,15 +68,15 @@ def _describe(trained: Trained) -> Description:
     tables = [
         Table(("Where the tokens went", ""), tokens),
         Table(("A sample of the model",), [(result.sample,)] if result.sample else []),
-        Table(("Samples of the training data",), [(text,) for text in excerpts]),
+        Table(("Samples of the training data",), [(text,) for text in _excerpts(data.checked)]),
         attempts_table(config),
     ]
     tables = [table for table in tables if table.rows]
     return Description(headline, counts, not jobs, tables, _warnings(config, result, tally), curves(config))
 
 
-@stage("train", _describe)
-def train_model(config: RunConfig, data: PreparedData) -> Trained:
+@stage("train")
+def train_model(config: RunConfig, data: PreparedData) -> tuple[JobResult, Description]:
     spec, runner = job_spec(config, data), current_runner()
-    finished = run_job(spec, lambda: prepare_folder(spec, data), runner.show_progress, runner.followed_jobs)
-    return Trained(config, *finished, _excerpts(data.checked), data.left_out)
+    result, jobs = run_job(spec, lambda: prepare_folder(spec, data), runner.show_progress, runner.followed_jobs)
+    return result, _describe(config, data, result, jobs)

@@ -44,9 +44,10 @@ def _describe(report: ValidationReport) -> Description:
     return Description(headline, counts, not report.shards_read, tables, logged)
 
 
-@stage("validate", _describe, ValidationReport.require_ok)
-def validate_shards(config: RunConfig, manifest: Manifest) -> ValidationReport:
+@stage("validate", ValidationReport.require_ok)
+def validate_shards(config: RunConfig, manifest: Manifest) -> tuple[ValidationReport, Description]:
     has_ids = any(split.columns.token_ids for _, split in manifest.splits())
     vocab_size = vocab_size_for_ids(config) if has_ids else None
     fan_out = current_runner().fan_out("validate", config)
-    return validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
+    report = validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
+    return report, _describe(report)

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+from unittest import mock
 
 import pytest
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -10,6 +11,7 @@ from configs.loader import load_config
 from flows import definitions
 from headrace import DataError
 from headrace.formats.tfrecord import TFRecordReader
+from tasks.runners.prefect_runner import PrefectRunner
 from tests.support import corpus
 from tests.support.in_process import headrace_in_process, jobs_in_process
 
@@ -42,7 +44,9 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     )
     assert second.run_dir != first.run_dir and pathlib.Path(first.run_dir, "summary.json").read_text() == kept
     os.utime(shards["train"][0])
-    touched = retrain()
+    with mock.patch.object(PrefectRunner, "name_run", autospec=True, side_effect=PrefectRunner.name_run) as naming:
+        touched = retrain()
+    assert [call.args[1] for call in naming.call_args_list] == [touched.run_name]
     assert (touched.status, touched.stages["validate"]["shards_read"]) == ("skipped", 1)
 
     # The new version has other held-out data, and seven of the gate's documents have slipped into training.

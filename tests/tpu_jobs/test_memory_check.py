@@ -1,3 +1,4 @@
+import os
 import types
 
 import pytest
@@ -5,9 +6,10 @@ from jax.experimental import topologies
 
 from configs.loader import PRESETS, load_config
 from tests.support.commands import headrace
+from tests.support.in_process import headrace_in_process
 from tests.support.model import SHAPE
 from tpu_jobs import memory_check
-from tpu_jobs.memory_check import has_libtpu
+from tpu_jobs.memory_check import MemoryUse, has_libtpu
 from tpu_jobs.model.families import weight_count
 
 needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu is not installed")
@@ -45,3 +47,38 @@ def test_the_check_builds_the_run_s_own_step(devices, monkeypatch, objective):
     use = memory_check._compile(load_config(["tiny", "accelerator_type=v5p-8", *objective]), SHAPE)
     copies = 4 if objective else 3  # weights, two moments and a reference, as float32 on four devices
     assert use.fits and use.bytes_per_device > copies * weight_count(SHAPE)
+
+
+@pytest.fixture
+def compile_with(monkeypatch):
+    """The command, with a function in place of the one that its child process runs."""
+    monkeypatch.setattr(memory_check, "has_libtpu", lambda: True)
+
+    def command(function, **settings):
+        monkeypatch.setattr(memory_check, "_compile", function)
+        return headrace_in_process("compile", "tiny", accelerator_type="v5p-8", **settings)
+
+    return command
+
+
+def test_the_command_gives_the_child_process_s_answer_or_its_complaint(compile_with):
+    def on_cpu_devices(config, shape):
+        import jax
+        from jax.experimental import topologies
+
+        from tpu_jobs.memory_check import _compile
+
+        jax.config.update("jax_num_cpu_devices", 4)
+        topologies.get_topology_desc = lambda *_: types.SimpleNamespace(devices=jax.devices())
+        return _compile(config, shape)
+
+    fit = compile_with(on_cpu_devices).ok()
+    assert set(fit) == {"format_version", "accelerator_type", "fits", "bytes_per_device", "bytes_available"}
+    assert fit["fits"] and fit["bytes_available"] == 95 << 30
+    compile_with(on_cpu_devices, ici_tensor_parallelism=3).refused(2, "cannot cover the job's 4 device(s)")
+
+
+def test_a_step_that_does_not_fit_and_a_compiler_that_aborts_are_told_apart(compile_with):
+    too_big = MemoryUse(accelerator_type="v5p-8", fits=False, bytes_per_device=100 << 30, bytes_available=95 << 30)
+    assert compile_with(lambda *_: too_big).refused(2, "100.00 GiB")["bytes_per_device"] == 100 << 30
+    compile_with(lambda *_: (os.write(2, b"Check failed: layout"), os._exit(134))).refused(1, "Check failed: layout")

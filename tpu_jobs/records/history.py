@@ -31,12 +31,6 @@ class Outcome(Stored):
         return cls(record=record, place=usage.place, seconds=seconds, chip_hours=usage.chips * seconds / 3600)
 
 
-class Cost(NamedTuple):
-    attempts: int
-    chip_hours: float
-    goodput: float | None  # the share of the machines' time that went into steps which were kept
-
-
 def last_job(run: RunFolder) -> JobFolder | None:
     return next((job for job in reversed(JobFolder.all_of(run)) if storage.stat(job.spec)), None)
 
@@ -50,8 +44,9 @@ def chip_hours_used(run: RunFolder) -> float:
     return sum(outcome.chip_hours for outcome in outcomes(run).values())
 
 
-def cost_of(run: RunFolder, steps_kept: int) -> Cost:
+def cost_of(run: RunFolder, steps_kept: int) -> dict[str, float | None]:
+    """For the summary. Goodput is the share of the machines' time that went into steps which were kept."""
     ended = outcomes(run).values()
-    held = sum(outcome.seconds for outcome in ended)
+    held, chip_hours = sum(each.seconds for each in ended), sum(each.chip_hours for each in ended)
     useful = sum(line["seconds"] for line in read_lines(run.metrics)[:steps_kept])
-    return Cost(len(ended), sum(each.chip_hours for each in ended), min(useful / held, 1) if held else None)
+    return {"attempts": len(ended), "chip_hours": chip_hours, "goodput": min(useful / held, 1) if held else None}

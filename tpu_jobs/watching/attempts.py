@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
@@ -20,13 +19,10 @@ from tpu_jobs.watching.watcher import OnProgress, Watcher
 
 log = logging.getLogger(__name__)
 
+Prepare = Callable[[], None]  # readies the run folder: before each new attempt, and never beside a live one
+
 _SECONDS_TO_SAVE = 22.0  # Prefect kills a cancelled flow after 30, and the release must be asked for by then
 _SECONDS_OF_SILENCE = 10
-
-
-class Finished(NamedTuple):
-    result: JobResult
-    attempts: int  # 0: an earlier job had already done this work
 
 
 class Cancelled(HeadraceError):
@@ -97,7 +93,7 @@ def release_unwatched(job: JobFolder) -> Outcome:
     return outcome
 
 
-def _next_job(spec: JobSpec, prepare: Callable[[], None], followed: set[str]) -> JobFolder | JobResult:
+def _next_job(spec: JobSpec, prepare: Prepare, followed: set[str]) -> JobFolder | JobResult:
     folder = spec.config.run_folder
     while True:
         last = last_job(folder)
@@ -124,18 +120,18 @@ def _next_job(spec: JobSpec, prepare: Callable[[], None], followed: set[str]) ->
             return job
 
 
-def run_job(spec: JobSpec, prepare: Callable[[], None], on_progress: OnProgress, followed: set[str]) -> Finished:
-    """`prepare` readies the run folder. It is called before each new attempt, never beside a live one.
+def run_job(spec: JobSpec, prepare: Prepare, on_progress: OnProgress, followed: set[str]) -> tuple[JobResult, int]:
+    """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
     budget = spec.config.compute.max_preemptions
     for attempts in range(1, budget + 2):
         job = _next_job(spec, prepare, followed)
         if isinstance(job, JobResult):
-            return Finished(job, attempts - 1)
+            return job, attempts - 1
         followed.add(job.path)
         record = _follow(job, on_progress)
         if record.result:
-            return Finished(record.result, attempts)
+            return record.result, attempts
         if storage.stat(job.stop):
             raise Cancelled
         if record.kind not in ("preempted", "lost"):

@@ -28,7 +28,7 @@ def test_training_leaves_out_and_counts_exactly_the_gate_s_documents(tmp_path, c
         manifest, headrace.TokenizerOptions(tokenizer_path=tokenizer_path), cache_dir=cache_dir
     )
     stored = pretokenize(manifest, given, Cache(cache_dir))
-    assert (stored.withheld_documents, stored.manifest.train.records) == (12, 218)
+    assert (stored.tally.withheld_documents, stored.manifest.train.records) == (12, 218)
 
 
 def test_a_changed_gate_set_is_refused(dataset, tmp_path, cache_dir):

@@ -22,7 +22,7 @@ _CHECK = """if __name__ == "__main__":
         config = load_config(sys.argv[2:])
         manifest = discover_dataset(config)
         with PrefectRunner(config).in_use():
-            validate_shards.function(config, manifest).save(sys.argv[1])
+            validate_shards.function(config, manifest)[0].save(sys.argv[1])
 
     check()
 """

@@ -27,7 +27,6 @@ class SweepResult(NamedTuple):
     slices: list[SweptSlice]
     warnings: list[str]
     errors: list[str]
-    dry_run: bool
 
 
 def _why_stray(found: LabelledSlice) -> str | None:
@@ -76,9 +75,6 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
         for (launcher, zone), text in refusals.items()
         if launcher == config.compute.launcher or sum(zone == other for _, other in refusals) == len(PROVISIONERS)
     ]
-    return SweepResult(
-        [result for result in results if isinstance(result, SweptSlice)],
-        [text for text in refusals.values() if text not in needed],
-        needed + outages + [result for result in results if isinstance(result, str)],
-        dry_run,
-    )
+    errors = needed + outages + [result for result in results if isinstance(result, str)]
+    warnings = [text for text in refusals.values() if text not in needed]
+    return SweepResult([result for result in results if isinstance(result, SweptSlice)], warnings, errors)

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, load_config
-from headrace.errors import DataError, counted
+from flows.cli.output import Output, Settings, load_config, run_alone
+from headrace.errors import SettingsError, counted
 
 log = logging.getLogger(__name__)
 
@@ -35,31 +35,23 @@ def discover(*settings: Settings) -> Output:
 
 def validate(*settings: Settings) -> Output:
     """Check the shards, and report all problems at once."""
-    from tasks.reports.rendering import text_table
     from tasks.stages.discover import discover_dataset
     from tasks.stages.validate import validate_shards
 
     config = load_config(settings)
-    report = dataclasses.replace(validate_shards, require=None)(config, discover_dataset(config))
+    report, tables = run_alone(dataclasses.replace(validate_shards, require=None), config, discover_dataset(config))
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
-    fields |= report.model_dump(mode="json", exclude={"manifest"})
-    output = Output(fields, text_table(validate_shards.describe(report).tables[-1]))
-    try:
-        report.require_ok()
-    except DataError as error:
-        return output._replace(error=error)
-    return output
+    return Output(fields | report.model_dump(mode="json", exclude={"manifest"}), tables[-1], report.require_ok)
 
 
 def tokenizer(*settings: Settings) -> Output:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
     from flows.chain import checked_manifest
-    from tasks.reports.rendering import text_table
     from tasks.stages.tokenizer import prepare_tokenizer
 
     config = load_config(settings)
-    prepared = prepare_tokenizer(config, checked_manifest(config))
-    return Output(prepared.report.model_dump(mode="json"), text_table(prepare_tokenizer.describe(prepared).tables[0]))
+    report, tables = run_alone(prepare_tokenizer, config, checked_manifest(config))
+    return Output(report.model_dump(mode="json"), tables[0])
 
 
 def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str | None = None) -> Output:
@@ -98,7 +90,6 @@ def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "-
         count: Stop after so many.
     """
     from headrace.datasets.reading import read_sequence_examples
-    from headrace.errors import SettingsError
 
     def flat(context: dict[str, Any], lists: dict[str, Any]) -> dict[str, Any]:
         steps = {f"feature_lists/{name}" if name in context else name: each for name, each in lists.items()}
@@ -144,7 +135,6 @@ def convert(
     from headrace.datasets.conversion import read_records
     from headrace.datasets.file_patterns import match_files
     from headrace.datasets.writing import writing_dataset
-    from headrace.errors import SettingsError
 
     if not pattern or (validation and split == "validation"):
         raise SettingsError(

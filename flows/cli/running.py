@@ -22,16 +22,11 @@ DryRun = Annotated[bool, Parameter(help="Check the settings and print the reques
 
 
 def _output(summary: "RunSummary") -> Output:
-    figures = {
-        "Training loss": summary.train_loss,
-        "Evaluation loss": summary.eval_loss,
-        "Bits per byte": summary.eval_bits_per_byte,
-        "Chip-hours": summary.chip_hours or None,
-    }
+    figures = summary.scores() | ({"Chip-hours": summary.chip_hours} if summary.chip_hours else {})
     lines = [f"Run {summary.run_name} {summary.status}{f' after {summary.steps:,} steps' if summary.steps else ''}."]
     if summary.reason:
         lines.append(f"The model is {summary.promotion}: {summary.reason}." if summary.promotion else summary.reason)
-    lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items() if value is not None]
+    lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items()]
     lines += [f"  {'Report':<17}{summary.run_dir}/report.html"]
     if summary.sample:
         lines += ["Sample:", *(f"  {printable(line)}" for line in summary.sample.splitlines())]
@@ -100,7 +95,7 @@ def train(*settings: Settings, dry_run: DryRun = False) -> Output:
     from tasks.runners.stage import StageRunner
 
     config = load_config(settings)
-    return _dry_run(config) if dry_run else _output(Run(config, StageRunner()).execute(chain.train))
+    return _dry_run(config) if dry_run else _output(Run(StageRunner(config)).execute(chain.train))
 
 
 def retrain(*settings: Settings) -> Output:
@@ -109,7 +104,7 @@ def retrain(*settings: Settings) -> Output:
     from flows.run import Run
     from tasks.runners.stage import StageRunner
 
-    return _output(Run(load_config(settings), StageRunner()).execute(chain.retrain))
+    return _output(Run(StageRunner(load_config(settings))).execute(chain.retrain))
 
 
 def serve(

@@ -5,22 +5,16 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config
-from headrace.errors import SettingsError
 
 
-def compile_step(*settings: Settings) -> Output:
+def compile(*settings: Settings) -> Output:
     """Compile the training step for `accelerator_type`, without hardware or data, and say whether it fits."""
     from tasks.planning.starting_point import architecture
     from tpu_jobs.memory_check import check_memory
 
     config = load_config(settings)
     fit = check_memory(config, architecture(config))
-    fields = fit.model_dump(exclude={"cached"})
-    try:
-        fit.require_fits()
-    except SettingsError as error:
-        return Output(fields, [], error)
-    return Output(fields, str(fit))
+    return Output(fit.model_dump(), str(fit) if fit.fits else [], fit.require_fits)
 
 
 def generate(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, load_config, printable
+from flows.cli.output import Output, Settings, load_config, printable, run_alone
 from headrace.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -105,9 +105,9 @@ def sweep(*settings: Settings, dry_run: bool = False) -> Output:
     Args:
         dry_run: Only list them.
     """
-    from tasks.reports.rendering import text_table
     from tasks.stages.sweep import sweep_slices
 
-    swept = sweep_slices(load_config(settings), dry_run)
-    lines = [line for table in sweep_slices.describe(swept).tables for line in text_table(table)]
-    return Output({"slices": [each._asdict() for each in swept.slices], "dry_run": dry_run}, lines)
+    swept, tables = run_alone(sweep_slices, load_config(settings), dry_run)
+    return Output(
+        {"slices": [each._asdict() for each in swept.slices], "dry_run": dry_run}, tables[0] if tables else []
+    )
