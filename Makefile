@@ -29,7 +29,7 @@ test-drills: install-dev
 	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
-	$(BIN)/pytest -m install
+	$(PYTEST_ON_TWO) -m install
 
 FUZZ_SECONDS ?= 180
 fuzz: install-dev

@@ -11,9 +11,10 @@ from tests.support.prefect_server import PrefectApi
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 ROOT = pathlib.Path(__file__).parents[1]
+VERSIONS = "3.11", "3.12"
 
 
-@pytest.fixture(scope="module", params=["3.11", "3.12"])
+@pytest.fixture(scope="module", params=[pytest.param(each, marks=pytest.mark.xdist_group(each)) for each in VERSIONS])
 def scripts(request, tmp_path_factory):
     """An environment's `bin` folder. Both sources share it, so the dependencies are installed once."""
     folder = tmp_path_factory.mktemp("environment")
