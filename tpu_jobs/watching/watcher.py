@@ -8,7 +8,7 @@ from configs.groups import ComputeOptions
 from headrace import storage
 from headrace.errors import TransientError
 from tpu_jobs.launchers.interface import Launcher, never_reported
-from tpu_jobs.records.clock import ChangeTimer
+from tpu_jobs.records.clock import ChangeTimer, now
 from tpu_jobs.records.history import Outcome
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat
@@ -83,8 +83,8 @@ class Watcher:
         if record.kind not in _MAY_BE_EFFECTS or host < 0:
             return record
         # At least one more look, which asks the launcher afresh.
-        first_look, self._first_failure_at = not self._first_failure_at, self._first_failure_at or time.monotonic()
-        waited = time.monotonic() - self._first_failure_at
+        first_look, self._first_failure_at = not self._first_failure_at, self._first_failure_at or now()
+        waited = now() - self._first_failure_at
         if first_look or (not everyone and waited < self._seconds_for_the_cause):
             return None
         # On one machine, a full disk silences the other hosts too.

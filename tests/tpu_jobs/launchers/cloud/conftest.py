@@ -1,4 +1,5 @@
 import json
+import time
 import uuid
 
 import pytest
@@ -7,6 +8,7 @@ from headrace import storage
 from headrace.stores.run_folder import RunFolder, read_lines
 from tests.support.cloud.service import FakeCloud
 from tests.support.commands import Started
+from tpu_jobs.records.job_folder import JobFolder
 
 ZONES = ("us-east5-a", "us-east5-b")
 
@@ -17,8 +19,10 @@ def linked_packages(tmp_path_factory):
 
 
 @pytest.fixture
-def cloud(tmp_path, emulator, linked_packages, monkeypatch, request):
-    cloud = FakeCloud(tmp_path, linked_packages, emulator.environment, getattr(request, "param", None))
+def cloud(tmp_path, emulator, linked_packages, clock, monkeypatch, request):
+    cloud = FakeCloud(
+        tmp_path, linked_packages, emulator.environment | clock.environment, getattr(request, "param", None)
+    )
     for name, value in cloud.environment.items():
         monkeypatch.setenv(name, value)
     yield cloud
@@ -34,7 +38,7 @@ def bucket_settings(micro, _emulator):
 
 
 @pytest.fixture
-def run(bucket_settings, cloud):
+def run(bucket_settings, cloud, clock):
     class Run:
         # A name that a shell would act on.
         name = f"a b$(touch x)'`id`&{uuid.uuid4().hex[:4]}"
@@ -50,6 +54,15 @@ def run(bucket_settings, cloud):
         def training(self, attempt=1):
             path = f"{self.folder.jobs}/{attempt:04d}/host-0.heartbeat.json"
             return lambda: storage.stat(path) and json.loads(storage.read(path))["steps_done"]
+
+        def hurry_to_the_end_of(self, attempt):
+            """Moves the clock on at each of host 0's heartbeats, so that only a host that is really silent seems so."""
+            job = JobFolder.of_attempt(self.folder, attempt)
+            while not storage.stat(job.outcome):
+                beat = storage.stat(job.heartbeat(0))
+                time.sleep(0.5)
+                if storage.stat(job.exit(0)) or storage.stat(job.heartbeat(0)) != beat:
+                    clock.advance(50)
 
         def summary(self):
             return json.loads(storage.read(self.folder.summary))

@@ -57,12 +57,13 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
 
 
 def test_in_an_instance_group_one_host_dies_one_hangs_and_the_flow_is_cancelled(run, cloud, bucket_settings, server):
-    settings = ENDLESS | {"heartbeat_timeout_seconds": 12}
-    with run.start("compute_engine", "v5p-16", "run", server.environment, **settings) as command:
+    with run.start("compute_engine", "v5p-16", "run", server.environment, **ENDLESS) as command:
         command.wait_for(run.training(1), 0.5)
         cloud.machines[1].power_off()
+        run.hurry_to_the_end_of(1)
         command.wait_for(run.training(2), 0.5)
         cloud.machines[3].signal(signal.SIGSTOP)
+        run.hurry_to_the_end_of(2)
         command.wait_for(run.training(3), 0.5)
         command.process.terminate()
         assert command.finish().refused(1)["status"] == "cancelled" and cloud.is_empty() and not command.group()
@@ -92,10 +93,10 @@ def test_a_killed_flow_is_attached_to_and_can_be_followed_and_cancelled_from_els
     assert not headrace("cancel", run.folder.path).ok()["cancelled"]
 
 
-def test_a_slice_whose_flow_stays_away_saves_and_releases_itself(run, cloud):
+def test_a_slice_whose_flow_stays_away_saves_and_releases_itself(run, cloud, clock):
     with run.start("queued_resource", "v5p-8", **ENDLESS, unwatched_seconds=8) as command:
         command.wait_for(run.training(), 0.5)
-    wait_for(cloud.is_empty, 120, 0.5)
+    wait_for(lambda: clock.advance(8) or cloud.is_empty(), 120, 0.5)
     assert cloud.requests[-1][::2] == ("DELETE", f"Bearer {TOKEN}")
     assert run.folder.checkpoint_steps() == [len(run.lines())]
 
