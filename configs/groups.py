@@ -18,6 +18,8 @@ def _minus_one_is_unset(value: Any) -> Any:
 # MaxText writes -1 where we leave a count unset.
 Count = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 CountFromZero = Annotated[Annotated[int, Field(ge=0)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
+Attention = Literal["autoselected", "dot_product", "flash"]
+LauncherName = Literal["local", "queued_resource", "compute_engine"]
 
 
 class OutputOptions(Options):
@@ -93,9 +95,7 @@ class ModelOptions(Options):
     """Of RMSNorm."""
     dtype: Annotated[Literal["bfloat16", "float32"], Role.OPTIMIZATION | Role.COMPILED] = "bfloat16"
     """Of the computation. Weights and optimizer state are always float32."""
-    attention: Annotated[Literal["autoselected", "dot_product", "flash"], Role.OPTIMIZATION | Role.COMPILED] = (
-        "autoselected"
-    )
+    attention: Annotated[Attention, Role.OPTIMIZATION | Role.COMPILED] = "autoselected"
     """`flash` is the splash kernel, `dot_product` is XLA. Automatic: splash on a TPU if 128 divides the row."""
     remat_policy: Annotated[Literal["none", "minimal", "full"], Role.EXECUTION | Role.COMPILED] = "full"
     """What the backward pass computes again: nothing, all but the matrix products, or each whole layer."""
@@ -184,9 +184,7 @@ class TrainingOptions(Options):
 class ComputeOptions(Options):
     """Where the job runs."""
 
-    launcher: Annotated[Literal["local", "queued_resource", "compute_engine"], Role.EXECUTION | Role.PLACEMENT] = (
-        "local"
-    )
+    launcher: Annotated[LauncherName, Role.EXECUTION | Role.PLACEMENT] = "local"
     """This machine; a slice from the Cloud TPU API (v4, v5e); or one from Compute Engine (v5p, v6e)."""
     hosts: Annotated[int, Role.EXECUTION | Role.PLACEMENT] = Field(default=1, ge=1, le=64)
     """Local processes under `jax.distributed`."""

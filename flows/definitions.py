@@ -33,7 +33,11 @@ _OVERRIDES = "Settings as key=value, applied last. The first may be a preset or 
 Overrides = Annotated[list[str], Field(description=_OVERRIDES)]
 
 
-def _settings_on_a_pool(config: RunConfig, overrides: list[str]) -> RunConfig:
+def _settings(config: RunConfig, overrides: list[str]) -> RunConfig:
+    if not deployment.id or WORKING_FOLDER in os.environ:
+        with contextlib.chdir(os.environ.get(WORKING_FOLDER, ".")):
+            return load_config(overrides, config)
+    # On a work pool.
     beneath = load_config([name] if (name := os.environ.get(_POOL_CONFIG)) else [])
     defaults = RunConfig().flat()
     changed = {key: value for key, value in config.flat().items() if value != defaults[key]}
@@ -41,13 +45,6 @@ def _settings_on_a_pool(config: RunConfig, overrides: list[str]) -> RunConfig:
     if (output := config.output.base_output_directory).startswith(f"{storage.absolute('.')}/"):
         raise SettingsError(f"base_output_directory is {output}, in the worker's temporary folder. Give a full path.")
     return config
-
-
-def _settings(config: RunConfig, overrides: list[str]) -> RunConfig:
-    if deployment.id and WORKING_FOLDER not in os.environ:
-        return _settings_on_a_pool(config, overrides)
-    with contextlib.chdir(os.environ.get(WORKING_FOLDER, ".")):
-        return load_config(overrides, config)
 
 
 @contextlib.contextmanager

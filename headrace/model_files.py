@@ -1,14 +1,9 @@
 """The files of a tokenizer or model, from a folder on disk or gs://, or from the Hugging Face hub."""
 
-import contextlib
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator
 
 from headrace import storage
 from headrace.errors import SettingsError, TransientError
-from headrace.storage.range_file import RangeFile
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".model", ".json", ".tiktoken", ".spm")
@@ -59,16 +54,3 @@ def find(location: str, name: str) -> str | None:
 def read(location: str, name: str) -> bytes | None:
     path = find(location, name)
     return storage.read(path) if path else None
-
-
-@contextlib.contextmanager
-def on_disk(path: str) -> Iterator[str]:
-    """For libraries that map a file into memory."""
-    file = storage.stat(path)
-    if not file or not storage.in_bucket(path):
-        yield path
-        return
-    with tempfile.NamedTemporaryFile() as scratch:
-        shutil.copyfileobj(RangeFile(storage.range_reader(file), file.size), scratch, 64 << 20)
-        scratch.flush()
-        yield scratch.name

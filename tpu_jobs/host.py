@@ -67,7 +67,7 @@ class Supervisor:
                     *lines, unfinished = (unfinished + content).split(b"\n")
                     for line in lines:
                         self._messages |= json.loads(line)
-                    self._progress.restart()
+                    self._progress.observe(time.monotonic())  # any message is progress
                 else:
                     self._reporter.log(content)
             if time.monotonic() - beat_at > self._beat_seconds:

@@ -23,24 +23,18 @@ def _die_with_supervisor() -> NoReturn:
     os._exit(1)
 
 
-def _join_other_hosts(arguments: argparse.Namespace) -> None:
-    import jax
-
-    # SIGTERM is ours to handle: each batch's metadata spreads the notice.
-    jax.config.update("jax_enable_preemption_service", False)
-    if arguments.coordinator:
-        own = {"coordinator_bind_address": arguments.coordinator, "cluster_detection_method": "deactivate"}
-        jax.distributed.initialize(arguments.coordinator, arguments.hosts, arguments.host, **own)
-
-
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     import jax
 
     spec = JobSpec.load(JobFolder(arguments.job).spec)
     jax.config.update("jax_compilation_cache_dir", f"{spec.config.cache_dir}/xla")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    _join_other_hosts(arguments)
-    from tpu_jobs.training.job import Job
+    # SIGTERM is ours to handle: each batch's metadata spreads the notice.
+    jax.config.update("jax_enable_preemption_service", False)
+    if arguments.coordinator:
+        own = {"coordinator_bind_address": arguments.coordinator, "cluster_detection_method": "deactivate"}
+        jax.distributed.initialize(arguments.coordinator, arguments.hosts, arguments.host, **own)
+    from tpu_jobs.training.job import Host, Job
 
     stop = threading.Event()
 
@@ -49,7 +43,7 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
         signal.signal(signal.SIGTERM, lambda *_: stop.set())
         print(json.dumps({"steps_done": done, "steps_planned": planned}), file=status, flush=True)
 
-    result = Job(spec, objective_for(spec.config), arguments.host == 0, stop.is_set, on_progress).run()
+    result = Job(spec, objective_for(spec.config), Host(arguments.host == 0, stop.is_set, on_progress)).run()
     if jax.process_count() > 1:
         jax.distributed.shutdown()  # a barrier: the coordinator must outlive the others' last collective
     if result is None:

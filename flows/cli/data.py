@@ -140,14 +140,11 @@ def convert(
         raise SettingsError(
             "Give the files of each split once: headrace convert 'text/*.jsonl' --to data --name corpus"
         )
-    notes: list[str] = []
     patterns = {split: pattern} | ({"validation": (validation,)} if validation else {})
     files = {
-        part: [file for each in given for file in match_files(storage.absolute(each), notes, shards=False)[0]]
+        part: [file for each in given for file in match_files(storage.absolute(each), log.warning, shards=False)[0]]
         for part, given in patterns.items()
     }
-    for note in notes:
-        log.warning("%s", note)
     with writing_dataset(storage.absolute(to), name) as writer:
         for part, sources in files.items():
             records = read_records([*dict.fromkeys(sources)], column or ["text"], format, document, encoding)

@@ -26,9 +26,8 @@ _SHARDS = 4
 def _documents() -> Iterator[str]:
     yield from topics.values()
     library = pathlib.Path(sysconfig.get_path("stdlib"))
-    for path in sorted(
-        [*library.glob("*.py"), *(path for name in _PACKAGES for path in (library / name).rglob("*.py"))]
-    ):
+    in_packages = (path for name in _PACKAGES for path in (library / name).rglob("*.py"))
+    for path in sorted([*library.glob("*.py"), *in_packages]):
         with warnings.catch_warnings(action="ignore"):
             nodes: list[ast.AST] = [ast.parse(path.read_bytes())]
         for node in nodes:

@@ -7,21 +7,13 @@ from headrace.errors import DataError, listed
 from headrace.limits import MAX_SHARDS
 
 METADATA_FILE = "dataset_info.json"
-_METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")
-_LEFTOVER = re.compile(
+METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")
+# What uploads, Hadoop and editors leave beside the shards.
+LEFTOVER = re.compile(
     r"[.].*|_(SUCCESS|started_.*|committed_.*|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
     r"|.*(\.(tmp|temp|crc|gstmp|part|partial|tempstate\d*|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
 )
 _NUMBERED = re.compile(r"(?P<before>.*?)(?P<index>\d+)(?P<after>-of-(?P<count>\d+)(?!.*-of-\d)[^/]*)")
-
-
-def is_metadata(name: str) -> bool:
-    return bool(_METADATA.fullmatch(name))
-
-
-def is_leftover(name: str) -> bool:
-    """A file that uploads, Hadoop and editors leave beside the shards."""
-    return bool(_LEFTOVER.fullmatch(name))
 
 
 def natural_order(path: str) -> list[str | int]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 
 from headrace import storage
 from headrace.datasets import file_names
@@ -29,18 +30,20 @@ def _nothing_matches(pattern: str) -> SettingsError:
     return SettingsError(f"No file matches {pattern}. {folder} holds: {listed(names)}.")
 
 
-def match_files(pattern: str, notes: list[str], *, shards: bool = True) -> tuple[list[File], str]:
+def match_files(pattern: str, on_note: Callable[[str], None], *, shards: bool = True) -> tuple[list[File], str]:
     """The data files of an absolute pattern, and the pattern as it was applied: a folder means all in it.
 
     Among `shards` a README is no data; among loose text it is.
     """
     files, folders = expand(pattern)
     if not files and folders == [pattern]:
-        return match_files(f"{pattern}/*", notes, shards=shards)
-    files = [file for file in files if file.path == pattern or not (shards and file_names.is_metadata(file.name))]
-    kept = [file for file in files if file.path == pattern or not file_names.is_leftover(file.name)]
+        return match_files(f"{pattern}/*", on_note, shards=shards)
+    if shards:
+        files = [file for file in files if file.path == pattern or not file_names.METADATA.fullmatch(file.name)]
+    kept = [file for file in files if file.path == pattern or not file_names.LEFTOVER.fullmatch(file.name)]
     ignored = {file.name for file in files} - {file.name for file in kept}
-    notes += file_names.ignored_note(pattern, [*ignored, *(f"{path.rpartition('/')[2]}/" for path in folders)])
+    for note in file_names.ignored_note(pattern, [*ignored, *(f"{path.rpartition('/')[2]}/" for path in folders)]):
+        on_note(note)
     if not kept:
         raise _nothing_matches(pattern)
     require_one_copy(pattern, [file.path for file in kept])
@@ -75,7 +78,7 @@ def _counts_by_metadata(files: list[File], file_format: FileFormat) -> dict[str,
 
 
 def source_from_pattern(pattern: str, weight: float, wanted: FileFormat | None, notes: list[str]) -> Source:
-    files, pattern = match_files(pattern, notes)
+    files, pattern = match_files(pattern, notes.append)
     files, file_format = _of_one_format(pattern, files, wanted)
     counts = _counts_by_metadata(files, file_format)
     # A sibling that the pattern would not match is left out on purpose.

@@ -27,11 +27,7 @@ def _features(features: Any) -> dict[str, Values]:
 
 
 def _messages(pattern: str | os.PathLike[str], kind: Any) -> Iterator[Any]:
-    notes: list[str] = []
-    files, _ = match_files(storage.absolute(os.fspath(pattern)), notes)
-    for note in notes:
-        log.warning(note)
-    for file in files:
+    for file in match_files(storage.absolute(os.fspath(pattern)), log.warning)[0]:
         for payloads, offsets, damage in stream_frames(file):
             for payload, offset in zip(payloads, offsets, strict=True):
                 try:

@@ -49,7 +49,7 @@ class ListedSplit(NamedTuple):
 
 
 def split_by_name(name: str) -> str | None:
-    if file_names.is_leftover(name) or not format_by_name(name):
+    if file_names.LEFTOVER.fullmatch(name) or not format_by_name(name):
         return None
     match = _NAME_WITHOUT_PREFIX.fullmatch(name) or _SHARD_NAME.fullmatch(name)
     return match["split"] if match else None
@@ -61,13 +61,12 @@ def holds_dataset(listing: Listing) -> bool:
 
 class TfdsFolder:
     def __init__(self, path: str, listing: Listing) -> None:
-        self.path = path
-        self._listing = listing
-        self._info = self._read_info() if any(f.name == file_names.METADATA_FILE for f in listing.files) else None
+        self.path, self._listing = path, listing
+        metadata = next((file for file in listing.files if file.name == file_names.METADATA_FILE), None)
+        self.has_metadata, self._info = bool(metadata), self._read_info(metadata) if metadata else None
 
-    def _read_info(self) -> _DatasetInfo:
-        path = f"{self.path}/{file_names.METADATA_FILE}"
-        size = next(file.size for file in self._listing.files if file.name == file_names.METADATA_FILE)
+    def _read_info(self, metadata: File) -> _DatasetInfo:
+        path, size, _ = metadata
         if size > MAX_METADATA_BYTES:
             raise DataError(f"{path} has {size:,} bytes, over the limit of {MAX_METADATA_BYTES:,} for metadata.")
         try:
@@ -80,17 +79,13 @@ class TfdsFolder:
             raise DataError(f"{path} is not valid JSON: {error}.") from error
 
     @property
-    def has_metadata(self) -> bool:
-        return self._info is not None
-
-    @property
     def split_names(self) -> list[str]:
         if self._info and self._info.splits:
             return [split.name for split in self._info.splits]
         return sorted({split for file in self._listing.files if (split := split_by_name(file.name))})
 
     def notes(self) -> list[str]:
-        names = [file.name for file in self._listing.files if file_names.is_leftover(file.name)]
+        names = [file.name for file in self._listing.files if file_names.LEFTOVER.fullmatch(file.name)]
         folders = [name for name in self._listing.folders if not self._template_uses(name)]
         return file_names.ignored_note(self.path, names + [f"{name}/" for name in folders])
 

@@ -21,6 +21,7 @@ Record = Mapping[str, bytes | list[int]]
 SHARD_BYTES = 256 << 20
 _NAME = re.compile(r"(?P<name>[A-Za-z]\w*)(/(?P<config>\w[\w.-]*))?(:(?P<version>\d+\.\d+\.\d+))?", re.ASCII)
 _FEATURES = "tensorflow_datasets.core.features"
+_DICTIONARY = f"{_FEATURES}.features_dict.FeaturesDict"
 _TEXT = {"pythonClassName": f"{_FEATURES}.text_feature.Text", "text": {}}
 _TOKEN_IDS = {
     "pythonClassName": f"{_FEATURES}.tensor_feature.Tensor",
@@ -80,10 +81,7 @@ class DatasetWriter:
                     shutil.move(f"{self._scratch}/{split}.{index}", target)
             sizes = {"numBytes": str(self._bytes[split]), "shardLengths": [*map(str, lengths)]}
             splits.append({"name": split, "filepathTemplate": DEFAULT_TEMPLATE, **sizes})
-        features = {
-            "pythonClassName": f"{_FEATURES}.features_dict.FeaturesDict",
-            "featuresDict": {"features": self._features},
-        }
+        features = {"pythonClassName": _DICTIONARY, "featuresDict": {"features": self._features}}
         info = {"name": self._name, "version": self._version, "fileFormat": "tfrecord", "splits": splits}
         info |= {"configName": self._config} if self._config else {}
         storage.write(f"{self.folder}/features.json", json.dumps(features, indent=2).encode())

@@ -181,8 +181,7 @@ class Format(RecordFormat):
         lost, (metadata, starts), checksums = None, _footer(file), _has_checksums(file)
         several_rows = np.diff(starts) > 1
         if (several_rows & (np.array(_group_bytes(metadata)) > HUGE_GROUP_BYTES)).any():
-            shard = file
-            file, lost = seekable_copy(shard, cache, "parquet", lambda scratch: _rewrite(shard, scratch))
+            file, lost = seekable_copy(file, cache, "parquet", _rewrite)
             metadata = _footer(file)[0]
         sizes = _group_bytes(metadata)
         layout = Layout(file=file, extent=metadata.num_rows, data_bytes=sum(sizes), row_groups=len(sizes))

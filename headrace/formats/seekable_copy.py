@@ -8,22 +8,21 @@ from headrace.formats.interface import Damage
 from headrace.schema import Stored
 from headrace.storage import File
 
+Rewrite = Callable[[File, str], Damage | None]  # fills a scratch file, and returns the part that it could not copy
+
 
 class _Copy(Stored):
     file: File
     lost: Damage | None
 
 
-def seekable_copy(
-    file: File, cache: Cache, suffix: str, rewrite: Callable[[str], Damage | None]
-) -> tuple[File, Damage | None]:
-    """`rewrite` fills a scratch file, and returns the part of the shard that it could not copy."""
+def seekable_copy(file: File, cache: Cache, suffix: str, rewrite: Rewrite) -> tuple[File, Damage | None]:
     entry = cache.entry("copies", 1, file)
     copy = entry.load(_Copy)
     if not copy or copy.file != storage.stat(copy.file.path):
         path = entry.unused_path("shard", suffix)
         with storage.writing(path) as scratch:
-            lost = rewrite(scratch)
+            lost = rewrite(file, scratch)
         copy = _Copy.model_validate({"file": storage.stat(path), "lost": lost})
         entry.save(copy)
     return copy.file, copy.lost

@@ -143,10 +143,7 @@ class Format(RecordFormat):
     open = TFRecordReader
 
     def lay_out(self, file: File, cache: Cache) -> Layout:
-        lost = None
-        if _open_plain(file)[1]:
-            shard = file
-            file, lost = seekable_copy(shard, cache, "tfrecord", lambda scratch: _inflate_to(shard, scratch))
+        file, lost = seekable_copy(file, cache, "tfrecord", _inflate_to) if _open_plain(file)[1] else (file, None)
         return Layout(file=file, extent=file.size, data_bytes=file.size, lost=lost)
 
     def count_records(self, file: File) -> int:

@@ -56,7 +56,7 @@ def _tokenize_shard(job: ShardJob, tokenizer_path: str, skip_damage: bool, withh
             for record in zip(*map(tokenizer.encode_batch, documents.columns), strict=True):
                 out.write(frame(serialize(dict(zip(job.columns.names, map(np.ndarray.tolist, record), strict=True)))))
                 tokens += sum(map(len, record))
-            tally = tally.plus(Tally(tokens=tokens, documents=len(documents)), Tally.left_out_of(documents))
+            tally = tally.plus(Tally(tokens=tokens, documents=len(documents))).plus(Tally.left_out_of(documents))
     file = storage.stat(path)
     assert file is not None
     shard = Shard(file=file, records=tally.documents, layout=Layout(file=file, extent=file.size, data_bytes=file.size))
@@ -78,7 +78,7 @@ def pretokenize(
     tokenize = functools.partial(_tokenize_shard, tokenizer_path=report.path, skip_damage=skip, withheld=withheld)
     mapper = ShardMapper(_cached, tokenize, _BYTES_A_SECOND, releases_gil=True)
     results, written = mapper.map(shard_jobs(split, entry), fan_out or FanOut(), workers)
-    tally = Tally().plus(*(Tally(**each.model_dump(include=set(Tally._fields))) for each in results))
+    tally = functools.reduce(Tally.plus, (Tally(**each.model_dump(include={*Tally._fields})) for each in results))
     tally.require_tolerable(manifest.max_bad_fraction, split.data_bytes)
     in_order = iter(results)
     sources = tuple(

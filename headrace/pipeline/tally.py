@@ -30,8 +30,8 @@ class Tally(NamedTuple):
         records, size = (sum(each.records for each in documents.damage), sum(each.size for each in documents.damage))
         return cls(skipped_records=records, skipped_bytes=size, withheld_documents=documents.withheld)
 
-    def plus(self, *others: "Tally") -> "Tally":
-        return Tally(*map(sum, zip(self, *others, strict=True)))
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
     @property
     def dropped_tokens(self) -> int:

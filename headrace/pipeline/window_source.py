@@ -79,7 +79,7 @@ class ManifestWindows:
             with computing:
                 window = self.rows.window(parts)
             if number < plan.windows_per_epoch:
-                window.outside_rows = window.outside_rows.plus(*map(Tally.left_out_of, parts))
+                window.outside_rows = functools.reduce(Tally.plus, map(Tally.left_out_of, parts), window.outside_rows)
             return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window
 
         numbers = grain.MapDataset.range(plan.count(self._spec.epochs))

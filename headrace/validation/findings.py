@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from headrace.datasets.manifest import Shard, Split
 from headrace.errors import SettingsError, counted, listed
@@ -155,16 +155,12 @@ class SplitFindings:
             yield Problem(severity="warning", kind="empty_documents", count=count, message=message)
         if count := statistics.not_utf8:
             _, shard, result = next(each for each in self._checked if each.result.not_utf8)
-            mostly = count > statistics.documents / 2
-            outcome = "so the column holds no text" if mostly else "whose bad bytes are read as U+FFFD"
-            yield Problem(
-                severity="error" if mostly else "warning",
-                kind="not_utf8",
-                file=shard.file.path,
-                offset=result.first_not_utf8,
-                count=count,
-                message=f"the first of {counted(count, 'non-UTF-8 document')} in {role}{where}, {outcome}",
-            )
+            message = f"the first of {counted(count, 'non-UTF-8 document')} in {role}{where}"
+            found: Any = {"kind": "not_utf8", "file": shard.file.path, "offset": result.first_not_utf8, "count": count}
+            if count > statistics.documents / 2:
+                yield Problem(severity="error", message=f"{message}, so the column holds no text", **found)
+            else:
+                yield Problem(severity="warning", message=f"{message}, whose bad bytes are read as U+FFFD", **found)
         if count := statistics.duplicates or 0:
             message = f"{role} has {counted(count, 'exact duplicate')} of other documents"
             yield Problem(severity="warning", kind="duplicates", count=count, message=message)

@@ -1,6 +1,7 @@
 """Checks one shard, in memory that does not grow with its size but for 8 bytes a record."""
 
 import collections
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -51,31 +52,25 @@ def _not_utf8(texts: list[bytes]) -> Iterable[int]:
 
 class _Statistics:
     def __init__(self, token_ids: bool) -> None:
-        self._token_ids = token_ids
+        self._token_ids, self._digest, self.hashes = token_ids, xxhash.xxh3_128(), bytearray()
         self._lengths: collections.Counter[int] = collections.Counter()
         self._pending_lengths: list[Any] = []
-        self._length_range: list[int] = []
-        self._id_range: list[int] = []
-        self._total_length = self._not_utf8 = self._bad_records = self._bad_bytes = 0
-        self._first_not_utf8: int | None = None
-        self._damage: list[Damage] = []
-        self._kinds: collections.Counter[str] = collections.Counter()
-        self._digest = xxhash.xxh3_128()
-        self.hashes = bytearray()
+        self._found = types.SimpleNamespace(**ShardResult().model_dump())  # the result's fields, while they change
 
     def add_damage(self, damage: Damage) -> None:
-        self._kinds[damage.kind] += 1
-        self._bad_records += damage.records
-        self._bad_bytes += damage.size
-        if self._kinds[damage.kind] <= _LISTED_DAMAGE:
-            self._damage.append(damage)
+        found = self._found
+        found.damage_kinds[damage.kind] = count = found.damage_kinds.get(damage.kind, 0) + 1
+        found.bad_records += damage.records
+        found.bad_bytes += damage.size
+        if count <= _LISTED_DAMAGE:
+            found.damage += (damage,)
 
     def add(self, documents: Documents) -> None:
         for damage in documents.damage:
             self.add_damage(damage)
         if not documents:
             return
-        hashes = document_hashes(documents, self._token_ids)
+        found, hashes = self._found, document_hashes(documents, self._token_ids)
         self.hashes += hashes.tobytes()
         # Positions decide which block owns a record, so they are part of what a resume depends on.
         self._digest.update((hashes + np.array(documents.positions, "<u8")).tobytes())
@@ -84,41 +79,28 @@ class _Statistics:
             self._count_lengths()
         if self._token_ids:
             if len(ids := np.concatenate([ids for column in documents.columns for ids in column])):
-                self._id_range = [min([int(ids.min()), *self._id_range]), max([int(ids.max()), *self._id_range])]
+                seen = [int(ids.min()), int(ids.max()), *(found.id_range or ())]
+                found.id_range = min(seen), max(seen)
         elif broken := {index for column in documents.columns for index in _not_utf8(column)}:
-            if not self._not_utf8:
-                self._first_not_utf8 = documents.positions[min(broken)]
-            self._not_utf8 += len(broken)
+            if not found.not_utf8:
+                found.first_not_utf8 = documents.positions[min(broken)]
+            found.not_utf8 += len(broken)
 
     def _count_lengths(self) -> None:
         if not self._pending_lengths:
             return
-        lengths, self._pending_lengths = np.concatenate(self._pending_lengths), []
-        self._total_length += int(lengths.sum())
-        seen = [int(lengths.min()), int(lengths.max()), *self._length_range]
-        self._length_range = [min(seen), max(seen)]
+        found, lengths, self._pending_lengths = self._found, np.concatenate(self._pending_lengths), []
+        found.shortest = int(lengths.min(initial=found.shortest if found.documents else lengths[0]))
+        found.longest = int(lengths.max(initial=found.longest))
+        found.documents += len(lengths)
+        found.total_length += int(lengths.sum())
         shift = np.maximum(np.frexp(lengths)[1] - 5, 0)
         rounded, counts = np.unique(lengths >> shift << shift, return_counts=True)
         self._lengths.update(dict(zip(rounded.tolist(), counts.tolist(), strict=True)))
 
     def result(self) -> ShardResult:
         self._count_lengths()
-        shortest, longest = self._length_range or (0, 0)
-        return ShardResult(
-            documents=self._lengths.total(),
-            total_length=self._total_length,
-            shortest=shortest,
-            longest=longest,
-            lengths=dict(self._lengths),
-            not_utf8=self._not_utf8,
-            first_not_utf8=self._first_not_utf8,
-            id_range=(self._id_range[0], self._id_range[1]) if self._id_range else None,
-            damage=tuple(self._damage),
-            damage_kinds=dict(self._kinds),
-            bad_records=self._bad_records,
-            bad_bytes=self._bad_bytes,
-            digest=self._digest.hexdigest(),
-        )
+        return ShardResult(**vars(self._found)).replace(lengths=dict(self._lengths), digest=self._digest.hexdigest())
 
 
 def _read_shard(job: ShardJob, full: bool, cache: Cache, statistics: _Statistics) -> ShardResult:

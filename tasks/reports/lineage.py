@@ -3,7 +3,6 @@
 from headrace.datasets.manifest import Manifest
 from headrace.stores.registry import Lineage
 from headrace.stores.run_folder import RunFolder
-from tasks.reports.description import Table
 from tpu_jobs.records.run_record import RunRecord
 
 
@@ -17,14 +16,3 @@ def lineage_of(folder: RunFolder) -> Lineage:
         parent=record.settings["load_parameters_path"],
         settings=record.settings,
     )
-
-
-def lineage_table(lineage: Lineage) -> Table:
-    rows = [
-        ("Started from", lineage.parent or "new weights"),
-        ("Data", lineage.data),
-        ("Data fingerprint", lineage.data_fingerprint),
-        ("Tokenizer fingerprint", lineage.tokenizer_fingerprint),
-        ("Code version", lineage.code_version),
-    ]
-    return Table((), rows)

@@ -7,8 +7,9 @@ import jinja2
 
 from configs.run_config import RunConfig
 from headrace import storage
+from headrace.stores.registry import Lineage
 from tasks.reports.description import Description, StageRecord, Table
-from tasks.reports.lineage import lineage_of, lineage_table
+from tasks.reports.lineage import lineage_of
 from tasks.reports.rendering import cell_text
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import attempts_table, curves
@@ -31,6 +32,17 @@ def _figures(summary: RunSummary) -> Table:
     return Table([*figures], [[*figures.values()]])
 
 
+def _lineage_table(lineage: Lineage) -> Table:
+    rows = [
+        ("Started from", lineage.parent or "new weights"),
+        ("Data", lineage.data),
+        ("Data fingerprint", lineage.data_fingerprint),
+        ("Tokenizer fingerprint", lineage.tokenizer_fingerprint),
+        ("Code version", lineage.code_version),
+    ]
+    return Table((), rows)
+
+
 def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, StageRecord]) -> str:
     folder, sections = config.run_folder, {}
     for name, record in reversed([*records.items()]):  # the last stage is what a reader came for
@@ -39,7 +51,7 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
         elif name == "train":
             sections[name] = Description("", {}, tables=[attempts_table(config)], charts=curves(config))
     if "train" in records and storage.stat(folder.record):
-        sections["lineage"] = Description("", {}, tables=[lineage_table(lineage_of(folder))])
+        sections["lineage"] = Description("", {}, tables=[_lineage_table(lineage_of(folder))])
     stored = "" if records else storage.read_from(folder.settings, 0).decode()  # `cancel` knows only a few settings
     page = {"summary": summary, "figures": _figures(summary), "records": records, "sections": sections}
     return _PAGES.from_string(_TEMPLATE).render(page, settings=stored or config.to_yaml())

@@ -35,13 +35,10 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
 
 
 def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
-    location = config.model.load_parameters_path
-    if location and sources.is_run(location):
-        theirs = sources.open_run(location).record.tokenizer_fingerprint
-        if theirs and theirs != report.fingerprint:
-            raise SettingsError(
-                f"{location} was trained with another tokenizer. Leave tokenizer_path unset, and it follows the model."
-            )
+    run = sources.run_at(location := config.model.load_parameters_path)
+    if run and run.record.tokenizer_fingerprint not in (None, report.fingerprint):
+        fix = "Leave tokenizer_path unset, and it follows the model."
+        raise SettingsError(f"{location} was trained with another tokenizer. {fix}")
 
 
 def _describe(report: TokenizerReport, options: PipelineOptions) -> Description:

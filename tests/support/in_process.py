@@ -18,7 +18,7 @@ from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.history import Usage
 from tpu_jobs.records.spec import ExitRecord, JobSpec
-from tpu_jobs.training.job import Job
+from tpu_jobs.training.job import Host, Job
 
 
 class _InProcessLauncher(Launcher):
@@ -28,7 +28,7 @@ class _InProcessLauncher(Launcher):
         spec = JobSpec.load(job.spec)
         # On one device, like the real trainer's, so that the two give the same bits.
         with mock.patch("tpu_jobs.training.job.create_mesh", lambda axes, devices: create_mesh(axes, devices[:1])):
-            result = Job(spec, objective_for(spec.config), True, lambda: False, lambda *_: None).run()
+            result = Job(spec, objective_for(spec.config), Host()).run()
         ExitRecord(kind="completed", result=result).save(job.exit(0))
 
     def poll(self, job, fresh=False):

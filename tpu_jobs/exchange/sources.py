@@ -24,10 +24,6 @@ def _split_checkpoint(path: str) -> tuple[RunFolder, int | None]:
     return (RunFolder(match[1]), int(match[2]) if match[2] else None) if match else (RunFolder(path), None)
 
 
-def is_run(path: str) -> bool:
-    return not model_files.on_hub(path) and storage.stat(_split_checkpoint(path)[0].record) is not None
-
-
 def open_run(path: str) -> SavedRun:
     """The run's last checkpoint, or the one that `path` names."""
     folder, step = _split_checkpoint(storage.absolute(path))
@@ -44,6 +40,12 @@ def open_run(path: str) -> SavedRun:
     return SavedRun(folder, step or steps[-1], record)
 
 
+def run_at(location: str) -> SavedRun | None:
+    """None if it is no run's, and so may be a Hugging Face model."""
+    is_run = not model_files.on_hub(location) and storage.stat(_split_checkpoint(location)[0].record)
+    return open_run(location) if is_run else None
+
+
 def _from_huggingface(config: dict[str, Any], location: str) -> Architecture:
     model_type = config.get("model_type")
     family = next((each for each in FAMILIES.values() if model_type in each.model_types), None)
@@ -55,8 +57,8 @@ def _from_huggingface(config: dict[str, Any], location: str) -> Architecture:
 
 
 def read_architecture(location: str) -> Architecture:
-    if is_run(location):
-        return open_run(location).record.architecture
+    if run := run_at(location):
+        return run.record.architecture
     content = model_files.read(location, "config.json")
     if content is None:
         raise SettingsError(
@@ -71,7 +73,6 @@ def read_architecture(location: str) -> Architecture:
 
 def tokenizer_of(location: str) -> str:
     """Where the model's own tokenizer is; nothing for a run that trained on bare token ids."""
-    if not is_run(location):
+    if not (run := run_at(location)):
         return location
-    run = open_run(location)
     return run.folder.tokenizer if run.record.tokenizer_fingerprint else ""

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import shutil
+import tempfile
 from typing import Any
 
 import jax
@@ -9,13 +11,24 @@ import numpy as np
 import safetensors
 from jax.sharding import Mesh
 
-from headrace import model_files
+from headrace import model_files, storage
 from headrace.errors import SettingsError
+from headrace.storage.range_file import RangeFile
 from tpu_jobs.checkpoints import restore_item
-from tpu_jobs.exchange.sources import is_run, open_run
+from tpu_jobs.exchange.sources import run_at
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.families import weight_specs
 from tpu_jobs.model.weights import Weights, abstract_weights
+
+
+def _on_disk(path: str, stack: contextlib.ExitStack) -> str:
+    """safetensors maps a file into memory."""
+    if not storage.in_bucket(path) or not (file := storage.stat(path)):
+        return path
+    scratch = stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(RangeFile(storage.range_reader(file), file.size), scratch, 64 << 20)
+    scratch.flush()
+    return scratch.name
 
 
 def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:
@@ -28,7 +41,7 @@ def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:
         if not (path := whole or model_files.find(location, name)):
             raise SettingsError(f"{location} has no {name}. Headrace reads weights in safetensors format only.")
         try:
-            file = stack.enter_context(safetensors.safe_open(stack.enter_context(model_files.on_disk(path)), "np"))
+            file = stack.enter_context(safetensors.safe_open(_on_disk(path, stack), "np"))
         except safetensors.SafetensorError as error:
             raise SettingsError(f"{path} is cut off or damaged: {error}.") from error
         tensors |= dict.fromkeys(file.keys(), file)
@@ -59,7 +72,6 @@ def _read_safetensors(location: str, shape: Architecture, abstract: Weights) -> 
 
 def load_weights(location: str, shape: Architecture, mesh: Mesh) -> Weights:
     abstract = abstract_weights(shape, mesh)
-    if not is_run(location):
+    if not (run := run_at(location)):
         return _read_safetensors(location, shape, abstract)
-    run = open_run(location)
     return restore_item(run.folder, run.step, "weights", abstract)  # type: ignore[no-any-return]

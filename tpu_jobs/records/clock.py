@@ -17,9 +17,6 @@ class ChangeTimer:
         self._seen: object = None
         self._since = now()
 
-    def restart(self) -> None:
-        self._since = now()
-
     def observe(self, value: object) -> bool:
         """Whether it differs from what was observed before."""
         changed = value != self._seen

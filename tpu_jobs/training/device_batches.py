@@ -55,10 +55,7 @@ class BatchPlacer:
         per_device = math.ceil(math.ceil(batch_size / hosts) / (parts * mesh.size // hosts))
         self._rows = per_device * mesh.size
         self._sharding = sharding(mesh, (parts, self._rows), None, AXES)
-
-    @property
-    def padded_batch_size(self) -> int:
-        return self._parts * self._rows
+        self.padded_batch_size = parts * self._rows
 
     def abstract(self) -> tuple[Arrays, Any]:
         def array(width: int, dtype: Any) -> Any:

@@ -2,12 +2,11 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -37,18 +36,15 @@ log = logging.getLogger(__name__)
 _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
 
 
+class Host(NamedTuple):
+    is_first: bool = True  # by the launcher's count, which on a TPU slice need not be JAX's
+    stop_requested: Callable[[], bool] = lambda: False
+    on_progress: Callable[[int, int], None] = lambda done, planned: None
+
+
 class Job:
-    def __init__(
-        self,
-        spec: JobSpec,
-        objective: Objective,
-        first_host: bool,
-        stop_requested: Callable[[], bool],
-        on_progress: Callable[[int, int], None],
-    ) -> None:
-        self._config, self._folder = spec.config, spec.config.run_folder
-        self._stop_requested, self._on_progress = stop_requested, on_progress
-        self._first_host = first_host  # by the launcher's count, which on a TPU slice need not be JAX's
+    def __init__(self, spec: JobSpec, objective: Objective, host: Host) -> None:
+        self._config, self._folder, self._host = spec.config, spec.config.run_folder, host
         self._manifest, self._gate = Manifest.load(spec.manifest_path), spec.gate
         tokenizer = load_tokenizer(self._folder.tokenizer) if spec.tokenizer_fingerprint else None
         found = Manifest.load(self._folder.manifest).content_fingerprint, tokenizer and tokenizer.fingerprint
@@ -64,9 +60,9 @@ class Job:
         self._plan = Plan.load_if_present(self._folder.plan) or self._pipelines.plan(mesh.size)
         self._pipelines = dataclasses.replace(self._pipelines, order_version=self._plan.order_version)
         rows = math.ceil(self._plan.global_batch_size / self._config.training.gradient_accumulation_steps)
-        self._evaluator = Evaluator(self._steps, self._pipelines, rows, stop_requested, self._report)
+        self._evaluator = Evaluator(self._steps, self._pipelines, rows, host.stop_requested, self._report)
         self._done, self._data_bytes = 0, self._manifest.train.data_bytes
-        if self._first_host:
+        if self._host.is_first:
             self._plan.save(self._folder.plan)
 
     def _starting_state(self, checkpoints: Checkpoints) -> tuple[TrainState, Progress]:
@@ -98,7 +94,7 @@ class Job:
         if tally:
             tally.require_tolerable(self._manifest.max_bad_fraction, self._data_bytes)
         self._done = done or self._done
-        self._on_progress(self._done, self._config.training.steps or self._plan.learning_rate_schedule_steps)
+        self._host.on_progress(self._done, self._config.training.steps or self._plan.learning_rate_schedule_steps)
 
     def _loop(self, batches: Any) -> Loop:
         options, plan, steps = self._config.training, self._plan, self._steps
@@ -116,7 +112,7 @@ class Job:
             train_step = compiler.submit(lambda: steps.lower_training(*placer.abstract()).compile())
             state, progress = self._starting_state(checkpoints)
         flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
-        writer = functools.partial(MetricsWriter, self._folder, progress.steps, options.enable_tensorboard, flops)
+        metrics = MetricsWriter(self._folder, progress.steps, options, flops) if self._host.is_first else None
         return Loop(
             options=options,
             schedule_steps=plan.learning_rate_schedule_steps,
@@ -128,8 +124,8 @@ class Job:
             evaluator=self._evaluator,
             eval_sets=self._pipelines.eval_sets,
             checkpoints=checkpoints,
-            metrics=writer() if self._first_host else None,
-            stop_requested=self._stop_requested,
+            metrics=metrics,
+            stop_requested=self._host.stop_requested,
             on_progress=self._report,
         )
 

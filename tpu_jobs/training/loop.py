@@ -19,8 +19,8 @@ from tpu_jobs.records.progress import Progress
 from tpu_jobs.training.device_batches import BatchPlacer, read_metadata
 from tpu_jobs.training.evaluation import Evaluator
 from tpu_jobs.training.metrics import MetricsWriter
+from tpu_jobs.training.optimizer import learning_rate
 from tpu_jobs.training.pipelines import EvalSet
-from tpu_jobs.training.schedule import learning_rate
 from tpu_jobs.training.step import Outputs
 
 StopReason = Literal["steps", "end_of_data", "stop_request"]

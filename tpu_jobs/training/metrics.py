@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from configs.groups import TrainingOptions
 from headrace.datasets.manifest import EVAL
 from headrace.storage.appending import GrowingFile
 from headrace.stores.run_folder import RunFolder, read_lines
@@ -28,14 +29,14 @@ def _section(kind: str, line: dict[str, Any]) -> str:
 class MetricsWriter:
     """Forgets what an earlier job wrote past the checkpoint, since those steps are about to run again."""
 
-    def __init__(self, folder: RunFolder, first_step: int, with_tensorboard: bool, flops_per_step: float) -> None:
+    def __init__(self, folder: RunFolder, first_step: int, options: TrainingOptions, flops_per_step: float) -> None:
         self._flops_per_step, self._peak_flops = flops_per_step, peak_flops(jax.devices()[0].device_kind)
         paths = {"train": folder.metrics, "eval": folder.evaluations}
         kept = {kind: [line for line in read_lines(path) if line["step"] < first_step] for kind, path in paths.items()}
         sections = [(_section(kind, line), line) for kind in paths for line in kept[kind]]
         self.last = dict(sections)
         self._files = {kind: GrowingFile(paths[kind], b"".join(map(_json_line, kept[kind]))) for kind in paths}
-        if with_tensorboard:
+        if options.enable_tensorboard:
             events = tensorboard.file_start() + b"".join(tensorboard.scalars(*each) for each in sections)
             self._files["events"] = GrowingFile(f"{folder.tensorboard}/{tensorboard.FILE_NAME}", events)
 

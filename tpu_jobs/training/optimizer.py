@@ -1,6 +1,7 @@
-"""The optimizer, and its state in the form that checkpoints hold."""
+"""The optimizer: its learning rate, its update, and its state in the form that checkpoints hold."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -11,6 +12,20 @@ import optax
 from configs.groups import TrainingOptions
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.families import weight_specs
+
+
+def learning_rate(options: TrainingOptions, schedule_steps: int, step: int) -> float:
+    """Computed on the host, so that a change of schedule needs no new compilation."""
+    warmup = int(options.warmup_steps_fraction * schedule_steps)
+    if step < warmup:
+        return options.learning_rate * (step + 1) / warmup
+    if options.lr_schedule_type == "cosine":
+        left = (1 + math.cos(math.pi * min((step - warmup) / max(schedule_steps - 1 - warmup, 1), 1))) / 2
+    else:
+        decay = min(int(options.wsd_decay_steps_fraction * schedule_steps), schedule_steps - warmup)
+        left = min(max(schedule_steps - 1 - step, 0) / decay, 1) if decay else 1.0
+    final = options.learning_rate_final_fraction
+    return options.learning_rate * (final + (1 - final) * left)
 
 
 def _clip(limit: float) -> optax.GradientTransformation:

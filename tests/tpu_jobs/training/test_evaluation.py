@@ -9,7 +9,7 @@ from headrace.stores.run_folder import read_lines
 from tasks.planning.job import job_spec, prepare_folder
 from tests.support import corpus
 from tpu_jobs.objectives import NEXT_TOKEN
-from tpu_jobs.training.job import Job
+from tpu_jobs.training.job import Host, Job
 
 
 def test_each_named_set_is_checked_and_scored_and_a_gate_is_a_copy_of_one(micro, tmp_path):
@@ -30,7 +30,7 @@ def test_each_named_set_is_checked_and_scored_and_a_gate_is_a_copy_of_one(micro,
     gate = Gate.draw(report.manifest, 1000, str(tmp_path), "other").split(str(tmp_path))
     data = prepare_tokens(config, report.manifest)._replace(gate=gate)
     prepare_folder(spec := job_spec(config, data), data)
-    result = Job(spec, NEXT_TOKEN, True, lambda: False, lambda *_: None).run()
+    result = Job(spec, NEXT_TOKEN, Host()).run()
     lines = read_lines(config.run_folder.evaluations)
     assert [(line["step"], line["set"]) for line in lines] == [(1, "eval"), (1, "other"), (3, "eval"), (3, "other")]
     assert result.evaluations == {"eval": lines[2], "other": lines[3]} and result.evaluation == lines[2]

@@ -14,7 +14,7 @@ from google.auth.exceptions import GoogleAuthError
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
-from tpu_jobs.launchers.cloud.provisioner import SliceStatus
+from tpu_jobs.launchers.cloud.slices import SliceStatus
 
 _TIMEOUT_SECONDS = 30
 _RATE_LIMIT = re.compile(r"per minute|rate ?limit", re.IGNORECASE)

@@ -12,8 +12,7 @@ from configs.cloud import OWNER_LABEL
 from headrace.errors import TransientError
 from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.compute_requests import insert_requests, region_of
-from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, SliceStatus
-from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, OWNER, SliceRequest
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest, SliceStatus
 
 _OPERATION_SECONDS = 600
 _STARTING = {"PROVISIONING", "STAGING"}

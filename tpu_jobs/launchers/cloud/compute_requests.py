@@ -7,7 +7,7 @@ from google.cloud import compute_v1
 from headrace.errors import SettingsError
 from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, SCOPES, SliceRequest, grace_seconds
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, SCOPES, SliceRequest, grace_seconds
 
 _IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 _BOOT_DISK_GB = 100

@@ -8,7 +8,7 @@ from configs.run_config import RunConfig
 from headrace.schema import Stored
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.launchers.budget import slice_seconds
-from tpu_jobs.launchers.cloud.slice_request import OWNER, SliceRequest
+from tpu_jobs.launchers.cloud.slices import OWNER, SliceRequest
 from tpu_jobs.records.job_folder import JobFolder
 
 

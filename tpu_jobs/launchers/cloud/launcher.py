@@ -12,8 +12,7 @@ from headrace.errors import HeadraceError, TransientError
 from tpu_jobs.accelerators import Slice, parse_slice
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud.launch import Launch
-from tpu_jobs.launchers.cloud.provisioner import Provisioner, SliceStatus
-from tpu_jobs.launchers.cloud.slice_request import grace_seconds, script
+from tpu_jobs.launchers.cloud.slices import Provisioner, SliceStatus, grace_seconds, script
 from tpu_jobs.launchers.interface import DryRun, Launcher, Status, never_reported
 from tpu_jobs.records.history import Usage, chip_hours_used
 from tpu_jobs.records.job_folder import JobFolder

@@ -11,8 +11,7 @@ from google.cloud import tpu_v2
 
 from configs.cloud import OWNER_LABEL
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, SliceStatus
-from tpu_jobs.launchers.cloud.slice_request import JOB_KEY, OWNER, SCOPES, SliceRequest
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, SCOPES, LabelledSlice, SliceRequest, SliceStatus
 
 _SECONDS_TO_EXPIRE = 600  # past the launcher's own timeout, so that it only matters once the flow is gone
 _OPERATION_SECONDS = 60

@@ -8,8 +8,7 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.parallel import map_in_threads
 from tpu_jobs.launchers.cloud.launch import Launch
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, delete_and_wait, provisioner_for
-from tpu_jobs.launchers.cloud.provisioner import LabelledSlice, Provisioner
-from tpu_jobs.launchers.cloud.slice_request import grace_seconds
+from tpu_jobs.launchers.cloud.slices import LabelledSlice, Provisioner, grace_seconds
 from tpu_jobs.records import lease
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import placement_of

@@ -1,10 +1,10 @@
-"""What is asked of either API for one slice in one zone."""
+"""What is asked of either API for one slice in one zone, and what it answers."""
 
 import importlib.resources
 import os
 import urllib.parse
 import uuid
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from configs.cloud import OWNER_LABEL, CloudOptions
 from tpu_jobs.accelerators import Slice
@@ -58,3 +58,31 @@ class SliceRequest(NamedTuple):
             "headrace-grace-seconds": f"{grace_seconds(self.options):f}",
             "headrace-unwatched-seconds": f"{self.options.unwatched_seconds:f}",
         }
+
+
+class SliceStatus(NamedTuple):
+    state: Literal["absent", "waiting", "starting", "running", "preempted", "no_capacity", "no_quota", "failed"]
+    detail: str = ""
+
+
+class LabelledSlice(NamedTuple):
+    """A slice that carries Headrace's label."""
+
+    name: str
+    zone: str
+    job: str
+
+
+class Provisioner(Protocol):
+    def requests(self, wanted: SliceRequest) -> list[Any]:
+        """What `create` sends, as the client's messages. Contacts nothing."""
+
+    def create(self, wanted: SliceRequest) -> SliceStatus:
+        """Safe to call again for the same request."""
+
+    def status(self, wanted: SliceRequest) -> SliceStatus: ...
+
+    def delete(self, name: str, zone: str) -> bool:
+        """Asks for the slice and all its parts to be deleted. True once nothing is left."""
+
+    def list_slices(self, zone: str) -> list[LabelledSlice]: ...
