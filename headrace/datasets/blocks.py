@@ -13,13 +13,14 @@ from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.errors import DataError
 from headrace.formats import FORMATS, format_for
-from headrace.formats.hashing import without
+from headrace.formats.hashing import document_hashes, without
 from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout, ShardReader
+from headrace.growth import fingerprint
 from headrace.parallel import IO_THREADS, map_in_threads
 
 MAX_BLOCK_BYTES = 128 << 10
 _BLOCKS_WANTED = 1024  # below this many, blocks get smaller, so that a well-mixed window stays small
-_PREVIEW_BLOCKS = 32
+_PREVIEW_BLOCKS, _SAMPLED_BLOCKS = 32, 4
 
 
 def _laid_out_source(source: Source, cache: Cache) -> Source:
@@ -116,3 +117,12 @@ def preview(split: Split, chars: int, skip_damage: bool) -> list[str]:
                     texts.append(text.decode(errors="replace")[:most])
                     left -= len(text)
     return texts
+
+
+def sample_digest(split: Split) -> str:
+    """Tells datasets apart that no validation has read, by a few blocks from the first to the last."""
+    hashes = []
+    for source in filter(None, block_sources(split, skip_damage=True)):
+        parts = source.read(np.unique(np.linspace(0, len(source) - 1, _SAMPLED_BLOCKS, dtype=int)))
+        hashes += [int(document_hashes(part, split.columns.token_ids).sum()) for part in parts]
+    return fingerprint(hashes)

@@ -11,7 +11,7 @@ import grain
 
 from headrace.errors import SettingsError
 from headrace.parallel import usable_cores
-from headrace.pipeline.batches import Step, WindowSource, step_dataset
+from headrace.pipeline.batches import Step, StepDataset, WindowSource
 from headrace.pipeline.pair_rows import PairRows
 from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.spec import PipelineSpec
@@ -103,7 +103,7 @@ class BaseBuilder(abc.ABC):
 
     def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
         """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
-        return step_dataset(self._window_source(), endless)
+        return StepDataset(self._window_source(), endless)
 
     def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
         """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.
@@ -118,8 +118,8 @@ class BaseBuilder(abc.ABC):
 Builder = TypeVar("Builder", bound=BaseBuilder)
 
 
-def for_job(builder: Builder, row_maker: type[RowMaker], order_version: int) -> Builder:
+def for_job(builder: Builder, row_maker: type[RowMaker], order_version: int, scoring: bool = False) -> Builder:
     """Not a method, since row makers are no part of the public API. Unshuffled data has an order too."""
-    builder = builder._with("for_job", order_version=order_version)
+    builder = builder._with("for_job", order_version=order_version, weights_matter=not scoring)
     builder._row_maker = row_maker
     return builder

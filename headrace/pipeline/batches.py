@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import grain
 import numpy as np
 
 from headrace.errors import SettingsError
-from headrace.pipeline.lanes import Cursor, Lane, Row, SourceReader, WindowStream
-from headrace.pipeline.rows import Batch, RowMaker
+from headrace.pipeline.lanes import Cursor, Lane, SourceReader, WindowStream
+from headrace.pipeline.rows import Batch, Row, RowMaker
 from headrace.pipeline.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,10 @@ class WindowSource(Protocol):
     weights: list[float]
     identity: str  # equal wherever a cursor means the same
 
+    @property
+    def data_marks(self) -> dict[str, str]:
+        """Hashes of the data by whatever is known of it, the surest first."""
+
     def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane: ...
     def require_tolerable(self, tally: Tally) -> None: ...
 
@@ -36,10 +41,16 @@ class Step:
     batch: Batch
     tallies: Any  # [row, field of Tally]
     state: State  # after this batch
+    _rows: Sequence[Row | None] = dataclasses.field(default=(), repr=False, compare=False)
 
     @property
     def tally(self) -> Tally:
         return Tally.of_rows(self.tallies)
+
+
+def rows_of(step: Step) -> Sequence[Row | None]:
+    """Where each row of the batch came from. Not a method, since windows are no part of the public API."""
+    return step._rows
 
 
 class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
@@ -47,6 +58,7 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         super().__init__()
         spec = source.rows.spec
         self._spec, self._source, self._endless = spec, source, endless
+        self._data_marks = source.data_marks
         self._rows_per_lane = spec.batch_size // source.lanes
         self._own = sorted({row // self._rows_per_lane for row in spec.host_rows})
         # To end before the first short batch, a host has to follow every lane.
@@ -68,7 +80,7 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
             weights, saved = self._source.weights, self._restored.get(str(number))
             cursors, step = (saved, self._restored_step) if saved else ([[0, 0, 0]] * len(weights), 0)
             readers = [SourceReader(*each) for each in zip(self._open_lane(number), cursors, strict=True)]
-            self._lanes[number] = Lane(number, readers, weights, self._spec.length, step)
+            self._lanes[number] = Lane(number, readers, weights, self._spec, step)
         return self._lanes[number]
 
     def _caught_up(self, number: int) -> Lane:
@@ -120,17 +132,20 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
                 tallies[at] += np.sum(outside_rows, axis=0)
                 self._skipped = self._skipped.plus(Tally.of_rows(np.array(outside_rows)))
                 self._source.require_tolerable(self._skipped)
-        return Step(self._source.rows.batch(rows), tallies, self.get_state())
+        return Step(self._source.rows.batch(rows), tallies, self.get_state(), rows)
 
     def get_state(self) -> State:
         lanes = dict(self._restored) if self._step == self._restored_step else {}
         lanes |= {str(number): lane.cursors for number, lane in self._lanes.items() if lane.step == self._step}
-        return {"format_version": STATE_VERSION, "identity": self._source.identity, "step": self._step, "lanes": lanes}
+        whose = {"identity": self._source.identity, "data": self._data_marks}
+        return {"format_version": STATE_VERSION, **whose, "step": self._step, "lanes": lanes}
 
     def set_state(self, state: State) -> None:
         if state["format_version"] > STATE_VERSION:
             raise SettingsError(f"The pipeline state has format version {state['format_version']}. Upgrade Headrace.")
-        if state["identity"] != self._source.identity:
+        mine, theirs = self._data_marks, state.get("data", {})  # the first release saved none
+        same_data = next((mine[kind] == theirs[kind] for kind in mine if kind in theirs), True)
+        if state["identity"] != self._source.identity or not same_data:
             raise SettingsError(
                 "This state was saved by another pipeline: the data, tokenizer, seed, lanes or batch shape differ."
             )
@@ -141,15 +156,17 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         super().close()
 
 
-class _StepDataset(grain.IterDataset[Step]):  # type: ignore[misc]
+class _PrefetchingIterator(grain.experimental.ThreadPrefetchDatasetIterator):  # type: ignore[misc]
+    def close(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then Grain's own modules are gone, and closing would print a traceback
+            super().close()
+
+
+class StepDataset(grain.IterDataset[Step]):  # type: ignore[misc]
     def __init__(self, source: WindowSource, endless: bool) -> None:
         super().__init__()
-        self._arguments = source, endless
+        self._arguments, self._prefetch = (source, endless), source.rows.spec.prefetch
 
-    def __iter__(self) -> StepIterator:
-        return StepIterator(*self._arguments)
-
-
-def step_dataset(source: WindowSource, endless: bool) -> "grain.IterDataset[Step]":
-    steps, prefetch = _StepDataset(source, endless), source.rows.spec.prefetch
-    return grain.experimental.ThreadPrefetchIterDataset(steps, prefetch_buffer_size=prefetch) if prefetch else steps
+    def __iter__(self) -> "grain.DatasetIterator[Step]":
+        steps = StepIterator(*self._arguments)
+        return _PrefetchingIterator(steps, self._prefetch) if self._prefetch else steps

@@ -1,15 +1,14 @@
 """A lane: cursors into the windows of each source, which together yield one row after another."""
 
 import logging
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from headrace.errors import DataError
-from headrace.pipeline.rows import Window
+from headrace.pipeline.rows import Row, Window
+from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
 log = logging.getLogger(__name__)
-
-_TOKENS = Tally._fields.index("tokens")
 
 Cursor = list[int]  # window, row, and the tokens given so far, by which a mixture keeps its weights
 
@@ -23,15 +22,6 @@ class WindowStream(Protocol):
 
     def get(self, number: int) -> Window | None:
         """None past the last window."""
-
-
-class Row(NamedTuple):
-    window: Window
-    number: int
-
-    @property
-    def tokens(self) -> int:
-        return int(self.window.tallies[self.number, _TOKENS])
 
 
 class SourceReader:
@@ -57,12 +47,14 @@ class SourceReader:
 class Lane:
     """`step` is the number of batches that the cursors have passed."""
 
-    def __init__(self, number: int, readers: list[SourceReader], weights: list[float], length: int, step: int) -> None:
+    def __init__(
+        self, number: int, readers: list[SourceReader], weights: list[float], spec: PipelineSpec, step: int
+    ) -> None:
         self.step, self._readers = step, readers
-        self._weights, self._warns = weights, number == 0
+        self._weights, self._warns = weights, number == 0 and spec.weights_matter
         # Each lane starts at its own point of the mixture's cycle, or whole batches would come from one source.
         self._head_starts = [
-            length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(readers))
+            spec.length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(readers))
         ]
         self._outside_rows: list[Tally] = []
 
@@ -96,11 +88,11 @@ class Lane:
                     f"At step {self.step}, a source of the mixture has given all its epochs, and the others go on "
                     "without it. To keep the weights to the end, set steps and leave num_epoch unset."
                 )
-            reader = self._readers[min(live, key=self._share_given)]
+            reader = self._readers[source := min(live, key=self._share_given)]
             assert reader.window is not None
             if reader.row == 0 and any(reader.window.outside_rows):
                 self._outside_rows.append(reader.window.outside_rows)
-            rows.append(Row(reader.window, reader.row))
+            rows.append(Row(reader.window, reader.row, source))
             reader.tokens += max(rows[-1].tokens, 1)
             reader.row += 1
         self.step += 1

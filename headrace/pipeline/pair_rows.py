@@ -7,7 +7,7 @@ import numpy as np
 
 from headrace.errors import SettingsError
 from headrace.formats.interface import Documents
-from headrace.pipeline.rows import Batch, RowMaker, Window, join_tokens, tally_array, token_column
+from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
@@ -74,15 +74,16 @@ class PairRows(RowMaker):
         tallies = tally_array(
             len(rows), rows=1, documents=1, tokens=weighted, cut_documents=cut, truncated_tokens=truncated
         )
-        return Window(join_tokens(sequences), rows, tallies, Tally())
+        sizes = np.array([sum(length for _, length, _ in row) for row in rows], np.int64)
+        return Window(join_tokens(sequences), rows, tallies, Tally(), Origins(parts, sizes, 0 * sizes, 0))
 
-    def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
+    def batch(self, rows: Sequence[Row | None]) -> Batch:
         batch = {name: np.zeros((len(rows), self.spec.length), np.int32) for name in self.arrays}
         for at, row in enumerate(rows):
             if row is None:
                 continue
-            for side, (start, length, response) in zip(SIDES, row[0].rows[row[1]], strict=True):
-                batch[side][at, :length] = row[0].tokens[start : start + length]
+            for side, (start, length, response) in zip(SIDES, row.window.rows[row.number], strict=True):
+                batch[side][at, :length] = row.window.tokens[start : start + length]
                 batch[f"{side}_segmentation"][at, :length] = 1
                 batch[f"{side}_position"][at, :length] = np.arange(length)
                 batch[f"{side}_response"][at, response:length] = 1

@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,34 @@ from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
 Batch = dict[str, Any]  # int32 arrays [row, position]
+_TOKENS = Tally._fields.index("tokens")
+
+
+class Piece(NamedTuple):
+    """The part of one document that stands in a row."""
+
+    path: str
+    position: int
+    ids: Any
+    text_bytes: int  # its share of the document's, by length
+
+
+class Origins:
+    """Which document each of a window's tokens belongs to. Only scoring and `batches --text` ask."""
+
+    def __init__(self, parts: Sequence[Documents], sizes: Any, text_bytes: Any, shift: int) -> None:
+        self._parts = [(part.path, part.positions) for part in parts]
+        self._starts, self._sizes, self._text_bytes, self._shift = np.cumsum(sizes) - sizes, sizes, text_bytes, shift
+
+    @functools.cached_property
+    def _places(self) -> list[tuple[str, int]]:
+        return [(path, position) for path, positions in self._parts for position in positions]
+
+    def piece(self, tokens: Any, start: int, length: int) -> Piece:
+        owner = int(self._starts.searchsorted(start, "right")) - 1
+        offset, size, whole = start - self._starts[owner], self._text_bytes[owner], self._sizes[owner] - self._shift
+        share = size * (offset + length) // whole - size * offset // whole
+        return Piece(*self._places[owner], tokens[start : start + length], int(share))
 
 
 @dataclasses.dataclass
@@ -23,9 +52,23 @@ class Window:
     rows: list[list[tuple[int, ...]]]  # a row's pieces, each starting with (start, length)
     tallies: Any  # [row, field of Tally]
     outside_rows: Tally  # what belongs to no row
+    origins: Origins
 
     def reordered(self, order: Any) -> "Window":
-        return Window(self.tokens, [self.rows[at] for at in order.tolist()], self.tallies[order], self.outside_rows)
+        return dataclasses.replace(self, rows=[self.rows[at] for at in order.tolist()], tallies=self.tallies[order])
+
+    def pieces(self, row: int) -> list[Piece]:
+        return [self.origins.piece(self.tokens, start, length) for start, length, *_ in self.rows[row] if length]
+
+
+class Row(NamedTuple):
+    window: Window
+    number: int
+    source: int  # its place in the mixture
+
+    @property
+    def tokens(self) -> int:
+        return int(self.window.tallies[self.number, _TOKENS])
 
 
 class RowMaker(abc.ABC):
@@ -56,7 +99,7 @@ class RowMaker(abc.ABC):
     def window(self, parts: Sequence[Documents]) -> Window: ...
 
     @abc.abstractmethod
-    def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
+    def batch(self, rows: Sequence[Row | None]) -> Batch:
         """None is an empty row."""
 
 

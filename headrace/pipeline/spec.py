@@ -29,6 +29,7 @@ class PipelineSpec:
     pack: bool = False
     drop_remainder: bool = False
     lanes: int | None = None
+    weights_matter: bool = True  # not where a mixture is only scored
     prefetch: int = 0
     workers: int = 0
 

@@ -7,7 +7,7 @@ import numpy as np
 from headrace.errors import SettingsError
 from headrace.formats.interface import Documents
 from headrace.pipeline.packing import pack
-from headrace.pipeline.rows import Batch, RowMaker, Window, join_tokens, tally_array, token_column
+from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
@@ -57,16 +57,17 @@ class TextRows(RowMaker):
         tallies[:, Tally._fields.index("rows")] = 1
         pieces: list[tuple[int, ...]] = list(zip(starts.tolist(), lengths.tolist(), strict=True))
         outside_rows = Tally(documents=int((counts == 0).sum()), lone_tokens=int(sizes[counts == 0].sum()))
-        return Window(tokens, [[pieces[at] for at in row] for row in rows], tallies, outside_rows)
+        origins = Origins(parts, sizes, text_bytes, spec.shift)
+        return Window(tokens, [[pieces[at] for at in row] for row in rows], tallies, outside_rows, origins)
 
-    def batch(self, rows: Sequence[tuple[Window, int] | None]) -> Batch:
+    def batch(self, rows: Sequence[Row | None]) -> Batch:
         inputs, targets, segments, positions = np.zeros((4, len(rows), self.spec.length), np.int32)
         shift = int(self.spec.shift)
         for at, row in enumerate(rows):
             if row is None:
                 continue
-            tokens, end = row[0].tokens, 0
-            for segment, (start, length) in enumerate(row[0].rows[row[1]], 1):
+            tokens, end = row.window.tokens, 0
+            for segment, (start, length) in enumerate(row.window.rows[row.number], 1):
                 place = at, slice(end, end := end + length)
                 inputs[place] = tokens[start : start + length]
                 targets[place] = tokens[start + shift : start + shift + length]

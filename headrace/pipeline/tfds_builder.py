@@ -64,6 +64,7 @@ class _TfDataWindows:
 
     def __init__(self, dataset: Any, rows: RowMaker) -> None:
         self.rows, self.lanes, self.weights, self.identity = rows, 1, [1.0], fingerprint("tf.data", rows.identity)
+        self.data_marks: dict[str, str] = {}
         self._records = dataset.map(lambda record: tuple(record[name] for name in rows.spec.columns.names))
 
     def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:

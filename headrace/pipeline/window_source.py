@@ -9,7 +9,7 @@ from typing import Any
 
 import grain
 
-from headrace.datasets.blocks import block_sources
+from headrace.datasets.blocks import block_sources, sample_digest
 from headrace.datasets.manifest import Split
 from headrace.formats.interface import Documents
 from headrace.growth import fingerprint
@@ -53,7 +53,7 @@ class _PrefetchingStream:
 class ManifestWindows:
     def __init__(self, split: Split, rows: RowMaker, max_bad_fraction: float | None) -> None:
         spec = rows.spec
-        self.rows, self._spec, self._max_bad_fraction = rows, spec, max_bad_fraction
+        self.rows, self._spec, self._split, self._max_bad_fraction = rows, spec, split, max_bad_fraction
         self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
@@ -67,6 +67,13 @@ class ManifestWindows:
         ]
         blocks = [(len(source), source.data_bytes) for source in self._sources]
         self.identity = fingerprint(blocks, self.weights, self.lanes, rows.identity)
+
+    @functools.cached_property
+    def data_marks(self) -> dict[str, str]:
+        shards = self._split.shards
+        known = {"content": [each.digest for each in shards], "ends": [each.ends_digest for each in shards]}
+        marks = {kind: fingerprint(digests) for kind, digests in known.items() if all(digests)}
+        return marks or {"sample": sample_digest(self._split)}
 
     def _key(self, source: int) -> tuple[int, int] | None:
         return None if self._spec.seed is None else (self._spec.seed, source)

@@ -287,3 +287,19 @@ def test_rows_of_the_c4_sample_are_99_percent_full(real_data, cache_dir):
     )
     batches = list(builder.with_repeat(3).with_batching(48, 2048).build())[:-1]
     assert (joined(batches)["targets_segmentation"] > 0).mean() >= 0.99
+
+
+@pytest.mark.parametrize("validation", [None, "quick", "full"])
+def test_a_state_fits_a_copy_of_its_data_and_no_other_of_the_same_size(tmp_path, cache_dir, tokenizer, validation):
+    def batches(name, texts):
+        manifest = discover(corpus.write_shard(tmp_path / name, texts))
+        if validation:
+            manifest = headrace.validate(
+                manifest, headrace.CheckOptions(validation=validation), cache_dir=cache_dir
+            ).manifest
+        return iter(PipelineBuilder(manifest).with_tokenization(tokenizer).with_batching(2, 32).build())
+
+    state = batches("a", texts := corpus.documents(50)).get_state()
+    batches("copy", texts).set_state(state)
+    with pytest.raises(SettingsError, match="saved by another pipeline"):
+        batches("b", [text.swapcase() for text in texts]).set_state(state)
