@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field
 
 from headrace.datasets.options import PathText
+from headrace.growth import Added
 from headrace.roles import Role
 from headrace.schema import Options
 
@@ -75,6 +76,8 @@ class ModelOptions(Options):
 
     load_parameters_path: Annotated[PathText, Role.MODEL | Role.TOKENIZER] = ""
     """Start from an earlier run's folder, one of its checkpoints, or a Hugging Face Llama folder or hub name."""
+    load_full_state_path: Annotated[PathText, Role.MODEL | Role.TOKENIZER, Added("")] = ""
+    """Branch from a run's checkpoint, with its optimizer, step and place in the data, such as for a cooldown."""
     base_emb_dim: Annotated[int, Role.MODEL] = Field(default=2048, ge=1)
     """The model's width."""
     base_num_decoder_layers: Annotated[int, Role.MODEL] = Field(default=16, ge=1)
@@ -103,13 +106,19 @@ class ModelOptions(Options):
     """Decides the starting weights."""
 
     @pydantic.model_validator(mode="after")
-    def _check_heads(self) -> Self:
+    def _check_model(self) -> Self:
+        if self.load_parameters_path and self.load_full_state_path:
+            raise ValueError("load_parameters_path and load_full_state_path are both set; give one")
         if self.base_num_query_heads % (self.base_num_kv_heads or 1):
             raise ValueError(
                 f"base_num_kv_heads={self.base_num_kv_heads} does not divide "
                 f"base_num_query_heads={self.base_num_query_heads}"
             )
         return self
+
+    @property
+    def starting_model(self) -> str:
+        return self.load_full_state_path or self.load_parameters_path
 
 
 class TrainingOptions(Options):
@@ -153,12 +162,22 @@ class TrainingOptions(Options):
     """Also evaluate every so many steps. A run always evaluates at its end."""
     eval_steps: Annotated[CountFromZero, Role.OUTPUTS] = None
     """The most batches in an evaluation. Unset: all of the data."""
+    eval_tasks: Annotated[tuple[str, ...], Role.OUTPUTS, Added(())] = ()
+    """lm-eval's tasks to run on the finished model. They need the `eval` extra."""
+    eval_task_path: Annotated[PathText, Role.OUTPUTS, Added("")] = ""
+    """A folder with your own tasks, as lm-eval's YAML files."""
+    skip_step_on_spikes: Annotated[bool, Role.EXECUTION, Added(False)] = True
+    """False trains on a step whose loss or gradient is far above the recent ones, as data in sorted order may need."""
+    max_rollbacks: Annotated[int, Role.EXECUTION, Added(0)] = Field(default=3, ge=0, le=16)
+    """How often a run goes back to a checkpoint after a lasting spike, before it fails."""
     enable_checkpointing: Annotated[bool, Role.OUTPUTS] = True
     """False saves no model at all."""
     checkpoint_period: Annotated[int, Role.OUTPUTS] = Field(default=1000, ge=1)
     """Steps between checkpoints. One is also saved at the end and on a preemption notice."""
+    checkpoint_seconds: Annotated[float, Role.EXECUTION, Added(0.0)] = Field(default=600, ge=0)
+    """Also save once the last checkpoint is this old, which bounds what a spot machine can lose. 0: never."""
     max_num_checkpoints_to_keep: Annotated[Count, Role.OUTPUTS] = 3
-    """Older checkpoints are removed. Unset: all are kept."""
+    """Older checkpoints are removed, but never the last sound one. Unset: all are kept."""
     enable_tensorboard: Annotated[bool, Role.OUTPUTS] = True
     """Write TensorBoard events into the run folder."""
     sample_prompt: Annotated[str, Role.OUTPUTS] = "The"

@@ -12,11 +12,12 @@ from configs import yaml_files
 from configs.run_config import GROUP_OF, GROUPS, RunConfig, added_settings
 from headrace import storage
 from headrace.errors import SettingsError, listed
+from headrace.schema import explain
 from headrace.stores.run_folder import RunFolder
 
 PRESETS = {path.stem: str(path) for path in sorted((pathlib.Path(__file__).parent / "presets").glob("*.yaml"))}
 
-# Setting the key clears the other one, if that came from an earlier layer.
+# Setting the key clears the others, if they came from an earlier layer.
 _CLEARS = {
     "steps": "num_epoch",
     "num_epoch": "steps",
@@ -24,7 +25,8 @@ _CLEARS = {
     "global_batch_size": "per_device_batch_size",
     "dataset_path": "grain_train_files",
     "tokenizer_path": "vocab_size",
-    "load_parameters_path": "vocab_size",
+    "load_parameters_path": "vocab_size load_full_state_path",
+    "load_full_state_path": "vocab_size load_parameters_path",
 }
 _MAXTEXT_ONLY = {"base_config", "hardware", "decoder_block", "logical_axis_rules", "mesh_axes", "weight_dtype"}
 _QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
@@ -122,36 +124,33 @@ def _override_layer(overrides: Sequence[str]) -> Layer:
     return layer
 
 
-def explain(error: pydantic.ValidationError) -> list[str]:
-    lines = []
-    for problem in error.errors():
-        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
-        key = next((part for part in problem["loc"] if part in GROUP_OF), None)
-        given = problem["input"]
-        shown = given if isinstance(given, str | int | float) else f"({type(given).__name__})"
-        lines.append(f"{key}={str(shown)[:200]}: {message}." if key else f"{message}.")
-    return lines
-
-
 def build(layers: Sequence[Layer]) -> RunConfig:
     merged: Layer = {}
     for layer in layers:
         layer = {key: typed_value(key, value) for key, value in layer.items()}
-        for key, other in _CLEARS.items():
+        for key, others in _CLEARS.items():
             if layer.get(key) and layer[key] != "-1":
-                merged.pop(other, None)
+                merged = {name: value for name, value in merged.items() if name not in others.split()}
         merged |= layer
     grouped = {group: {key: value for key, value in merged.items() if GROUP_OF[key] == group} for group in GROUPS}
     try:
         return RunConfig.model_validate(grouped)
     except pydantic.ValidationError as error:
-        raise SettingsError("\n".join(explain(error))) from error
+        raise SettingsError("\n".join(explain(error, depth=1))) from error
+
+
+def _layers(arguments: Sequence[str]) -> list[Layer]:
+    first = arguments[0] if arguments else None
+    is_override = first and "=" in first and not first.endswith((".yaml", ".yml"))
+    if first is None or is_override or first.partition("=")[0] in GROUP_OF:
+        return [_override_layer(arguments)]
+    return [*_file_layers(first), _override_layer(arguments[1:])]
+
+
+def given_settings(arguments: Sequence[str]) -> set[str]:
+    return {key for layer in _layers(arguments) for key in layer}
 
 
 def load_config(arguments: Sequence[str], base: RunConfig | None = None) -> RunConfig:
     """`arguments` are `[CONFIG] [key=value ...]`, where CONFIG is a preset or a YAML file."""
-    first = arguments[0] if arguments else None
-    is_override = first and "=" in first and not first.endswith((".yaml", ".yml"))
-    has_config = first is not None and not is_override and first.partition("=")[0] not in GROUP_OF
-    layers = ([base.flat()] if base else []) + (_file_layers(arguments[0]) if has_config else [])
-    return build([*layers, _override_layer(arguments[1:] if has_config else arguments)]).with_absolute_paths()
+    return build([base.flat() if base else {}, *_layers(arguments)]).with_absolute_paths()

@@ -81,11 +81,14 @@ class RunConfig(Options):
     def with_absolute_paths(self) -> Self:
         """Flows and jobs run in another folder than the one in which the settings were typed."""
         tokenizer, model = self.tokenizer.tokenizer_path, self.model.load_parameters_path
+        state, tasks = self.model.load_full_state_path, self.training.eval_task_path
         return self.model_copy(update={"data": self.data.with_absolute_paths()}).replace(
             base_output_directory=storage.absolute(self.output.base_output_directory),
             cache_dir=self.output.cache_dir and storage.absolute(self.output.cache_dir),
             tokenizer_path=tokenizer and model_files.locate(tokenizer),
             load_parameters_path=model and model_files.locate(model),
+            load_full_state_path=state and storage.absolute(state),
+            eval_task_path=tasks and storage.absolute(tasks),
         )
 
     @property

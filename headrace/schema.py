@@ -1,17 +1,34 @@
 """Base classes for what users set and for what Headrace stores."""
 
 import json
-from typing import Any, Self
+import os
+from typing import TYPE_CHECKING, Any, Self
 
 import pydantic
 
 from headrace import storage
-from headrace.errors import HeadraceError, listed
+from headrace.errors import HeadraceError, SettingsError, listed
 from headrace.growth import STORED, Growing
 
 
 def _without_example(schema: dict[str, Any]) -> None:
     schema["description"] = schema.get("description", "").partition("\n\n")[0]
+
+
+class InvalidOptionsError(SettingsError, ValueError):
+    """A ValueError too, as the first release raised one."""
+
+
+def explain(error: pydantic.ValidationError, depth: int = 0) -> list[str]:
+    """A line for each problem. `depth` is the number of groups around the settings."""
+    lines = []
+    for problem in error.errors():
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+        message = "there is no such setting" if problem["type"] == "extra_forbidden" else message
+        key, given = next(iter(problem["loc"][depth:]), None), problem["input"]
+        shown = given if isinstance(given, str | int | float) else f"({type(given).__name__})"
+        lines.append(f"{key}={str(shown)[:200]}: {message}." if key else f"{message}.")
+    return lines
 
 
 class Options(Growing):
@@ -28,6 +45,16 @@ class Options(Growing):
         json_schema_extra=_without_example,
     )
 
+    if not TYPE_CHECKING:  # type checkers derive the arguments from the fields
+
+        def __init__(self, /, **settings: Any) -> None:
+            try:
+                super().__init__(**settings)
+            except pydantic.ValidationError as error:
+                raise InvalidOptionsError("\n".join(explain(error))) from error
+
+        __init__.__pydantic_base_init__ = True  # so that pydantic still validates nested groups itself
+
 
 class Frozen(Growing):
     def replace(self, **changes: object) -> Self:
@@ -39,12 +66,12 @@ class Stored(Frozen):
 
     format_version: int = 1
 
-    def save(self, path: str) -> None:
-        storage.write(path, self.model_dump_json(indent=1).encode())
+    def save(self, path: str | os.PathLike[str]) -> None:
+        storage.write(storage.absolute(os.fspath(path)), self.model_dump_json(indent=1).encode())
 
     @classmethod
-    def load(cls, path: str) -> Self:
-        return cls.parse(storage.read(path), path)
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls.parse(storage.read(storage.absolute(os.fspath(path))), os.fspath(path))
 
     @classmethod
     def parse(cls, content: bytes, path: str) -> Self:

@@ -2,10 +2,11 @@
 
 import functools
 
+from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets import builtin
 from headrace.datasets.file_patterns import source_from_pattern
-from headrace.datasets.manifest import Manifest, Split
+from headrace.datasets.manifest import EVAL, Manifest, Split
 from headrace.datasets.options import BUILTIN_DATASET, DataOptions, parse_mixture
 from headrace.datasets.selection import select
 from headrace.datasets.split_syntax import parse_split
@@ -13,6 +14,10 @@ from headrace.datasets.tfds_folder import TfdsFolder
 from headrace.datasets.tfds_names import resolve_name
 from headrace.errors import SettingsError
 from headrace.formats.interface import Columns
+
+
+def _with_change_times(split: Split) -> Split:
+    return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
 
 
 class _Discovery:
@@ -41,12 +46,12 @@ class _Discovery:
 
     def _from_tfds(self, folder: TfdsFolder, split: str, columns: Columns) -> Split:
         source = select(folder, split, self.options.grain_file_type)
-        return Split(name=f"{split} of {folder.path}", sources=(source,), columns=columns)
+        return _with_change_times(Split(name=f"{split} of {folder.path}", sources=(source,), columns=columns))
 
     def _from_patterns(self, files: str, columns: Columns) -> Split:
         wanted = self.options.grain_file_type
         sources = (source_from_pattern(*part, wanted, self.notes) for part in parse_mixture(files))
-        return Split(name=files, sources=tuple(sources), columns=columns)
+        return _with_change_times(Split(name=files, sources=tuple(sources), columns=columns))
 
     def train(self) -> Split:
         options = self.options
@@ -60,10 +65,15 @@ class _Discovery:
             return self._from_patterns(options.grain_train_files, columns)
         return self._from_tfds(self._train_folder, options.train_split, columns)
 
-    def evaluation(self) -> Split | None:
+    def eval_sets(self) -> dict[str, Split]:
         options = self.options
         tokenize = options.tokenize_train_data if options.tokenize_eval_data is None else options.tokenize_eval_data
         columns = Columns(options.eval_data_columns or options.train_data_columns, not tokenize)
+        named = {name: self._from_patterns(files, columns) for name, files in options.eval_patterns.items()}
+        return named if EVAL in named or not (usual := self._evaluation(columns)) else {EVAL: usual} | named
+
+    def _evaluation(self, columns: Columns) -> Split | None:
+        options = self.options
         if options.grain_eval_files:
             return self._from_patterns(options.grain_eval_files, columns)
         automatic = options.eval_split == "auto"
@@ -72,12 +82,21 @@ class _Discovery:
             return None
         if options.eval_dataset_name:
             return self._from_tfds(self._folder(options.eval_dataset_name, split), split, columns)
-        if automatic and (options.grain_train_files or split not in self._train_folder.split_names):
+        if automatic and (options.grain_train_files or not self._root or split not in self._train_folder.split_names):
             return None
         if not self._root:
             self.notes.append(f"eval_split={split} is not used: with file patterns, evaluation takes grain_eval_files.")
             return None
         return self._from_tfds(self._train_folder, split, columns)
+
+    def manifest(self, train: Split) -> Manifest:
+        return Manifest(train=train).with_splits(self.eval_sets()).replace(notes=tuple(dict.fromkeys(self.notes)))
+
+
+def discover_eval_sets(options: DataOptions, cache: Cache) -> Manifest:
+    """With an empty training split. Missing shards are left for validation."""
+    nothing = Split(name="no training data", sources=(), columns=Columns(("text",), token_ids=False))
+    return _Discovery(options, cache).manifest(nothing)
 
 
 def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missing: bool = False) -> Manifest:
@@ -91,8 +110,7 @@ def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missin
     100
     """
     discovery = _Discovery(options.with_absolute_paths(), Cache(cache_dir))
-    train, evaluation = discovery.train(), discovery.evaluation()
-    manifest = Manifest(train=train, eval=evaluation, notes=tuple(dict.fromkeys(discovery.notes)))
+    manifest = discovery.manifest(discovery.train())
     if not allow_missing:
         for _, split in manifest.splits():
             split.require_complete()

@@ -1,6 +1,6 @@
 """The one description of the data. After discovery, nothing lists files again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 from headrace.errors import DataError, listed
@@ -10,6 +10,7 @@ from headrace.schema import Frozen, Stored
 from headrace.storage import File
 
 EVAL = "eval"  # the name of the evaluation set that the data settings give
+GATE = "gate"  # among scores, the name of retraining's gate set
 
 
 class Shard(Frozen):
@@ -22,6 +23,13 @@ class Shard(Frozen):
     """Of the records at both ends; known after any validation."""
     digest: str | None = None
     """Of all selected records; known after full validation."""
+    change_time: Annotated[int | None, Added(None)] = None
+    """On disk, in nanoseconds, if it is not the time of the last write. No program can set it back."""
+
+    @property
+    def version(self) -> tuple[object, ...]:
+        """For cache keys: it differs once the selected records may."""
+        return (self.file, self.slice, self.change_time) if self.change_time else (self.file, self.slice)
 
     @property
     def span(self) -> Span:
@@ -95,7 +103,7 @@ class Split(Frozen):
     @property
     def content_fingerprint(self) -> str:
         """Survives a copy or a `touch` once full validation has read the content."""
-        return fingerprint(self.identity(lambda shard: shard.digest or (shard.file, shard.slice)))
+        return fingerprint(self.identity(lambda shard: shard.digest or shard.version))
 
     def describe(self) -> dict[str, Any]:
         sizes = {shard.file.path: shard.file.size for shard in self.shards}
@@ -134,6 +142,10 @@ class Manifest(Stored):
         train, first = splits.pop("train"), splits.pop(EVAL, None)
         return self.replace(train=train, eval=first, other_eval_sets=tuple(splits.items()))
 
+    def with_only(self, names: Iterable[str]) -> "Manifest":
+        """Without the other evaluation sets."""
+        return self.replace(eval=None, other_eval_sets=()).with_splits({name: self.eval_sets[name] for name in names})
+
     def _hash(self, of_split: Callable[[Split], object]) -> str:
         return fingerprint([of_split(split) for _, split in self.splits()], *dict(self.other_eval_sets))
 
@@ -144,4 +156,4 @@ class Manifest(Stored):
     @property
     def fingerprint(self) -> str:
         """Changes when any selected file, its stamp or the selection does."""
-        return self._hash(lambda split: split.identity(lambda shard: (shard.file, shard.slice)))
+        return self._hash(lambda split: split.identity(lambda shard: shard.version))

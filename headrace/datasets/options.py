@@ -9,11 +9,13 @@ import pydantic
 from headrace import storage
 from headrace.errors import SettingsError
 from headrace.formats.interface import FileFormat
+from headrace.growth import Added
 from headrace.roles import Role
 from headrace.schema import Options
 
 BUILTIN_DATASET = "builtin:python"
 
+_NAMED_SET = re.compile(r"(?P<name>\w[\w.-]{0,59})\s*=\s*(?P<pattern>\S.*)")
 _WEIGHT = re.compile(r"(?P<pattern>.*),\s*(?P<weight>[-+]?[\d.]+(e[-+]?\d+)?)", re.IGNORECASE)
 
 
@@ -75,6 +77,8 @@ class DataOptions(Options):
     """A file pattern, or a mixture weighted by tokens: `a*,0.3;b*,0.7`. Takes precedence over the TFDS name."""
     grain_eval_files: Annotated[PathText, Role.DATA] = ""
     """A file pattern to evaluate on. Takes precedence over `eval_split`."""
+    eval_sets: Annotated[tuple[str, ...], Role.DATA, Added(())] = ()
+    """More data to evaluate on, each as `name=pattern`. What the settings above give is the set `eval`."""
     grain_file_type: Annotated[FileFormat | None, Role.DATA] = None
     """Detected if unset. Chooses where a folder holds two formats."""
     train_data_columns: Annotated[tuple[str, ...], Role.ORDER] = ("text",)
@@ -93,6 +97,27 @@ class DataOptions(Options):
     def _accept_tfds_spelling(cls, value: Any) -> Any:
         return value.lower().replace("_", "") if isinstance(value, str) else value
 
+    @pydantic.field_validator("eval_sets", mode="before")
+    @classmethod
+    def _accept_a_mapping(cls, sets: Any) -> Any:
+        return [f"{name}={pattern or ''}" for name, pattern in sets.items()] if isinstance(sets, dict) else sets
+
+    @pydantic.model_validator(mode="after")
+    def _check_eval_sets(self) -> Self:
+        taken = {"train", "gate", "eval"} if self.grain_eval_files else {"train", "gate"}
+        for each in self.eval_sets:
+            if not (match := _NAMED_SET.fullmatch(each)):
+                raise ValueError(f"eval_sets has {each!r}. Write each set as name=pattern, like 'code=data/code-*'")
+            if match["name"] in taken:
+                raise ValueError(f"in eval_sets, the name {match['name']} is already in use. Choose another")
+            taken.add(match["name"])
+        return self
+
+    @property
+    def eval_patterns(self) -> dict[str, str]:
+        """`eval_sets` by name."""
+        return {match["name"]: match["pattern"] for match in map(_NAMED_SET.fullmatch, self.eval_sets) if match}
+
     @pydantic.model_validator(mode="after")
     def _check_columns(self) -> Self:
         for name in ("train_data_columns", "eval_data_columns"):
@@ -108,4 +133,5 @@ class DataOptions(Options):
         as_it_is = self.dataset_path in ("", BUILTIN_DATASET)
         paths = {name: _absolute_mixture(getattr(self, name)) for name in ("grain_train_files", "grain_eval_files")}
         paths["dataset_path"] = self.dataset_path if as_it_is else storage.absolute(self.dataset_path)
-        return self.model_copy(update=paths)
+        sets = tuple(f"{name}={_absolute_mixture(pattern)}" for name, pattern in self.eval_patterns.items())
+        return self.model_copy(update={**paths, "eval_sets": sets})

@@ -17,7 +17,7 @@ class _Copy(Stored):
 
 
 def seekable_copy(file: File, cache: Cache, suffix: str, rewrite: Rewrite) -> tuple[File, Damage | None]:
-    entry = cache.entry("copies", 1, file)
+    entry = cache.entry("copies", 1, file, *filter(None, [storage.change_time(file)]))
     copy = entry.load(_Copy)
     if not copy or copy.file != storage.stat(copy.file.path):
         path = entry.unused_path("shard", suffix)

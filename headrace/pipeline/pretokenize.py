@@ -72,7 +72,7 @@ def pretokenize(
     withheld, withheld_key = frozenset(split.withheld), fingerprint(split.withheld)
 
     def entry(file_format: FileFormat, shard: Shard, columns: Columns) -> CacheEntry:
-        content = shard.digest or (shard.file, shard.slice)  # identical shards share their tokens
+        content = shard.digest or shard.version  # identical shards share their tokens
         return cache.entry("tokens", 1, file_format, content, columns, report.fingerprint, skip, withheld_key)
 
     tokenize = functools.partial(_tokenize_shard, tokenizer_path=report.path, skip_damage=skip, withheld=withheld)

@@ -51,6 +51,11 @@ def stat(path: str) -> File | None:
     return _backend(path).stat(path)
 
 
+def change_time(file: File) -> int | None:
+    """When a file on disk was last changed in a way that its stamp does not show, as by `cp -p` or `rsync`."""
+    return None if in_bucket(file.path) else Disk().change_time(file.path)
+
+
 def read(path: str) -> bytes:
     return _backend(path).read(path)
 
@@ -58,6 +63,18 @@ def read(path: str) -> bytes:
 def read_from(path: str, offset: int) -> bytes:
     """What a growing file holds past `offset`; nothing if it does not exist yet."""
     return _backend(path).read_from(path, offset)
+
+
+def checksum(file: File) -> str:
+    """CRC32C, which a bucket knows without reading the file."""
+    return file.stamp if in_bucket(file.path) else Disk().checksum(file.path)
+
+
+def files_under(folder: str) -> Iterator[File]:
+    files, folders = list_folder(folder)
+    yield from files
+    for name in folders:
+        yield from files_under(f"{folder}/{name}")
 
 
 def range_reader(file: File) -> ReadRange:

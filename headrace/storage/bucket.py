@@ -18,6 +18,7 @@ from google.auth.exceptions import GoogleAuthError
 from tenacity import retry_if_exception_type, stop_after_attempt
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.parallel import map_in_threads
 from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
 
@@ -207,6 +208,8 @@ class Bucket:
         files, folders = self.list_folder(path)
         for folder in folders:
             self.remove(f"{path}/{folder}")
-        for each in [*(file.path for file in files), path]:
-            with contextlib.suppress(FileNotFoundError), translating_errors(each):
-                _client().rm_file(each)
+        map_in_threads(self._remove_object, [*(file.path for file in files), path])
+
+    def _remove_object(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError), translating_errors(path):
+            _client().rm_file(path)

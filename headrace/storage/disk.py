@@ -1,10 +1,13 @@
 """The local file system."""
 
+import base64
 import contextlib
 import fcntl
 import os
 import shutil
 import stat
+
+import google_crc32c
 
 from headrace.storage.backend import BROKEN_LINK, Change, File, Listing, ReadRange, require_unchanged
 
@@ -32,6 +35,19 @@ class Disk:
         except (FileNotFoundError, NotADirectoryError):
             return None
         return _file(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def change_time(self, path: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(path)
+            return None if status.st_ctime_ns == status.st_mtime_ns else status.st_ctime_ns
+        return None
+
+    def checksum(self, path: str) -> str:
+        crc = google_crc32c.Checksum()
+        with open(path, "rb") as file:
+            while content := file.read(1 << 20):
+                crc.update(content)
+        return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
 
     def read(self, path: str) -> bytes:
         with open(path, "rb") as file:

@@ -75,7 +75,7 @@ def _validate(
     full, splits = options.validation == "full", dict(manifest.splits())
 
     def entry(file_format: FileFormat, shard: Shard, columns: Columns) -> CacheEntry:
-        return cache.entry("shard-checks", 1, file_format, shard.file, shard.slice, columns, full)
+        return cache.entry("shard-checks", 1, file_format, *shard.version, columns, full)
 
     jobs = {name: shard_jobs(split, entry) for name, split in splits.items()}
     checked, shards_read = _check_shards(jobs, options, cache, fan_out)

@@ -1,5 +1,6 @@
 import doctest
 import json
+import pathlib
 
 import pytest
 
@@ -25,3 +26,16 @@ def test_a_stored_file_comes_back_and_a_newer_format_is_refused(dataset, tmp_pat
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(headrace.HeadraceError, match="format version 99.*Upgrade"):
         headrace.Manifest.load(str(path))
+
+
+def test_a_relative_path_object_is_a_path(dataset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (manifest := headrace.discover(headrace.DataOptions(dataset_path=dataset))).save(pathlib.Path("m.json"))
+    assert headrace.Manifest.load(pathlib.Path("m.json")) == manifest
+
+
+def test_a_bad_option_is_a_settings_error_and_still_a_value_error():
+    with pytest.raises(headrace.SettingsError, match="vocab_size=1: it should be greater"):
+        headrace.TokenizerOptions(vocab_size=1)
+    with pytest.raises(ValueError, match="dataset=a: there is no such setting"):
+        headrace.DataOptions(dataset="a")

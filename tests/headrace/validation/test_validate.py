@@ -230,3 +230,16 @@ def test_the_c4_sample(real_data, cache_dir, file_format):
     manifest = headrace.discover(headrace.DataOptions(dataset_path=real_data / "tfds", grain_file_type=file_format))
     found = headrace.validate(manifest, cache_dir=cache_dir).statistics
     assert [(each.documents, each.total_length) for each in found.values()] == [(1000, 2_026_105), (200, 366_736)]
+
+
+def test_a_shard_that_is_replaced_under_its_old_size_and_time_is_read_again(tmp_path, cache_dir):
+    shard = corpus.write_shard(tmp_path / "a", corpus.documents(20))
+
+    def check():
+        return headrace.validate(headrace.discover(headrace.DataOptions(grain_train_files=shard)), cache_dir=cache_dir)
+
+    assert check().ok and not check().shards_read
+    before = shard.stat()
+    corpus.flip(shard, 30)
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not check().ok
