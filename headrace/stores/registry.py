@@ -1,12 +1,14 @@
 """The model registry: every candidate of one model, its lineage, and which one is promoted."""
 
 import datetime
+import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from headrace import storage
 from headrace.datasets.gate import Gate
 from headrace.errors import SettingsError
+from headrace.growth import Added
 from headrace.schema import Frozen, Stored
 from headrace.stores.run_folder import RunFolder
 
@@ -37,6 +39,8 @@ class Candidate(Frozen):
     decided_at: str = ""
     gate: Gate | None = None
     gate_bits_per_byte: float | None = None
+    start_bits_per_byte: Annotated[float | None, Added(None)] = None
+    """On the gate set: of the model that it started from, or else of guessing."""
     scoring: str = ""
     """Scores compare only if this is equal: what was predicted, and through which lossy tokenizer."""
     work: tuple[str, ...] = ()
@@ -84,6 +88,9 @@ class Records(Stored):
             return "undecided", "the model that it started from was rolled back"
         if self.gate and candidate.gate != self.gate:
             return "undecided", "another gate set was pinned while it trained"
+        if not self.champion and score > (start := candidate.start_bits_per_byte or math.inf):
+            rival = "the model that it started from" if candidate.lineage.parent else "guessing"
+            return "rejected", f"{score:.4f} bits per byte is worse than the {start:.4f} of {rival}"
         if not self.champion:
             return "promoted", f"it is the first, with {score:.4f} bits per byte"
         if self.champion not in comparable:
@@ -135,6 +142,11 @@ class Registry:
                 "Restore it, choose another with `headrace promote`, or retrain with from_scratch=true."
             )
         return f"{self._runs}/{candidate.id}"
+
+    def champion_checkpoint(self) -> str:
+        if not (champion := self.read().champion):
+            raise SettingsError(f"The model {self.model_name} has no champion yet. Name the model that you mean.")
+        return self.checkpoint(champion)
 
     def _change(self, change: Callable[[Records], Records]) -> Records:
         results = []

@@ -1,6 +1,7 @@
 """The names of what a run keeps."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from headrace import storage
@@ -8,6 +9,7 @@ from headrace import storage
 # A bucket cannot rename a folder, so there Orbax marks a finished checkpoint with this file.
 _COMMIT_MARK = "commit_success.txt"
 PROGRESS_FILE = "progress/metadata"
+_DAMAGE_MARK = "damaged.txt"
 
 
 class RunFolder:
@@ -23,6 +25,8 @@ class RunFolder:
         self.checkpoints = f"{path}/checkpoints"
         self.pinned = f"{path}/pinned"
         self.retraining = f"{path}/retraining.json"
+        self.rollbacks = f"{path}/rollbacks.json"
+        self.scores = f"{path}/scores"
         self.metrics = f"{path}/metrics.jsonl"
         self.evaluations = f"{path}/evaluations.jsonl"
         self.tensorboard = f"{path}/tensorboard"
@@ -34,7 +38,21 @@ class RunFolder:
         """The whole checkpoints, each named by the number of steps done."""
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
         marks = [PROGRESS_FILE, _COMMIT_MARK] if storage.in_bucket(self.path) else [PROGRESS_FILE]
-        return [step for step in steps if all(storage.stat(f"{self.checkpoints}/{step}/{mark}") for mark in marks)]
+        whole = (step for step in steps if all(storage.stat(f"{self.checkpoint(step)}/{mark}") for mark in marks))
+        return [step for step in whole if not storage.stat(f"{self.checkpoint(step)}/{_DAMAGE_MARK}")]
+
+    def checkpoint(self, step: int) -> str:
+        return f"{self.checkpoints}/{step}"
+
+    def set_aside(self, step: int, reason: str) -> None:
+        """Keeps its files, but it no longer counts as a checkpoint."""
+        storage.write(f"{self.checkpoint(step)}/{_DAMAGE_MARK}", reason.encode())
+
+    def remove_checkpoints(self, steps: Iterable[int]) -> None:
+        """All but the pinned ones."""
+        for step in set(steps) - self.pinned_steps():
+            storage.remove(f"{self.checkpoint(step)}/{PROGRESS_FILE}")  # first, so that a kill leaves none half whole
+            storage.remove(self.checkpoint(step))
 
     def pin(self, step: int) -> None:
         """Keeps a checkpoint from being pruned, should the run be continued."""
@@ -47,7 +65,8 @@ class RunFolder:
         """What a kill during a save left. Only safe while no job runs."""
         whole = {str(step) for step in self.checkpoint_steps()}
         for name in storage.list_folder(self.checkpoints).folders:
-            if name not in whole and (name.isdecimal() or "orbax-checkpoint-tmp" in name):
+            kept = name in whole or storage.stat(f"{self.checkpoints}/{name}/{_DAMAGE_MARK}")
+            if not kept and (name.isdecimal() or "orbax-checkpoint-tmp" in name):
                 storage.remove(f"{self.checkpoints}/{name}")
 
 

@@ -1,0 +1,56 @@
+"""Each document's score. A document may lie in many rows, on several hosts, so each host writes its part."""
+
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace import storage
+from headrace.datasets.manifest import Split
+from headrace.pipeline.rows import Row
+
+# The shard's place in its set and the position in it name a document for any model.
+SCORE = np.dtype([("shard", "<i8"), ("offset", "<i8"), ("tokens", "<i8"), ("bytes", "<i8"), ("bits", "<f8")])
+
+
+def document_numbers(scores: Any) -> tuple[Any, Any]:
+    """The distinct documents in file order, and which of them each score is of."""
+    places, numbers = np.unique(np.stack([scores["shard"], scores["offset"]], axis=1), axis=0, return_inverse=True)
+    return places, numbers.ravel()
+
+
+def merged(parts: Iterable[Any]) -> Any:
+    """One score for each document."""
+    pieces = np.concatenate([np.zeros(0, SCORE), *parts])
+    places, numbers = document_numbers(pieces)
+    whole = np.zeros(len(places), SCORE)
+    whole["shard"], whole["offset"] = places.T
+    for name in ("tokens", "bytes", "bits"):
+        whole[name] = np.bincount(numbers, pieces[name], len(places))
+    return whole
+
+
+def save(scores: Any, path: str) -> None:
+    np.save(content := io.BytesIO(), scores)
+    storage.write(path, content.getvalue())
+
+
+def load(path: str) -> Any:
+    return np.load(io.BytesIO(storage.read(path)))
+
+
+class DocumentScores:
+    def __init__(self, split: Split) -> None:
+        self._shards = {shard.file.path: number for number, shard in enumerate(split.shards)}
+        self.parts: list[Any] = []
+
+    def add(self, rows: Sequence[Row | None], losses: Any) -> None:
+        """`losses` are [row, position], starting with these rows."""
+        found = []
+        for row, of_row in zip(rows, losses, strict=False):
+            start = 0
+            for path, position, ids, text_bytes in row.window.pieces(row.number) if row else ():
+                nats = of_row[start : (start := start + len(ids))].sum(dtype=np.float64)
+                found.append((self._shards[path], position, len(ids), text_bytes, nats / np.log(2)))
+        self.parts.append(np.array(found, SCORE))

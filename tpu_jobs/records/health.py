@@ -1,0 +1,107 @@
+"""How training has gone lately, which steps it accepts next, and where it went back."""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from headrace.schema import Frozen, Stored
+from headrace.stores.run_folder import RunFolder
+
+_LEAST_STEPS, _RECENT_STEPS = 10, 32
+# A spike lies this far above the highest recent loss: in deviations of a step's noise, and at least in nats.
+_DEVIATIONS, _LEAST_MARGIN = 6, 1.0
+_NORM_FACTOR = 10
+_WORSE_THAN_START = 1.05
+# Both double with each rollback, as the last one evidently passed over too little.
+_LASTING_STEPS, _STEPS_BEFORE_A_SPIKE = 10, 2
+
+
+def is_ruined(loss: float, guessing: float, starting: float) -> bool:
+    return not loss <= max(guessing, _WORSE_THAN_START * starting)  # also true of NaN
+
+
+class Limits(NamedTuple):
+    """The compiled step changes nothing if it exceeds them. By default it only has to be finite."""
+
+    top_loss: float = math.inf
+    margin: float = 0.0
+    gradient_norm: float = math.inf
+    usual_terms: float = 1.0  # a batch with fewer is noisier, and gets more room
+
+
+NO_UPDATE = Limits(top_loss=-math.inf)
+
+
+class Health(Frozen):
+    recent: tuple[tuple[int, float, float, int], ...] = ()
+    """Of the last accepted steps: the number, loss, gradient norm and the loss's terms."""
+    first_loss: float | None = None
+    good_in_a_row: int = 0
+    spikes_in_a_row: int = 0
+    sound_until: int = 0
+    """Later steps have shown the checkpoints up to here to be sound."""
+    skipped_steps: int = 0
+    skipped_tokens: int = 0
+    last_skipped: int | None = None
+
+    # The step before is usually still running. These two never count it, so that a resumed run decides the same.
+
+    def skipped_before(self, step: int) -> int:
+        return self.skipped_steps - (self.last_skipped == step - 1)
+
+    def limits(self, step: int) -> Limits:
+        known = [each for each in self.recent if each[0] < step - 1][-_RECENT_STEPS:]
+        if len(known) < _LEAST_STEPS:
+            return Limits()
+        _, losses, norms, terms = np.array(known).T
+        noise = np.diff(losses).std() / math.sqrt(2)  # by differences, so that a falling loss is no noise
+        margin = max(_DEVIATIONS * noise, _LEAST_MARGIN)
+        return Limits(losses.max(), margin, _NORM_FACTOR * max(norms.max(), 1.0), terms.mean())
+
+    def after_update(self, step: int, loss: float, norm: float, terms: int, guessing: float) -> Self:
+        first = loss if self.first_loss is None else self.first_loss
+        good = 0 if is_ruined(loss, guessing, first) else self.good_in_a_row + 1
+        sound = step - _STEPS_BEFORE_A_SPIKE if good > _STEPS_BEFORE_A_SPIKE else self.sound_until
+        recent = (*self.recent[-_RECENT_STEPS:], (step, loss, norm, terms))
+        changes = {"good_in_a_row": good, "spikes_in_a_row": 0, "sound_until": max(sound, self.sound_until)}
+        return self.replace(recent=recent, first_loss=first, **changes)
+
+    def after_skip(self, step: int, tokens: int, is_spike: bool) -> Self:
+        counts = {"skipped_steps": self.skipped_steps + 1, "skipped_tokens": self.skipped_tokens + tokens}
+        spikes = self.spikes_in_a_row + 1 if is_spike else 0
+        return self.replace(good_in_a_row=0, spikes_in_a_row=spikes, last_skipped=step, **counts)
+
+
+class Rollback(Frozen):
+    back_to: int
+    """The checkpoint, by its steps done."""
+    first_step: int
+    last_step: int
+    """The batches of these steps, and those between, are passed over."""
+    reason: str
+
+    def describe(self) -> str:
+        passed = f"passed over the batches of steps {self.first_step} to {self.last_step}"
+        return f"Rolled back to step {self.back_to}, and {passed}: {self.reason}."
+
+
+class Rollbacks(Stored):
+    made: tuple[Rollback, ...] = ()
+
+    @classmethod
+    def of_run(cls, folder: RunFolder) -> Self:
+        return cls.load_if_present(folder.rollbacks) or cls()
+
+    def pass_over(self, step: int) -> bool:
+        return any(each.first_step <= step <= each.last_step for each in self.made)
+
+    @property
+    def lasting_steps(self) -> int:
+        """So many spikes in a row lead to the next one."""
+        return _LASTING_STEPS << len(self.made)
+
+    @property
+    def steps_blamed_before(self) -> int:
+        """The update that did the harm comes before the first step that shows it."""
+        return _STEPS_BEFORE_A_SPIKE << len(self.made)
