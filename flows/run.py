@@ -13,7 +13,10 @@ from tasks.reports.report import render_report
 from tasks.reports.summary import RunSummary, SummaryFields
 from tasks.runners.stage import StageRunner
 from tpu_jobs.launchers.budget import OutOfChipHours
+from tpu_jobs.model.families import weight_count
+from tpu_jobs.records.health import Rollbacks
 from tpu_jobs.records.history import cost_of, last_job
+from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.records.spec import placement_of
 from tpu_jobs.watching.attempts import Cancelled
 
@@ -35,18 +38,24 @@ class Run:
         stages = {name: record.summary() for name, record in runner.records.items()}
         return RunSummary(model_name=model_name, started_at=self._started_at, stages=stages, **fields)
 
+    def _may_write(self, summary: RunSummary) -> bool:
+        """A call that had no job, as one that is refused or finds the run finished, leaves its record alone."""
+        folder = self._runner.config.run_folder
+        if not (job := last_job(folder)) or job.path in self._runner.followed_jobs:
+            return True
+        earlier = RunSummary.load_if_present(folder.summary)  # the flow may have died after its job had finished
+        return summary.status == "completed" and not (earlier and earlier.status == "completed")
+
     def _saved(self, summary: RunSummary) -> RunSummary:
         config = self._runner.config
-        summary = summary.replace(**cost_of(config.run_folder, summary.steps))
-        storage.write(config.run_folder.report, render_report(config, summary, self._runner.records).encode())
-        summary.save(config.run_folder.summary)
+        rollbacks = Rollbacks.of_run(config.run_folder).made
+        record = RunRecord.load_if_present(config.run_folder.record)
+        summary = summary.replace(weights=weight_count(record.architecture) if record else summary.weights)
+        summary = summary.replace(rollbacks=rollbacks, **cost_of(config.run_folder, summary.steps))
+        if self._may_write(summary):
+            storage.write(config.run_folder.report, render_report(config, summary, self._runner.records).encode())
+            summary.save(config.run_folder.summary)
         return summary
-
-    def _must_leave_alone(self, folder: RunFolder) -> bool:
-        """A call that was refused before it had a job says nothing about a finished run, or a live one."""
-        earlier, job = RunSummary.load_if_present(folder.summary), last_job(folder)
-        live = job and job.path not in self._runner.followed_jobs and not storage.stat(job.outcome)
-        return bool(live or (earlier and earlier.status == "completed"))
 
     def failure(self, error: BaseException) -> RunSummary:
         cancelled = isinstance(error, Cancelled) or not isinstance(error, Exception)
@@ -55,9 +64,7 @@ class Run:
         status = "cancelled" if cancelled else "failed"
         summary = self._summary({"status": status, "error": message, "stopped_by": limit})
         try:
-            folder = RunFolder(summary.run_dir)
-            summary = summary.replace(steps=max(folder.checkpoint_steps(), default=0))
-            return summary if self._must_leave_alone(folder) else self._saved(summary)
+            return self._saved(summary.replace(steps=max(RunFolder(summary.run_dir).checkpoint_steps(), default=0)))
         except (HeadraceError, OSError) as problem:
             log.debug("The summary could not be written: %s", problem)
             return summary
@@ -89,5 +96,6 @@ def record_cancellation(folder: RunFolder) -> int:
         base, _, name = folder.path.rpartition("/")
         runner = StageRunner(placement_of(job).replace(base_output_directory=base))
         runner.name_run(name)
+        runner.followed_jobs.add(job.path)
         Run(runner).failure(Cancelled())
     return steps

@@ -11,7 +11,8 @@ from configs.loader import load_config
 from flows.chain import checked_manifest, prepare_tokens
 from flows.run import Run
 from headrace.pipeline.text_rows import TextRows
-from tasks.planning.job import job_spec, prepare_folder
+from tasks.planning.folder import prepare_folder
+from tasks.planning.job import job_spec
 from tasks.reports.description import Description, Table
 from tasks.reports.summary import of_result
 from tasks.runners.prefect_runner import PrefectRunner
@@ -19,7 +20,8 @@ from tasks.runners.stage import StageRunner, named, stage
 from tests.support.commands import metrics
 from tpu_jobs.objectives import Objective
 from tpu_jobs.objectives.loss import Loss, token_losses
-from tpu_jobs.training.job import Host, Job
+from tpu_jobs.training.job import Job
+from tpu_jobs.training.this_host import Host
 
 
 class EvenTokenRows(TextRows):

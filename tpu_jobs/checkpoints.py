@@ -1,9 +1,9 @@
-"""Orbax checkpoints: asynchronous, pruned, and restored onto whatever mesh the job has now."""
+"""Orbax checkpoints: asynchronous, checksummed, pruned, and restored onto whatever mesh the job has now."""
 
 import contextlib
 import errno
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,8 +11,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
+from headrace import storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.pipeline.batches import State
+from headrace.stores.checksums import require_intact, write_checksums
 from headrace.stores.run_folder import RunFolder
 from tpu_jobs.model.weights import TrainState
 from tpu_jobs.records.progress import Progress
@@ -49,11 +51,15 @@ def _array_handler() -> Any:
     return ocp.PyTreeCheckpointHandler(use_ocdbt=False)
 
 
-def restore_item(folder: RunFolder, step: int, item: str, abstract: Any) -> Any:
-    path = f"{folder.checkpoints}/{step}"
-    with _translating_errors("restore", path), ocp.Checkpointer(_array_handler()) as reader:
-        placement = ocp.checkpoint_utils.construct_restore_args(abstract)
-        return reader.restore(f"{path}/{item}", args=ocp.args.PyTreeRestore(abstract, restore_args=placement))
+def restore(checkpoint: str, abstract: TrainState) -> TrainState:
+    """The items that `abstract` has, once the whole checkpoint has matched its checksums."""
+    require_intact(checkpoint)
+    state = {}
+    for item, tree in abstract.items():
+        with _translating_errors("restore", checkpoint), ocp.Checkpointer(_array_handler()) as reader:
+            wanted = ocp.args.PyTreeRestore(tree, restore_args=ocp.checkpoint_utils.construct_restore_args(tree))
+            state[item] = reader.restore(f"{checkpoint}/{item}", args=wanted)
+    return state
 
 
 def _gathered(position: State, lanes: int, sources: int) -> State:
@@ -68,51 +74,52 @@ def _gathered(position: State, lanes: int, sources: int) -> State:
     return position | {"lanes": {str(lane): each for lane, each in enumerate(everyone.max(axis=0).tolist())}}
 
 
-class _LatestAndPinned:
-    """Orbax asks at each save, so a checkpoint that is promoted during the run is kept too."""
-
-    def __init__(self, folder: RunFolder, keep: int | None) -> None:
-        self._folder, self._keep = folder, keep
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = {*steps[-(self._keep or 0) :], *self._folder.pinned_steps()}
-        return [step in kept for step in steps]
-
-
 class Checkpoints:
     def __init__(self, folder: RunFolder, keep: int | None, lanes: int, sources: int) -> None:
-        self._folder, self._lanes, self._sources = folder, lanes, sources
+        self._folder, self._keep, self._lanes, self._sources = folder, keep, lanes, sources
         self.latest = max(folder.checkpoint_steps(), default=0)
-        self._keep = keep
-        self._manager: Any = None
+        self._writer: Any = None
+        self._saving = Progress()
 
-    def restore(self, abstract: TrainState) -> tuple[TrainState, Progress]:
-        progress = Progress.of_checkpoint(self._folder, self.latest)
-        return {item: restore_item(self._folder, self.latest, item, tree) for item, tree in abstract.items()}, progress
+    def prune(self, sound_until: int) -> None:
+        """Keeps the newest, the pinned ones, and the last one that later steps have shown to be sound."""
+        if self._keep and jax.process_index() == 0:
+            steps = self._folder.checkpoint_steps()
+            newest = sorted({*steps, self._saving.steps})[-self._keep :]
+            sound = [step for step in steps if step <= sound_until]
+            self._folder.remove_checkpoints({*steps} - {*newest, *sound[-1:]})
+
+    def _before_commit(self) -> None:
+        """On Orbax's thread, once every host has written. On disk the folder still has its temporary name."""
+        names, step = storage.list_folder(self._folder.checkpoints).folders, str(self._saving.steps)
+        (name,) = (name for name in names if name.partition(".orbax")[0] == step)
+        write_checksums(f"{self._folder.checkpoints}/{name}")
+        self.prune(self._saving.health.sound_until)
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        """Returns once the arrays are copied to the host; writing goes on beside training."""
+        """Returns once the arrays are copied to the host; writing and checksums go on beside training."""
         if progress.steps == self.latest or progress.position is None:
             return
-        progress = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
+        self.wait()
+        self._saving = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
         items = {item: ocp.args.PyTreeSave(tree) for item, tree in state.items()}
         with _translating_errors("write a checkpoint in", self._folder.checkpoints):
-            self._manager = self._manager or ocp.CheckpointManager(
-                self._folder.checkpoints,
-                options=ocp.CheckpointManagerOptions(preservation_policy=_LatestAndPinned(self._folder, self._keep)),
-                item_handlers={item: _array_handler() for item in state} | {"progress": ocp.JsonCheckpointHandler()},
+            self._writer = self._writer or ocp.AsyncCheckpointer(
+                ocp.CompositeCheckpointHandler(
+                    **{item: _array_handler() for item in state}, progress=ocp.JsonCheckpointHandler()
+                ),
+                async_options=ocp.AsyncOptions(post_finalization_callback=self._before_commit),
             )
-            saved = ocp.args.Composite(**items, progress=ocp.args.JsonSave(progress.model_dump()))
-            self._manager.save(progress.steps, args=saved, force=True)
+            saved = ocp.args.Composite(**items, progress=ocp.args.JsonSave(self._saving.model_dump()))
+            self._writer.save(self._folder.checkpoint(progress.steps), args=saved, force=True)
         self.latest = progress.steps
 
     def raise_if_failed(self) -> None:
-        if self._manager:
+        if self._writer:
             with _translating_errors("write a checkpoint in", self._folder.checkpoints):
-                self._manager.check_for_errors()
+                self._writer.check_for_errors()
 
     def wait(self) -> None:
-        if self._manager:
+        if self._writer:
             with _translating_errors("write a checkpoint in", self._folder.checkpoints):
-                self._manager.wait_until_finished()
+                self._writer.wait_until_finished()

@@ -1,19 +1,25 @@
 """Whether retraining has anything to do."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
+from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
 from headrace.growth import fingerprint
 from headrace.roles import Role
-from headrace.stores.registry import Candidate
+from headrace.stores.registry import Candidate, Records
+from headrace.tokenizers.loading import load_tokenizer
 from tasks.reports.summary import RunSummary
+from tpu_jobs.records.run_record import RunRecord
 
 
 def require_retrainable(config: RunConfig) -> None:
     if not config.training.enable_checkpointing:
         raise SettingsError("Retraining needs enable_checkpointing=true: there would be no model to promote.")
+    if config.model.load_full_state_path:
+        raise SettingsError("Retraining chooses its own start. Give load_parameters_path, not load_full_state_path.")
     if config.pipeline.dataset_type == "tfds":
         raise SettingsError("Retraining needs dataset_type=grain: tf.data cannot leave the gate set out.")
     if not config.retraining.from_scratch and (champion := config.registry.read().champion):
@@ -26,11 +32,38 @@ class Work(NamedTuple):
     finished: Candidate | None
 
 
+def _work_key(config: RunConfig, data_fingerprint: str, records: Records) -> str:
+    key = fingerprint(data_fingerprint, config.settings_with(Role.TRAINED_MODEL), config.retraining.from_scratch)
+    options = config.tokenizer
+    if not options.tokenizer_path or (records.champion and not config.retraining.from_scratch):
+        return key
+    # The first tokenizer at a path keeps the key without its content, which is how the first release stored it.
+    begun = RunRecord.load_if_present(config.replace(run_name=_run_name(config, key)).run_folder.record)
+    first = next((each.lineage for each in records.candidates if key in each.work), begun)
+    if not first or first.tokenizer_fingerprint == (content := load_tokenizer(options.tokenizer_path).fingerprint):
+        return key
+    return fingerprint(key, content)
+
+
+def _run_name(config: RunConfig, key: str) -> str:
+    return f"{config.output.model_name}-{key[:12]}"
+
+
+def look_up_by_stamps(config: RunConfig, manifest: Manifest) -> Work:
+    """The first release knew no change times. Its work still counts if no file has changed since."""
+    splits = dict(manifest.splits())
+    plain = {name: each.with_shards(lambda _, shard: shard.replace(change_time=None)) for name, each in splits.items()}
+    work, then = (look_up_work(config, each.fingerprint) for each in (manifest, manifest.with_splits(plain)))
+    changed = max((shard.change_time or 0 for split in splits.values() for shard in split.shards), default=0) / 1e9
+    if not work.finished and then.finished and datetime.fromisoformat(then.finished.decided_at).timestamp() > changed:
+        return then
+    return work
+
+
 def look_up_work(config: RunConfig, data_fingerprint: str) -> Work:
-    settings = config.settings_with(Role.TRAINED_MODEL)
-    key, records = fingerprint(data_fingerprint, settings, config.retraining.from_scratch), config.registry.read()
+    key = _work_key(config, data_fingerprint, records := config.registry.read())
     same = [each for each in records.candidates if key in each.work]
-    name = f"{config.output.model_name}-{key[:12]}"
+    name = _run_name(config, key)
     if not same:
         return Work(key, name, None)
     last, folder = same[-1], config.registry.run_folder(same[-1])

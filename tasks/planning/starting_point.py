@@ -21,12 +21,12 @@ def record_to_resume(config: RunConfig) -> RunRecord | None:
 
 
 def _inherited_architecture(config: RunConfig) -> Architecture | None:
-    location = config.model.load_parameters_path
+    location = config.model.starting_model
     if not location:
         return None
     earlier = record_to_resume(config)
-    if earlier and earlier.settings["load_parameters_path"] == location:  # the source may be gone by now
-        return earlier.architecture
+    if earlier and location in (earlier.settings["load_parameters_path"], earlier.settings["load_full_state_path"]):
+        return earlier.architecture  # the source may be gone by now
     return sources.read_architecture(location)
 
 
@@ -34,7 +34,7 @@ def tokenizer_path(config: RunConfig) -> str:
     """The tokenizer to load; nothing if one is to be trained."""
     if config.tokenizer.tokenizer_path or not _inherited_architecture(config):
         return config.tokenizer.tokenizer_path
-    return sources.tokenizer_of(config.model.load_parameters_path)
+    return sources.tokenizer_of(config.model.starting_model)
 
 
 def vocab_size_for_ids(config: RunConfig) -> int:
@@ -52,7 +52,7 @@ def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Archit
     if not inherited:
         size = (config.tokenizer.vocab_size or tokenizer_size) if tokenizer_size else vocab_size_for_ids(config)
         return Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE)
-    location = config.model.load_parameters_path
+    location = config.model.starting_model
     if (tokenizer_size or 0) > inherited.vocab_size or config.tokenizer.vocab_size not in (None, inherited.vocab_size):
         raise SettingsError(
             f"{location} has a vocabulary of {inherited.vocab_size}, but this run's is "

@@ -13,6 +13,6 @@ def lineage_of(folder: RunFolder) -> Lineage:
         data_fingerprint=manifest.content_fingerprint,
         tokenizer_fingerprint=record.tokenizer_fingerprint,
         code_version=record.code_version,
-        parent=record.settings["load_parameters_path"],
+        parent=record.settings["load_full_state_path"] or record.settings["load_parameters_path"],
         settings=record.settings,
     )

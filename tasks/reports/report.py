@@ -8,11 +8,13 @@ import jinja2
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.stores.registry import Lineage
+from headrace.stores.run_folder import read_lines
 from tasks.reports.description import Description, StageRecord, Table
 from tasks.reports.lineage import lineage_of
 from tasks.reports.rendering import cell_text
 from tasks.reports.summary import RunSummary
-from tasks.reports.training import attempts_table, curves
+from tasks.reports.training import attempts_table, curves, rollbacks
+from tpu_jobs.records.run_record import RunRecord
 
 _PAGES = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
 _PAGES.filters["text"] = cell_text
@@ -49,9 +51,20 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
         if record.description.headline:
             sections[name] = record.description
         elif name == "train":
-            sections[name] = Description("", {}, tables=[attempts_table(config)], charts=curves(config))
+            sections[name] = Description(
+                "",
+                {},
+                tables=[attempts_table(config)],
+                warnings=rollbacks(config),
+                charts=curves(config, read_lines(folder.metrics)),
+            )
     if "train" in records and storage.stat(folder.record):
         sections["lineage"] = Description("", {}, tables=[_lineage_table(lineage_of(folder))])
-    stored = "" if records else storage.read_from(folder.settings, 0).decode()  # `cancel` knows only a few settings
+        if changes := RunRecord.load(folder.record).changes:
+            rows = [(each.from_step, each.setting, str(each.before), str(each.after)) for each in changes]
+            sections["changed settings"] = Description(
+                "", {}, tables=[Table(("From step", "Setting", "Was", "Is"), rows)]
+            )
+    stored = storage.read_from(folder.settings, 0).decode()  # what it was trained with, whoever writes this page
     page = {"summary": summary, "figures": _figures(summary), "records": records, "sections": sections}
     return _PAGES.from_string(_TEMPLATE).render(page, settings=stored or config.to_yaml())

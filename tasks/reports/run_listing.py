@@ -34,7 +34,9 @@ def _facts(path: str) -> dict[str, Any] | None:
     except DamagedFileError:
         return known | {"status": "unreadable"} if storage.stat(folder.record) else None
     if summary:
-        return known | summary.model_dump(exclude={"format_version", "stages", "sample", "run_name", "run_dir"})
+        return known | summary.model_dump(
+            mode="json", exclude={"format_version", "stages", "sample", "run_name", "run_dir"}
+        )
     if not storage.stat(folder.record):
         return None
     return known | {"status": "unfinished", "steps": max(folder.checkpoint_steps(), default=0)}

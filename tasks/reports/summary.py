@@ -1,9 +1,11 @@
 """`summary.json`: how a run ended, for scripts."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from headrace.growth import Added
 from headrace.schema import Stored
 from headrace.stores.registry import Candidate
+from tpu_jobs.records.health import Rollback
 from tpu_jobs.records.spec import JobResult
 
 Status = Literal["completed", "skipped", "failed", "cancelled"]
@@ -22,6 +24,10 @@ class RunSummary(Stored):
     eval_loss: float | None = None
     eval_bits_per_byte: float | None = None
     gate_bits_per_byte: float | None = None
+    evaluations: Annotated[dict[str, dict[str, Any]], Added({})] = {}
+    tasks: Annotated[dict[str, dict[str, Any]], Added({})] = {}
+    weights: Annotated[int | None, Added(None)] = None
+    rollbacks: Annotated[tuple[Rollback, ...], Added(())] = ()
     promotion: str | None = None
     """The registry's decision on a retraining run."""
     reason: str | None = None
@@ -40,9 +46,29 @@ class RunSummary(Stored):
         return {label: value for label, value in scores.items() if value is not None}
 
 
+def set_figures(scores: dict[str, Any], start: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`start` are the starting model's scores on the same set."""
+    figures = {key: scores[key] for key in ("loss", "bits_per_byte", "documents")} | {"tokens": scores["total_weights"]}
+    if start:
+        figures |= {"start_loss": start["loss"], "start_bits_per_byte": start["bits_per_byte"]}
+        figures["loss_change"] = scores["loss"] - start["loss"]
+    return figures
+
+
+def evaluations_of(result: JobResult) -> dict[str, dict[str, Any]]:
+    """A starting score counts only if it is of the same data: a resumed run may have other sets."""
+    figures = {}
+    for name, scores in result.evaluations.items():
+        start = result.starting_scores.get(name, {})
+        same_data = all(start.get(key) == scores[key] for key in ("total_weights", "text_bytes", "documents"))
+        figures[name] = set_figures(scores, start if same_data else None)
+    return figures
+
+
 def of_result(result: JobResult) -> SummaryFields:
     evaluation = result.evaluation or {}
     scores = {"eval_loss": evaluation.get("loss"), "eval_bits_per_byte": evaluation.get("bits_per_byte")}
+    scores["evaluations"] = evaluations_of(result)
     return scores | result.model_dump(include={"steps", "stopped_by", "train_loss", "sample", "gate_bits_per_byte"})
 
 

@@ -1,7 +1,10 @@
 """Stage: enter a retrained model in the registry, which promotes it if it passes the gate."""
 
+import math
+
 from configs.loader import load_config
 from configs.run_config import RunConfig
+from headrace.datasets.manifest import GATE
 from headrace.errors import SettingsError
 from headrace.growth import fingerprint
 from headrace.stores.registry import Candidate, Records, Registry
@@ -12,6 +15,7 @@ from tasks.runners.stage import stage
 from tasks.stages.drift import Profile
 from tasks.stages.start import Start
 from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.records.spec import JobResult
 
 _LISTED_CANDIDATES = 10
@@ -23,6 +27,14 @@ def _scoring(config: RunConfig) -> str:
     tokenizer = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
     lossy = tokenizer.fingerprint if tokenizer and tokenizer.round_trip < _LOSSLESS_ROUND_TRIP else None
     return fingerprint(config.pipeline.add_bos, config.pipeline.add_eos, lossy)
+
+
+def _start_bits_per_byte(config: RunConfig, result: JobResult) -> float | None:
+    if start := result.starting_scores.get(GATE):
+        return start["bits_per_byte"]  # type: ignore[no-any-return]
+    if config.model.starting_model or not result.gate_tokens_per_byte:
+        return None
+    return math.log2(RunRecord.load(config.run_folder.record).architecture.vocab_size) * result.gate_tokens_per_byte
 
 
 def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
@@ -60,6 +72,7 @@ def submit_candidate(start: Start, result: JobResult, data: Profile, *work: str)
         lineage=lineage_of(config.run_folder),
         gate=start.gate,
         gate_bits_per_byte=result.gate_bits_per_byte,
+        start_bits_per_byte=_start_bits_per_byte(config, result),
         scoring=_scoring(config),
         work=work,
         data_profile=data,

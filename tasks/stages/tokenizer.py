@@ -35,7 +35,7 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
 
 
 def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
-    run = sources.run_at(location := config.model.load_parameters_path)
+    run = sources.run_at(location := config.model.starting_model)
     if run and run.record.tokenizer_fingerprint not in (None, report.fingerprint):
         fix = "Leave tokenizer_path unset, and it follows the model."
         raise SettingsError(f"{location} was trained with another tokenizer. {fix}")
@@ -71,9 +71,9 @@ def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> tuple[TokenizerR
     report = _of_earlier_start(config)
     if not report:
         path = starting_point.tokenizer_path(config)
-        if config.model.load_parameters_path and not path:
+        if config.model.starting_model and not path:
             raise SettingsError(
-                f"{config.model.load_parameters_path} has no tokenizer. Give the one of its data as tokenizer_path."
+                f"{config.model.starting_model} has no tokenizer. Give the one of its data as tokenizer_path."
             )
         given = config.tokenizer.model_copy(update={"tokenizer_path": path})
         report = train_tokenizer(manifest, given, cache_dir=config.cache_dir)

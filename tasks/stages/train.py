@@ -1,16 +1,22 @@
 """Stage: run the training job, and resume it if its folder holds an earlier start."""
 
+from typing import Any
+
 from configs.run_config import RunConfig
 from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
 from headrace.pipeline.tally import Tally
-from tasks.planning.job import PreparedData, job_spec, prepare_folder
+from headrace.stores.run_folder import read_lines
+from tasks.planning.folder import prepare_folder
+from tasks.planning.job import PreparedData, job_spec
+from tasks.planning.resuming import finished_result
 from tasks.reports.description import Description, Table
-from tasks.reports.training import attempts_table, curves
+from tasks.reports.summary import evaluations_of
+from tasks.reports.training import attempts_table, curves, mixture_figures, rollbacks, sets_table
 from tasks.runners.stage import current_runner, stage
 from tpu_jobs.records.spec import JobResult
-from tpu_jobs.watching.attempts import run_job
+from tpu_jobs.watching.attempts import Work, run_job
 
 _EXCERPT_CHARS = 300
 
@@ -35,23 +41,32 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
         warnings.append(f"use_truncation=true cut off {tally.truncated_tokens:,} tokens, {share:.1%} of those read.")
     if skipped := tally.skipped_records + sum(scores["skipped_records"] for scores in result.evaluations.values()):
         warnings.append(f"Left out: {counted(skipped, 'damaged record')}.")
-    return warnings
+    if result.skipped_steps:
+        warnings.append(
+            f"{counted(result.skipped_steps, 'step')} with {result.skipped_tokens:,} tokens changed nothing, for a "
+            "spike or a rollback. Each has the reason as `skipped` in metrics.jsonl."
+        )
+    return warnings + rollbacks(config)
 
 
 def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: int) -> Description:
     tally = Tally(**result.tally).plus(data.left_out)
-    counts = {
+    steps, trained_on = read_lines(config.run_folder.metrics), tally.tokens - result.skipped_tokens
+    counts: dict[str, Any] = {
         "steps": result.steps,
-        "tokens": tally.tokens,
+        "tokens": trained_on,
         "documents": tally.documents,
         "dropped_tokens": tally.dropped_tokens,
         "skipped_records": tally.skipped_records,
         "withheld_documents": tally.withheld_documents,
+        "skipped_steps": result.skipped_steps,
+        "skipped_tokens": result.skipped_tokens,
         "fill": tally.tokens / result.positions,
         "jobs": jobs,
     }
     tokens = [
-        ("Tokens trained on", tally.tokens),
+        ("Tokens trained on", trained_on),
+        ("Tokens of skipped steps", result.skipped_tokens),
         ("Tokens cut off by use_truncation", tally.truncated_tokens),
         ("Tokens alone in their document, with nothing to predict", tally.lone_tokens),
         ("Documents", tally.documents),
@@ -60,23 +75,29 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         ("Documents of the gate set left out", tally.withheld_documents),
         ("Rows filled", f"{counts['fill']:.2%}"),
     ]
+    if sources := mixture_figures(config, steps):
+        counts["sources"] = sources
+    by_source = [(each["source"], each["tokens"], each["loss"] and f"{each['loss']:.4f}") for each in sources]
     headline = counted(result.steps, "step")
     if result.train_loss is not None:
         headline += f", loss {result.train_loss:.3f}"
     if result.evaluation:
         headline += f", evaluation loss {result.evaluation['loss']:.3f}"
     tables = [
+        sets_table(evaluations_of(result)),
+        Table(("Source", "Tokens", "Loss at the end"), by_source),
         Table(("Where the tokens went", ""), tokens),
         Table(("A sample of the model",), [(result.sample,)] if result.sample else []),
         Table(("Samples of the training data",), [(text,) for text in _excerpts(data.checked)]),
         attempts_table(config),
     ]
     tables = [table for table in tables if table.rows]
-    return Description(headline, counts, not jobs, tables, _warnings(config, result, tally), curves(config))
+    return Description(headline, counts, not jobs, tables, _warnings(config, result, tally), curves(config, steps))
 
 
 @stage("train")
 def train_model(config: RunConfig, data: PreparedData) -> tuple[JobResult, Description]:
     spec, runner = job_spec(config, data), current_runner()
-    result, jobs = run_job(spec, lambda: prepare_folder(spec, data), runner.show_progress, runner.followed_jobs)
+    work = Work(spec, lambda: finished_result(spec, data), lambda: prepare_folder(spec, data))
+    result, jobs = run_job(work, runner.show_progress, runner.followed_jobs)
     return result, _describe(config, data, result, jobs)

@@ -59,11 +59,11 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     assert third.stages["drift"]["median_length_change"] > 0.25 and "bytes_per_token_change" in third.stages["drift"]
     assert champion.lineage.parent == f"{first.run_dir}/checkpoints/30" and champion.gate.documents == 20
 
-    ruined = retrain("learning_rate=3", "steps=5")
-    assert (ruined.status, ruined.promotion) == ("completed", "rejected") and registry.read().champion == champion
+    worse = retrain("learning_rate=0.06", "steps=5")
+    assert (worse.status, worse.promotion) == ("completed", "rejected") and registry.read().champion == champion
     assert {"story-promote", "story-drift", "story-train"} < set(server.artifacts(server.last_flow_run()))
-    assert all(word in pathlib.Path(ruined.run_dir, "report.html").read_text() for word in ("rejected", "Lineage"))
-    assert f"load_parameters_path: {third.run_dir}/" in pathlib.Path(ruined.run_dir, "report.html").read_text()
+    assert all(word in pathlib.Path(worse.run_dir, "report.html").read_text() for word in ("rejected", "Lineage"))
+    assert f"load_parameters_path: {third.run_dir}/" in pathlib.Path(worse.run_dir, "report.html").read_text()
 
     corpus.flip(deliver("1.2.0", corpus.documents(200, 4), held_out)["train"][2], 500)
     before = registry.read()
@@ -75,7 +75,7 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
         return {each["run_name"] for each in server.events(f"headrace.{event}") if each["model_name"] == "story"}
 
     assert announced("model.promoted") == {first.run_name, third.run_name}
-    assert announced("model.rejected") == {ruined.run_name}
+    assert announced("model.rejected") == {worse.run_name}
 
     where = {"base_output_directory": tmp_path / "runs"}
     listed = {
@@ -90,9 +90,9 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
         ("failed", None),
     ]
     compared = headrace_in_process(
-        "runs", f"base_output_directory={tmp_path}/runs", "--compare", first.run_name, ruined.run_name
+        "runs", f"base_output_directory={tmp_path}/runs", "--compare", first.run_name, worse.run_name
     )
-    assert compared.ok()["settings"]["learning_rate"] == [0.003, 3]
-    assert headrace_in_process("promote", ruined.run_dir).ok()["champion"] == ruined.run_name
+    assert compared.ok()["settings"]["learning_rate"] == [0.003, 0.06]
+    assert headrace_in_process("promote", worse.run_dir).ok()["champion"] == worse.run_name
     assert headrace_in_process("promote", "--rollback", **where, model_name="story").ok()["champion"] == third.run_name
     assert refused.value.summary.run_name in announced("run.failed")

@@ -17,6 +17,10 @@ class SavedRun(NamedTuple):
     step: int
     record: RunRecord
 
+    @property
+    def checkpoint(self) -> str:
+        return self.folder.checkpoint(self.step)
+
 
 def _split_checkpoint(path: str) -> tuple[RunFolder, int | None]:
     # MaxText's users write `<run>/checkpoints/<step>/items`.
@@ -61,10 +65,7 @@ def read_architecture(location: str) -> Architecture:
         return run.record.architecture
     content = model_files.read(location, "config.json")
     if content is None:
-        raise SettingsError(
-            f"load_parameters_path {location} is neither a Headrace run (run.json) nor a Hugging Face model "
-            "(config.json)."
-        )
+        raise SettingsError(f"{location} is neither a Headrace run (run.json) nor a Hugging Face model (config.json).")
     try:
         return _from_huggingface(json.loads(content), location)
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -17,7 +17,7 @@ class TrainedModel:
         self.shape, self.settings = self.run.record.architecture, self.run.record.settings
         self.tokenizer = load_tokenizer(self.run.folder.tokenizer) if self.run.record.tokenizer_fingerprint else None
         self._mesh = create_mesh((1, -1, 1), jax.devices())
-        self.weights = load_weights(f"{self.run.folder.checkpoints}/{self.run.step}", self.shape, self._mesh)
+        self.weights = load_weights(self.run.checkpoint, self.shape, self._mesh)
 
     def continue_text(self, prompt: str, max_tokens: int, temperature: float, seed: int) -> Continuation:
         if not self.tokenizer:

@@ -1,7 +1,6 @@
 """Loads starting weights onto the mesh, from a run's checkpoint or from safetensors."""
 
 import contextlib
-import json
 import shutil
 import tempfile
 from typing import Any
@@ -11,11 +10,12 @@ import numpy as np
 import safetensors
 from jax.sharding import Mesh
 
-from headrace import model_files, storage
+from headrace import storage
 from headrace.errors import SettingsError
 from headrace.storage.range_file import RangeFile
-from tpu_jobs.checkpoints import restore_item
+from tpu_jobs.checkpoints import restore
 from tpu_jobs.exchange.sources import run_at
+from tpu_jobs.exchange.weight_files import weight_files
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.families import weight_specs
 from tpu_jobs.model.weights import Weights, abstract_weights
@@ -33,13 +33,8 @@ def _on_disk(path: str, stack: contextlib.ExitStack) -> str:
 
 def _open_tensors(location: str, stack: contextlib.ExitStack) -> dict[str, Any]:
     """The open file that holds each tensor."""
-    whole = model_files.find(location, "model.safetensors")
-    index = None if whole else model_files.read(location, "model.safetensors.index.json")
-    names = sorted(set(json.loads(index)["weight_map"].values())) if index else ["model.safetensors"]
     tensors: dict[str, Any] = {}
-    for name in names:
-        if not (path := whole or model_files.find(location, name)):
-            raise SettingsError(f"{location} has no {name}. Headrace reads weights in safetensors format only.")
+    for path in weight_files(location):
         try:
             file = stack.enter_context(safetensors.safe_open(_on_disk(path, stack), "np"))
         except safetensors.SafetensorError as error:
@@ -74,4 +69,4 @@ def load_weights(location: str, shape: Architecture, mesh: Mesh) -> Weights:
     abstract = abstract_weights(shape, mesh)
     if not (run := run_at(location)):
         return _read_safetensors(location, shape, abstract)
-    return restore_item(run.folder, run.step, "weights", abstract)  # type: ignore[no-any-return]
+    return restore(run.checkpoint, {"weights": abstract})["weights"]  # type: ignore[no-any-return]

@@ -1,16 +1,19 @@
 """What a loss is, and the loss of each token, from which all are made."""
 
 import abc
+import math
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from configs.groups import TrainingOptions
+from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.weights import TrainState, Weights
 
 Arrays = dict[str, Any]
+BY_POSITION = "by_position"
 
 # Past this many logits on a device, they are computed a slice of the row at a time, and again when going backward.
 LOGITS_AT_ONCE = 1 << 27
@@ -21,9 +24,14 @@ class Loss(abc.ABC):
 
     flops_factor: ClassVar[float] = 1
     """A row's work, in forward and backward passes over one sequence."""
+    has_steady_range: ClassVar[bool] = True
+    """Its value changes little from one batch to the next, so that a spike can be told."""
 
     def __init__(self, options: TrainingOptions) -> None:
         self.options = options
+
+    def of_guessing(self, shape: Architecture) -> float:
+        return math.log(shape.vocab_size)
 
     def extra_state(self, weights: Weights) -> TrainState:
         """What it keeps from the starting weights. Each entry becomes an item of the checkpoints."""
@@ -35,7 +43,9 @@ class Loss(abc.ABC):
 
     @abc.abstractmethod
     def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
-        """The `loss`, and any metrics to log beside it."""
+        """The `loss`, and any metrics to log beside it.
+
+        With `BY_POSITION`, the loss as [row, position], each source and each document gets a score too."""
 
 
 def _target_losses(model: Decoder, hidden_BxLxD: jax.Array, targets_BxL: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.weights import TrainState
-from tpu_jobs.objectives.loss import Arrays, Loss, token_losses
+from tpu_jobs.objectives.loss import BY_POSITION, Arrays, Loss, token_losses
 
 
 class NextTokenLoss(Loss):
@@ -15,4 +15,5 @@ class NextTokenLoss(Loss):
     def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
         segments = batch["inputs_segmentation"]
         losses = token_losses(model, batch["inputs"], batch["targets"], segments, batch["inputs_position"])
-        return {"loss": jnp.where(segments > 0, losses, 0).sum()}
+        losses = jnp.where(segments > 0, losses, 0)
+        return {"loss": losses.sum(), BY_POSITION: losses}

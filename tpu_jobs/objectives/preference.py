@@ -1,11 +1,14 @@
 """DPO's loss, for each preference pair."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
+from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.weights import TrainState, Weights
-from tpu_jobs.objectives.loss import Arrays, Loss, token_losses
+from tpu_jobs.objectives.loss import BY_POSITION, Arrays, Loss, token_losses
 
 
 def _response_log_odds(model: Decoder, batch: Arrays) -> jax.Array:
@@ -24,6 +27,10 @@ def _response_log_odds(model: Decoder, batch: Arrays) -> jax.Array:
 
 class PreferenceLoss(Loss):
     flops_factor = 8 / 3  # both sides of a pair, and the reference model forward
+    has_steady_range = False  # it nears zero, and then one hard pair makes a batch's whole loss
+
+    def of_guessing(self, shape: Architecture) -> float:
+        return math.log(2)
 
     def extra_state(self, weights: Weights) -> TrainState:
         return {"reference": jax.tree.map(jnp.copy, weights)}
@@ -35,4 +42,5 @@ class PreferenceLoss(Loss):
         reference = Decoder(model.shape, model.runtime, state["reference"])
         margins = _response_log_odds(model, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
         losses = -jax.nn.log_sigmoid(self.options.dpo_beta * margins)
-        return {"loss": jnp.where(batch["chosen_segmentation"][:, 0] > 0, losses, 0).sum()}
+        losses = jnp.where(batch["chosen_segmentation"][:, 0] > 0, losses, 0)
+        return {"loss": losses.sum(), BY_POSITION: losses[:, None]}

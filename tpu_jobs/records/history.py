@@ -40,6 +40,11 @@ def outcomes(run: RunFolder) -> dict[int, Outcome]:
     return {attempt: outcome for attempt, outcome in found.items() if outcome}
 
 
+def finished_steps(run: RunFolder) -> set[int]:
+    """Where the run has ended with a model that was judged sound."""
+    return {each.record.result.steps for each in outcomes(run).values() if each.record.result}
+
+
 def chip_hours_used(run: RunFolder) -> float:
     return sum(outcome.chip_hours for outcome in outcomes(run).values())
 
@@ -48,5 +53,7 @@ def cost_of(run: RunFolder, steps_kept: int) -> dict[str, float | None]:
     """For the summary. Goodput is the share of the machines' time that went into steps which were kept."""
     ended = outcomes(run).values()
     held, chip_hours = sum(each.seconds for each in ended), sum(each.chip_hours for each in ended)
-    useful = sum(line["seconds"] for line in read_lines(run.metrics)[:steps_kept])
+    useful = sum(
+        line["seconds"] for line in read_lines(run.metrics) if line["step"] < steps_kept and not line.get("skipped")
+    )
     return {"attempts": len(ended), "chip_hours": chip_hours, "goodput": min(useful / held, 1) if held else None}

@@ -43,6 +43,9 @@ class JobFolder:
         lines, newline, _ = storage.read_from(self.log(host), offset).rpartition(b"\n")
         return lines.decode(errors="replace").splitlines(), offset + len(lines) + len(newline)
 
+    def document_scores(self, eval_set: int, host: int) -> str:
+        return f"{self.path}/documents-{eval_set}-{host}.npy"
+
     def heartbeat(self, host: int) -> str:
         return f"{self.path}/host-{host}.heartbeat.json"
 

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 from configs.run_config import added_settings, setting_names
 from headrace.datasets.manifest import Shard, Split
-from headrace.errors import DataError, SettingsError, listed
-from headrace.pipeline.rows import RowMaker
+from headrace.errors import DataError, listed
+from headrace.growth import Added
 from headrace.roles import Role
-from headrace.schema import Stored
+from headrace.schema import Frozen, Stored
 from tpu_jobs.bundle import code_version
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.records.plan import Plan
@@ -17,7 +17,14 @@ from tpu_jobs.records.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
-_START_ANEW = "Restore that, or choose another run_name; load_parameters_path carries the weights over."
+START_ANEW = "Restore that, or choose another run_name; load_parameters_path carries the weights over."
+
+
+class Change(Frozen):
+    from_step: int
+    setting: str
+    before: Any
+    after: Any
 
 
 class RunRecord(Stored):
@@ -26,6 +33,8 @@ class RunRecord(Stored):
     tokenizer_fingerprint: str | None
     code_version: str
     work: str
+    changes: Annotated[tuple[Change, ...], Added(())] = ()
+    """Oldest first. `settings` has the last values."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -41,26 +50,39 @@ class RunRecord(Stored):
             work=spec.work,
         )
 
-    def require_resumable(self, now: "RunRecord", plan: Plan, rows: type[RowMaker], run_dir: str) -> None:
-        def fixed(record: RunRecord) -> dict[str, Any]:
-            return {key: record.settings[key] for key in setting_names(Role.FIXED)} | record.architecture.model_dump()
+    def settings_at(self, step: int) -> dict[str, Any]:
+        return self.settings | {each.setting: each.before for each in reversed(self.changes) if each.from_step > step}
 
-        planned = plan.model_dump(include=set(self.settings))
-        before = fixed(self) | planned
-        after = fixed(now) | {key: now.settings[key] or value for key, value in planned.items()}
-        if rows.one_row_a_record:  # then it is the cure for a record that is too long, and changes no other
-            del before["use_truncation"]
-        changes = [f"{key} was {before[key]} and is now {after[key]}" for key in before if before[key] != after[key]]
+    def resumed_as(self, now: "RunRecord", step: int) -> "RunRecord":
+        """What was changed at `step` or later never trained anything that is kept."""
+        held, kept = self.settings_at(step - 1), [each for each in self.changes if each.from_step < step]
+        keys = [key for key, value in now.settings.items() if value != held[key]]
+        new = (Change(from_step=step, setting=key, before=held[key], after=now.settings[key]) for key in keys)
+        return now.replace(changes=(*kept, *new))
+
+    def gone_back_to(self, step: int) -> "RunRecord":
+        """The steps from there are done again, with the last values."""
+        return self.replace(changes=tuple(each.replace(from_step=min(each.from_step, step)) for each in self.changes))
+
+    def differences(self, now: "RunRecord", roles: Role, plan: Plan | None = None) -> dict[str, str]:
+        """In the settings with these roles, the model's shape, the tokenizer, and what the plan fixes."""
+
+        def compared(record: RunRecord) -> dict[str, Any]:
+            return {key: record.settings[key] for key in setting_names(roles)} | record.architecture.model_dump()
+
+        planned = plan.model_dump(include=set(self.settings)) if plan else {}
+        before = compared(self) | planned
+        after = compared(now) | {key: now.settings[key] or value for key, value in planned.items()}
+        found = {key: f"{key} was {before[key]} and is now {after[key]}" for key in before if before[key] != after[key]}
         if self.tokenizer_fingerprint != now.tokenizer_fingerprint:
-            changes.append("the tokenizer is another one")
-        if changes:
-            raise SettingsError(f"Cannot resume {run_dir}: {'; '.join(changes)}. {_START_ANEW}")
+            found["tokenizer"] = "the tokenizer is another one"
+        return found
 
 
 def _same_content(before: Shard, now: Shard) -> bool:
     if before.digest and now.digest:
         return before.digest == now.digest
-    if (before.file[1:], before.slice) == (now.file[1:], now.slice):
+    if (before.file[1:], before.version[1:]) == (now.file[1:], now.version[1:]):
         return True
     # Under quick validation, a bucket's stamp is a checksum, but a disk's says nothing about content.
     checksums = all(shard.file.stamp.startswith("crc32c") for shard in (before, now))
@@ -86,8 +108,6 @@ def _data_changes(before: Split, now: Split) -> Iterator[str]:
         yield from (f"{new.file.path} holds other records" for old, new in pairs if not _same_content(old, new))
 
 
-def require_same_data(before: Split, now: Split, run_dir: str) -> None:
+def require_same_data(before: Split, now: Split, action: str) -> None:
     if changes := list(_data_changes(before, now)):
-        raise DataError(
-            f"Cannot resume {run_dir}, as the training data has changed: {listed(changes, 5)}. {_START_ANEW}"
-        )
+        raise DataError(f"Cannot {action}, as the training data has changed: {listed(changes, 5)}. {START_ANEW}")

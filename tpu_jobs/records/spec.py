@@ -1,7 +1,7 @@
 """What a job is told, and what it answers. Both travel as JSON in the job's folder."""
 
 import json
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -10,7 +10,7 @@ from configs.run_config import RunConfig, added_settings, setting_names
 from headrace import storage
 from headrace.datasets.manifest import EVAL, Split
 from headrace.errors import DataError, HeadraceError, SettingsError, TransientError
-from headrace.growth import fingerprint
+from headrace.growth import Added, fingerprint
 from headrace.roles import Role
 from headrace.schema import DamagedFileError, Stored
 from tpu_jobs.model.architecture import Architecture
@@ -33,6 +33,8 @@ class JobSpec(Stored):
     tokenizer_fingerprint: str | None
     gate: Split | None = None
     """The documents on which a candidate for promotion is scored."""
+    only_scores: Annotated[bool, Added(False)] = False
+    """It trains nothing, and scores the model at `load_parameters_path` on the sets and `eval_tasks`."""
 
     @property
     def work(self) -> str:
@@ -65,6 +67,13 @@ class JobResult(Stored):
     """In all batches, full or not."""
     sample: str | None
     gate_bits_per_byte: float | None = None
+    gate_tokens_per_byte: Annotated[float | None, Added(None)] = None
+    starting_scores: Annotated[dict[str, dict[str, Any]], Added({})] = {}
+    """Of the model that the run started from, on each set and the gate set."""
+    skipped_steps: Annotated[int, Added(0)] = 0
+    skipped_tokens: Annotated[int, Added(0)] = 0
+    tasks: Annotated[dict[str, dict[str, Any]], Added({})] = {}
+    """For each name in `eval_tasks`, the metrics of the tasks and groups that it stands for."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:

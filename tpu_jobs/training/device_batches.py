@@ -1,7 +1,7 @@
 """Puts a host's rows on its devices, with metadata through which the hosts tell each other about them.
 
-The metadata rides through the step, so the global token counts, the batch's digest, the end of the data
-and a preemption notice reach every host at the same step, with no message of their own.
+The metadata rides through the step, so the global token counts, the batch's digest, the end of the data,
+a save by the clock and a preemption notice reach every host at the same step, with no message of their own.
 """
 
 import math
@@ -12,20 +12,24 @@ import numpy as np
 import xxhash
 from jax.sharding import Mesh
 
-from headrace.pipeline.batches import Step
+from headrace.pipeline.batches import Step, rows_of
 from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.tally import Tally
 from tpu_jobs.model.mesh import AXES, sharding
 from tpu_jobs.objectives.loss import Arrays
 
-_ROW_NUMBER, _STOP, _HASH, _TALLY = 0, 1, slice(2, 4), slice(4, None)
-_METADATA_WIDTH = 4 + len(Tally._fields)
+_ROW_NUMBER, _STOP, _SAVE, _SOURCE, _HASH, _TALLY = 0, 1, 2, 3, slice(4, 6), slice(6, None)
+_METADATA_WIDTH = 6 + len(Tally._fields)
 
 
 class BatchMetadata(NamedTuple):
     tally: Tally
     digest: str
     stop: bool
+    save: bool  # by some host's clock
+    order: Any  # where each row of the global batch stands in the step's arrays
+    sources: Any  # of each row
+    tallies: Any  # [row, field of Tally]
 
 
 def _row_hashes(batch: Batch, row_maker: type[RowMaker]) -> Any:
@@ -40,22 +44,27 @@ def batch_digest(batch: Batch, row_maker: type[RowMaker]) -> str:
 
 def read_metadata(metadata: Any) -> BatchMetadata:
     rows = np.asarray(metadata).reshape(-1, _METADATA_WIDTH)
-    real = rows[rows[:, _ROW_NUMBER] > 0]
-    hashes = real[np.argsort(real[:, _ROW_NUMBER])][:, _HASH]
-    digest = xxhash.xxh3_64_hexdigest(hashes.tobytes())
-    return BatchMetadata(Tally.of_rows(real[:, _TALLY]), digest, bool(rows[:, _STOP].any()))
+    order = np.argsort(rows[:, _ROW_NUMBER])[np.count_nonzero(rows[:, _ROW_NUMBER] == 0) :]  # without the padding
+    real, stop, save = rows[order], bool(rows[:, _STOP].any()), bool(rows[:, _SAVE].any())
+    digest, tallies = xxhash.xxh3_64_hexdigest(real[:, _HASH].tobytes()), real[:, _TALLY]
+    return BatchMetadata(Tally.of_rows(tallies), digest, stop, save, order, real[:, _SOURCE], tallies)
 
 
 class BatchPlacer:
     """Rows are padded with empty ones until every device has equally many, so any batch runs on any slice."""
 
     def __init__(self, mesh: Mesh, batch_size: int, parts: int, length: int, rows: type[RowMaker], hosts: int) -> None:
-        self._row_maker, self._names = rows, rows.step_arrays
+        self.row_maker, self._names = rows, rows.step_arrays
         self._parts, self._length, self._batch_size, self._hosts = parts, length, batch_size, hosts
         per_device = math.ceil(math.ceil(batch_size / hosts) / (parts * mesh.size // hosts))
         self._rows = per_device * mesh.size
         self._sharding = sharding(mesh, (parts, self._rows), None, AXES)
         self.padded_batch_size = parts * self._rows
+
+    @property
+    def first_row(self) -> int:
+        """Of this host, in the global batch."""
+        return self._batch_size * jax.process_index() // self._hosts
 
     def abstract(self) -> tuple[Arrays, Any]:
         def array(width: int, dtype: Any) -> Any:
@@ -71,12 +80,13 @@ class BatchPlacer:
         local = rows.reshape(self._parts, -1, rows.shape[1])
         return jax.make_array_from_process_local_data(self._sharding, local, (self._parts, self._rows, rows.shape[1]))
 
-    def put(self, step: Step, stop: bool = False) -> tuple[Arrays, jax.Array]:
-        count, first = len(step.tallies), self._batch_size * jax.process_index() // self._hosts
+    def put(self, step: Step, stop: bool = False, save: bool = False) -> tuple[Arrays, jax.Array]:
+        count, first = len(step.tallies), self.first_row
         metadata = np.zeros((count, _METADATA_WIDTH), "<u4")
         metadata[:, _ROW_NUMBER] = range(first + 1, first + count + 1)
-        metadata[:, _HASH] = _row_hashes(step.batch, self._row_maker).view("<u4").reshape(count, 2)
+        metadata[:, _HASH] = _row_hashes(step.batch, self.row_maker).view("<u4").reshape(count, 2)
         metadata[:, _TALLY] = np.minimum(step.tallies, 0xFFFFFFFF)
+        metadata[:, _SOURCE] = [row.source if row else 0 for row in rows_of(step)] or 0
         metadata = self._padded(metadata)
-        metadata[:, _STOP] = stop
+        metadata[:, _STOP], metadata[:, _SAVE] = stop, save
         return {name: self._place(self._padded(step.batch[name])) for name in self._names}, self._place(metadata)

@@ -10,13 +10,19 @@ from typing import Any
 import jax
 
 from headrace.errors import DataError, HeadraceError
+from headrace.pipeline.batches import rows_of
 from headrace.pipeline.tally import Tally
 from tpu_jobs.model.weights import TrainState
+from tpu_jobs.records.document_scores import DocumentScores
 from tpu_jobs.training.device_batches import BatchPlacer, read_metadata
 from tpu_jobs.training.pipelines import EvalSet, Pipelines
 from tpu_jobs.training.step import StepFunctions
 
 Scores = dict[str, Any]
+
+
+class NotFiniteError(HeadraceError):
+    """The model gives no score."""
 
 
 class Evaluator:
@@ -33,27 +39,30 @@ class Evaluator:
         self._pipelines, self._batch_size, self._on_batch = pipelines, batch_size, on_batch
         self._step, self._stop_requested = steps.evaluation(), stop_requested
 
-    def __call__(self, state: TrainState, chosen: EvalSet) -> Scores | None:
-        """None if a stop was requested meanwhile: the time left is the checkpoint's."""
+    def __call__(self, state: TrainState, chosen: EvalSet, documents: DocumentScores | None = None) -> Scores | None:
+        """None if a stop was requested meanwhile: the time left is the checkpoint's.
+        `documents` gets the scores of this host's rows."""
         sums: dict[str, float] = collections.defaultdict(float)
         terms, tally, builder = 0, Tally(), self._pipelines.evaluation(chosen, self._batch_size)
         with contextlib.closing(iter(builder.build_steps(endless=True))) as batches:
             for batch in itertools.islice(batches, chosen.most_batches):
                 outputs = jax.device_get(self._step(state, *self._placer.put(batch, self._stop_requested())))
-                counts, _, stop = read_metadata(outputs.metadata)
-                if stop:
+                seen = read_metadata(outputs.metadata)
+                if seen.stop:
                     return None
+                if documents is not None:
+                    documents.add(rows_of(batch), outputs.details[seen.order[self._placer.first_row :]])
                 for name, value in outputs.sums.items():
                     sums[name] += float(value)
-                terms, tally = terms + int(outputs.terms), tally.plus(counts)
+                terms, tally = terms + int(outputs.terms), tally.plus(seen.tally)
                 tally.require_tolerable(chosen.max_bad_fraction, chosen.split.data_bytes)
                 self._on_batch()
-                if not counts.rows:
+                if not seen.tally.rows:
                     break
         if not terms:
-            raise DataError(f"{chosen.split.name} holds no document of two tokens or more. Set eval_split=none.")
+            raise DataError(f"{chosen.split.name} holds no document of two tokens or more. Leave it out of evaluation.")
         if not math.isfinite(loss_sum := sums["loss"]):
-            raise HeadraceError(f"The evaluation loss is {loss_sum} (NaN or infinite). Lower learning_rate.")
+            raise NotFiniteError(f"The loss on {chosen.split.name} is {loss_sum} (NaN or infinite).")
         return {name: value / terms for name, value in sums.items()} | {
             "bits_per_byte": loss_sum / math.log(2) / tally.text_bytes if tally.text_bytes else None,
             "total_weights": tally.tokens,

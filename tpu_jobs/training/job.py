@@ -4,42 +4,42 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import GATE, Manifest
 from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
+from headrace.stores.checksums import require_intact
 from headrace.tokenizers.loading import load_tokenizer
-from tpu_jobs.checkpoints import Checkpoints
+from tpu_jobs.checkpoints import Checkpoints, restore
+from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.exchange.weight_loading import load_weights
 from tpu_jobs.model.families import training_flops, weight_count
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
-from tpu_jobs.model.weights import TrainState, initial_weights
+from tpu_jobs.model.weights import TrainState, Weights, initial_weights
 from tpu_jobs.objectives import Objective
+from tpu_jobs.records.health import Health, Rollbacks
+from tpu_jobs.records.history import finished_steps
 from tpu_jobs.records.plan import Plan
 from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.spec import JobResult, JobSpec
 from tpu_jobs.training.device_batches import BatchPlacer
-from tpu_jobs.training.evaluation import Evaluator
-from tpu_jobs.training.loop import Loop
+from tpu_jobs.training.evaluation import Evaluator, Scores
+from tpu_jobs.training.loop import Loop, StopReason
 from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.pipelines import TFDS_ADVICE, EvalSet, Pipelines
+from tpu_jobs.training.recovery import require_sound_model, roll_back
 from tpu_jobs.training.step import StepFunctions
+from tpu_jobs.training.this_host import Host
 
 log = logging.getLogger(__name__)
 
 _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
-
-
-class Host(NamedTuple):
-    is_first: bool = True  # by the launcher's count, which on a TPU slice need not be JAX's
-    stop_requested: Callable[[], bool] = lambda: False
-    on_progress: Callable[[int, int], None] = lambda done, planned: None
 
 
 class Job:
@@ -61,23 +61,40 @@ class Job:
         self._pipelines = dataclasses.replace(self._pipelines, order_version=self._plan.order_version)
         rows = math.ceil(self._plan.global_batch_size / self._config.training.gradient_accumulation_steps)
         self._evaluator = Evaluator(self._steps, self._pipelines, rows, host.stop_requested, self._report)
+        shape = self._config.training.gradient_accumulation_steps, self._config.pipeline.max_target_length
+        self._placer = BatchPlacer(mesh, self._plan.global_batch_size, *shape, objective.rows, jax.process_count())
+        self._builder = self._pipelines.training(self._plan.global_batch_size, self._plan.data_lanes)
         self._done, self._data_bytes = 0, self._manifest.train.data_bytes
         if self._host.is_first:
             self._plan.save(self._folder.plan)
 
-    def _starting_state(self, checkpoints: Checkpoints) -> tuple[TrainState, Progress]:
-        if checkpoints.latest:
-            log.info(f"Resuming after step {checkpoints.latest - 1}.")
-            return checkpoints.restore(self._steps.abstract_state())
+    def _starting_weights(self) -> Weights:
         options, shape, mesh = self._config.model, self._steps.shape, self._steps.runtime.mesh
-        if options.load_parameters_path:
-            weights = load_weights(options.load_parameters_path, shape, mesh)
-        else:
-            weights = initial_weights(shape, mesh, options.init_weights_seed)
-        return self._steps.initial_state(weights), Progress()
+        if options.starting_model:
+            return load_weights(options.starting_model, shape, mesh)
+        return initial_weights(shape, mesh, options.init_weights_seed)
 
-    def _announce(self, placer: BatchPlacer) -> None:
-        plan, mesh = self._plan, self._steps.runtime.mesh
+    def _where_to_start(self, latest: int) -> tuple[str | None, Progress]:
+        """The checkpoint to restore, if any: the run's own, or else the one that it branches from."""
+        if latest:
+            log.info(f"Resuming after step {latest - 1}.")
+            progress = Progress.of_checkpoint(self._folder, latest)
+            if latest in finished_steps(self._folder):
+                progress = progress.replace(health=progress.health.replace(sound_until=latest))
+            return self._folder.checkpoint(latest), progress
+        if not (path := self._config.model.load_full_state_path):
+            return None, Progress()
+        parent = open_run(path)
+        require_intact(parent.checkpoint)
+        log.info(f"Branching from {parent.checkpoint}.")
+        theirs = Progress.of_checkpoint(parent.folder, parent.step)
+        health = Health(recent=theirs.health.recent, first_loss=theirs.health.first_loss)
+        return parent.checkpoint, Progress(
+            steps=parent.step, first_step=parent.step, position=theirs.position, health=health
+        )
+
+    def _announce(self) -> None:
+        plan, mesh, placer = self._plan, self._steps.runtime.mesh, self._placer
         log.info(
             f"Training {weight_count(self._steps.shape):,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
             f"{counted(jax.process_count(), 'host')}: batches of {plan.global_batch_size} x "
@@ -96,38 +113,64 @@ class Job:
         self._done = done or self._done
         self._host.on_progress(self._done, self._config.training.steps or self._plan.learning_rate_schedule_steps)
 
-    def _loop(self, batches: Any) -> Loop:
+    def _loop(self, batches: Any, rollbacks: Rollbacks, compiled: "Future[Any]") -> Loop:
         options, plan, steps = self._config.training, self._plan, self._steps
-        length, parts = self._config.pipeline.max_target_length, options.gradient_accumulation_steps
-        rows, hosts = self._pipelines.rows, jax.process_count()
-        placer = BatchPlacer(steps.runtime.mesh, plan.global_batch_size, parts, length, rows, hosts)
-        self._announce(placer)
-        sources = len(self._manifest.train.sources)
+        length, sources = self._config.pipeline.max_target_length, len(self._manifest.train.sources)
         checkpoints = Checkpoints(self._folder, options.max_num_checkpoints_to_keep, plan.data_lanes, sources)
-        if checkpoints.latest:
-            batches.set_state(Progress.of_checkpoint(self._folder, checkpoints.latest).position)
+        checkpoint, progress = self._where_to_start(checkpoints.latest)
+        if progress.position:
+            batches.set_state(progress.position)
         batches.start_prefetch()
-        # Data, compilation and weights get ready side by side.
-        with ThreadPoolExecutor(1) as compiler:
-            train_step = compiler.submit(lambda: steps.lower_training(*placer.abstract()).compile())
-            state, progress = self._starting_state(checkpoints)
+        state = (
+            restore(checkpoint, steps.abstract_state()) if checkpoint else steps.initial_state(self._starting_weights())
+        )
         flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
-        metrics = MetricsWriter(self._folder, progress.steps, options, flops) if self._host.is_first else None
         return Loop(
-            options=options,
+            steps=steps,
             schedule_steps=plan.learning_rate_schedule_steps,
+            sources=sources,
             state=state,
             progress=progress,
+            rollbacks=rollbacks,
             batches=batches,
-            placer=placer,
-            train_step=train_step.result(),
+            placer=self._placer,
+            train_step=compiled.result(),
             evaluator=self._evaluator,
             eval_sets=self._pipelines.eval_sets,
             checkpoints=checkpoints,
-            metrics=metrics,
+            metrics=MetricsWriter(self._folder, progress.steps, options, flops) if self._host.is_first else None,
             stop_requested=self._host.stop_requested,
             on_progress=self._report,
         )
+
+    def _score_gate(self, state: TrainState) -> Scores | None:
+        # All of the gate set, whatever the run's own evaluation leaves out: scores of different runs are compared.
+        return self._evaluator(state, EvalSet(self._gate)) if self._gate else {}
+
+    def _train(self, loop: Loop) -> StopReason:
+        if self._config.model.starting_model and loop.progress.steps == loop.progress.first_step:
+            if (scores := loop.evaluate()) is None or (gate := self._score_gate(loop.state)) is None:
+                return "stop_request"
+            loop.progress = loop.progress.replace(starting_scores=scores | {GATE: gate})
+        reason = loop.run()
+        if reason in ("steps", "end_of_data"):
+            self._judge(loop)
+        if reason != "lasting_spike":
+            loop.save()
+        return reason
+
+    def _judge(self, loop: Loop) -> None:
+        if loop.progress.steps == loop.progress.first_step:
+            if loop.progress.steps:
+                raise SettingsError(
+                    "The data had ended at the checkpoint to branch from. Raise num_epoch, or set steps."
+                )
+            raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
+        batches = [*loop.last_trained_on]
+        if not batches:  # this attempt had no step left to do
+            with contextlib.closing(iter(self._builder.build_steps(endless=True))) as from_the_start:
+                batches = [self._placer.put(next(from_the_start))]
+        require_sound_model(loop, self._folder, batches, self._starting_weights)
 
     def _sample(self, state: TrainState) -> str | None:
         prompt, tokenizer = self._config.training.sample_prompt, self._pipelines.tokenizer
@@ -136,38 +179,58 @@ class Job:
         sampler = Sampler(self._steps.shape, self._steps.runtime, tokenizer, self._config.pipeline.add_bos)
         return prompt + sampler.continue_text(state["weights"], prompt, _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE).text
 
-    def run(self) -> JobResult | None:
-        """None if the job was asked to stop, and has saved a checkpoint to resume from."""
-        plan = self._plan
-        builder = self._pipelines.training(plan.global_batch_size, plan.data_lanes)
-        with contextlib.closing(iter(builder.build_steps(endless=True))) as batches:
-            loop = self._loop(batches)
-            try:
-                reason = loop.run()
-            except HeadraceError:
-                # A save that is under way holds good steps. With several hosts it may wait for one that is gone.
-                with contextlib.suppress(HeadraceError, OSError):
-                    if loop.metrics:
-                        loop.metrics.publish()
-                    if jax.process_count() == 1:
-                        loop.checkpoints.wait()
-                raise
-        # All of the gate set, whatever the run's own evaluation leaves out: scores of different runs are compared.
-        gate = self._evaluator(loop.state, EvalSet(self._gate)) if self._gate and reason != "stop_request" else {}
-        if reason == "stop_request" or gate is None:
-            log.info(f"Stopped on request after {counted(loop.progress.steps, 'step')}.")
+    def _result(self, loop: Loop, reason: StopReason) -> JobResult | None:
+        scored = reason != "stop_request" and loop.evaluate() is not None
+        gate, progress = self._score_gate(loop.state) if scored else None, loop.progress
+        loop.checkpoints.wait()
+        if gate is None or reason not in ("steps", "end_of_data"):
+            log.info(f"Stopped on request after {counted(progress.steps, 'step')}.")
             return None
-        if not loop.progress.steps:
-            raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
+        loop.checkpoints.prune(sound_until=progress.steps)
         last = loop.metrics.last if loop.metrics else {}
-        sequences = loop.progress.steps * plan.global_batch_size * self._pipelines.rows.sequences_per_row
+        rows = (progress.steps - progress.first_step) * self._plan.global_batch_size
         return JobResult(
-            steps=loop.progress.steps,
+            steps=progress.steps,
             stopped_by=reason,
             train_loss=last.get("train", {}).get("loss"),
             evaluations={name: last[name] for name in self._manifest.eval_sets if name in last},
-            tally=loop.progress.tally,
-            positions=sequences * self._config.pipeline.max_target_length,
+            starting_scores=progress.starting_scores or {},
+            tally=progress.tally,
+            skipped_steps=progress.health.skipped_steps,
+            skipped_tokens=progress.health.skipped_tokens,
+            positions=rows * self._pipelines.rows.sequences_per_row * self._config.pipeline.max_target_length,
             sample=self._sample(loop.state),
             gate_bits_per_byte=gate.get("bits_per_byte"),
+            gate_tokens_per_byte=gate["total_weights"] / gate["text_bytes"] if gate.get("text_bytes") else None,
         )
+
+    def run(self) -> JobResult | None:
+        """None if the job was asked to stop, and has saved a checkpoint to resume from."""
+        self._announce()
+        rollbacks = Rollbacks.of_run(self._folder)
+        # Data, compilation and weights get ready side by side.
+        with ThreadPoolExecutor(1) as compiler:
+            compiled = compiler.submit(lambda: self._steps.lower_training(*self._placer.abstract()).compile())
+            while True:
+                with contextlib.closing(iter(self._builder.build_steps(endless=True))) as batches:
+                    loop = self._loop(batches, rollbacks, compiled)
+                    with _keeping_what_is_good(loop):
+                        if (reason := self._train(loop)) != "lasting_spike":
+                            return self._result(loop, reason)
+                        rollbacks = roll_back(loop, self._folder)
+                log.warning(rollbacks.made[-1].describe())
+                del loop  # its weights make room for the checkpoint's
+
+
+@contextlib.contextmanager
+def _keeping_what_is_good(loop: Loop) -> Iterator[None]:
+    try:
+        yield
+    except HeadraceError:
+        # A save that is under way holds good steps. With several hosts it may wait for one that is gone.
+        with contextlib.suppress(HeadraceError, OSError):
+            if loop.metrics:
+                loop.metrics.publish()
+            if jax.process_count() == 1:
+                loop.checkpoints.wait()
+        raise

@@ -1,33 +1,36 @@
 """The training loop. Each step is dispatched before the last one's results are fetched."""
 
+import collections
+import contextlib
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from configs.groups import TrainingOptions
-from headrace.errors import HeadraceError
 from headrace.pipeline.batches import State, Step
 from headrace.pipeline.tally import Tally
 from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.model.weights import TrainState
+from tpu_jobs.records.health import NO_UPDATE, Limits, Rollbacks
 from tpu_jobs.records.progress import Progress
-from tpu_jobs.training.device_batches import BatchPlacer, read_metadata
-from tpu_jobs.training.evaluation import Evaluator
+from tpu_jobs.training.device_batches import BatchMetadata, BatchPlacer, read_metadata
+from tpu_jobs.training.evaluation import Evaluator, NotFiniteError, Scores
 from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.optimizer import learning_rate
 from tpu_jobs.training.pipelines import EvalSet
-from tpu_jobs.training.step import Outputs
+from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
 
-StopReason = Literal["steps", "end_of_data", "stop_request"]
+StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
 
 
 class _InFlight(NamedTuple):
     outputs: Outputs
+    inputs: Any
     position: State
     rate: float
     waited: float
@@ -35,10 +38,12 @@ class _InFlight(NamedTuple):
 
 @dataclasses.dataclass
 class Loop:
-    options: TrainingOptions
+    steps: StepFunctions
     schedule_steps: int
+    sources: int
     state: TrainState
     progress: Progress
+    rollbacks: Rollbacks
     batches: Iterator[Step]
     placer: BatchPlacer
     train_step: Callable[..., tuple[TrainState, Outputs]]
@@ -48,79 +53,121 @@ class Loop:
     metrics: MetricsWriter | None  # on the first host only
     stop_requested: Callable[[], bool]
     on_progress: Callable[[int, Tally], None]
-    _stop_reason: StopReason | None = None
-    _clock: float = 0.0
-    _evaluated_at: int = -1
+
+    def __post_init__(self) -> None:
+        self.options: TrainingOptions = self.steps.options
+        self.last_trained_on: collections.deque[Any] = collections.deque(maxlen=2)
+        self.last_spike = ""
+        self._stop_reason: StopReason | None = None
+        self._clock = self._saved_at = time.perf_counter()
+        self._save_due, self._evaluated_at = False, -1
 
     def run(self) -> StopReason:
+        """Trains. What is saved and scored at the end is the caller's to decide."""
         in_flight, self._clock = None, time.perf_counter()
-        step = self.progress.steps
-        while not self._stop_reason and step < (self.options.steps or math.inf):
+        step, end = self.progress.steps, self.options.steps or math.inf
+        while not self._stop_reason and step < end:
             previous, in_flight = in_flight, self._dispatch(step)
             step += 1
             self._finish(previous)
             evaluation_due = self.options.eval_interval and step % self.options.eval_interval == 0
-            checkpoint_due = step % self.options.checkpoint_period == 0
-            if evaluation_due or checkpoint_due:
+            checkpoint_due = self._save_due or step % self.options.checkpoint_period == 0
+            if step < end and (evaluation_due or checkpoint_due):
                 self._finish(in_flight)
                 in_flight = None
-                self._pause(bool(evaluation_due) and not self._stop_reason, checkpoint_due)
+                if evaluation_due and not self._stop_reason:
+                    with contextlib.suppress(NotFiniteError):  # the next steps will show it too, and go back
+                        self.evaluate()
+                if checkpoint_due and not self._stop_reason:
+                    self.save()
+                self._clock = time.perf_counter()
         self._finish(in_flight)
-        self._pause(evaluate=False, save=True)
-        self._pause(evaluate=self._stop_reason != "stop_request", save=False)
-        self.checkpoints.wait()
         return self._stop_reason or "steps"
+
+    def _limits(self, step: int) -> Limits:
+        if self.rollbacks.pass_over(step):
+            return NO_UPDATE  # the step still runs, so that step N has batch N whatever is passed over
+        watched = self.options.skip_step_on_spikes and self.steps.loss.has_steady_range
+        return self.progress.health.limits(step) if watched else Limits()
 
     def _dispatch(self, step: int) -> _InFlight:
         start = time.perf_counter()
         batch = next(self.batches)
-        waited, rate = time.perf_counter() - start, learning_rate(self.options, self.schedule_steps, step)
-        arrays, metadata = self.placer.put(batch, self.stop_requested())
-        self.state, outputs = self.train_step(self.state, arrays, metadata, np.float32(rate))
-        return _InFlight(outputs, batch.state, rate, waited)
+        waited, skipped = time.perf_counter() - start, self.progress.health.skipped_before(step)
+        # The schedule is laid over the updates, or skipped steps would use up the part of it that they fall into.
+        rate = learning_rate(self.options, max(self.schedule_steps - skipped, 1), step - skipped)
+        save = start - self._saved_at > (self.options.checkpoint_seconds or math.inf)
+        inputs = self.placer.put(batch, self.stop_requested(), save)
+        self.state, outputs = self.train_step(self.state, *inputs, step_controls(rate, self._limits(step)))
+        return _InFlight(outputs, inputs, batch.state, rate, waited)
 
     def _finish(self, in_flight: _InFlight | None) -> None:
-        if in_flight is None:
+        if in_flight is None or self._stop_reason == "lasting_spike":
             return
-        outputs, step = jax.device_get(in_flight.outputs), self.progress.steps
-        tally, digest, stop = read_metadata(outputs.metadata)
-        if not tally.rows:
+        outputs, step, health = jax.device_get(in_flight.outputs), self.progress.steps, self.progress.health
+        seen = read_metadata(outputs.metadata)
+        if not seen.tally.rows:
             self._stop_reason = "end_of_data"
             return
         means = {name: float(value) / max(int(outputs.terms), 1) for name, value in outputs.sums.items()}
-        loss, norm = means["loss"], float(outputs.gradient_norm)
-        if not math.isfinite(loss + norm):
-            self.checkpoints.wait()  # every host is here at once, and a save under way holds good steps
-            kept = f"The checkpoint of step {self.checkpoints.latest} is kept. " if self.checkpoints.latest else ""
-            raise HeadraceError(
-                f"Training diverged at step {step}: the loss is {loss} and the gradient norm {norm} (NaN or infinite). "
-                f"{kept}Lower learning_rate; `headrace batches --start {step}` shows the data."
-            )
+        loss, norm, skipped = means["loss"], float(outputs.gradient_norm), None
+        if self.rollbacks.pass_over(step):
+            health, skipped = health.after_skip(step, seen.tally.tokens, is_spike=False), "rollback"
+        elif outputs.accepted:
+            guessing = self.steps.loss.of_guessing(self.steps.shape)
+            health = health.after_update(step, loss, norm, int(outputs.terms), guessing)
+            self.last_trained_on.append(in_flight.inputs)
+        elif outputs.terms:
+            health = health.after_skip(step, seen.tally.tokens, is_spike=True)
+            skipped = "spike" if math.isfinite(loss + norm) else "not_finite"
+            why = "far above the recent ones" if skipped == "spike" else "NaN or infinite"
+            self.last_spike = f"the loss is {loss:.4g} and the gradient norm {norm:.4g} ({why})"
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
         if self.metrics:
-            line = {"step": step, **means, "total_weights": tally.tokens, "seconds": seconds, "batch_digest": digest}
-            line |= {"grad_norm": norm, "learning_rate": in_flight.rate, "data_wait_seconds": in_flight.waited}
-            self.metrics.write_step(line)
-        total = Tally(**self.progress.tally).plus(tally)
-        self.progress = Progress(steps=step + 1, tally=total._asdict(), position=in_flight.position)
-        self._stop_reason = self._stop_reason or ("stop_request" if stop else None)
+            line = {"step": step, **means, "total_weights": seen.tally.tokens, "seconds": seconds, "skipped": skipped}
+            line |= {"batch_digest": seen.digest, "grad_norm": norm, "learning_rate": in_flight.rate}
+            self.metrics.write_step(line | {"data_wait_seconds": in_flight.waited} | self._by_source(outputs, seen))
+        total = Tally(**self.progress.tally).plus(seen.tally)
+        changes = {"tally": total._asdict(), "position": in_flight.position, "rollbacks": len(self.rollbacks.made)}
+        self.progress = self.progress.replace(steps=step + 1, health=health, **changes)
+        self._save_due = self._save_due or seen.save
+        if health.spikes_in_a_row >= self.rollbacks.lasting_steps:
+            self._stop_reason = "lasting_spike"
+        elif seen.stop:
+            self._stop_reason = self._stop_reason or "stop_request"
         self.on_progress(step + 1, total)
         self.checkpoints.raise_if_failed()
 
-    def _evaluate(self) -> None:
-        self._evaluated_at = self.progress.steps
-        for name, chosen in self.eval_sets.items():
+    def _by_source(self, outputs: Outputs, seen: BatchMetadata) -> dict[str, list[Any]]:
+        if self.sources == 1 or outputs.details is None:
+            return {}
+        rows, tokens = Tally(*seen.tallies.T)[:2]
+        terms = rows if self.placer.row_maker.one_row_a_record else tokens
+        by_row = tokens, terms, outputs.details.ravel()[seen.order]
+        tokens, terms, sums = (np.bincount(seen.sources, each, self.sources).tolist() for each in by_row)
+        losses = [
+            loss / count if count and math.isfinite(loss) else None for loss, count in zip(sums, terms, strict=True)
+        ]
+        return {"source_tokens": [*map(int, tokens)], "source_losses": losses}
+
+    def evaluate(self) -> dict[str, Scores] | None:
+        """Each set's scores, unless this step has them already. None if a stop was requested meanwhile."""
+        found = {}
+        for name, chosen in self.eval_sets.items() if self._evaluated_at != self.progress.steps else ():
             if (scores := self.evaluator(self.state, chosen)) is None:
                 self._stop_reason = "stop_request"
-                return
+                return None
+            found[name] = scores
             if self.metrics:
                 self.metrics.write_evaluation({"step": self.progress.steps - 1, "set": name} | scores)
+        self._evaluated_at = self.progress.steps
+        if self.metrics:
+            self.metrics.publish()
+        return found
 
-    def _pause(self, evaluate: bool, save: bool) -> None:
-        if evaluate and self._evaluated_at != self.progress.steps:
-            self._evaluate()
+    def save(self) -> None:
         if self.metrics:
             self.metrics.publish()  # before the checkpoint, so that a resume finds every earlier step
-        if save and self.options.enable_checkpointing:
+        if self.options.enable_checkpointing and self.progress.steps > self.progress.first_step:
             self.checkpoints.save(self.state, self.progress)
-        self._clock = time.perf_counter()
+        self._save_due, self._saved_at = False, time.perf_counter()

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import time
 from typing import Any
 
@@ -21,6 +22,11 @@ def _json_line(line: dict[str, Any]) -> bytes:
     return json.dumps(line).encode() + b"\n"
 
 
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _section(kind: str, line: dict[str, Any]) -> str:
     """`train`, or an evaluation's set. The first release had one set, and its lines do not name it."""
     return line.get("set", EVAL) if kind == "eval" else kind
@@ -34,14 +40,16 @@ class MetricsWriter:
         paths = {"train": folder.metrics, "eval": folder.evaluations}
         kept = {kind: [line for line in read_lines(path) if line["step"] < first_step] for kind, path in paths.items()}
         sections = [(_section(kind, line), line) for kind in paths for line in kept[kind]]
-        self.last = dict(sections)
+        self.last = {section: line for section, line in sections if not line.get("skipped")}
         self._files = {kind: GrowingFile(paths[kind], b"".join(map(_json_line, kept[kind]))) for kind in paths}
         if options.enable_tensorboard:
             events = tensorboard.file_start() + b"".join(tensorboard.scalars(*each) for each in sections)
             self._files["events"] = GrowingFile(f"{folder.tensorboard}/{tensorboard.FILE_NAME}", events)
 
     def _write(self, kind: str, line: dict[str, Any]) -> None:
-        self.last[_section(kind, line)] = line = line | {"time": round(time.time(), 3)}
+        line = {name: _finite(value) for name, value in line.items()} | {"time": round(time.time(), 3)}
+        if not line.get("skipped"):
+            self.last[_section(kind, line)] = line
         self._files[kind].append(_json_line(line))
         if "events" in self._files:
             self._files["events"].append(tensorboard.scalars(_section(kind, line), line))
@@ -56,6 +64,7 @@ class MetricsWriter:
             f"TFLOP/s/device: {line['tflops_per_device']:.4g}, "
             f"Tokens/s/device: {line['tokens_per_second'] / devices:.0f}, "
             f"total_weights: {line['total_weights']}, loss: {line['loss']:.3f}"
+            + (f", skipped: {line['skipped']}" if line["skipped"] else "")
         )
 
     def write_evaluation(self, line: dict[str, Any]) -> None:
@@ -67,7 +76,8 @@ class MetricsWriter:
         which = "evaluated" if name == EVAL else f"evaluated {name}"
         bits = f", bits per byte: {line['bits_per_byte']:.4f}" if line["bits_per_byte"] else ""
         figures = f"total_weights: {line['total_weights']}, loss: {line['loss']:.3f}{bits}"
-        log.info(f"{which} after step: {line['step']}, {figures}")
+        when = f"after step: {line['step']}" if line["step"] >= 0 else "before step: 0"
+        log.info(f"{which} {when}, {figures}")
 
     def publish(self) -> None:
         for file in self._files.values():

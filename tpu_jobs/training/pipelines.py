@@ -49,7 +49,8 @@ class Pipelines:
             builder = TfdsPipelineBuilder(tf_dataset(manifest, split), split.columns.names, **shared)
         else:
             builder = PipelineBuilder(manifest, **shared)
-        builder = for_job(builder, self.rows, self.order_version).with_prefetch(2, workers=options.grain_worker_count)
+        builder = for_job(builder, self.rows, self.order_version, scoring=manifest is not self.manifest)
+        builder = builder.with_prefetch(2, workers=options.grain_worker_count)
         if self.tokenizer and (split.tokenized_by or not split.columns.token_ids):
             # The tokenizer stage has already said so if a mark is missing.
             add_bos = options.add_bos and self.tokenizer.bos_id is not None

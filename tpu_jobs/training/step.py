@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
@@ -16,15 +17,23 @@ from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import replicated
 from tpu_jobs.model.weights import TrainState, Weights, abstract_weights, placed_like, shardings_of
 from tpu_jobs.objectives import Objective
-from tpu_jobs.objectives.loss import Arrays, Loss
+from tpu_jobs.objectives.loss import BY_POSITION, Arrays, Loss
+from tpu_jobs.records.health import Limits
 from tpu_jobs.training.optimizer import as_named, from_named, optimizer_for
 
 
 class Outputs(NamedTuple):
     sums: dict[str, Any]  # of the loss and its metrics
     terms: Any  # what they are divided by
-    gradient_norm: Any
     metadata: Any  # every host's, now known to all
+    details: Any  # the loss of each row in training, and of each position in evaluation; None if it does not tell
+    gradient_norm: Any = 0.0
+    accepted: Any = False
+
+
+def step_controls(rate: float, limits: Limits | None = None) -> Any:
+    """As one array, which is one transfer to the devices."""
+    return np.array([rate, *(limits or Limits())], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,36 +69,48 @@ class StepFunctions:
             return jax.grad(self._sums, has_aux=True)(state["weights"], state, part)
 
         if len(next(iter(batch.values()))) == 1:
-            return of_part({name: array[0] for name, array in batch.items()})  # type: ignore[no-any-return]
+            gradients, sums = of_part({name: array[0] for name, array in batch.items()})
+            return gradients, jax.tree.map(lambda each: each[None], sums)
 
         def add_part(total: Weights, part: Arrays) -> Any:
             gradients, sums = of_part(part)
             return optax.tree.add(total, gradients), sums
 
-        gradients, sums = jax.lax.scan(add_part, optax.tree.zeros_like(state["weights"]), batch)
-        return gradients, jax.tree.map(jnp.sum, sums)
+        return jax.lax.scan(add_part, optax.tree.zeros_like(state["weights"]), batch)
 
-    def _train(self, state: TrainState, batch: Arrays, metadata: Any, rate: Any) -> tuple[TrainState, Outputs]:
+    def _accepts(self, loss: jax.Array, norm: jax.Array, terms: jax.Array, limits: Limits) -> jax.Array:
+        room = jnp.sqrt(jnp.maximum(limits.usual_terms / jnp.maximum(terms, 1), 1))
+        in_range = (loss <= limits.top_loss + room * limits.margin) & (norm <= room * limits.gradient_norm)
+        # The loop runs a step ahead, and learns of the data's end from an empty batch, which must change nothing.
+        return (terms > 0) & jnp.isfinite(loss + norm) & in_range
+
+    def _train(self, state: TrainState, batch: Arrays, metadata: Any, controls: Any) -> tuple[TrainState, Outputs]:
+        rate, limits = controls[0], Limits(*controls[1:])
         weights, terms = state["weights"], self.loss.count(batch)
         gradients, sums = self._summed_gradients(state, batch)
+        by_position = sums.pop(BY_POSITION, None)
+        by_row, sums = None if by_position is None else by_position.sum(-1), jax.tree.map(jnp.sum, sums)
         gradients = optax.tree.scale(1 / jnp.maximum(terms, 1), gradients)
         optimizer = optimizer_for(self.options, self.shape, rate)
         before = from_named(state["optimizer"], jax.eval_shape(optimizer.init, weights))
         updates, after = optimizer.update(gradients, before, weights)
         updated = {"weights": optax.apply_updates(weights, updates), "optimizer": as_named(after)}
-        # The loop runs a step ahead, and learns of the data's end from an empty batch, which must change nothing.
-        kept = optax.tree.where(terms > 0, updated, {key: state[key] for key in updated})
-        return state | kept, Outputs(sums, terms, optax.tree.norm(gradients), metadata)
+        norm = optax.tree.norm(gradients)
+        accepted = self._accepts(sums["loss"] / jnp.maximum(terms, 1), norm, terms, limits)
+        kept = optax.tree.where(accepted, updated, {key: state[key] for key in updated})  # a selection, not a branch
+        return state | kept, Outputs(sums, terms, metadata, by_row, norm, accepted)
 
     def _evaluate(self, state: TrainState, batch: Arrays, metadata: Any) -> Outputs:
         _, sums = self._sums(state["weights"], state, {name: array[0] for name, array in batch.items()})
-        return Outputs(sums, self.loss.count(batch), jnp.zeros(()), metadata)
+        by_position = sums.pop(BY_POSITION, None)
+        return Outputs(sums, self.loss.count(batch), metadata, by_position)
 
     def lower_training(self, batch: Arrays, metadata: Any) -> Any:
         """Needs only shapes, so it can compile while weights and data load, or for a TPU that is not there."""
         state, everywhere = self.abstract_state(), replicated(self.runtime.mesh)
         step = jax.jit(self._train, out_shardings=(shardings_of(state), everywhere), donate_argnums=0)
-        return step.lower(state, batch, metadata, jax.ShapeDtypeStruct((), jnp.float32, sharding=everywhere))
+        controls = jax.ShapeDtypeStruct(step_controls(0.0).shape, jnp.float32, sharding=everywhere)
+        return step.lower(state, batch, metadata, controls)
 
     def evaluation(self) -> Any:
         return jax.jit(self._evaluate, out_shardings=replicated(self.runtime.mesh))

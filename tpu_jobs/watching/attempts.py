@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
@@ -19,10 +20,16 @@ from tpu_jobs.watching.watcher import OnProgress, Watcher
 
 log = logging.getLogger(__name__)
 
-Prepare = Callable[[], None]  # readies the run folder: before each new attempt, and never beside a live one
-
 _SECONDS_TO_SAVE = 22.0  # Prefect kills a cancelled flow after 30, and the release must be asked for by then
 _SECONDS_OF_SILENCE = 10
+
+
+class Work(NamedTuple):
+    spec: JobSpec
+    finished: Callable[[], JobResult | None] = lambda: None
+    """An earlier job's result, if nothing is left to do. It may refuse the work, and writes nothing."""
+    prepare: Callable[[], None] = lambda: None
+    """Readies the run's folder. Only called for an attempt that has claimed it, and has not started."""
 
 
 class Cancelled(HeadraceError):
@@ -47,7 +54,7 @@ def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, final: bool
         log.warning("%s", f"The job's machines may not be released: {error} `headrace sweep` releases them.")
 
 
-def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
+def _follow(job: JobFolder, prepare: Callable[[], None], on_progress: OnProgress) -> ExitRecord:
     """Submits the attempt if nobody has, watches it, and releases it however that ends."""
     config = JobSpec.load(job.spec).config
     launcher = launcher_for(config)
@@ -55,6 +62,8 @@ def _follow(job: JobFolder, on_progress: OnProgress) -> ExitRecord:
     record, cancelled = ExitRecord(kind="preempted", message="The run was cancelled."), False
     with lease.held(job):
         try:
+            if not storage.stat(job.launch):
+                prepare()
             launcher.submit(job)
             record = watcher.wait() or record
         except Exception as error:
@@ -93,26 +102,23 @@ def release_unwatched(job: JobFolder) -> Outcome:
     return outcome
 
 
-def _next_job(spec: JobSpec, prepare: Prepare, followed: set[str]) -> JobFolder | JobResult:
-    folder = spec.config.run_folder
+def _next_job(work: Work, followed: set[str]) -> JobFolder | JobResult:
+    spec, folder = work.spec, work.spec.config.run_folder
     while True:
         last = last_job(folder)
-        same_work = last is not None and JobSpec.load(last.spec).work == spec.work
         if last and _is_live(last):
-            if not same_work:
+            if JobSpec.load(last.spec).work != spec.work:
                 raise SettingsError(
                     f"{folder.path} has a live job with other settings or data. "
                     "Wait for it, stop it with `headrace cancel`, or choose another run_name."
                 )
             log.info("%s", f"Attaching to the live job {last.path}.")
             return last
-        if last:
-            result = (Outcome.load_if_present(last.outcome) or release_unwatched(last)).record.result
-            saves = spec.config.training.enable_checkpointing
-            if result and same_work and (not saves or result.steps in folder.checkpoint_steps()):
-                return result
+        if last and not storage.stat(last.outcome):
+            release_unwatched(last)
+        if result := work.finished():
+            return result
         _require_budget(spec.config)
-        prepare()
         job = JobFolder.of_attempt(folder, last.attempt + 1 if last else 1)
         if storage.create(job.spec, spec.model_dump_json(indent=1).encode()):
             if last and last.path in followed and storage.stat(last.stop):  # cancelled between two attempts
@@ -120,23 +126,23 @@ def _next_job(spec: JobSpec, prepare: Prepare, followed: set[str]) -> JobFolder 
             return job
 
 
-def run_job(spec: JobSpec, prepare: Prepare, on_progress: OnProgress, followed: set[str]) -> tuple[JobResult, int]:
+def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[JobResult, int]:
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
-    budget = spec.config.compute.max_preemptions
+    budget = work.spec.config.compute.max_preemptions
     for attempts in range(1, budget + 2):
-        job = _next_job(spec, prepare, followed)
+        job = _next_job(work, followed)
         if isinstance(job, JobResult):
             return job, attempts - 1
         followed.add(job.path)
-        record = _follow(job, on_progress)
+        record = _follow(job, work.prepare, on_progress)
         if record.result:
             return record.result, attempts
         if storage.stat(job.stop):
             raise Cancelled
         if record.kind not in ("preempted", "lost"):
             raise record.error()
-        _require_budget(spec.config)
+        _require_budget(work.spec.config)
         log.warning("%s", record.message + (" Resuming from the last checkpoint." if attempts <= budget else ""))
     raise HeadraceError(
         f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. "

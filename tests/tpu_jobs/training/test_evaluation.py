@@ -6,10 +6,12 @@ from configs.loader import load_config
 from flows.chain import prepare_tokens
 from headrace.datasets.gate import Gate
 from headrace.stores.run_folder import read_lines
-from tasks.planning.job import job_spec, prepare_folder
+from tasks.planning.folder import prepare_folder
+from tasks.planning.job import job_spec
 from tests.support import corpus
 from tpu_jobs.objectives import NEXT_TOKEN
-from tpu_jobs.training.job import Host, Job
+from tpu_jobs.training.job import Job
+from tpu_jobs.training.this_host import Host
 
 
 def test_each_named_set_is_checked_and_scored_and_a_gate_is_a_copy_of_one(micro, tmp_path):

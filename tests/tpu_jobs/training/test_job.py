@@ -203,11 +203,11 @@ def test_continued_pretraining_and_dpo_start_from_an_earlier_run(first, micro, t
     assert seen[0] == pytest.approx(math.log(2), abs=1e-4) and seen[-1] < 0.6
 
 
-def test_a_refused_resume_reports_the_refused_settings_and_a_later_data_order_is_refused(first, settings, tmp_path):
+def test_a_refused_resume_is_not_reported_and_a_later_data_order_is_refused(first, settings, tmp_path):
     run = shutil.copytree(first.json["run_dir"], tmp_path / "r")
     (run / "summary.json").unlink()
     moved = settings | {"base_output_directory": tmp_path, "run_name": "r"}
     headrace_in_process("train", "tiny", **moved, data_shuffle_seed=222).refused(2, "data_shuffle_seed was 0")
-    assert "data_shuffle_seed: 222" in (run / "report.html").read_text()
+    assert "data_shuffle_seed: 222" not in (run / "report.html").read_text()
     Plan.load(f"{run}/plan.json").replace(order_version=1000).save(f"{run}/plan.json")
     headrace_in_process("batches", "tiny", **moved).refused(2, "order of version 1000", "Upgrade Headrace")

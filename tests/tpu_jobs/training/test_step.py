@@ -18,8 +18,9 @@ from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.weights import initial_weights
 from tpu_jobs.objectives.next_token import NextTokenLoss
 from tpu_jobs.objectives.preference import PreferenceLoss
+from tpu_jobs.records.health import Limits
 from tpu_jobs.training.device_batches import BatchPlacer, batch_digest, read_metadata
-from tpu_jobs.training.step import StepFunctions
+from tpu_jobs.training.step import StepFunctions, step_controls
 
 ROWS, LENGTH, RATE = 6, 128, 1e-2
 OPTIONS = TrainingOptions(gradient_clipping_threshold=0.5)
@@ -49,8 +50,8 @@ def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, **runtime):
     step = steps.lower_training(*placer.abstract()).compile()
     state, seen = steps.initial_state(initial_weights(SHAPE, mesh, 0)), []
     for batch in batches:
-        state, outputs = step(state, *placer.put(batch), np.float32(RATE))
-        assert read_metadata(outputs.metadata) == (batch.tally, batch_digest(batch.batch, rows), False)
+        state, outputs = step(state, *placer.put(batch), step_controls(RATE))
+        assert read_metadata(outputs.metadata)[:3] == (batch.tally, batch_digest(batch.batch, rows), False)
         seen.append((float(outputs.sums["loss"] / max(outputs.terms, 1)), float(outputs.gradient_norm)))
     return np.array(seen), jax.device_get(state)
 
@@ -174,3 +175,23 @@ def test_optimizer_state_lies_where_its_weight_does(devices):
     state = StepFunctions(SHAPE, runtime, OPTIONS, PREFERENCE).abstract_state()
     assert state["optimizer"]["mu"] == state["optimizer"]["nu"] == state["reference"] == state["weights"]
     assert not state["weights"]["query"].sharding.is_fully_replicated
+
+
+def test_a_step_beyond_its_limits_changes_nothing_and_the_guard_is_no_branch(batches, runtime):
+    steps = StepFunctions(SHAPE, runtime, OPTIONS, NEXT_TOKEN)
+    placer = BatchPlacer(runtime.mesh, ROWS, 1, LENGTH, TextRows, 1)
+    step = steps.lower_training(*placer.abstract()).compile()
+    assert " conditional(" not in step.as_text()
+
+    def changes_state(limits, poison=0.0):
+        weights = initial_weights(SHAPE, runtime.mesh, 0)
+        state = steps.initial_state(weights | {"final_norm": weights["final_norm"] + poison})
+        before = jax.tree.map(np.array, state)
+        after, outputs = step(state, *placer.put(batches[0]), step_controls(RATE, limits))
+        same = jax.tree.map(lambda a, b: np.array_equal(a, b, equal_nan=True), before, jax.device_get(after))
+        assert bool(outputs.accepted) != all(jax.tree.leaves(same))
+        return bool(outputs.accepted)
+
+    assert changes_state(Limits(6, 1, 10, 1)) and not changes_state(Limits(), math.nan)
+    assert not changes_state(Limits(5, 1, 10, 1)) and not changes_state(Limits(6, 1, 0.01, 1))
+    assert changes_state(Limits(5, 1, 10, 4 * ROWS * LENGTH))  # a quarter of the usual tokens has twice the room

@@ -24,7 +24,7 @@ from tpu_jobs.records import lease
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import JobSpec
 from tpu_jobs.watching import control
-from tpu_jobs.watching.attempts import Cancelled, run_job
+from tpu_jobs.watching.attempts import Cancelled, Work, run_job
 
 KINDS = [("queued_resource", "v5p-16"), ("compute_engine", "v5p-8"), ("compute_engine", "v5p-16")]
 ON_GS = ["tiny", "dataset_path=gs://b/data", "base_output_directory=gs://b/runs", "project=p", "zones=us-east5-a"]
@@ -67,7 +67,7 @@ def started(spec):
 def test_refused_quota_fails_at_once_with_each_zone_s_words(spec, cloud, kind):
     cloud.without_quota = {"us-east5-a", "us-east5-b"}
     with pytest.raises(HeadraceError, match=r"No quota for v5p.*us-east5-a: .*exceeded.*us-east5-b: ") as raised:
-        run_job(spec(*kind), lambda: None, print, set())
+        run_job(Work(spec(*kind)), print, set())
     assert raised.type is HeadraceError and cloud.is_empty() and not cloud.created
 
 
@@ -75,7 +75,7 @@ def test_refused_quota_fails_at_once_with_each_zone_s_words(spec, cloud, kind):
 def test_waiting_for_capacity_times_out_and_leaves_nothing(spec, cloud, kind):
     cloud.without_capacity = {"us-east5-a", "us-east5-b"}
     with pytest.raises(HeadraceError, match="No capacity .* capacity_wait_seconds=3"):
-        run_job(spec(*kind, "zone_wait_seconds=1", "capacity_wait_seconds=3"), lambda: None, print, set())
+        run_job(Work(spec(*kind, "zone_wait_seconds=1", "capacity_wait_seconds=3")), print, set())
     assert cloud.is_empty()
 
 
@@ -94,14 +94,14 @@ def test_submitting_twice_takes_one_slice_and_preemption_is_told_from_deletion(s
 
 def test_a_slice_whose_hosts_never_report_is_not_bought_again(spec, cloud):
     with pytest.raises(HeadraceError, match="service account"):
-        run_job(spec(*KINDS[0], "stall_timeout_seconds=1"), lambda: None, print, set())
+        run_job(Work(spec(*KINDS[0], "stall_timeout_seconds=1")), print, set())
     assert len(cloud.created) == 1 and cloud.is_empty()
 
 
 def test_two_flows_go_through_the_zones_together_and_take_one_slice(spec, cloud):
     cloud.without_capacity, job = {"us-east5-a"}, spec(*KINDS[0], "zone_wait_seconds=1")
     with ThreadPoolExecutor(2) as pool:
-        flows = [pool.submit(run_job, job, lambda: None, print, set()) for _ in range(2)]
+        flows = [pool.submit(run_job, Work(job), print, set()) for _ in range(2)]
         wait_for(lambda: cloud.created and cloud.created[-1].state == "ACTIVE")
         control.cancel(job.config.run_folder)
     assert [type(flow.exception()) for flow in flows] == [Cancelled] * 2

@@ -1,0 +1,113 @@
+"""Whether a job may go on from what its folder holds, or has nothing left to do. Nothing here writes."""
+
+import math
+
+from configs.groups import TrainingOptions
+from headrace.datasets.manifest import Manifest
+from headrace.errors import SettingsError
+from headrace.roles import Role
+from headrace.stores.checksums import damage_in
+from headrace.stores.run_folder import RunFolder
+from tasks.planning.job import PreparedData
+from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.objectives import objective_for
+from tpu_jobs.records.history import Outcome, last_job
+from tpu_jobs.records.plan import Plan
+from tpu_jobs.records.progress import Progress
+from tpu_jobs.records.run_record import START_ANEW, RunRecord, require_same_data
+from tpu_jobs.records.spec import JobResult, JobSpec
+
+
+def _require_continuable(folder: RunFolder, spec: JobSpec, data: PreparedData, plan: Plan, roles: Role) -> None:
+    action = f"{'resume' if folder.path == spec.config.run_folder.path else 'branch from'} {folder.path}"
+    require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action)
+    changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), roles, plan)
+    if objective_for(
+        spec.config
+    ).rows.one_row_a_record:  # then it cures a record that is too long, and changes no other
+        changes.pop("use_truncation", None)
+    if changes:
+        raise SettingsError(f"Cannot {action}: {'; '.join(changes.values())}. {START_ANEW}")
+
+
+def plan_of_branch(spec: JobSpec, data: PreparedData) -> Plan | None:
+    """The parent's batches, on a schedule of its own. None if the run is no branch."""
+    if not spec.config.model.load_full_state_path:
+        return None
+    options, parent = spec.config.training, open_run(spec.config.model.load_full_state_path)
+    if parent.folder.path == spec.config.run_folder.path:
+        raise SettingsError(f"A branch of {parent.folder.path} needs a run_name of its own.")
+    if options.steps and options.steps <= parent.step:
+        raise SettingsError(f"steps counts from the parent's start, so it must be above {parent.step} for this branch.")
+    plan = Plan.load(parent.folder.plan)
+    schedule = options.learning_rate_schedule_steps or options.steps or plan.learning_rate_schedule_steps
+    plan = plan.replace(learning_rate_schedule_steps=schedule)
+    _require_continuable(parent.folder, spec, data, plan, Role.ORDER)
+    return plan
+
+
+def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
+    """The earlier start's plan. With a checkpoint, any change that it cannot follow is refused;
+    without one, a change simply starts the run anew."""
+    folder = spec.config.run_folder
+    earlier, plan = RunRecord.load_if_present(folder.record), Plan.load_if_present(folder.plan)
+    if not earlier or not plan:
+        return None
+    if folder.checkpoint_steps():
+        _require_continuable(folder, spec, data, plan, Role.FIXED)
+        return plan
+    same_data = Manifest.load(folder.manifest).train.content_fingerprint == data.checked.train.content_fingerprint
+    return plan if same_data and not earlier.differences(RunRecord.of(spec), Role.FIXED | Role.OPTIMIZATION) else None
+
+
+def _asks_for_more(options: TrainingOptions, before: TrainingOptions, result: JobResult) -> bool:
+    more_data = result.stopped_by == "steps" or (options.epochs or math.inf) > (before.epochs or math.inf)
+    return more_data and (options.steps or math.inf) > result.steps
+
+
+def _require_not_past_the_end(spec: JobSpec, data: PreparedData, done: int) -> None:
+    folder, options, records = spec.config.run_folder, spec.config.training, data.checked.train.records
+    if options.steps and options.steps < done:
+        problem = f"{done} steps, more than steps={options.steps}"
+    elif (
+        options.epochs
+        and records
+        and Progress.of_checkpoint(folder, done).tally["documents"] > options.epochs * records
+    ):
+        problem = f"more epochs than num_epoch={options.epochs}"
+    else:
+        return
+    raise SettingsError(f"{folder.path} has already trained {problem}. Choose another run_name.")
+
+
+def _require_same_training(spec: JobSpec, before: TrainingOptions) -> None:
+    folder = spec.config.run_folder
+    changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), Role.OPTIMIZATION)
+    if spec.config.training.epochs == before.epochs:  # one epoch can be asked for in two ways
+        changes.pop("num_epoch", None)
+    if changes:
+        raise SettingsError(
+            f"{folder.path} is finished, so nothing would be trained with this change: {'; '.join(changes.values())}. "
+            "Choose another run_name, or ask for more steps or epochs to go on."
+        )
+
+
+def finished_result(spec: JobSpec, data: PreparedData) -> JobResult | None:
+    """The earlier job's result, if there is nothing to train. Raises if the folder cannot take this job."""
+    folder, options = spec.config.run_folder, spec.config.training
+    if not plan_to_keep(spec, data):
+        plan_of_branch(spec, data)  # for its refusals
+        return None
+    outcome = Outcome.load_if_present(job.outcome) if (job := last_job(folder)) else None
+    result, done = outcome.record.result if outcome else None, max(folder.checkpoint_steps(), default=0)
+    if not done:
+        return None if options.enable_checkpointing else result
+    if damage_in(folder.checkpoint(done)):
+        return None
+    if job and result and (result.steps == done or not options.enable_checkpointing):
+        before = JobSpec.load(job.spec).config.training
+        if not _asks_for_more(options, before, result) and (options.steps or math.inf) >= done:
+            _require_same_training(spec, before)
+            return result
+    _require_not_past_the_end(spec, data, done)
+    return None

@@ -1,0 +1,10 @@
+"""What a job needs from the process that it runs in."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Host(NamedTuple):
+    is_first: bool = True  # by the launcher's count, which on a TPU slice need not be JAX's
+    stop_requested: Callable[[], bool] = lambda: False
+    on_progress: Callable[[int, int], None] = lambda done, planned: None
