@@ -18,6 +18,7 @@ import jax  # noqa: E402
 from tests.support import corpus  # noqa: E402
 from tests.support.bucket import Emulator  # noqa: E402
 from tests.support.clock import Clock  # noqa: E402
+from tests.support.in_process import headrace_in_process  # noqa: E402
 from tests.support.prefect_server import PrefectServer  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -137,3 +138,12 @@ def server(tmp_path_factory):
     server = PrefectServer(tmp_path_factory.mktemp("prefect"))
     yield server
     server.stop()
+
+
+@pytest.fixture
+def train(micro, tmp_path):
+    """`headrace train` in this process, by default as the run `tmp_path/run`."""
+    own = {"base_output_directory": tmp_path, "run_name": "run", "steps": 12, "eval_split": "none"}
+    return lambda command="train", *flags, **changes: headrace_in_process(
+        command, "tiny", *flags, **micro | own | changes
+    )

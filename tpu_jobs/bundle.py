@@ -39,10 +39,10 @@ def _needs(name: str, extra: str) -> list[Requirement]:
     return [each for each in listed if not each.marker or each.marker.evaluate({"extra": extra})]
 
 
-def locked_requirements(with_tensorflow: bool) -> str:
+def locked_requirements(with_tensorflow: bool, extra: str) -> str:
     """Every package that the job needs, at the version that is running here. JAX's own pin chooses libtpu."""
     left_out = _NOT_FOR_THE_JOB - ({"tensorflow"} if with_tensorflow else set())
-    pending = [each for each in _needs("headrace", "") if each.name not in left_out]
+    pending = [each for each in _needs("headrace", extra) if each.name not in left_out]
     seen: set[tuple[str, str]] = set()
     while pending:
         requirement = pending.pop()
@@ -54,10 +54,10 @@ def locked_requirements(with_tensorflow: bool) -> str:
 
 
 @functools.cache
-def build_bundle(with_tensorflow: bool) -> bytes:
+def build_bundle(with_tensorflow: bool, extra: str = "") -> bytes:
     """Built once, so that an upgrade during a long run changes nothing for its later attempts."""
     files = _source_files() | {
-        "requirements.txt": locked_requirements(with_tensorflow).encode(),
+        "requirements.txt": locked_requirements(with_tensorflow, extra).encode(),
         "python-version": f"{sys.version_info.major}.{sys.version_info.minor}".encode(),
     }
     packed = io.BytesIO()

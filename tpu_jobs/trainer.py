@@ -13,7 +13,6 @@ import traceback
 from typing import IO, NoReturn
 
 from tpu_jobs.host import parse_arguments
-from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitRecord, JobSpec
 
@@ -34,16 +33,18 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     if arguments.coordinator:
         own = {"coordinator_bind_address": arguments.coordinator, "cluster_detection_method": "deactivate"}
         jax.distributed.initialize(arguments.coordinator, arguments.hosts, arguments.host, **own)
-    from tpu_jobs.training.job import Host, Job
+    from tpu_jobs.training.this_host import Host
+    from tpu_jobs.work import do_work
 
     stop = threading.Event()
 
     def on_progress(done: int, planned: int) -> None:
         # Until the first step there is nothing to save, and SIGTERM may simply end the process.
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        if not spec.only_scores:
+            signal.signal(signal.SIGTERM, lambda *_: stop.set())
         print(json.dumps({"steps_done": done, "steps_planned": planned}), file=status, flush=True)
 
-    result = Job(spec, objective_for(spec.config), Host(arguments.host == 0, stop.is_set, on_progress)).run()
+    result = do_work(spec, JobFolder(arguments.job), Host(arguments.host == 0, stop.is_set, on_progress))
     if jax.process_count() > 1:
         jax.distributed.shutdown()  # a barrier: the coordinator must outlive the others' last collective
     if result is None:

@@ -128,3 +128,12 @@ def metrics(run_dir, name=None):
     path = pathlib.Path(run_dir) / "metrics.jsonl"
     lines = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
     return [line[name] for line in lines] if name else lines
+
+
+def contents(folder):
+    """Every file under it, to see that nothing was written."""
+    return {path: path.read_bytes() for path in pathlib.Path(folder).rglob("*") if path.is_file()}
+
+
+def checkpoint_steps(run_dir):
+    return sorted(int(path.name) for path in pathlib.Path(run_dir).glob("checkpoints/*") if path.name.isdigit())

@@ -109,3 +109,9 @@ def texts_of(split, cache_dir, skip_damage=False):
 
     sources = block_sources(laid_out(split, Cache(cache_dir)), skip_damage)
     return [text.decode() for source in sources for at in range(len(source)) for text in source[at].columns[0]]
+
+
+def noise(count, seed=0):
+    """Documents of random CJK characters, which no model that learned the others can predict."""
+    rng = random.Random(seed)
+    return ["".join(chr(rng.randrange(0x4E00, 0x9FFF)) for _ in range(20)) for _ in range(count)]

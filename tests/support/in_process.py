@@ -9,16 +9,17 @@ import logging
 import signal
 from unittest import mock
 
+import jax
+
 from flows.cli import app
 from flows.cli.output import run_command
 from tests.support.commands import Result, command_words
 from tpu_jobs.launchers import LAUNCHERS
 from tpu_jobs.launchers.interface import Launcher, Status
-from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.history import Usage
 from tpu_jobs.records.spec import ExitRecord, JobSpec
-from tpu_jobs.training.job import Host, Job
+from tpu_jobs.training.this_host import Host
+from tpu_jobs.work import do_work
 
 
 class _InProcessLauncher(Launcher):
@@ -27,8 +28,8 @@ class _InProcessLauncher(Launcher):
     def submit(self, job):
         spec = JobSpec.load(job.spec)
         # On one device, like the real trainer's, so that the two give the same bits.
-        with mock.patch("tpu_jobs.training.job.create_mesh", lambda axes, devices: create_mesh(axes, devices[:1])):
-            result = Job(spec, objective_for(spec.config), Host()).run()
+        with mock.patch("jax.devices", lambda one=jax.devices()[:1]: one):  # noqa: B008
+            result = do_work(spec, job, Host())
         ExitRecord(kind="completed", result=result).save(job.exit(0))
 
     def poll(self, job, fresh=False):

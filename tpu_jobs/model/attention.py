@@ -62,13 +62,15 @@ def splash_attention(segments_BxL: jax.Array, mesh: Mesh) -> Attend:
     return attend
 
 
-def cached_attention(start: jax.Array | int) -> Attend:
-    """For sampling: the new keys and values join the cache at `start`, and queries see all before them."""
+def cached_attention(start: jax.Array | int, padding_B: jax.Array | None = None) -> Attend:
+    """For sampling: the new keys and values join the cache at `start`, and queries see all before them
+    but the padding at the start of each row."""
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         keys = jax.lax.dynamic_update_slice_in_dim(cache[0], k, start, 2)
         values = jax.lax.dynamic_update_slice_in_dim(cache[1], v, start, 2)
         mask_LxS = jnp.arange(keys.shape[2]) <= start + jnp.arange(q.shape[2])[:, None]
-        return _masked_attention(q, keys, values, mask_LxS[None]), (keys, values)
+        is_text = True if padding_B is None else jnp.arange(keys.shape[2]) >= padding_B[:, None, None]
+        return _masked_attention(q, keys, values, mask_LxS[None] & is_text), (keys, values)
 
     return attend

@@ -21,6 +21,12 @@ class Continuation(NamedTuple):
     text: str
 
 
+def continuation_text(tokenizer: Tokenizer, prompt_ids: list[int], new_ids: list[int]) -> str:
+    """Decoded together with the prompt, or a tokenizer that drops a leading space would join two words."""
+    before, whole = tokenizer.decode(prompt_ids), tokenizer.decode(prompt_ids + new_ids)
+    return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(new_ids)
+
+
 class Sampler(NamedTuple):
     shape: Architecture
     runtime: Runtime
@@ -61,7 +67,4 @@ class Sampler(NamedTuple):
         sample = jax.jit(self._sample, static_argnums=(2, 3, 4), out_shardings=replicated(self.runtime.mesh))
         count, new = jax.device_get(sample(weights, np.array(prompt_ids, np.int32), max_tokens, temperature, seed))
         new_ids = new[:count].tolist()
-        # Decoded together with the prompt, or a tokenizer that drops a leading space would join two words.
-        before, whole = self.tokenizer.decode(prompt_ids), self.tokenizer.decode(prompt_ids + new_ids)
-        text = whole.removeprefix(before) if whole.startswith(before) else self.tokenizer.decode(new_ids)
-        return Continuation(prompt_ids, new_ids, text)
+        return Continuation(prompt_ids, new_ids, continuation_text(self.tokenizer, prompt_ids, new_ids))

@@ -88,7 +88,8 @@ class CloudLauncher(Launcher):
 
     def submit(self, job: JobFolder) -> None:
         if not storage.stat(job.launch):
-            storage.write(job.code, build_bundle(self._config.pipeline.dataset_type == "tfds"))
+            extra = "eval" if self._config.training.eval_tasks else ""
+            storage.write(job.code, build_bundle(self._config.pipeline.dataset_type == "tfds", extra))
             launch = Launch.first(self._config, chip_hours_used(self._config.run_folder))
             storage.create(job.launch, launch.model_dump_json(indent=1).encode())
         self._submitted = True

@@ -1,0 +1,70 @@
+"""One host's part of scoring a model."""
+
+import logging
+
+import jax
+
+from headrace import storage
+from headrace.datasets.manifest import Manifest
+from headrace.tokenizers.loading import load_tokenizer
+from tpu_jobs.checkpoints import restore
+from tpu_jobs.exchange.sources import run_at
+from tpu_jobs.exchange.weight_loading import load_weights
+from tpu_jobs.model.mesh import create_mesh
+from tpu_jobs.model.weights import TrainState
+from tpu_jobs.objectives import objective_for
+from tpu_jobs.records import document_scores
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.plan import global_batch_size
+from tpu_jobs.records.spec import JobResult, JobSpec
+from tpu_jobs.training.evaluation import Evaluator
+from tpu_jobs.training.pipelines import Pipelines
+from tpu_jobs.training.step import StepFunctions
+from tpu_jobs.training.this_host import Host
+
+log = logging.getLogger(__name__)
+
+
+def _state(location: str, steps: StepFunctions) -> TrainState:
+    """What the loss keeps beside the weights comes from the checkpoint if it is there, as DPO's reference does."""
+    if run := run_at(location):
+        items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer"}
+        state = restore(run.checkpoint, {item: tree for item, tree in steps.abstract_state().items() if item in items})
+    else:
+        state = {"weights": load_weights(location, steps.shape, steps.runtime.mesh)}
+    return steps.loss.extra_state(state["weights"]) | state
+
+
+def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
+    """None if the job was asked to stop. Each host leaves its documents' scores in the job's folder."""
+    config, objective, manifest = spec.config, objective_for(spec.config), Manifest.load(spec.manifest_path)
+    tokenizer = load_tokenizer(config.run_folder.tokenizer) if spec.tokenizer_fingerprint else None
+    hosts, mesh = (jax.process_index(), jax.process_count()), create_mesh(config.compute.mesh_axes, jax.devices())
+    pipelines = Pipelines(config, objective.rows, manifest, tokenizer, spec.architecture.vocab_size, *hosts)
+    steps = StepFunctions.from_config(config, objective, spec.architecture, mesh)
+    state, options = _state(config.model.load_parameters_path, steps), config.training
+    rows = global_batch_size(options, mesh.size) // options.gradient_accumulation_steps
+    evaluator = Evaluator(steps, pipelines, rows, host.stop_requested, lambda: host.on_progress(0, 0))
+    evaluations, tasks = {}, {}
+    for number, (name, chosen) in enumerate(pipelines.eval_sets.items()):
+        documents = document_scores.DocumentScores(chosen.split)
+        if (scores := evaluator(state, chosen, documents)) is None:
+            return None
+        document_scores.save(document_scores.merged(documents.parts), job.document_scores(number, hosts[0]))
+        log.info(f"evaluated {name}, total_weights: {scores['total_weights']}, loss: {scores['loss']:.3f}")
+        evaluations[name] = scores
+    if options.eval_tasks and tokenizer:
+        from tpu_jobs.scoring.harness import HarnessModel, run_tasks
+        from tpu_jobs.scoring.predictor import Predictor
+
+        predictor = Predictor(steps.shape, steps.runtime, state["weights"], tokenizer.vocab_size, host)
+        tasks = run_tasks(HarnessModel(predictor, tokenizer, config), options.eval_tasks, options.eval_task_path)
+    untrained = {
+        "steps": 0,
+        "stopped_by": "end_of_data",
+        "train_loss": None,
+        "tally": {},
+        "positions": 0,
+        "sample": None,
+    }
+    return JobResult.model_validate(untrained | {"evaluations": evaluations, "tasks": tasks})

@@ -1,0 +1,13 @@
+"""Does what a job's spec asks for, on one host."""
+
+from tpu_jobs.objectives import objective_for
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import JobResult, JobSpec
+from tpu_jobs.scoring.job import score
+from tpu_jobs.training.job import Job
+from tpu_jobs.training.this_host import Host
+
+
+def do_work(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
+    """None if the job was asked to stop."""
+    return score(spec, job, host) if spec.only_scores else Job(spec, objective_for(spec.config), host).run()
