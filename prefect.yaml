@@ -34,6 +34,10 @@ deployments:
     entrypoint: flows.definitions.check_data
 
   - <<: *shared
+    name: ad-hoc
+    entrypoint: flows.definitions.evaluate
+
+  - <<: *shared
     name: scheduled
     entrypoint: flows.definitions.sweep
     concurrency_limit: 1

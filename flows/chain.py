@@ -4,13 +4,16 @@ import logging
 
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import Manifest
-from tasks.planning.earlier_work import look_up_work, require_retrainable
+from headrace.errors import SettingsError
+from tasks.evaluation.settings import for_scoring
+from tasks.planning.earlier_work import look_up_by_stamps, look_up_work, require_retrainable
 from tasks.planning.job import PreparedData
 from tasks.reports.summary import SummaryFields, of_result, of_skipped
 from tasks.runners.stage import named
 from tasks.stages.compile import compile_step
-from tasks.stages.discover import discover_dataset
+from tasks.stages.discover import discover_dataset, discover_sets
 from tasks.stages.drift import measure_drift
+from tasks.stages.evaluate import evaluate_model, require_known_tasks
 from tasks.stages.preflight import check_cloud
 from tasks.stages.pretokenize import write_token_shards
 from tasks.stages.promote import submit_candidate
@@ -18,6 +21,7 @@ from tasks.stages.start import choose_start
 from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_shards
+from tpu_jobs.exchange.sources import open_run
 from tpu_jobs.launchers import launcher_for
 
 log = logging.getLogger(__name__)
@@ -25,12 +29,13 @@ log = logging.getLogger(__name__)
 
 def train(config: RunConfig) -> SummaryFields:
     config = named(config, config.output.run_name)
+    _check_tasks(config)
     _check_launcher(config)
     _check_memory(config)
     manifest = discover_dataset(config)
     checked = validate_shards(config, manifest)
     data = prepare_tokens(config, checked.manifest)
-    return of_result(train_model(config, data))
+    return _with_further_scores(config, checked.manifest, of_result(train_model(config, data)))
 
 
 def check(config: RunConfig) -> SummaryFields:
@@ -41,9 +46,10 @@ def check(config: RunConfig) -> SummaryFields:
 def retrain(config: RunConfig) -> SummaryFields:
     require_retrainable(config)
     manifest = discover_dataset(config)
-    if (by_stamps := look_up_work(config, manifest.fingerprint)).finished:
+    if (by_stamps := look_up_by_stamps(config, manifest)).finished:
         return of_skipped(by_stamps.finished)
     config = config.replace(run_name=by_stamps.run_name)
+    _check_tasks(config)
     _check_launcher(config)
     checked = validate_shards(config, manifest)
     # Files that were only copied or touched have new stamps.
@@ -54,8 +60,34 @@ def retrain(config: RunConfig) -> SummaryFields:
     data = prepare_tokens(start.config, start.manifest)._replace(gate=start.gate_split)
     profile = measure_drift(start.config, checked, data)
     result = train_model(start.config, data)
+    fields = _with_further_scores(start.config, checked.manifest, of_result(result))
     candidate = submit_candidate(start, result, profile, by_stamps.key, by_content.key)
-    return of_result(result) | {"promotion": candidate.decision, "reason": candidate.reason}
+    return fields | {"promotion": candidate.decision, "reason": candidate.reason}
+
+
+def sets_to_score(config: RunConfig) -> Manifest:
+    """What comes before the evaluate stage, when it runs alone."""
+    require_known_tasks(config)
+    if launcher_for(config).remote:
+        check_cloud(config, trains=False)
+    return validate_shards(config, discover_sets(config)).manifest
+
+
+def _with_further_scores(config: RunConfig, checked: Manifest, fields: SummaryFields) -> SummaryFields:
+    """The job scores its own sets. Left are the tasks, and sets that a finished run was given only now."""
+    folder = config.run_folder
+    scored = {name: split.content_fingerprint for name, split in Manifest.load(folder.manifest).eval_sets.items()}
+    new = {name: split for name, split in checked.eval_sets.items() if split.content_fingerprint != scored.get(name)}
+    if not new and not config.training.eval_tasks:
+        return fields
+    added = evaluate_model(for_scoring(config, open_run(folder.path).checkpoint), checked.with_only(new)).recorded
+    return fields | {"evaluations": added["evaluations"] | fields["evaluations"], "tasks": added["tasks"]}
+
+
+def _check_tasks(config: RunConfig) -> None:
+    if config.training.eval_tasks and not config.training.enable_checkpointing:
+        raise SettingsError("eval_tasks needs enable_checkpointing=true: the tasks are run on the last checkpoint.")
+    require_known_tasks(config)
 
 
 def checked_manifest(config: RunConfig) -> Manifest:

@@ -13,14 +13,18 @@ from prefect.runtime import deployment
 from prefect.states import Completed
 from pydantic import Field
 
-from configs.loader import build, load_config
+from configs.loader import build, given_settings, load_config
 from configs.run_config import RunConfig
 from flows import chain
 from flows.cancellation import restore_cancellation, stopping_if_cancelled
 from flows.run import Chain, Run
 from headrace import storage
 from headrace.errors import SettingsError
+from tasks.evaluation.settings import scoring_configs
+from tasks.reports.summary import SummaryFields
 from tasks.runners.prefect_runner import PrefectRunner, emit, logs_in_prefect
+from tasks.runners.stage import named
+from tasks.stages.evaluate import evaluate_model
 from tasks.stages.sweep import sweep_slices
 
 # Set by `serve`: where relative paths start, as its runs begin in a temporary folder.
@@ -87,6 +91,29 @@ def retrain(*, overrides: Overrides = [], config: Settings) -> State[Any]:
 def check_data(*, overrides: Overrides = [], config: Settings) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing. Only the settings of data and checks matter."""
     return _execute(chain.check, config, overrides)
+
+
+@flow(name="evaluate", persist_result=False, on_crashed=[restore_cancellation])
+def evaluate(*, model: str = "", against: str = "", overrides: Overrides = [], config: Settings) -> State[Any]:
+    """Scores a model on evaluation sets and lm-eval's tasks.
+
+    Args:
+        model: A run's folder, a checkpoint, or a Hugging Face folder or hub name. Empty: the champion of model_name.
+        against: Another model to compare it with.
+    """
+
+    def stages(config: RunConfig) -> SummaryFields:
+        defaults, config = load_config([]).flat(), named(config, prefix="evaluate-")
+        with contextlib.chdir(os.environ.get(WORKING_FOLDER, started_in)):
+            given = {key for key, value in config.flat().items() if value != defaults[key]} | given_settings(overrides)
+            mine, theirs = scoring_configs(
+                model.strip() or config.registry.champion_checkpoint(), against.strip(), config, given
+            )
+        evaluation = evaluate_model(mine, chain.sets_to_score(mine), theirs)
+        return {"evaluations": evaluation.sets, "tasks": evaluation.tasks}
+
+    started_in = os.getcwd()
+    return _execute(stages, config, overrides)
 
 
 @flow(name="sweep", persist_result=False)

@@ -1,27 +1,34 @@
 """Computes the batches of a run again, without training."""
 
 import contextlib
+import dataclasses
 import itertools
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
+from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from headrace import storage
+from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
-from headrace.pipeline.batches import State, Step
+from headrace.pipeline.batches import State, Step, rows_of
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.planning.job import PreparedData, job_spec, plan_to_keep
+from headrace.tokenizers.tokenizer import Tokenizer
+from tasks.planning.job import PreparedData, job_spec
+from tasks.planning.resuming import plan_to_keep
+from tasks.reports.training import source_names
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.plan import global_batch_size
 from tpu_jobs.records.progress import Progress
+from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.training.device_batches import batch_digest
 from tpu_jobs.training.pipelines import Pipelines
 
@@ -36,9 +43,53 @@ def _devices(config: RunConfig) -> int:
     return jax.local_device_count() * config.compute.hosts
 
 
+def as_the_run_read_it(config: RunConfig, checked: Manifest) -> Manifest:
+    """A retraining run left its gate set out."""
+    stored = Manifest.load_if_present(config.run_folder.manifest) if config.output.run_name else None
+    return checked.replace(train=checked.train.replace(withheld=stored.train.withheld)) if stored else checked
+
+
+def _epochs_by_step(config: RunConfig, is_run: bool) -> dict[int, int | None]:
+    """From which step on each number of epochs held. It decides when a mixture's source ends, so for a run it is
+    the run's own, and not what is left after `steps` has cleared `num_epoch`."""
+    if not is_run:
+        return {0: config.training.epochs}
+    record = RunRecord.load(config.run_folder.record)
+    held = {step: record.settings_at(step) for step in (0, *(each.from_step for each in record.changes))}
+    return {
+        step: TrainingOptions(steps=each["steps"], num_epoch=each["num_epoch"]).epochs for step, each in held.items()
+    }
+
+
 def _nearest_position(config: RunConfig, start: int) -> State | None:
     earlier = [step for step in config.run_folder.checkpoint_steps() if step <= start]
     return Progress.of_checkpoint(config.run_folder, earlier[-1]).position if earlier else None
+
+
+def _steps_from(
+    position: State | None, epochs: dict[int, int | None], builder: Callable[[int | None], Any]
+) -> Generator[Step, None, None]:
+    for (_, count), (end, _) in itertools.pairwise([*epochs.items(), (None, None)]):
+        done = position["step"] if position else 0
+        if end is None or end > done:
+            with contextlib.closing(iter(builder(count).build_steps())) as steps:
+                if position:
+                    steps.set_state(position)
+                for step in itertools.islice(steps, None if end is None else end - done):
+                    position = step.state
+                    yield step
+
+
+def _texts(step: Step, number: int, sources: list[str], tokenizer: Tokenizer | None) -> Iterator[dict[str, Any]]:
+    for place, row in enumerate(rows_of(step)):
+        if not row:
+            continue
+        pieces = [
+            {"file": path, "offset": offset, "text": tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))}
+            for path, offset, ids, _ in row.window.pieces(row.number)
+        ]
+        text = "\n".join(str(piece["text"]) for piece in pieces)
+        yield {"step": number, "row": place, "source": sources[row.source], "text": text, "pieces": pieces}
 
 
 def _saved(steps: Iterable[Step], path: str, names: Iterable[str], shape: tuple[int, int]) -> Iterator[Step]:
@@ -60,7 +111,7 @@ def _saved(steps: Iterable[Step], path: str, names: Iterable[str], shape: tuple[
                     shutil.copyfileobj(spool, member)
 
 
-def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -> dict[str, Any]:
+def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, text: bool) -> dict[str, Any]:
     stop = config.training.steps
     if stop is not None and start > stop:
         raise SettingsError(f"--start {start} is past steps={stop}. To see that step alone, add steps={start + 1}.")
@@ -71,17 +122,25 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None) -
     rows, shape = objective_for(config).rows, (batch_size, config.pipeline.max_target_length)
     lanes, order = (plan.data_lanes, plan.order_version) if plan else (config.pipeline.data_lanes, LATEST_ORDER_VERSION)
     pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size, order_version=order)
-    builder = pipelines.training(batch_size, lanes)
-    tally, digests = Tally(), []
-    with contextlib.closing(iter(builder.build_steps())) as iterator:
-        if position := plan and _nearest_position(config, start):
-            iterator.set_state(position)
+    position, epochs = _nearest_position(config, start) if plan else None, _epochs_by_step(config, bool(plan))
+    tally, digests, sources = Tally(), [], source_names(config)
+    texts: list[dict[str, Any]] = []
+
+    def builder(count: int | None) -> Any:
+        over = config.replace(num_epoch=count, steps=1)
+        return dataclasses.replace(pipelines, config=over).training(batch_size, lanes)
+
+    with contextlib.closing(_steps_from(position, epochs, builder)) as iterator:
         passed = position["step"] if position else 0
-        steps = itertools.islice(iterator, start - passed, None if stop is None else stop - passed)
-        for step in _saved(steps, storage.absolute(out), rows.arrays, shape) if out else steps:
+        stop = stop or (RunRecord.load(config.run_folder.record).settings["steps"] if plan else None)
+        steps = itertools.islice(iterator, start - passed, None if stop is None else max(stop - passed, 0))
+        for number, step in enumerate(
+            _saved(steps, storage.absolute(out), rows.arrays, shape) if out else steps, start
+        ):
             tally = tally.plus(step.tally)
             digests.append(batch_digest(step.batch, rows))
+            texts += _texts(step, number, sources, tokenizer) if text else ()
     positions = len(digests) * batch_size * config.pipeline.max_target_length * rows.sequences_per_row
     fields = {"steps": len(digests), "start": start, "global_batch_size": batch_size, **tally._asdict()}
     fields |= {"dropped_tokens": tally.dropped_tokens, "fill": tally.tokens / max(positions, 1)}
-    return fields | {"batch_digests": digests}
+    return fields | {"batch_digests": digests} | ({"texts": texts} if text else {})

@@ -26,7 +26,7 @@ _COMMANDS: tuple[tuple[Callable[..., Output], ...], ...] = (
     (running.run, running.train, running.retrain, running.serve),
     (operating.runs, operating.logs, operating.cancel, operating.promote, operating.sweep),
     (data.discover, data.validate, data.tokenizer, data.batches, data.inspect, data.convert),
-    (model.compile, model.generate, model.export),
+    (model.evaluate, model.compile, model.generate, model.export),
     (settings.config, settings.migrate),
 )
 for _order, _command in enumerate(itertools.chain(*_COMMANDS)):

@@ -29,7 +29,8 @@ def discover(*settings: Settings) -> Output:
         records = "records not counted" if split.records is None else counted(split.records, "record")
         lines += [f"{role}: {split.name} ({split.format}, {records})"]
         lines += [f"  {file['path']}  {file['bytes']:,} bytes" for file in split.describe()["files"]]
-    splits = {"eval": None} | {role: split.describe() for role, split in manifest.splits()}
+    sets = {name: split.describe() for name, split in manifest.eval_sets.items()}
+    splits = {"train": manifest.train.describe(), "eval": sets.get("eval"), "eval_sets": sets}
     return Output({"fingerprint": manifest.fingerprint, **splits, "notes": manifest.notes}, lines)
 
 
@@ -54,21 +55,31 @@ def tokenizer(*settings: Settings) -> Output:
     return Output(report.model_dump(mode="json"), tables[0])
 
 
-def batches(*settings: Settings, start: Annotated[int, _FromZero] = 0, out: str | None = None) -> Output:
+def batches(
+    *settings: Settings, start: Annotated[int, _FromZero] = 0, out: str | None = None, text: bool = False
+) -> Output:
     """Show what the model sees from step `--start` up to `steps`.
 
     Args:
         start: The first step. With the `run_name` of a run, its nearest checkpoint saves computing the steps before.
         out: A .npz file for the arrays, as [step, row, position].
+        text: Also decode each row, and name its source, files and offsets.
     """
     from flows.chain import checked_manifest, prepare_tokens
-    from tasks.replay import replay
+    from tasks.replay import as_the_run_read_it, replay
 
     config = load_config(settings)
-    fields = replay(config, prepare_tokens(config, checked_manifest(config)), start, out)
+    fields = replay(
+        config, prepare_tokens(config, as_the_run_read_it(config, checked_manifest(config))), start, out, text
+    )
     steps, documents = counted(fields["steps"], "step"), counted(fields["documents"], "document")
     seen = f"{steps}, {documents}, {fields['tokens']:,} tokens"
-    return Output(fields, f"{seen}, {fields['dropped_tokens']:,} dropped; rows are {fields['fill']:.2%} full.")
+    lines = []
+    for row in fields.get("texts", ()):
+        lines.append(f"Step {row['step']}, row {row['row']}, from {row['source']}")
+        lines += [f"  {each['file']}, offset {each['offset']}: {each['text']!r}" for each in row["pieces"]]
+    lines.append(f"{seen}, {fields['dropped_tokens']:,} dropped; rows are {fields['fill']:.2%} full.")
+    return Output(fields, lines)
 
 
 def _as_json(value: Any) -> Any:

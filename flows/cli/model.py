@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, load_config
+from flows.cli.output import Output, Settings, load_config, run_alone
 
 
 def compile(*settings: Settings) -> Output:
@@ -15,6 +15,25 @@ def compile(*settings: Settings) -> Output:
     config = load_config(settings)
     fit = check_memory(config, architecture(config))
     return Output(fit.model_dump(), str(fit) if fit.fits else [], fit.require_fits)
+
+
+def evaluate(model: str, /, *settings: Settings, against: str = "") -> Output:
+    """Score a model on evaluation sets and lm-eval's tasks. With neither given, on its run's own sets.
+
+    Args:
+        model: A run's folder, one of its checkpoints, or a Hugging Face folder or hub name.
+        against: Another model. Each set then gets the difference in bits per byte, with a 95% interval.
+    """
+    from configs.loader import given_settings
+    from flows.chain import sets_to_score
+    from tasks.evaluation.settings import scoring_configs
+    from tasks.stages.evaluate import evaluate_model
+
+    mine, theirs = scoring_configs(model, against, load_config(settings), given_settings(settings))
+    evaluation, tables = run_alone(evaluate_model, mine, sets_to_score(mine), theirs)
+    fields = {"model": mine.model.load_parameters_path, **evaluation._asdict()}
+    del fields["recorded"]
+    return Output(fields, [line for table in tables for line in table])
 
 
 def generate(

@@ -22,11 +22,19 @@ DryRun = Annotated[bool, Parameter(help="Check the settings and print the reques
 
 
 def _output(summary: "RunSummary") -> Output:
+    from headrace.datasets.manifest import EVAL
+    from tasks.reports.rendering import text_table
+    from tasks.reports.training import sets_table
+
     figures = summary.scores() | ({"Chip-hours": summary.chip_hours} if summary.chip_hours else {})
     lines = [f"Run {summary.run_name} {summary.status}{f' after {summary.steps:,} steps' if summary.steps else ''}."]
     if summary.reason:
         lines.append(f"The model is {summary.promotion}: {summary.reason}." if summary.promotion else summary.reason)
     lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items()]
+    if summary.evaluations.keys() - {EVAL} or any("start_loss" in each for each in summary.evaluations.values()):
+        lines += [f"  {line}" for line in text_table(sets_table(summary.evaluations))]
+    for task, metrics in summary.tasks.items():
+        lines.append(f"  {task:<17}{', '.join(f'{name} {value:.4g}' for name, value in metrics.items())}")
     lines += [f"  {'Report':<17}{summary.run_dir}/report.html"]
     if summary.sample:
         lines += ["Sample:", *(f"  {printable(line)}" for line in summary.sample.splitlines())]

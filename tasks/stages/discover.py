@@ -1,7 +1,8 @@
 """Stage: resolve the dataset to a manifest."""
 
 from configs.run_config import RunConfig
-from headrace.datasets.discovery import discover
+from headrace.cache import Cache
+from headrace.datasets.discovery import discover, discover_eval_sets
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
 from tasks.reports.description import Description, Table
@@ -23,6 +24,7 @@ def _describe(manifest: Manifest) -> Description:
     tables.append(Table(("Role", "Shard", "Bytes", "Records"), files))
     count = len(manifest.train.shards)
     headline = f"{counted(count, f'{manifest.train.format} shard')} of {size / 1e6:,.1f} MB, {evaluation}"
+    headline = headline if manifest.train.sources else evaluation
     counts = {"shards": count, "bytes": size, "fingerprint": manifest.fingerprint}
     return Description(headline, counts, tables=tables, warnings=manifest.notes)
 
@@ -31,4 +33,11 @@ def _describe(manifest: Manifest) -> Description:
 def discover_dataset(config: RunConfig) -> tuple[Manifest, Description]:
     # Missing shards are left for validation, which reports them with every other problem.
     manifest = discover(config.data, cache_dir=config.cache_dir, allow_missing=True)
+    return manifest, _describe(manifest)
+
+
+@stage("discover")
+def discover_sets(config: RunConfig) -> tuple[Manifest, Description]:
+    """Only the evaluation data."""
+    manifest = discover_eval_sets(config.data, Cache(config.cache_dir))
     return manifest, _describe(manifest)

@@ -14,23 +14,25 @@ from tpu_jobs.launchers import launcher_for
 
 
 def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
-    data, model = config.data, config.model.load_parameters_path
+    data, model = config.data, config.model.starting_model
     paths = [("base_output_directory", config.output.base_output_directory), ("cache_dir", config.output.cache_dir)]
     for key in ("grain_train_files", "grain_eval_files"):
         paths += [(key, part.pattern) for part in parse_mixture(files)] if (files := getattr(data, key)) else []
+    paths += [("eval_sets", part.pattern) for files in data.eval_patterns.values() for part in parse_mixture(files)]
+    paths.append(("eval_task_path", config.training.eval_task_path))
     if data.dataset_path != BUILTIN_DATASET and (not data.grain_train_files or data.eval_dataset_name):
         paths.append(("dataset_path", data.dataset_path))
     if not model_files.on_hub(model):
-        paths.append(("load_parameters_path", model))
+        paths.append(("load_full_state_path" if config.model.load_full_state_path else "load_parameters_path", model))
     return paths
 
 
-def check_settings(config: RunConfig) -> None:
+def check_settings(config: RunConfig, trains: bool = True) -> None:
     """Contacts nothing."""
     launcher, settings = launcher_for(config), config.flat()
     missing = (key for key in launcher.needed_settings if not settings[key])
     problems = [f"launcher={config.compute.launcher} needs {key}." for key in missing]
-    if not config.data.dataset_path and not config.data.grain_train_files:
+    if trains and not config.data.dataset_path and not config.data.grain_train_files:
         problems.append("No data is set. Give dataset_path or grain_train_files.")
     problems += [
         f"{key} is {path}, which a TPU host cannot reach. Put it on gs://."
@@ -39,7 +41,7 @@ def check_settings(config: RunConfig) -> None:
     ]
     if config.compute.hosts > 1:
         problems.append("hosts is for launcher=local; a slice's hosts follow from accelerator_type.")
-    if not config.training.enable_checkpointing and config.cloud.provisioning_model == "spot":
+    if trains and not config.training.enable_checkpointing and config.cloud.provisioning_model == "spot":
         problems.append("A spot slice with enable_checkpointing=false would start anew at every preemption.")
     if problems:
         raise SettingsError("\n".join(problems))
@@ -47,10 +49,10 @@ def check_settings(config: RunConfig) -> None:
 
 
 @stage("preflight")
-def check_cloud(config: RunConfig) -> tuple[Slice, Description]:
-    check_settings(config)
+def check_cloud(config: RunConfig, trains: bool = True) -> tuple[Slice, Description]:
+    check_settings(config, trains)
     build_bundle(config.pipeline.dataset_type == "tfds")
-    for folder in (config.run_folder.path, config.cache_dir):
+    for folder in (config.output.base_output_directory, config.cache_dir):
         storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
         storage.remove(probe)
     # Missing credentials or a disabled API show now, not after hours of validation.

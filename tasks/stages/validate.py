@@ -34,6 +34,7 @@ def _describe(report: ValidationReport) -> Description:
     problems = [(each.severity, each.kind, each.file, each.offset, each.message) for each in listed]
     tables = [Table(("Severity", "Kind", "File", "Offset", "Message"), problems)] if problems else []
     records = "records not counted" if report.records is None else counted(report.records, "record")
+    records = records if report.manifest.train.sources else counted(len(report.manifest.eval_sets), "evaluation set")
     logged = warnings[:_LOGGED_WARNINGS]
     if len(warnings) > len(logged):
         logged.append(f"and {len(warnings) - len(logged):,} more warnings")

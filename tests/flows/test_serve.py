@@ -26,7 +26,7 @@ def served(micro, tmp_path_factory):
     home = {"PREFECT_HOME": str(folder / "home")}
     with Started("serve", "tiny", "--port", port, **settings, cwd=folder, env=home) as command:
         api = PrefectApi(port)
-        command.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 4, 0.5)
+        command.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 5, 0.5)
         api.command, api.folder = command, folder
         yield api
         command.process.terminate()

@@ -1,0 +1,112 @@
+"""A model's scores on sets and tasks: from the cache, and what is not there from one job."""
+
+from typing import Any, NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.cache import Cache, CacheEntry
+from headrace.datasets.manifest import Manifest
+from headrace.errors import SettingsError
+from headrace.growth import fingerprint
+from headrace.schema import Stored
+from headrace.tokenizers.loading import load_tokenizer
+from headrace.tokenizers.tokenizer import Tokenizer
+from tasks.evaluation.content import model_content, tasks_content
+from tasks.planning import starting_point
+from tpu_jobs.launchers import launcher_for
+from tpu_jobs.records import document_scores
+from tpu_jobs.records.history import last_job
+from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.watching.attempts import Work, run_job
+
+_DOCUMENTS = "documents.npy"
+
+
+class _Result(Stored):
+    figures: dict[str, Any]
+
+
+class SetScores(NamedTuple):
+    figures: dict[str, Any]
+    entry: CacheEntry
+
+    def documents(self) -> Any:
+        return document_scores.load(self.entry.path(_DOCUMENTS))
+
+
+class ModelScores(NamedTuple):
+    sets: dict[str, SetScores]
+    tasks: dict[str, dict[str, float]]
+    cached: bool
+
+
+def _tokenizer(config: RunConfig, manifest: Manifest) -> Tokenizer | None:
+    options = config.tokenizer
+    if options.tokenizer_path:
+        return load_tokenizer(options.tokenizer_path, options.tokenizer_type)
+    if config.training.eval_tasks or not all(split.columns.token_ids for split in manifest.eval_sets.values()):
+        raise SettingsError(f"{config.model.load_parameters_path} has no tokenizer. Give its own as tokenizer_path.")
+    return None
+
+
+def _run(
+    spec: JobSpec, manifest: Manifest, tokenizer: Tokenizer | None, entries: dict[str, dict[str, CacheEntry]]
+) -> None:
+    folder = spec.config.run_folder
+
+    def prepare() -> None:
+        manifest.save(folder.manifest)
+        if tokenizer:
+            tokenizer.save(folder.tokenizer)
+
+    result, _ = run_job(Work(spec, prepare=prepare), lambda done, planned: None, set())
+    job, hosts = last_job(folder), range(launcher_for(spec.config).hosts)
+    assert job is not None
+    for number, name in enumerate(manifest.eval_sets):
+        parts = (document_scores.load(job.document_scores(number, host)) for host in hosts)
+        document_scores.save(document_scores.merged(parts), entries["sets"][name].path(_DOCUMENTS))
+        entries["sets"][name].save(_Result(figures=result.evaluations[name]))
+    for name, figures in result.tasks.items():
+        entries["tasks"][name].save(_Result(figures=figures))
+
+
+def _figures(entry: CacheEntry) -> dict[str, Any]:
+    return _Result.load(entry.path("result.json")).figures
+
+
+def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
+    """Of the model at `load_parameters_path`. The batch, the packing and the machines do not change a score."""
+    cache, tokenizer, options = Cache(config.cache_dir), _tokenizer(config, manifest), config.pipeline
+    shape = starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None)
+    rows = tokenizer and tokenizer.fingerprint, options.max_target_length, options.add_bos, options.add_eos
+    model = model_content(config.model.load_parameters_path, cache), shape, config.model.dtype, rows
+    pairs = (config.training.dpo_beta, options.use_truncation) if config.data.use_dpo else None
+    sets = {
+        name: cache.entry("scores", 1, model, pairs, each.content_fingerprint)
+        for name, each in manifest.eval_sets.items()
+    }
+    own = tasks_content(config.training.eval_task_path) if config.training.eval_tasks else None
+    tasks = {name: cache.entry("scores", 1, model, name, own) for name in config.training.eval_tasks}
+
+    new_sets = [
+        name for name, entry in sets.items() if not (entry.load(_Result) and storage.stat(entry.path(_DOCUMENTS)))
+    ]
+    new_tasks = [name for name, entry in tasks.items() if not entry.load(_Result)]
+    if new_sets or new_tasks:
+        left = manifest.with_only(new_sets)
+        # Named after its work, so that a command which is started again attaches to the job.
+        work = fingerprint([(name, sets[name].folder) for name in new_sets], [tasks[name].folder for name in new_tasks])
+        place = {"cache_dir": cache.folder, "base_output_directory": f"{cache.folder}/scoring-jobs", "run_name": work}
+        config = config.replace(eval_tasks=tuple(new_tasks), **place)
+        spec = JobSpec(
+            config=config,
+            architecture=shape,
+            manifest_path=config.run_folder.manifest,
+            data_fingerprint=left.content_fingerprint,
+            tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
+            only_scores=True,
+        )
+        _run(spec, left, tokenizer, {"sets": sets, "tasks": tasks})
+    by_task = {task: metrics for entry in tasks.values() for task, metrics in _figures(entry).items()}
+    by_set = {name: SetScores(_figures(entry), entry) for name, entry in sets.items()}
+    return ModelScores(by_set, by_task, not new_sets and not new_tasks)

@@ -1,0 +1,59 @@
+"""The settings with which a model is scored: the user's, and for the rest those that it was trained with."""
+
+from collections.abc import Collection
+from typing import Any
+
+from configs.loader import build
+from configs.run_config import RunConfig
+from headrace import model_files, storage
+from headrace.datasets.options import DataOptions
+from tpu_jobs.exchange.sources import SavedRun, read_architecture, run_at, tokenizer_of
+
+_OF_THE_MODEL = ("max_target_length", "add_bos", "add_eos", "dtype", "packing", "dpo_beta")
+_COLUMNS = ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data")
+_WHAT_TO_SCORE = {"dataset_path", "grain_eval_files", "eval_sets", "eval_tasks"}
+
+
+def _inherited(run: SavedRun, brings_own_data: bool) -> dict[str, Any]:
+    settings, keys = run.record.settings, [*_OF_THE_MODEL]
+    if not brings_own_data:
+        keys += [*DataOptions.model_fields, "validation", "on_bad_data", "max_bad_fraction", "use_truncation"]
+    elif settings["tokenize_train_data"] and not settings["use_dpo"]:
+        keys += _COLUMNS
+    cache = settings["cache_dir"]
+    shared = cache if cache and (storage.in_bucket(cache) or any(storage.list_folder(cache))) else ""
+    return {key: settings[key] for key in keys} | {
+        "base_output_directory": run.folder.path.rpartition("/")[0],
+        "cache_dir": shared,
+    }
+
+
+def for_scoring(config: RunConfig, location: str) -> RunConfig:
+    """Scores every token of every document, with the model's own tokenizer if it has one."""
+    tokenizer = {"tokenizer_path": own, "tokenizer_type": None} if (own := tokenizer_of(location)) else {}
+    whole = {"eval_steps": None, "use_truncation": config.data.use_dpo and config.pipeline.use_truncation}
+    model = {"load_parameters_path": location, "load_full_state_path": "", "vocab_size": None}
+    return config.replace(run_name="", dataset_type="grain", pretokenize=False, **model, **whole, **tokenizer)
+
+
+def _scoring_config(model: str, config: RunConfig, given: Collection[str]) -> RunConfig:
+    """`given` are the names of the settings that the user chose."""
+    location, chosen = model_files.locate(model), {key: value for key, value in config.flat().items() if key in given}
+    read_architecture(location)  # it says what is wrong with a path that holds no model
+    inherited: dict[str, Any] = {"dtype": "float32"}
+    if run := run_at(location):
+        location, inherited = run.checkpoint, _inherited(run, any(chosen.get(key) for key in _WHAT_TO_SCORE))
+    if "base_output_directory" in chosen:
+        inherited.pop("cache_dir", None)
+    return for_scoring(build([inherited, chosen]).with_absolute_paths(), location)
+
+
+def scoring_configs(
+    model: str, against: str, config: RunConfig, given: Collection[str]
+) -> tuple[RunConfig, RunConfig | None]:
+    """The second model is scored on the first one's data, and shares its cache."""
+    mine = _scoring_config(model, config, given)
+    if not against:
+        return mine, None
+    theirs = _scoring_config(against, config, given).model_copy(update={"data": mine.data, "output": mine.output})
+    return mine, theirs.replace(use_truncation=mine.pipeline.use_truncation)

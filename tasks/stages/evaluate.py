@@ -1,0 +1,96 @@
+"""Stage: score a model on named sets and tasks, alone or beside another."""
+
+import logging
+from typing import Any, NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.datasets.manifest import Manifest
+from headrace.errors import SettingsError, counted
+from tasks.evaluation.bootstrap import compare
+from tasks.evaluation.record import add_result, result_path, write_documents
+from tasks.evaluation.scores import ModelScores, scores_of
+from tasks.reports.description import Description, Table
+from tasks.reports.summary import set_figures
+from tasks.reports.training import sets_table
+from tasks.runners.stage import stage
+from tpu_jobs.exchange.sources import run_at
+from tpu_jobs.task_files import loaded_tasks, own_task_files
+
+log = logging.getLogger(__name__)
+
+Figures = dict[str, dict[str, Any]]
+
+
+class Evaluation(NamedTuple):
+    sets: Figures
+    tasks: Figures
+    recorded: dict[str, Figures]  # the same as the summary holds them, under their names in the run's record
+    document_scores: dict[str, str]  # each set's file
+    cached: bool
+
+
+def require_known_tasks(config: RunConfig) -> None:
+    """Before anything is spent."""
+    if (options := config.training).eval_tasks:
+        own_task_files(options.eval_task_path)
+        with loaded_tasks(options.eval_tasks, options.eval_task_path):
+            log.debug("lm-eval has all of the tasks.")
+
+
+def _kept(config: RunConfig, manifest: Manifest, scores: ModelScores) -> Evaluation:
+    sets = {name: set_figures(each.figures) for name, each in scores.sets.items()}
+    recorded: dict[str, Figures] = {"evaluations": {}, "tasks": {}}
+    files = {name: each.entry.path("documents.jsonl") for name, each in scores.sets.items()}
+    if run := run_at(config.model.load_parameters_path):
+        for name, figures in sets.items():
+            recorded["evaluations"][
+                free := add_result(run, "evaluations", name, manifest.eval_sets[name].name, figures)
+            ] = figures
+            files[name] = result_path(run, "evaluations", free, "documents.jsonl")
+        recorded["tasks"] = {add_result(run, "tasks", name, name, each): each for name, each in scores.tasks.items()}
+    for name, path in files.items():
+        if not storage.stat(path):
+            write_documents(scores.sets[name], manifest.eval_sets[name], path)
+    return Evaluation(sets, scores.tasks, recorded, files, scores.cached)
+
+
+def _beside(evaluation: Evaluation, mine: ModelScores, theirs: ModelScores) -> Evaluation:
+    sets = {}
+    for name, figures in evaluation.sets.items():
+        found = compare(mine.sets[name].documents(), theirs.sets[name].documents())
+        against = {"against": set_figures(theirs.sets[name].figures)}
+        sets[name] = figures | against | (found._asdict() if found else {"difference": None, "interval": None})
+    tasks = {name: metrics | {"against": theirs.tasks[name]} for name, metrics in evaluation.tasks.items()}
+    return evaluation._replace(sets=sets, tasks=tasks, cached=mine.cached and theirs.cached)
+
+
+def _tasks_table(tasks: Figures) -> Table:
+    rows = [
+        [task, metric, *(f"{side[metric]:.4f}" for side in (figures, figures.get("against", {})) if metric in side)]
+        for task, figures in tasks.items()
+        for metric in figures
+        if metric != "against"
+    ]
+    return Table(["Task", "Metric", "Value", "The other model"][: max(map(len, rows), default=0)], rows)
+
+
+@stage("evaluate")
+def evaluate_model(
+    config: RunConfig, manifest: Manifest, against: RunConfig | None = None
+) -> tuple[Evaluation, Description]:
+    """Each config names its model as `load_parameters_path`."""
+    if not manifest.eval_sets and not config.training.eval_tasks:
+        raise SettingsError(
+            "There is nothing to score on. Give 'eval_sets=name=pattern', grain_eval_files or eval_tasks."
+        )
+    evaluation = _kept(config, manifest, mine := scores_of(config, manifest))
+    if against:
+        evaluation = _beside(evaluation, mine, scores_of(against, manifest))
+    tables = [table for table in (sets_table(evaluation.sets), _tasks_table(evaluation.tasks)) if table.rows]
+    counts = {"sets": len(evaluation.sets), "tasks": len(evaluation.tasks)}
+    scored_on = f"{counted(counts['sets'], 'set')} and {counted(counts['tasks'], 'task')}"
+    headline = f"{config.model.load_parameters_path} on {scored_on}"
+    skipped = {name: each.figures["skipped_records"] for name, each in mine.sets.items()}
+    warnings = [f"Left out of {name}: {counted(count, 'damaged record')}." for name, count in skipped.items() if count]
+    return evaluation, Description(headline, counts, evaluation.cached, tables, warnings)
