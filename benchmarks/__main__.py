@@ -8,9 +8,15 @@ from tests.support.offline import stay_offline
 
 stay_offline()
 
-from benchmarks import data, pipeline, scale, training, validation  # noqa: E402
+from benchmarks import data, guards, pipeline, scale, training, validation  # noqa: E402
 
-SUITES = {"validation": validation.run, "pipeline": pipeline.run, "scale": scale.run, "training": training.run}
+SUITES = {
+    "validation": validation.run,
+    "pipeline": pipeline.run,
+    "scale": scale.run,
+    "training": training.run,
+    "guards": guards.run,
+}
 
 
 def main() -> None:

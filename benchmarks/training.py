@@ -42,12 +42,12 @@ def _train(command: list[str], environment: dict[str, str] | None = None) -> Mea
     }
 
 
+def shared_settings(corpus: Corpus) -> list[str]:
+    return [*_SHARED, f"grain_train_files={corpus.shards(8, 0.25)}", f"tokenizer_path={corpus.tokenizer('bpe', 4096)}"]
+
+
 def run(corpus: Corpus) -> Iterator[Figure]:
-    shared = [
-        *_SHARED,
-        f"grain_train_files={corpus.shards(8, 0.25)}",
-        f"tokenizer_path={corpus.tokenizer('bpe', 4096)}",
-    ]
+    shared = shared_settings(corpus)
 
     def maxtext(environment: dict[str, str] | None = None) -> Measures:
         folder = corpus.empty_folder("maxtext")

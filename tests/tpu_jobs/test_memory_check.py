@@ -5,6 +5,7 @@ import pytest
 from jax.experimental import topologies
 
 from configs.loader import PRESETS, load_config
+from tasks.stages.compile import compile_step
 from tests.support.commands import headrace
 from tests.support.in_process import headrace_in_process
 from tests.support.model import SHAPE
@@ -82,3 +83,14 @@ def test_a_step_that_does_not_fit_and_a_compiler_that_aborts_are_told_apart(comp
     too_big = MemoryUse(accelerator_type="v5p-8", fits=False, bytes_per_device=100 << 30, bytes_available=95 << 30)
     assert compile_with(lambda *_: too_big).refused(2, "100.00 GiB")["bytes_per_device"] == 100 << 30
     compile_with(lambda *_: (os.write(2, b"Check failed: layout"), os._exit(134))).refused(1, "Check failed: layout")
+
+
+def test_the_stage_s_verdict_is_cached_until_the_code_changes(monkeypatch, tmp_path):
+    fit = MemoryUse(accelerator_type="v5p-8", fits=True, bytes_per_device=1, bytes_available=2)
+    config = load_config(["tiny", "accelerator_type=v5p-8", f"cache_dir={tmp_path}"])
+    monkeypatch.setattr("tasks.stages.compile.has_libtpu", lambda: True)
+    monkeypatch.setattr("tasks.stages.compile.check_memory", lambda *_: fit)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1")
+    assert [compile_step.function(config)[1].cached for _ in range(2)] == [False, True]
+    monkeypatch.setattr("tpu_jobs.bundle._source_files", lambda: {"tpu_jobs/model/decoder.py": b"edited"})
+    assert not compile_step.function(config)[1].cached

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.support import corpus, lm_tasks
 from tests.support.commands import headrace
 from tpu_jobs.exchange.sources import read_architecture
 from tpu_jobs.exchange.weight_loading import load_weights
@@ -75,3 +76,55 @@ def test_an_exported_model_gives_the_same_ids_and_greedy_continuation(micro, tmp
     ours = headrace("generate", run_dir, "--prompt", PROMPT, "--max-tokens", 24, "--temperature", 0).ok()
     theirs = compare_logits(tmp_path / "out", tmp_path, devices)
     assert theirs == {key: ours[key] for key in theirs} and len(set(ours["new_ids"])) > 1
+
+
+SMOL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 128
+LOSSES = """if True:
+    import json, sys, torch, transformers
+    name, length, sets = sys.argv[1], int(sys.argv[2]), json.load(sys.stdin)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, losses = transformers.AutoTokenizer.from_pretrained(name), {}
+    for set_name, texts in sets.items():
+        found = []
+        for text in texts:
+            ids = torch.tensor([tokenizer.bos_token_id, *tokenizer(text).input_ids, tokenizer.eos_token_id])
+            for row in (ids[start : start + length + 1] for start in range(0, len(ids) - 1, length)):
+                logits = model(row[None, :-1]).logits[0].detach()
+                found += torch.nn.functional.cross_entropy(logits, row[1:], reduction="none").tolist()
+        losses[set_name] = sum(found) / len(found)
+    print(json.dumps(losses))
+"""
+HARNESS = """if True:
+    import json, sys, lm_eval, lm_eval.tasks
+    name, length, tasks = sys.argv[1:]
+    manager = lm_eval.tasks.TaskManager(include_path=".", include_defaults=False)
+    model = {"pretrained": name, "dtype": "float32", "max_length": int(length)}
+    done = lm_eval.simple_evaluate("hf", model, tasks.split(","), device="cpu", task_manager=manager, bootstrap_iters=0)
+    written = [sample["resps"][0][0] for sample in done["samples"]["write"]]
+    print(json.dumps({"results": done["results"], "written": written}))
+"""
+
+
+def test_smollm2_has_the_same_loss_on_each_set(tmp_path):
+    sets = {"short": corpus.documents(6, 1, 20), "long": corpus.documents(3, 2, 150), "noise": corpus.noise(2)}
+    answer = subprocess.check_output([TORCH_PYTHON, "-c", LOSSES, SMOL, str(LENGTH)], input=json.dumps(sets).encode())
+    named = ",".join(f"{name}={corpus.write_shard(tmp_path / name, texts)}" for name, texts in sets.items())
+    ours = headrace("evaluate", SMOL, eval_sets=named, max_target_length=LENGTH, cwd=tmp_path, env={"XLA_FLAGS": ""})
+    losses = {name: figures["loss"] for name, figures in ours.ok()["sets"].items()}
+    print(f"losses: {losses} against {answer}")
+    assert losses == pytest.approx(json.loads(answer), abs=1e-3)
+
+
+def test_smollm2_gives_lm_eval_the_answers_of_its_own_back_end(tmp_path):
+    prompts = lm_tasks.starts(6)
+    folder = lm_tasks.write_tasks(tmp_path / "tasks", prompts, [""] * 6)
+    command = [TORCH_PYTHON, "-c", HARNESS, SMOL, str(LENGTH), lm_tasks.NAMES]
+    theirs = json.loads(subprocess.check_output(command, cwd=folder).splitlines()[-1])
+    lm_tasks.write_tasks(folder, prompts, theirs["written"])
+    own = {"eval_tasks": lm_tasks.NAMES, "eval_task_path": folder, "max_target_length": LENGTH}
+    ours = headrace("evaluate", SMOL, **own, cwd=tmp_path, env={"XLA_FLAGS": ""}).ok()["tasks"]
+    print(f"tasks: {ours} against {theirs}")
+    assert ours.pop("write")["exact_match"] == 1 and len(set(theirs["written"])) > 3
+    for task, metrics in ours.items():
+        for name in (name for name in metrics if not name.endswith("_stderr")):
+            assert metrics[name] == pytest.approx(theirs["results"][task][f"{name},none"], rel=1e-3)

@@ -127,6 +127,15 @@ def test_a_failed_install_is_shown_and_not_tried_on_another_slice(run, cloud):
     assert "Failed to fetch the package index" in result.stderr and len(cloud.created) == 1 and cloud.is_empty()
 
 
+def test_a_model_in_a_bucket_is_scored_on_a_slice(run, cloud, bucket_settings):
+    here = {key: value for key, value in bucket_settings.items() if key not in ("project", "zones")}
+    trained = headrace_in_process("train", "tiny", **here | {"eval_split": "auto"}, steps=2).ok()
+    slice_ = {"launcher": "queued_resource", "accelerator_type": "v5p-8", "project": "p", "zones": "us-east5-a"}
+    scored = headrace("evaluate", trained["run_dir"], **slice_).ok()
+    assert scored["sets"]["eval"] == pytest.approx(trained["evaluations"]["eval"], rel=1e-4)
+    assert len(cloud.created) == 1 and cloud.is_empty() and storage.stat(scored["document_scores"]["eval"])
+
+
 _UV = pathlib.Path(__file__).parents[4] / ".tools/bin/uv"
 
 
