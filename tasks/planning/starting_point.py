@@ -59,6 +59,6 @@ def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Archit
             f"{config.tokenizer.vocab_size or tokenizer_size}. "
             "Leave vocab_size and tokenizer_path unset, and both follow the model."
         )
-    if inherited != Architecture.from_options(config.model, inherited.vocab_size):
+    if config.output.run_name and inherited != Architecture.from_options(config.model, inherited.vocab_size):
         log.info("%s", f"The model's shape is that of {location}, whatever the settings say.")
     return inherited

@@ -18,7 +18,7 @@ _SET_COLUMNS = {
     "bits_per_byte": "Bits per byte",
     "start_loss": "Loss before training",
     "loss_change": "Change",
-    "difference": "Less the other model's",
+    "difference": "Difference",
     "interval": "95% interval",
     "documents": "Documents",
     "tokens": "Tokens",

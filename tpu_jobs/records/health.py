@@ -10,7 +10,8 @@ from headrace.stores.run_folder import RunFolder
 
 _LEAST_STEPS, _RECENT_STEPS = 10, 32
 # A spike lies this far above the highest recent loss: in deviations of a step's noise, and at least in nats.
-_DEVIATIONS, _LEAST_MARGIN = 6, 1.0
+# In a small batch of web text, one page in another script can add over a nat.
+_DEVIATIONS, _LEAST_MARGIN = 6, 1.5
 _NORM_FACTOR = 10
 _WORSE_THAN_START = 1.05
 # Both double with each rollback, as the last one evidently passed over too little.
@@ -57,7 +58,8 @@ class Health(Frozen):
         _, losses, norms, terms = np.array(known).T
         noise = np.diff(losses).std() / math.sqrt(2)  # by differences, so that a falling loss is no noise
         margin = max(_DEVIATIONS * noise, _LEAST_MARGIN)
-        return Limits(losses.max(), margin, _NORM_FACTOR * max(norms.max(), 1.0), terms.mean())
+        top = losses[-_RECENT_STEPS // 2 :].max()  # while the loss falls fast, older ones would hide a spike
+        return Limits(top, margin, _NORM_FACTOR * max(norms.max(), 1.0), terms.mean())
 
     def after_update(self, step: int, loss: float, norm: float, terms: int, guessing: float) -> Self:
         first = loss if self.first_loss is None else self.first_loss

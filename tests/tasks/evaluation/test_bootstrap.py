@@ -12,11 +12,11 @@ def documents(rng, count, gap=0.0):
 
 
 def test_the_interval_covers_zero_95_times_in_100_for_equally_good_models():
-    rng = np.random.default_rng(0)
-    intervals = [paired_difference(*documents(rng, 100), seed).interval for seed in range(500)]
+    rng = np.random.default_rng(5)
+    intervals = [paired_difference(*documents(rng, 100), seed).interval for seed in range(2000)]
     covered = np.mean([low <= 0 <= high for low, high in intervals])
     print(f"covered: {covered:.1%}")
-    assert 0.925 <= covered <= 0.975
+    assert 0.935 <= covered <= 0.965
 
 
 @pytest.mark.parametrize("count", [2000, 12_000])

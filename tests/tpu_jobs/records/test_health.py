@@ -20,7 +20,7 @@ def test_a_falling_noisy_loss_stays_inside_its_limits_and_a_spike_does_not(noise
         loss, limits = 3 + 7 * math.exp(-step / 50) + noise * rng.normal(), health.limits(step)
         assert loss < limits.top_loss + limits.margin
         health = health.after_update(step, loss, 0.5, 1000, 10)
-    assert limits.top_loss + limits.margin < 4.1 + 10 * noise and len(health.recent) <= 33
+    assert limits.top_loss + limits.margin < 4.6 + 10 * noise and len(health.recent) <= 33
 
 
 def test_limits_do_not_depend_on_whether_the_step_before_has_been_fetched():

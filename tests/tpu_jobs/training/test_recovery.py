@@ -43,7 +43,7 @@ def skipped(summary):
 def test_a_poisoned_run_ends_like_the_clean_one_and_says_what_it_did(in_order, poisoned):
     clean, summary = headrace_in_process("train", "tiny", **in_order["clean"]).ok(), poisoned.ok()
     assert not skipped(clean) and not clean["rollbacks"] and not clean["stages"]["train"]["skipped_steps"]
-    print(summary["evaluations"], clean["evaluations"])
+    print(summary["evaluations"], clean["evaluations"])  # for the figure in docs/performance.md
     assert summary["evaluations"]["held"]["loss"] == pytest.approx(clean["evaluations"]["held"]["loss"], rel=0.01)
 
     (rollback,) = summary["rollbacks"]
