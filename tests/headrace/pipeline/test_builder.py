@@ -148,7 +148,8 @@ def test_the_first_batch_reads_as_little_from_many_shards_as_from_few(tmp_path, 
                 PipelineBuilder(of_ids(tmp_path / f"{count}/*")).with_shuffling().with_batching(8, 256, lanes=1).build()
             )
         )
-    assert blocks_read[1] <= blocks_read[0] < 300
+    few_sampled, few, many_sampled, many = blocks_read  # data that is not validated is known by a sample
+    assert many <= few < 300 and few_sampled == many_sampled == 4
 
 
 @pytest.mark.parametrize("compression", ["", "GZIP"])
