@@ -1,10 +1,10 @@
 """ArrayRecord shards. A block is a range of record numbers; the library verifies its own checksums."""
 
-import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import cachetools
 from array_record.python.array_record_module import ArrayRecordReader as NativeReader
 
 from headrace import storage
@@ -12,14 +12,23 @@ from headrace.cache import Cache
 from headrace.errors import TransientError
 from headrace.formats import examples
 from headrace.formats.frames import CHUNK_BYTES
-from headrace.formats.interface import Columns, Damage, Documents, Layout, RecordFormat, Span, UnreadableShardError
+from headrace.formats.interface import (
+    Columns,
+    Damage,
+    Documents,
+    Layout,
+    RecordFormat,
+    ShardReader,
+    Span,
+    UnreadableShardError,
+)
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import File
 from headrace.storage.backend import require_unchanged
 from headrace.storage.retries import read_twice
 
-# Each open shard holds a file descriptor and its whole index.
-_OPEN_SHARDS = 128
+# Each open shard holds a file descriptor and its whole index, at up to 16 bytes a record.
+_OPEN_SHARDS, _INDEXED_RECORDS = 128, 16 << 20
 _END_RECORDS = 8
 _STORAGE_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "Retry policy exhausted")
 
@@ -50,8 +59,9 @@ def _open(file: File) -> Any:
 class _Handle:
     """The native reader is not thread-safe, and stays broken after an error."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, records: int) -> None:
         self._file, self._lock = file, threading.Lock()
+        self.weight = min(max(records, _INDEXED_RECORDS // _OPEN_SHARDS), _INDEXED_RECORDS)
         self._reader: Any = None
 
     def read(self, start: int, stop: int) -> list[bytes] | None:
@@ -65,20 +75,22 @@ class _Handle:
                 return None
 
 
-_handle = functools.lru_cache(_OPEN_SHARDS)(_Handle)
+_handle = cachetools.cached(cachetools.LRUCache(_INDEXED_RECORDS, lambda handle: handle.weight), lock=threading.Lock())(
+    lambda layout: _Handle(layout.file, layout.extent)
+)
 
 
 def _records_per_block(layout: Layout, block_bytes: int) -> int:
     return max(1, block_bytes * layout.extent // max(layout.data_bytes, 1))
 
 
-class ArrayRecordReader:
+class ArrayRecordReader(ShardReader):
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
 
     def _gather(self, start: int, stop: int, payloads: dict[int, bytes], damage: list[Damage]) -> None:
         """Halves a range that fails, so that only the damaged records are lost."""
-        handle = _handle(self._layout.file)
+        handle = _handle(self._layout)
         records = handle.read(start, stop)
         if records is None and stop - start == 1:
             records = handle.read(start, stop)  # storage may have sent bad bytes once
@@ -118,14 +130,14 @@ class ArrayRecordReader:
         return self._read(columns, (span.start, head), (max(head, span.stop - _END_RECORDS), span.stop))
 
     def column_types(self, span: Span) -> dict[str, str]:
-        records = _handle(self._layout.file).read(span.start, span.start + 1) if span.stop > span.start else None
+        records = _handle(self._layout).read(span.start, span.start + 1) if span.stop > span.start else None
         return examples.column_types(records[0]) if records else {}
 
 
 class Format(RecordFormat):
     open = ArrayRecordReader
 
-    def lay_out(self, file: File, cache: Cache) -> Layout:
+    def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
         return Layout(file=file, extent=self.count_records(file), data_bytes=file.size)
 
     def count_records(self, file: File) -> int:

@@ -8,10 +8,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from headrace.formats.interface import Columns, Damage, Documents
-from headrace.formats.messages import Example, Feature, JoinedExamples, ShallowExample
+from headrace.formats.messages import Example, Feature, Int64List, JoinedExamples, ShallowExample
 from headrace.formats.varints import decode_varints, encode_varint
 
 Values = list[bytes] | list[float] | list[int]
+_IDS_AT_ONCE = 1 << 18
+_JOINED_BYTES = 16 << 20  # joining makes several copies
 
 
 def feature_values(feature: Any) -> Values:
@@ -28,6 +30,29 @@ def serialize(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
             example.features.feature[name].int64_list.SetInParent()
             example.features.feature[name].int64_list.value.extend(value)
     return bytes(example.SerializeToString(deterministic=True))
+
+
+def _nested(tags: bytes, size: int) -> bytes:
+    """What stands before `size` bytes that are the content of these fields, each inside the last."""
+    start = b""
+    for tag in reversed(tags):
+        start = bytes([tag]) + encode_varint(size + len(start)) + start
+    return start
+
+
+def serialize_ids(features: Mapping[str, Any]) -> bytes:
+    """What `serialize` gives for arrays of ids, without a Python integer for each id of a long one."""
+    if max(map(len, features.values())) <= _IDS_AT_ONCE:
+        return serialize({name: ids.tolist() for name, ids in features.items()})
+    parts: list[bytes] = []
+    for name, ids in sorted(features.items()):
+        lists = (Int64List(value=ids[at : at + _IDS_AT_ONCE].tolist()) for at in range(0, len(ids), _IDS_AT_ONCE))
+        fields = (each.SerializeToString() for each in lists)
+        packed = [each[len(_wrapping(b"\x0a", len(each))) :] for each in fields]
+        size = sum(map(len, packed))
+        start = _nested(b"\x0a", len(name.encode())) + name.encode() + _nested(b"\x12\x1a\x0a", size)
+        parts += [_nested(b"\x0a", len(start) + size), start, *packed]
+    return b"".join([_nested(b"\x0a", sum(map(len, parts))), *parts])
 
 
 def _type_of(feature: Any) -> str:
@@ -103,15 +128,12 @@ def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str
 
 
 def extract(payloads: list[bytes], positions: list[int], damage: list[Damage], columns: Columns) -> Documents:
-    if values := _extract_regular(payloads, columns):
+    if max(map(len, payloads), default=0) < _JOINED_BYTES and (values := _extract_regular(payloads, columns)):
         return Documents(values, positions, damage)
     documents = Documents([[] for _ in columns.names], [], list(damage))
     for payload, position in zip(payloads, positions, strict=True):
         record = _extract_one(payload, columns)
-        if isinstance(record, tuple):
-            documents.damage.append(Damage(record[0], position, len(payload), record[1]))
-            continue
-        documents.positions.append(position)
-        for column, value in zip(documents.columns, record, strict=True):
-            column.append(value)
+        documents.add(
+            position, Damage(record[0], position, len(payload), record[1]) if isinstance(record, tuple) else record
+        )
     return documents

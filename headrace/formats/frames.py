@@ -46,7 +46,14 @@ def _length_checksum(length: int) -> int:
 
 def frame(payload: bytes) -> bytes:
     header = struct.pack("<QI", len(payload), _length_checksum(len(payload)))
-    return header + payload + struct.pack("<I", _masked(payload))
+    return b"".join([header, payload, struct.pack("<I", _masked(payload))])
+
+
+def unframe(content: bytes) -> bytes | None:
+    """The payload, if `content` is one sound frame."""
+    payload = content[HEADER_BYTES:-4]
+    whole = header_length(content) == len(content) - FRAME_BYTES
+    return payload if whole and _masked(payload) == _checksum(content, len(content) - 4)[0] else None
 
 
 def header_length(buffer: bytes, at: int = 0) -> int | None:

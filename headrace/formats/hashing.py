@@ -1,21 +1,26 @@
 """Documents by the hash of their content, which is the same in every format."""
 
-import dataclasses
-import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from headrace.formats.interface import Documents
+from headrace.formats.packed import Packed
+
+
+def _contents(column: Any, token_ids: bool) -> Iterable[Any]:
+    if isinstance(column, Packed):
+        return column.views()
+    return (np.ascontiguousarray(ids, "<i8") for ids in column) if token_ids else column
 
 
 def document_hashes(documents: Documents, token_ids: bool) -> Any:
     """64 bits for each record's wanted columns."""
     combined = np.zeros(len(documents), "<u8")
     for column in documents.columns:
-        values = (ids.astype("<i8").tobytes() for ids in column) if token_ids else column
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, values), "<u8", len(documents))
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, _contents(column, token_ids)), "<u8", len(documents))
         combined = combined * np.uint64(0x9E3779B97F4A7C15) + hashes
     return combined
 
@@ -24,6 +29,11 @@ def without(documents: Documents, withheld: frozenset[int]) -> Documents:
     """Leaves out, and counts, the texts that have these hashes."""
     if not withheld:
         return documents
-    kept = [each not in withheld for each in document_hashes(documents, False).tolist()]
-    *columns, positions = (list(itertools.compress(each, kept)) for each in (*documents.columns, documents.positions))
-    return dataclasses.replace(documents, columns=columns, positions=positions, withheld=kept.count(False))
+    kept = documents.only([each not in withheld for each in document_hashes(documents, False).tolist()])
+    kept.withheld = len(documents) - len(kept)
+    return kept
+
+
+def are_held_out(hashes: Any, fraction: float) -> Any:
+    """Stored runs depend on this. A larger fraction holds out all that a smaller one does."""
+    return hashes < np.uint64(fraction * 2**64)

@@ -1,17 +1,21 @@
 """What every record format gives to discovery, validation and the pipeline."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from headrace.cache import Cache
 from headrace.errors import DataError
+from headrace.formats.packed import Packed
+from headrace.growth import Added
 from headrace.schema import Frozen
 from headrace.storage import File
 
-FileFormat = Literal["tfrecord", "arrayrecord", "parquet"]
+FileFormat = Literal["tfrecord", "arrayrecord", "parquet", "jsonl"]
 
-# Every TFRecord block starts on a multiple of this, whatever the block size.
+# Every block of bytes starts on a multiple of this, whatever the block size.
 MIN_BLOCK_BYTES = 8 << 10
 
 # Where positions are bytes, quick validation reads about so many at each end of a shard.
@@ -27,6 +31,16 @@ class Columns(NamedTuple):
         return len(self.names) == 1 and not self.token_ids
 
 
+def mask_names(columns: Columns, types: Mapping[str, str]) -> dict[str, str]:
+    """For each column of ids that has one among `types`, the column that is 0 on its padding."""
+    masks = {}
+    for name in columns.names if columns.token_ids else ():
+        mask = re.sub(r"input_ids$" if len(columns.names) > 1 else r"input_ids$|[^./]+$", "attention_mask", name)
+        if mask in types and mask not in columns.names:
+            masks[name] = mask
+    return masks
+
+
 class Damage(NamedTuple):
     """Bytes that hold no usable record."""
 
@@ -36,7 +50,9 @@ class Damage(NamedTuple):
     message: str
     records: int = 1  # at least this many records are lost
 
-    def describe(self, path: str) -> str:
+    def describe(self, path: str, line: int | None = None) -> str:
+        if line:
+            return f"{path}, line {line}: {self.message}"
         return f"{path}: {self.message}" if self.offset is None else f"{path}, offset {self.offset}: {self.message}"
 
 
@@ -57,6 +73,8 @@ class Layout(Frozen):
     row_groups: int = 0
     checksums: bool = True
     lost: Damage | None = None  # the part of a compressed shard that could not be inflated
+    columns: Annotated[tuple[str, ...], Added(())] = ()  # if it holds for reading these alone
+    chunked: Annotated[bool, Added(False)] = False  # `file` is a copy of Parquet's columns, and `row_groups` its chunks
 
 
 class Span(NamedTuple):
@@ -70,12 +88,19 @@ class Span(NamedTuple):
         """For a span of bytes: whether reading its two ends reads everything."""
         return self.stop - self.start <= 4 * END_BYTES
 
+    def count_byte_blocks(self, block_bytes: int) -> int:
+        return -(-self.stop // block_bytes) - self.start // block_bytes if self.stop > self.start else 0
+
+    def bytes_of(self, blocks: range, block_bytes: int) -> tuple[int, int]:
+        origin = self.start - self.start % block_bytes
+        return max(origin + blocks.start * block_bytes, self.start), min(origin + blocks.stop * block_bytes, self.stop)
+
 
 @dataclasses.dataclass
 class Documents:
     """The wanted columns of some records: bytes for text, arrays for token ids."""
 
-    columns: list[list[Any]]
+    columns: list[list[Any]]  # from `read_packed`, a column may be `Packed` and the positions an array
     positions: list[int]
     damage: list[Damage]
     path: str = "the dataset"  # for messages
@@ -83,6 +108,30 @@ class Documents:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @classmethod
+    def none_of(cls, columns: Columns) -> "Documents":
+        return cls([[] for _ in columns.names], [], [])
+
+    def add(self, position: int, record: Sequence[Any] | Damage) -> None:
+        if isinstance(record, Damage):
+            self.damage.append(record)
+            return
+        self.positions.append(position)
+        for column, value in zip(self.columns, record, strict=True):
+            column.append(value)
+
+    def extend(self, more: "Documents") -> None:
+        for mine, theirs in zip(self.columns, more.columns, strict=True):
+            mine.extend(theirs)
+        self.positions.extend(more.positions)
+        self.damage.extend(more.damage)
+
+    def only(self, kept: Any) -> "Documents":
+        """`kept` has a truth value for each record."""
+        parts: list[Any] = [*self.columns, self.positions]
+        parts = [each.only(kept) if isinstance(each, Packed) else [*itertools.compress(each, kept)] for each in parts]
+        return dataclasses.replace(self, columns=parts[:-1], positions=parts[-1])
 
 
 class ShardReader(Protocol):
@@ -94,6 +143,10 @@ class ShardReader(Protocol):
     def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
         """Every record in order, a bounded amount at a time."""
 
+    def read_packed(self, span: Span, columns: Columns) -> Iterator[Documents]:
+        """The same, in the way that is fastest on much data, whatever it costs to start."""
+        return self.read_all(span, columns)
+
     def read_ends(self, span: Span, columns: Columns) -> Documents:
         """A few records from each end, and any damage that shows there."""
 
@@ -104,8 +157,9 @@ class ShardReader(Protocol):
 class RecordFormat(Protocol):
     open: Callable[[Layout], ShardReader]
 
-    def lay_out(self, file: File, cache: Cache) -> Layout:
-        """Reads as little as it can, but makes a seekable copy of a file that needs one."""
+    def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
+        """Reads as little as it can, but makes a seekable copy of a file that needs one.
+        Without `columns`, it gives the blocks of version 1 of the data order."""
 
     def count_records(self, file: File) -> int: ...
 
@@ -114,3 +168,7 @@ class RecordFormat(Protocol):
         return list(records), self.count_records(file)  # right where positions are records
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int: ...
+
+    def lines_at(self, layout: Layout, positions: Iterable[int]) -> dict[int, int]:
+        """The number of the line at each position, if the format has lines."""
+        return {}

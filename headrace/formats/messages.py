@@ -55,6 +55,7 @@ _MESSAGES = declare("headrace", _SCHEMA)
 Example: Any = _MESSAGES["Example"]
 SequenceExample: Any = _MESSAGES["SequenceExample"]
 Feature: Any = _MESSAGES["Feature"]
+Int64List: Any = _MESSAGES["Int64List"]
 
 # Views that leave each feature unparsed, as TensorFlow's parser leaves those that nobody asked for.
 _SHALLOW = declare(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from headrace import storage
-from headrace.cache import Cache
+from headrace.cache import Cache, CacheEntry
 from headrace.formats.interface import Damage
 from headrace.schema import Stored
 from headrace.storage import File
@@ -16,8 +16,16 @@ class _Copy(Stored):
     lost: Damage | None
 
 
+def copy_entry(file: File, cache: Cache, *contents: object) -> CacheEntry:
+    return cache.entry("copies", 1, file, *filter(None, [storage.change_time(file)]), *contents)
+
+
+def cache_of(copy: File) -> Cache:
+    return Cache(copy.path.rsplit("/", 3)[0])
+
+
 def seekable_copy(file: File, cache: Cache, suffix: str, rewrite: Rewrite) -> tuple[File, Damage | None]:
-    entry = cache.entry("copies", 1, file, *filter(None, [storage.change_time(file)]))
+    entry = copy_entry(file, cache)
     copy = entry.load(_Copy)
     if not copy or copy.file != storage.stat(copy.file.path):
         path = entry.unused_path("shard", suffix)

@@ -3,12 +3,10 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-import tenacity
-
 from headrace import storage
 from headrace.cache import Cache
 from headrace.formats import examples, format_by_signature
-from headrace.formats.compression import Inflater, is_compressed
+from headrace.formats.compression import Inflater, inflate_to, is_compressed_tfrecord
 from headrace.formats.frames import (
     CHUNK_BYTES,
     FRAME_BYTES,
@@ -25,6 +23,7 @@ from headrace.formats.interface import (
     Documents,
     Layout,
     RecordFormat,
+    ShardReader,
     Span,
     UnreadableShardError,
 )
@@ -39,7 +38,7 @@ def _require_tfrecord(file: File, head: bytes) -> None:
     other = format_by_signature(head)
     if not other and (b"\0\0\0" in head[:12] or len(head) < 4 or find_header(head, 0, len(head)) is not None):
         return
-    fix = "If it holds text or JSON Lines, `headrace convert` makes a dataset of it."
+    fix = "If it is JSON Lines, set grain_file_type=jsonl. Of text or CSV, `headrace convert` makes a dataset."
     if other:
         fix = f"It is {other}: set grain_file_type={other}."
     raise UnreadableShardError(file.path, Damage("not_tfrecord", 0, file.size, f"not a TFRecord file. {fix}"))
@@ -51,7 +50,7 @@ def _open_plain(file: File) -> tuple[ReadRange, Inflater | None]:
     if header_length(head) is not None:
         return read, None
     head = read(0, _HEAD_BYTES)  # storage may have sent bad bytes once
-    if not is_compressed(head):
+    if not is_compressed_tfrecord(head):
         _require_tfrecord(file, head)
         return read, None
     inflater = Inflater(file)
@@ -67,19 +66,6 @@ def stream_frames(file: File) -> Iterator[Frames]:
         yield Frames([], [], [inflater.damage])
 
 
-@tenacity.retry(  # storage may have sent bad bytes once
-    retry=tenacity.retry_if_result(bool),
-    stop=tenacity.stop_after_attempt(2),
-    retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-)
-def _inflate_to(file: File, scratch: str) -> Damage | None:
-    inflater = Inflater(file)
-    with open(scratch, "wb") as out:
-        while content := inflater.read(out.tell(), CHUNK_BYTES):
-            out.write(content)
-    return inflater.damage
-
-
 def _joined(chunks: Iterable[Frames]) -> Frames:
     whole = Frames([], [], [])
     for chunk in chunks:
@@ -89,7 +75,21 @@ def _joined(chunks: Iterable[Frames]) -> Frames:
     return whole
 
 
-class TFRecordReader:
+def _end_of(frames: Frames) -> int:
+    ends = [(each.offset or 0) + each.size for each in frames.damage]
+    return max([frames.offsets[-1] + len(frames.payloads[-1]) + FRAME_BYTES if frames.offsets else 0, *ends])
+
+
+def _checked_for_blocks(frames: Frames, columns: Columns) -> Documents:
+    nested = [
+        Damage("nested_frame", offset, 0, "the record holds a TFRecord frame, so blocks would misread it", 0)
+        for payload, offset in zip(frames.payloads, frames.offsets, strict=True)
+        if 0 in payload and holds_false_header(payload, offset)
+    ]
+    return examples.extract(frames.payloads, frames.offsets, frames.damage + nested, columns)
+
+
+class TFRecordReader(ShardReader):
     def __init__(self, layout: Layout) -> None:
         self._read = storage.range_reader(layout.file)
         # Fewer, larger requests pay in a bucket; on disk a chunk that fits the processor's cache is faster.
@@ -102,29 +102,31 @@ class TFRecordReader:
             yield frames._replace(damage=[each for each in frames.damage if (each.offset or 0) < span.stop])
 
     def read_blocks(self, span: Span, blocks: range, block_bytes: int, columns: Columns) -> Documents:
-        origin = span.start - span.start % block_bytes
-        start = max(origin + blocks.start * block_bytes, span.start)
-        stop = min(origin + blocks.stop * block_bytes, span.stop)
-        return examples.extract(*_joined(self._scan(span, start, stop)), columns)
+        return examples.extract(*_joined(self._scan(span, *span.bytes_of(blocks, block_bytes))), columns)
 
     def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
-        for payloads, offsets, damage in self._scan(span, *span):
-            damage += [
-                Damage("nested_frame", offset, 0, "the record holds a TFRecord frame, so blocks would misread it", 0)
-                for payload, offset in zip(payloads, offsets, strict=True)
-                if 0 in payload and holds_false_header(payload, offset)
-            ]
-            yield examples.extract(payloads, offsets, damage, columns)
+        return (_checked_for_blocks(frames, columns) for frames in self._scan(span, *span))
+
+    def read_packed(self, span: Span, columns: Columns) -> Iterator[Documents]:
+        from headrace.formats.compiled_records import take_records
+
+        at, chunk = span.start, max(self._chunk, CHUNK_BYTES)
+        while at < span.stop:
+            documents, after = take_records(self._read(at, chunk), at, span.stop, columns)
+            if documents:
+                yield documents
+            else:  # a record that is damaged, long or unusual; more like it tend to follow
+                after = min(at + self._chunk, span.stop)
+                for frames in self._scan(Span(at, span.stop), at, after):
+                    after = max(after, _end_of(frames))
+                    yield _checked_for_blocks(frames, columns)
+            at = after
 
     def read_ends(self, span: Span, columns: Columns) -> Documents:
         if span.is_covered_by_ends:
             return examples.extract(*_joined(self._scan(span, *span)), columns)
         head = _joined(self._scan(span, span.start, span.start + END_BYTES))
-        floor = max(
-            span.start + END_BYTES,
-            *(offset + len(payload) + FRAME_BYTES for payload, offset in zip(head.payloads, head.offsets, strict=True)),
-            *((each.offset or 0) + each.size for each in head.damage),
-        )
+        floor = max(span.start + END_BYTES, _end_of(head))
         reach, tail = END_BYTES, Frames([], [], [])
         while not (tail.payloads or tail.damage):  # the last record may be long
             start = max(span.stop - reach, floor)
@@ -135,15 +137,16 @@ class TFRecordReader:
         return examples.extract(*_joined([head, tail]), columns)
 
     def column_types(self, span: Span) -> dict[str, str]:
-        payloads = next((frames.payloads for frames in self._scan(span, *span) if frames.payloads), [b""])
+        chunks = FrameScanner(self._read, *span, chunk=END_BYTES)
+        payloads = next((frames.payloads for frames in chunks if frames.payloads), [b""])
         return examples.column_types(payloads[0])
 
 
 class Format(RecordFormat):
     open = TFRecordReader
 
-    def lay_out(self, file: File, cache: Cache) -> Layout:
-        file, lost = seekable_copy(file, cache, "tfrecord", _inflate_to) if _open_plain(file)[1] else (file, None)
+    def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
+        file, lost = seekable_copy(file, cache, "tfrecord", inflate_to) if _open_plain(file)[1] else (file, None)
         return Layout(file=file, extent=file.size, data_bytes=file.size, lost=lost)
 
     def count_records(self, file: File) -> int:
@@ -162,4 +165,4 @@ class Format(RecordFormat):
         return [found.get(number, end) for number in records], count
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
-        return -(-span.stop // block_bytes) - span.start // block_bytes if span.stop > span.start else 0
+        return span.count_byte_blocks(block_bytes)

@@ -1,7 +1,10 @@
-"""Text and shards for tests. Shards are written by TensorFlow, array-record and pyarrow, never by Headrace."""
+"""Text and shards for tests. Shards are written by TensorFlow, array-record, pyarrow and json, never by Headrace."""
 
+import bz2
 import functools
+import gzip
 import json
+import lzma
 import pathlib
 import random
 import struct
@@ -11,6 +14,16 @@ import numpy as np
 
 SUFFIXES = {"tfrecord": "tfrecord", "arrayrecord": "array_record", "parquet": "parquet"}
 FORMATS = tuple(SUFFIXES)
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 2147483648\n"
+
+
+def _zstd(content):
+    import pyarrow as pa
+
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+COMPRESSIONS = {".gz": gzip.compress, ".zst": _zstd, ".bz2": bz2.compress, ".xz": lzma.compress}
 
 
 @functools.cache
@@ -51,6 +64,9 @@ def write_shard(path, records, file_format="tfrecord", compression="", row_group
     pathlib.Path(path).parent.mkdir(parents=True, exist_ok=True)
     if file_format == "tfrecord":
         write_payloads(path, map(example, records), compression)
+    elif file_format == "jsonl":
+        content = "".join(f"{json.dumps(each if isinstance(each, dict) else {'text': each})}\n" for each in records)
+        pathlib.Path(path).write_bytes(COMPRESSIONS.get(pathlib.Path(path).suffix, bytes)(content.encode()))
     elif file_format == "arrayrecord":
         from array_record.python.array_record_module import ArrayRecordWriter
 
