@@ -14,15 +14,18 @@ class FormatDescription(NamedTuple):
     suffix_pattern: str  # the suffix in all its spellings
     name_pattern: str  # found anywhere in a file's name
     signature: bytes | None = None
+    by_columns: bool = False  # its layout depends on the columns that are read
 
 
+COMPRESSED = r"(\.(gz|gzip|zst|zstd|bz2|xz))"  # the suffixes of compressed files
 _RIEGELI = b"\x83\xafp\xd1\r\x88J?"  # the container that ArrayRecord uses
 
 # Each is the class `Format` in the file of its name, imported on demand: pyarrow alone takes a fifth of a second.
 FORMATS: dict[FileFormat, FormatDescription] = {
     "tfrecord": FormatDescription("bytes", "tfrecord", "tfrecords?", r"\.tfrec"),
     "arrayrecord": FormatDescription("records", "array_record", "array_?record", r"\.array_?record", _RIEGELI),
-    "parquet": FormatDescription("records", "parquet", "parquet", r"\.parquet", b"PAR1"),
+    "parquet": FormatDescription("records", "parquet", "parquet", r"(?i)\.parquet", b"PAR1", by_columns=True),
+    "jsonl": FormatDescription("bytes", "jsonl", "jsonl", rf"(?i)\.(jsonl?|ndjson|jsonlines)(-[\w-]+)?{COMPRESSED}?$"),
 }
 
 

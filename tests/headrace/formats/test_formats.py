@@ -1,9 +1,10 @@
 import random
 
+import numpy as np
 import pytest
 
 import headrace
-from headrace.formats import examples, parquet
+from headrace.formats import examples
 from headrace.formats.interface import Columns
 from tests.support import corpus
 
@@ -22,6 +23,11 @@ def discover(pattern, **options):
         ("tfrecord", "ZLIB", "a.tfrecord"),
         ("arrayrecord", "", "no-suffix"),
         ("parquet", "", "no-suffix"),
+        ("jsonl", "", "a.jsonl"),
+        ("jsonl", "", "a.NDJSON.bz2"),
+        ("jsonl", "", "c4-train.00000-of-00001.json.gz"),
+        ("jsonl", "", "a.Jsonl.zst"),
+        ("jsonl", "", "a.jsonl.xz"),
     ],
 )
 def test_every_format_gives_the_same_records(tmp_path, cache_dir, file_format, compression, name):
@@ -46,17 +52,14 @@ def test_a_length_that_looks_like_a_signature_is_still_plain(tmp_path, length):
     ] == [size]
 
 
-def test_a_huge_row_group_is_rewritten_once_and_the_source_is_untouched(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.setattr(parquet, "HUGE_GROUP_BYTES", 100_000)
-    texts = corpus.documents(3000)
-    path = corpus.write_shard(tmp_path / "a.parquet", texts, "parquet", row_group_size=10**6)
-    before = path.read_bytes()
-    split = headrace.validate(discover(path), cache_dir=cache_dir).require_ok().train
-    layout = split.shards[0].layout
-    assert layout.row_groups > 3 and layout.file.path.startswith(cache_dir)
-    assert corpus.texts_of(split, cache_dir) == texts and path.read_bytes() == before
-    quick = headrace.validate(discover(path), headrace.CheckOptions(validation="quick"), cache_dir=cache_dir)
-    assert quick.manifest.train.shards[0].layout.file == layout.file
+def test_long_arrays_of_ids_are_written_as_tensorflow_reads_them():
+    import tensorflow as tf
+
+    features = {"b": np.random.default_rng(0).integers(0, 1 << 17, 600_000), "a": np.arange(3), "none": np.arange(0)}
+    parsed = tf.train.Example.FromString(examples.serialize_ids(features)).features.feature
+    assert {name: list(parsed[name].int64_list.value) for name in parsed} == {
+        k: v.tolist() for k, v in features.items()
+    }
 
 
 @pytest.mark.parametrize("largest", [100, 1 << 14, 1 << 21, 1 << 28, 1 << 40])

@@ -1,0 +1,98 @@
+"""Columns out of lines of JSON."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pydantic_core
+
+from headrace.formats.interface import Columns, Damage, Documents
+from headrace.formats.lines import LINE_ENDS, Line
+from headrace.limits import record_too_large
+
+ABSENT = object()
+_BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*")  # files joined with `cat` keep each one's byte-order mark
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def is_blank(line: Line) -> bool:
+    return line.content is not None and bool(_BLANK.fullmatch(line.content))
+
+
+def parse(line: Line) -> dict[str, Any] | Damage:
+    if line.content is None:
+        return Damage("record_too_large", line.offset, line.size, record_too_large(line.size))
+    try:
+        try:
+            row = pydantic_core.from_json(line.content, cache_strings="keys")
+        except ValueError:  # the slower parser also takes a byte-order mark, a raw tab and text that is not Unicode
+            row = json.loads(line.content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n"), strict=False)
+    except (ValueError, RecursionError) as error:
+        if not line.content.endswith(LINE_ENDS) and b"{" in line.content:
+            return Damage("truncated", line.offset, line.size, "the file is cut off inside this line")
+        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[union-attr]
+        return Damage("not_json", line.offset, line.size, f"the line is not JSON ({reason})")
+    if not isinstance(row, dict):
+        return Damage("not_json", line.offset, line.size, "the line is not a JSON object")
+    return row
+
+
+def reach(row: Any, name: str) -> Any:
+    """The value of a key, or of a nested one that a dotted name leads to; else `ABSENT`."""
+    if not isinstance(row, dict):
+        return None if row is None else ABSENT
+    if name in row:
+        return row[name]
+    nested = (reach(value, name[len(key) + 1 :]) for key, value in row.items() if name.startswith(f"{key}."))
+    return next((value for value in nested if value is not ABSENT), ABSENT)
+
+
+def type_of(value: Any) -> str:
+    if isinstance(value, list):
+        return "token ids" if {*map(type, value)} <= {int} and max(map(abs, value), default=0) < 1 << 63 else "a list"
+    return {str: "text", type(None): "empty", dict: "an object", bool: "true or false"}.get(type(value), "a number")
+
+
+def text_bytes(text: str) -> bytes:
+    """Half a surrogate pair becomes one byte that is not UTF-8, so that it is counted and read as those are."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\udcff", text).encode(errors="surrogateescape")
+
+
+def _fields(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in row.items():
+        if isinstance(value, dict) and prefix.count(".") < 4:
+            yield from _fields(value, f"{prefix}{key}.")
+        else:
+            yield text_bytes(f"{prefix}{key}").decode(errors="replace"), type_of(value)
+
+
+def column_types(row: dict[str, Any]) -> dict[str, str]:
+    return dict(_fields(row, ""))
+
+
+def _values(line: Line, columns: Columns) -> list[Any] | Damage:
+    """A null is an empty document."""
+    if isinstance(row := parse(line), Damage):
+        return row
+    values, wanted = [], "token ids" if columns.token_ids else "text"
+    for name in columns.names:
+        if (value := reach(row, name)) is ABSENT:
+            return Damage("missing_column", line.offset, line.size, f"the record has no column {name!r}")
+        if (found := type_of(value)) not in (wanted, "empty"):
+            message = f"the record's column {name!r} holds {found}, not {wanted}"
+            return Damage("wrong_type", line.offset, line.size, message)
+        values.append(np.array(value or [], np.int64) if columns.token_ids else text_bytes(value or ""))
+    return values
+
+
+def extract(lines: list[Line], columns: Columns) -> Documents:
+    documents = Documents.none_of(columns)
+    for line in lines:
+        if not is_blank(line):
+            documents.add(line.offset, _values(line, columns))
+    return documents
