@@ -1,82 +1,150 @@
-"""Parquet shards. A block is a row group; a file with huge ones is rewritten with small ones."""
+"""Parquet shards. A block is a row group of the file, if all are small, or else a chunk of its copy."""
 
 import bisect
 import functools
-import itertools
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace import storage
 from headrace.cache import Cache
-from headrace.formats.interface import Columns, Damage, Documents, Layout, RecordFormat, Span, UnreadableShardError
+from headrace.errors import DataError
+from headrace.formats import examples, parquet_columns
+from headrace.formats.interface import Columns, Damage, Documents, Layout, RecordFormat, ShardReader, Span
+from headrace.formats.parquet_chunks import Chunks, chunked_copy
+from headrace.formats.parquet_columns import EXAMPLES, fault_in, holds_examples, stored_columns
+from headrace.formats.parquet_files import (
+    DECODING_ERRORS,
+    footer_of,
+    group_bytes,
+    group_rows,
+    has_checksums,
+    open_parquet,
+    require_within_limits,
+)
 from headrace.formats.seekable_copy import seekable_copy
-from headrace.limits import MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far, record_too_large
-from headrace.storage import File, ReadRange
-from headrace.storage.range_file import RangeFile
+from headrace.limits import MAX_RECORD_BYTES, record_too_large
+from headrace.storage import File
 from headrace.storage.retries import read_twice
 
-HUGE_GROUP_BYTES = 4 << 20
-_REWRITTEN_GROUP_BYTES = 256 << 10
-_CACHED_FOOTERS = 1024
-# What pyarrow raises for bytes that make no sense; it wraps most of them in a plain OSError.
-DECODING_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
+# A file is read where it lies if it stays within these. Larger groups would mix badly, and a larger footer
+# would be slow to read again once the cache has dropped it.
+SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _SMALL_FOOTER_BYTES = 256 << 10, 4096, 256 << 10
+# Version 1 of the data order follows the row groups that these give.
+HUGE_GROUP_BYTES, _REWRITTEN_GROUP_BYTES = 4 << 20, 256 << 10
+_CHUNKS_AT_ONCE = 16
 
 
-def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> Any:
-    source = RangeFile(read or storage.range_reader(file), file.size)
-    options |= {"page_checksum_verification": True, "pre_buffer": False}
-    try:
-        return read_twice(*DECODING_ERRORS)(pq.ParquetFile, source, **options)
-    except PermissionError:
-        raise
-    except DECODING_ERRORS as error:
-        message = "not a Parquet file, or cut off or damaged at its end"
-        raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message)) from error
+class _RowGroups:
+    def __init__(self, layout: Layout) -> None:
+        self._file, self._read = layout.file, storage.range_reader(layout.file)
+
+    def starts(self) -> list[int]:
+        return list(footer_of(self._file).starts)
+
+    def _table(self, metadata: Any, group: int, columns: Columns) -> Any:
+        source = open_parquet(self._file, self._read, metadata=metadata)
+        table = source.read_row_group(group, list(columns.names), use_threads=False)
+        if len(table) != metadata.row_group(group).num_rows:
+            raise pa.ArrowInvalid("it has fewer rows than the footer says")
+        return table
+
+    def tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, Any]]:
+        """Each group's rows, and its table or else what is wrong with it."""
+        metadata, starts = footer_of(self._file)
+        schema = metadata.schema.to_arrow_schema()
+        stored = stored_columns(schema, columns)
+        for group in groups:
+            rows = range(starts[group], starts[group + 1])
+            try:
+                if fault_in(schema, stored):
+                    yield rows, schema.empty_table()
+                else:
+                    yield rows, read_twice(*DECODING_ERRORS)(self._table, metadata, group, stored)
+            except DECODING_ERRORS as error:
+                yield rows, f"row group {group} cannot be read ({str(error).splitlines()[0]})"
 
 
-def _require_within_limits(file: File, sizes: list[int], rows: list[int]) -> None:
-    """By the sizes that the footer states, so that nothing has to be inflated to find out."""
-    if inflates_too_far(sum(sizes), file.size):
-        raise UnreadableShardError(file.path, Damage("too_inflated", None, file.size, TOO_INFLATED))
-    mean = max((size // (count or 1) for size, count in zip(sizes, rows, strict=True)), default=0)
-    if mean > MAX_RECORD_BYTES:
-        raise UnreadableShardError(file.path, Damage("record_too_large", None, file.size, record_too_large(mean)))
+class ParquetReader(ShardReader):
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._groups = Chunks(layout) if layout.chunked else _RowGroups(layout)
+        self.groups_in = functools.cache(self._groups_in)
 
+    def _groups_in(self, span: Span) -> range:
+        if span.stop == span.start or span == (0, self._layout.extent):  # nothing is read for a whole shard
+            return range(self._layout.row_groups if span.stop > span.start else 0)
+        starts = self._groups.starts()
+        return range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop))
 
-@functools.lru_cache(_CACHED_FOOTERS)
-def _footer(file: File) -> tuple[Any, list[int]]:
-    """The file's metadata, and the row at which each group starts."""
-    metadata = open_parquet(file).metadata
-    rows = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-    _require_within_limits(file, _group_bytes(metadata), rows)
-    return metadata, [0, *itertools.accumulate(rows)]
+    def _lost(self, kind: str, message: str, rows: range) -> Damage:
+        size = self._layout.data_bytes if self._layout.columns else self._layout.file.size
+        return Damage(kind, rows.start, size * len(rows) // self._layout.extent, message, len(rows))
 
+    def _add_rows(self, documents: Documents, table: Any, rows: range, columns: Columns) -> None:
+        stored = stored_columns(table.schema, columns)
+        if fault := fault_in(table.schema, stored):
+            documents.damage.append(self._lost(*fault, rows))
+            return
+        values = [*map(parquet_columns.column_values, parquet_columns.plain_columns(table, stored).columns)]
+        more = Documents(values, list(rows), [])
+        if table.nbytes > MAX_RECORD_BYTES and not stored.token_ids:
+            sizes = [sum(map(len, record)) for record in zip(*values, strict=True)]
+            large = [(row, size) for row, size in zip(rows, sizes, strict=True) if size > MAX_RECORD_BYTES]
+            more = more.only([size <= MAX_RECORD_BYTES for size in sizes])
+            more.damage += [Damage("record_too_large", row, size, record_too_large(size)) for row, size in large]
+        documents.extend(
+            more if stored == columns else examples.extract(more.columns[0], more.positions, more.damage, columns)
+        )
 
-def type_of(kind: Any) -> str:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()):
-        return "text"
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    return "token ids" if is_list and pa.types.is_integer(kind.value_type) else str(kind)
+    def _tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, Any]]:
+        try:
+            return self._groups.tables(groups, columns)
+        except pa.ArrowInvalid as error:
+            raise DataError(f"{self._layout.file.path}: {error}.") from error
 
+    def _read(self, span: Span, groups: range, columns: Columns) -> Documents:
+        documents = Documents.none_of(columns)
+        for held, table in self._tables(groups, columns):
+            if not (rows := range(max(held.start, span.start), min(held.stop, span.stop))):
+                continue
+            if isinstance(table, str):
+                documents.damage.append(self._lost("corrupt_record", table, rows))
+            else:
+                self._add_rows(documents, table.slice(rows.start - held.start, len(rows)), rows, columns)
+        return documents
 
-def column_values(column: Any, token_ids: bool) -> list[Any]:
-    """A null is an empty document; a null among ids is -1, which no vocabulary holds."""
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    if not token_ids:
-        return list(column.cast(pa.large_binary()).fill_null(b"").to_pylist())
-    lengths = column.cast(pa.large_list(pa.int64())).value_lengths().fill_null(0).to_numpy()
-    return np.split(column.flatten().cast(pa.int64()).fill_null(-1).to_numpy(), np.cumsum(lengths))[:-1]
+    def read_blocks(self, span: Span, blocks: range, block_bytes: int, columns: Columns) -> Documents:
+        return self._read(span, self.groups_in(span)[blocks.start : blocks.stop], columns)
+
+    def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
+        groups, step = self.groups_in(span), _CHUNKS_AT_ONCE if self._layout.chunked else 1
+        return (self._read(span, groups[at : at + step], columns) for at in range(0, len(groups), step))
+
+    def read_ends(self, span: Span, columns: Columns) -> Documents:
+        groups = self.groups_in(span)
+        documents = self._read(span, groups[:1], columns)
+        documents.extend(self._read(span, groups[1:][-1:], columns))
+        return documents
+
+    def column_types(self, span: Span) -> dict[str, str]:
+        if not self._layout.chunked:
+            schema = footer_of(self._layout.file).metadata.schema.to_arrow_schema()
+            if not holds_examples(schema):
+                return parquet_columns.column_types(schema)
+        firsts = (range(group, group + 1) for group in self.groups_in(span))
+        tables = (table for each in firsts for _, table in self._tables(each, Columns((EXAMPLES,), token_ids=False)))
+        if (table := next((each for each in tables if not isinstance(each, str) and len(each)), None)) is None:
+            return {}
+        inner = examples.column_types(table[EXAMPLES][0].as_py() or b"") if holds_examples(table.schema) else {}
+        return inner or parquet_columns.column_types(table.schema)
 
 
 def _rewrite(file: File, scratch: str) -> Damage | None:
     source = open_parquet(file, buffer_size=HUGE_GROUP_BYTES)
-    rows = max(1, _REWRITTEN_GROUP_BYTES * source.metadata.num_rows // sum(_group_bytes(source.metadata)))
+    rows = max(1, _REWRITTEN_GROUP_BYTES * source.metadata.num_rows // sum(group_bytes(source.metadata)))
     copied = 0
     options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with pq.ParquetWriter(scratch, source.schema_arrow, **options) as writer:
@@ -94,101 +162,44 @@ def _rewrite(file: File, scratch: str) -> Damage | None:
             copied += batch.num_rows
 
 
-def _group_bytes(metadata: Any) -> list[int]:
-    return [metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups)]
+def _in_place(file: File, metadata: Any, sizes: list[int]) -> Layout:
+    return Layout(file=file, extent=metadata.num_rows, data_bytes=sum(sizes), row_groups=len(sizes))
 
 
-def _groups_in(layout: Layout, span: Span) -> range:
-    if span.stop == span.start or span == (0, layout.extent):  # no footer is read for a whole shard
-        return range(layout.row_groups if span.stop > span.start else 0)
-    starts = _footer(layout.file)[1]
-    return range(bisect.bisect_right(starts, span.start) - 1, bisect.bisect_left(starts, span.stop))
+def _with_all_columns(file: File, metadata: Any, cache: Cache) -> Layout:
+    require_within_limits(file, sizes := group_bytes(metadata), rows := group_rows(metadata))
+    if not any(count > 1 and size > HUGE_GROUP_BYTES for size, count in zip(sizes, rows, strict=True)):
+        return _in_place(file, metadata, sizes)
+    copy, lost = seekable_copy(file, cache, "parquet", _rewrite)
+    metadata = open_parquet(copy).metadata
+    return _in_place(copy, metadata, group_bytes(metadata)).replace(lost=lost)
 
 
-def _has_checksums(file: File) -> bool:
-    """Most writers leave them out. Only a page's header tells: the checksum is its fourth integer field."""
-    metadata = _footer(file)[0]
-    if not metadata.num_rows:
-        return True
-    column = metadata.row_group(0).column(0)
-    header = storage.range_reader(file)(column.dictionary_page_offset or column.data_page_offset, 32)
-    return bool(re.match(rb"(\x15[\x80-\xff]*[\x00-\x7f]){4}", header))
-
-
-class ParquetReader:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._read = storage.range_reader(layout.file)
-
-    def _decode_group(self, group: int, columns: Columns, rows: range) -> list[list[Any]]:
-        metadata, starts = _footer(self._layout.file)
-        source = open_parquet(self._layout.file, self._read, metadata=metadata)
-        table = source.read_row_group(group, list(columns.names), use_threads=False)
-        if len(table := table.slice(rows.start - starts[group], len(rows))) != len(rows):
-            raise pa.ArrowInvalid("it has fewer rows than the footer says")
-        return [column_values(table[name], columns.token_ids) for name in columns.names]
-
-    def _read_group(self, group: int, columns: Columns, rows: range) -> list[list[Any]] | Damage:
-        size = self._layout.file.size * len(rows) // _footer(self._layout.file)[1][-1]
-        types = self.column_types(Span(0, 0))
-        wanted = "token ids" if columns.token_ids else "text"
-        for name in columns.names:
-            if name not in types:
-                return Damage("missing_column", rows.start, size, f"the rows have no column {name!r}", len(rows))
-            if types[name] != wanted:
-                message = f"the column {name!r} holds {types[name]}, not {wanted}"
-                return Damage("wrong_type", rows.start, size, message, len(rows))
-        try:
-            return read_twice(*DECODING_ERRORS)(self._decode_group, group, columns, rows)
-        except DECODING_ERRORS as error:
-            message = f"row group {group} cannot be read ({str(error).splitlines()[0]})"
-            return Damage("corrupt_record", rows.start, size, message, len(rows))
-
-    def _read_groups(self, span: Span, groups: Iterable[int], columns: Columns) -> Documents:
-        documents, starts = Documents([[] for _ in columns.names], [], []), _footer(self._layout.file)[1]
-        for group in groups:
-            rows = range(max(starts[group], span.start), min(starts[group + 1], span.stop))
-            if not rows:
-                continue
-            values = self._read_group(group, columns, rows)
-            if isinstance(values, Damage):
-                documents.damage.append(values)
-                continue
-            documents.positions.extend(rows)
-            for column, more in zip(documents.columns, values, strict=True):
-                column.extend(more)
-        return documents
-
-    def read_blocks(self, span: Span, blocks: range, block_bytes: int, columns: Columns) -> Documents:
-        return self._read_groups(span, _groups_in(self._layout, span)[blocks.start : blocks.stop], columns)
-
-    def read_all(self, span: Span, columns: Columns) -> Iterator[Documents]:
-        for group in _groups_in(self._layout, span):
-            yield self._read_groups(span, [group], columns)
-
-    def read_ends(self, span: Span, columns: Columns) -> Documents:
-        groups = _groups_in(self._layout, span)
-        return self._read_groups(span, sorted({*groups[:1], *groups[-1:]}), columns)
-
-    def column_types(self, span: Span) -> dict[str, str]:
-        return {field.name: type_of(field.type) for field in _footer(self._layout.file)[0].schema.to_arrow_schema()}
+def _with_needed_columns(file: File, metadata: Any, cache: Cache, columns: Columns) -> Layout:
+    schema = metadata.schema.to_arrow_schema()
+    if fault_in(schema, stored := stored_columns(schema, columns)):  # the reader reports it, from the footer alone
+        return _in_place(file, metadata, group_bytes(metadata))
+    stored = parquet_columns.with_masks(schema, stored)
+    require_within_limits(file, sizes := group_bytes(metadata, list(stored.names)), rows := group_rows(metadata))
+    has_small_groups = max(sizes, default=0) <= SMALL_GROUP_BYTES and max(rows, default=0) <= _SMALL_GROUP_ROWS
+    if has_small_groups and metadata.serialized_size <= _SMALL_FOOTER_BYTES:
+        return _in_place(file, metadata, sizes)
+    return chunked_copy(file, metadata, stored, cache)
 
 
 class Format(RecordFormat):
     open = ParquetReader
 
-    def lay_out(self, file: File, cache: Cache) -> Layout:
-        lost, (metadata, starts), checksums = None, _footer(file), _has_checksums(file)
-        several_rows = np.diff(starts) > 1
-        if (several_rows & (np.array(_group_bytes(metadata)) > HUGE_GROUP_BYTES)).any():
-            file, lost = seekable_copy(file, cache, "parquet", _rewrite)
-            metadata = _footer(file)[0]
-        sizes = _group_bytes(metadata)
-        layout = Layout(file=file, extent=metadata.num_rows, data_bytes=sum(sizes), row_groups=len(sizes))
-        return layout.replace(checksums=checksums, lost=lost)
+    def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
+        metadata = open_parquet(file).metadata
+        if columns:
+            layout = _with_needed_columns(file, metadata, cache, columns).replace(columns=columns.names)
+        else:
+            layout = _with_all_columns(file, metadata, cache)
+        return layout.replace(checksums=has_checksums(file, metadata))
 
     def count_records(self, file: File) -> int:
-        return _footer(file)[1][-1]
+        return int(open_parquet(file).metadata.num_rows)
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
-        return len(_groups_in(layout, span))
+        return layout.row_groups if span == (0, layout.extent) and span.stop else len(self.open(layout).groups_in(span))
