@@ -33,7 +33,7 @@ test-install: install-dev
 
 FUZZ_SECONDS ?= 180
 fuzz: install-dev
-	for target in tfrecord_reader example_parser split_parser; do \
+	for target in tfrecord_reader example_parser compiled_parser jsonl_reader split_parser; do \
 		$(UV) run --no-sync --with atheris python -m tests.fuzzing $$target -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
