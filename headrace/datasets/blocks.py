@@ -3,7 +3,8 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -11,21 +12,30 @@ import numpy as np
 from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
+from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.errors import DataError
-from headrace.formats import FORMATS, format_for
+from headrace.formats import COMPRESSED, FORMATS, format_for
 from headrace.formats.hashing import document_hashes, without
-from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout, ShardReader
+from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout
 from headrace.growth import fingerprint
-from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.parallel import IO_THREADS, map_in_threads, usable_cores
 
 MAX_BLOCK_BYTES = 128 << 10
 _BLOCKS_WANTED = 1024  # below this many, blocks get smaller, so that a well-mixed window stays small
 _PREVIEW_BLOCKS, _SAMPLED_BLOCKS = 32, 4
+_OPEN_SHARDS = 1 << 15
 
 
-def _laid_out_source(source: Source, cache: Cache) -> Source:
+def _laid_out_source(source: Source, reading: Reading, cache: Cache) -> Source:
+    names = reading.layout_columns.names if reading.layout_columns else ()
+
+    def is_laid_out(shard: Shard) -> bool:
+        return bool(shard.layout and (shard.layout.columns == names or not shard.layout.extent))
+
     def lay_out(shard: Shard) -> Shard:
-        layout = shard.layout or format_for(source.format).lay_out(shard.file, cache)
+        if is_laid_out(shard):
+            return shard
+        layout = reading.lay_out(shard.file, cache)
         if layout.lost and not shard.layout:
             raise DataError(layout.lost.describe(shard.file.path))
         return shard.replace(layout=layout)
@@ -33,42 +43,48 @@ def _laid_out_source(source: Source, cache: Cache) -> Source:
     def assume_plain(shard: Shard) -> Shard:
         return shard.replace(layout=Layout(file=shard.file, extent=shard.file.size, data_bytes=shard.file.size))
 
-    if all(shard.layout for shard in source.shards):
+    if all(map(is_laid_out, source.shards)):
         return source
     # Opening every shard would make the start as slow as the dataset is large. A compressed shard
-    # among plain ones is still refused when its first block is read.
+    # among plain ones, and named like them, is still refused when its first block is read.
     spread = source.shards[:: -(-len(source.shards) // IO_THREADS)]
-    if FORMATS[source.format].positions == "bytes":
-        opened = map_in_threads(lay_out, spread)
+    named_compressed = any(re.search(f"{COMPRESSED}$", shard.file.name.lower()) for shard in source.shards)
+    if FORMATS[source.format].positions == "bytes" and not named_compressed:
+        opened = map_in_threads(lay_out, spread, _laying_threads(source))
         if all(each.layout and each.layout.file == each.file for each in opened):
             return source.replace(shards=tuple(map(assume_plain, source.shards)))
-    return source.replace(shards=tuple(map_in_threads(lay_out, source.shards)))
+    return source.replace(shards=tuple(map_in_threads(lay_out, source.shards, _laying_threads(source))))
+
+
+def _laying_threads(source: Source) -> int:
+    """Each may be making a copy, with its buffers."""
+    return IO_THREADS // 2 if storage.in_bucket(source.shards[0].file.path) else usable_cores()
 
 
 def laid_out(split: Split, cache: Cache) -> Split:
-    """Gives each shard its layout, where validation has not already."""
+    """Gives each shard the layout that the split's columns and rules need, where validation has not already."""
     split.require_complete()
-    return split.replace(sources=tuple(_laid_out_source(source, cache) for source in split.sources))
+    return split.replace(
+        sources=tuple(_laid_out_source(each, Reading.of(each, split), cache) for each in split.sources)
+    )
 
 
 class BlockSource:
     def __init__(self, source: Source, split: Split, skip_damage: bool) -> None:
-        self._shards, self._columns, self._skip_damage = source.shards, split.columns, skip_damage
+        self.shards, self._reading, self._skip_damage = source.shards, Reading.of(source, split), skip_damage
         self._withheld = frozenset(split.withheld)
-        self._format = format_for(source.format)
         self.data_bytes = sum(shard.data_bytes for shard in source.shards)
         fitting = 1 << max(self.data_bytes // _BLOCKS_WANTED, 1).bit_length() - 1
         self.block_bytes = min(max(fitting, MIN_BLOCK_BYTES), MAX_BLOCK_BYTES)
-        counts = (self._format.count_blocks(s.layout, s.span, self.block_bytes) for s in source.shards if s.layout)
+        counts = (
+            format_for(source.format).count_blocks(s.layout, s.span, self.block_bytes)
+            for s in source.shards
+            if s.layout
+        )
         self._first_blocks = [0, *itertools.accumulate(counts)]
         self.in_bucket = any(shard.layout and storage.in_bucket(shard.layout.file.path) for shard in source.shards[:1])
         self._threads = IO_THREADS if self.in_bucket else 1
-        self._reader = functools.cache(self._open)
-
-    def _open(self, number: int) -> ShardReader:
-        layout = self._shards[number].layout
-        assert layout is not None
-        return self._format.open(layout)
+        self._open = functools.lru_cache(_OPEN_SHARDS)(lambda number: OpenShard(self.shards[number], self._reading))
 
     def __len__(self) -> int:
         return self._first_blocks[-1]
@@ -78,12 +94,12 @@ class BlockSource:
 
     def _read_run(self, run: tuple[int, range]) -> Documents:
         number, blocks = run
-        shard = self._shards[number]
-        documents = self._reader(number).read_blocks(shard.span, blocks, self.block_bytes, self._columns)
+        shard = self.shards[number]
+        documents = self._open(number).read_blocks(blocks, self.block_bytes)
         if documents.damage and not self._skip_damage:
             raise DataError(
-                f"{documents.damage[0].describe(shard.file.path)}. `headrace validate` lists all such problems; "
-                "on_bad_data=skip leaves damaged records out."
+                f"{describe_damage(documents.damage[0], shard, self._reading.format)}. `headrace validate` lists "
+                "all such problems; on_bad_data=skip leaves damaged records out."
             )
         documents.path = shard.file.path
         return without(documents, self._withheld)
@@ -100,6 +116,11 @@ class BlockSource:
                 runs.append((number, range(inner, inner + 1)))
         return map_in_threads(self._read_run, runs, self._threads)
 
+    def read_each(self, blocks: Sequence[int]) -> Iterator[Documents]:
+        """One for each block, in the order given, and only a few of them in memory."""
+        for start in range(0, len(blocks), self._threads):
+            yield from map_in_threads(self.__getitem__, blocks[start : start + self._threads], self._threads)
+
 
 def block_sources(split: Split, skip_damage: bool) -> list[BlockSource]:
     return [BlockSource(source, split, skip_damage) for source in split.sources]
@@ -114,7 +135,7 @@ def preview(split: Split, chars: int, skip_damage: bool) -> list[str]:
             left = (most := chars // len(split.sources)) // len(parts)
             for text in itertools.chain(*documents.columns):
                 if left > 0 and text:
-                    texts.append(text.decode(errors="replace")[:most])
+                    texts.append(text[: 4 * most].decode(errors="replace")[:most])
                     left -= len(text)
     return texts
 

@@ -1,7 +1,7 @@
 """The one description of the data. After discovery, nothing lists files again."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from headrace.errors import DataError, listed
 from headrace.formats.interface import Columns, FileFormat, Layout, Span
@@ -11,6 +11,27 @@ from headrace.storage import File
 
 EVAL = "eval"  # the name of the evaluation set that the data settings give
 GATE = "gate"  # among scores, the name of retraining's gate set
+
+
+# The rules say which files a folder or pattern means, and how they are read. Correcting them gives other
+# documents, so it needs a new version, and a stored run keeps its own.
+FIRST_RULES, LATEST_RULES = 1, 2
+
+
+class RawIds(NamedTuple):
+    """A column that TFDS stored as the bytes of an array."""
+
+    column: str
+    dtype: str
+    compressed: bool
+
+
+class Lengths(NamedTuple):
+    """Of a shard's documents, in bytes of text or in ids."""
+
+    total: int
+    longest: int
+    squares: int  # summed over those that are longer than a block
 
 
 class Shard(Frozen):
@@ -25,6 +46,8 @@ class Shard(Frozen):
     """Of all selected records; known after full validation."""
     change_time: Annotated[int | None, Added(None)] = None
     """On disk, in nanoseconds, if it is not the time of the last write. No program can set it back."""
+    lengths: Annotated[Lengths | None, Added(None)] = None
+    """Known after full validation."""
 
     @property
     def version(self) -> tuple[object, ...]:
@@ -53,6 +76,7 @@ class Source(Frozen):
     weight: float = 1.0
     missing: tuple[str, ...] = ()
     """Shards that the metadata or the names promise, but that are not there."""
+    raw_ids: Annotated[tuple[RawIds, ...], Added(())] = ()
 
 
 class Split(Frozen):
@@ -63,6 +87,11 @@ class Split(Frozen):
     """The tokenizer's fingerprint, if these are Headrace's own token shards, which lack BOS and EOS."""
     withheld: tuple[int, ...] = ()
     """The hashes of documents that readers leave out: the registry's gate set."""
+    rules: Annotated[int, Added(FIRST_RULES)] = LATEST_RULES
+    holdout_fraction: Annotated[float, Added(0.0)] = 0.0
+    """Above 0, readers take only one side of the shards' documents."""
+    is_held_out: Annotated[bool, Added(False)] = False
+    """Which side."""
 
     @property
     def shards(self) -> list[Shard]:
@@ -98,7 +127,8 @@ class Split(Frozen):
 
     def identity(self, of_shard: Callable[[Shard], object]) -> list[object]:
         parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]
-        return [self.columns, parts, self.withheld]
+        side = [self.holdout_fraction, self.is_held_out] if self.holdout_fraction else []
+        return [self.columns, parts, self.withheld, *side]
 
     @property
     def content_fingerprint(self) -> str:
@@ -141,6 +171,9 @@ class Manifest(Stored):
         splits = dict(self.splits()) | dict(changed)
         train, first = splits.pop("train"), splits.pop(EVAL, None)
         return self.replace(train=train, eval=first, other_eval_sets=tuple(splits.items()))
+
+    def with_rules(self, rules: int) -> "Manifest":
+        return self.with_splits({name: split.replace(rules=rules) for name, split in self.splits()})
 
     def with_only(self, names: Iterable[str]) -> "Manifest":
         """Without the other evaluation sets."""

@@ -33,7 +33,13 @@ class WeightedPattern(NamedTuple):
 
 def parse_mixture(files: str) -> list[WeightedPattern]:
     """Reads `a*` or `a*,0.3;b*,0.7`, and makes each pattern absolute."""
-    parts = [part.strip() for part in files.split(";") if part.strip()]
+    parts: list[str] = []
+    for part in files.strip("; ").split(";"):
+        if parts and not _WEIGHT.fullmatch(parts[-1].strip()):  # a folder's name may hold a semicolon
+            parts[-1] += f";{part}"
+        else:
+            parts.append(part)
+    parts = [part.strip("; ") for part in parts if part.strip("; ")]
     mixture = []
     for part in parts:
         match = _WEIGHT.fullmatch(part)
@@ -57,32 +63,34 @@ def _absolute_mixture(files: str) -> str:
 
 
 class DataOptions(Options):
-    """The dataset: a TFDS path and name, or file patterns.
+    """The dataset: a folder and a name in it, or file patterns.
 
     >>> DataOptions(dataset_path="gs://bucket/tfds", dataset_name="c4/en:3.1.0", train_split="train[:1%]").train_split
     'train[:1%]'
     """
 
     dataset_path: Annotated[PathText, Role.DATA] = ""
-    """The folder that holds TFDS datasets, on disk or on gs://."""
+    """A dataset's folder, or one that holds TFDS datasets, on disk or on gs://."""
     dataset_name: Annotated[str, Role.DATA] = ""
-    """`name[/config][:version]`. Not needed if the path holds one dataset."""
+    """`name[/config][:version]`, or a Hugging Face dataset's config. Not needed if the path holds one."""
     eval_dataset_name: Annotated[str, Role.DATA] = ""
     """Another dataset under the same path to evaluate on."""
     train_split: Annotated[str, Role.DATA] = "train"
-    """A TFDS split, with slices and unions: `train[:10%]+test`."""
+    """A split, with slices and unions: `train[:10%]+test`."""
     eval_split: Annotated[str, Role.DATA] = "auto"
     """The split to evaluate on. `auto` takes `validation` if it exists; `none` turns evaluation off."""
     grain_train_files: Annotated[PathText, Role.DATA] = ""
-    """A file pattern, or a mixture weighted by tokens: `a*,0.3;b*,0.7`. Takes precedence over the TFDS name."""
+    """A file pattern or folder, or a mixture weighted by tokens: `a*,0.3;b*,0.7`. Comes before `dataset_path`."""
     grain_eval_files: Annotated[PathText, Role.DATA] = ""
     """A file pattern to evaluate on. Takes precedence over `eval_split`."""
     eval_sets: Annotated[tuple[str, ...], Role.DATA, Added(())] = ()
     """More data to evaluate on, each as `name=pattern`. What the settings above give is the set `eval`."""
+    holdout_fraction: Annotated[float, Role.DATA, Added(0.0)] = pydantic.Field(default=0.0, ge=0, lt=1)
+    """Where there is no evaluation data, this share of the training documents becomes it, chosen by content."""
     grain_file_type: Annotated[FileFormat | None, Role.DATA] = None
     """Detected if unset. Chooses where a folder holds two formats."""
     train_data_columns: Annotated[tuple[str, ...], Role.ORDER] = ("text",)
-    """The column to train on; for preference pairs, `chosen, rejected` or `prompt, chosen, rejected`."""
+    """The column, like `text` or `meta.body`; for preference pairs, `chosen, rejected`, or `prompt` and those."""
     eval_data_columns: Annotated[tuple[str, ...] | None, Role.DATA] = None
     """The same as for training if unset."""
     tokenize_train_data: Annotated[bool, Role.ORDER] = True

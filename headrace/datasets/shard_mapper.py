@@ -7,21 +7,20 @@ from typing import Generic, NamedTuple, TypeVar
 from headrace import storage
 from headrace.cache import CacheEntry
 from headrace.datasets.manifest import Shard, Split
-from headrace.formats.interface import Columns, FileFormat
+from headrace.datasets.shard_reading import Reading
 from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
 
 Result = TypeVar("Result")
 
 
 class ShardJob(NamedTuple):
-    file_format: FileFormat
     shard: Shard
-    columns: Columns
+    reading: Reading
     entry: CacheEntry  # where its result is kept
 
 
-def shard_jobs(split: Split, entry_of: Callable[[FileFormat, Shard, Columns], CacheEntry]) -> list[ShardJob]:
-    work = ((source.format, shard, split.columns) for source in split.sources for shard in source.shards)
+def shard_jobs(split: Split, entry_of: Callable[[Shard, Reading], CacheEntry]) -> list[ShardJob]:
+    work = ((shard, Reading.of(source, split)) for source in split.sources for shard in source.shards)
     return [ShardJob(*each, entry_of(*each)) for each in work]
 
 
