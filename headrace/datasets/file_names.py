@@ -1,19 +1,28 @@
-"""What the names of files say: which are no shards, and which of a numbered set are absent."""
+"""What the names of files say: which are no shards, their format, and which of a numbered set are absent."""
 
 import re
 from collections.abc import Iterable
 
-from headrace.errors import DataError, listed
+from headrace import storage
+from headrace.errors import DataError, SettingsError, listed
+from headrace.formats import format_by_name, format_by_signature
+from headrace.formats.interface import FileFormat
 from headrace.limits import MAX_SHARDS
+from headrace.storage import File
 
 METADATA_FILE = "dataset_info.json"
-METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")
+FIRST_METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")
+METADATA = re.compile(rf"{FIRST_METADATA.pattern}|dataset_(infos|dict)\.json|LICENSE\.\w+")
 # What uploads, Hadoop and editors leave beside the shards.
 LEFTOVER = re.compile(
     r"[.].*|_(SUCCESS|started_.*|committed_.*|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
     r"|.*(\.(tmp|temp|crc|gstmp|part|partial|tempstate\d*|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
 )
 _NUMBERED = re.compile(r"(?P<before>.*?)(?P<index>\d+)(?P<after>-of-(?P<count>\d+)(?!.*-of-\d)[^/]*)")
+
+
+def is_side_file(name: str) -> bool:
+    return bool(METADATA.fullmatch(name) or LEFTOVER.fullmatch(name))
 
 
 def natural_order(path: str) -> list[str | int]:
@@ -52,3 +61,23 @@ def absent_siblings(paths: Iterable[str]) -> list[str]:
 
 def ignored_note(folder: str, names: list[str]) -> list[str]:
     return [f"Ignored in {folder}, as they are no shards: {listed(sorted(names))}."] if names else []
+
+
+def without_stray_json(files: list[File]) -> list[File]:
+    """Beside shards of another format, a `.json` file holds statistics or settings."""
+    others = [file for file in files if not file.name.lower().endswith(".json")]
+    return others if any(format_by_name(file.name) not in (None, "jsonl") for file in others) else files
+
+
+def of_one_format(where: str, files: list[File], wanted: FileFormat | None) -> tuple[list[File], FileFormat]:
+    named = sorted({found for file in files if (found := format_by_name(file.name))})
+    if len(named) > 1 and wanted not in named:
+        raise SettingsError(f"{where} matches {' and '.join(named)} files. Choose with grain_file_type.")
+    if wanted and len(named) > 1:
+        files = [file for file in files if format_by_name(file.name) in (wanted, None)]
+        return files, wanted
+    signed = format_by_signature(storage.range_reader(files[0])(0, 16))
+    found = signed or (named[0] if named else wanted) or "tfrecord"
+    if wanted and wanted != found:
+        raise SettingsError(f"grain_file_type={wanted}, but {files[0].path} is {found}.")
+    return files, found

@@ -2,14 +2,18 @@
 
 import contextlib
 import itertools
+import os
+import re
 from collections.abc import Callable
 
 from headrace import storage
 from headrace.datasets import file_names
+from headrace.datasets.delivered_folder import DeliveredFolder
 from headrace.datasets.manifest import Shard, Source
+from headrace.datasets.split_names import held_out_note
 from headrace.datasets.tfds_folder import TfdsFolder, require_one_copy
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats import format_by_name, format_by_signature
+from headrace.formats import format_by_name
 from headrace.formats.interface import FileFormat
 from headrace.storage import File
 from headrace.storage.patterns import expand, name_matches
@@ -21,6 +25,10 @@ def _nothing_matches(pattern: str) -> SettingsError:
             f"No file matches {pattern}. It holds a backslash, which stays when a pattern is quoted: "
             f"write {pattern.replace(chr(92), '')}"
         )
+    if ";" in pattern.removeprefix(os.getcwd()):
+        return SettingsError(
+            f"No file matches {pattern}. If it is a mixture, a part has no weight: write 'a*,0.3;b*,0.7'."
+        )
     folder = pattern.rpartition("/")[0]
     while folder not in ("", "gs:/") and not any(listing := storage.list_folder(folder)):
         folder = folder.rpartition("/")[0]
@@ -30,19 +38,27 @@ def _nothing_matches(pattern: str) -> SettingsError:
     return SettingsError(f"No file matches {pattern}. {folder} holds: {listed(names)}.")
 
 
-def match_files(pattern: str, on_note: Callable[[str], None], *, shards: bool = True) -> tuple[list[File], str]:
+def is_folder(pattern: str) -> bool:
+    return any(storage.list_folder(pattern)) and not storage.stat(pattern)
+
+
+def match_files(
+    pattern: str, on_note: Callable[[str], None], *, shards: bool = True, first_rules: bool = False
+) -> tuple[list[File], str]:
     """The data files of an absolute pattern, and the pattern as it was applied: a folder means all in it.
 
     Among `shards` a README is no data; among loose text it is.
     """
-    files, folders = expand(pattern)
+    files, folders = expand(pattern, first_rules=first_rules)
     if not files and folders == [pattern]:
-        return match_files(f"{pattern}/*", on_note, shards=shards)
+        return match_files(f"{pattern}/*", on_note, shards=shards, first_rules=first_rules)
+    metadata = file_names.FIRST_METADATA if first_rules else file_names.METADATA
     if shards:
-        files = [file for file in files if file.path == pattern or not file_names.METADATA.fullmatch(file.name)]
+        files = [file for file in files if file.path == pattern or not metadata.fullmatch(file.name)]
     kept = [file for file in files if file.path == pattern or not file_names.LEFTOVER.fullmatch(file.name)]
+    kept = file_names.without_stray_json(kept) if shards and not first_rules else kept
     ignored = {file.name for file in files} - {file.name for file in kept}
-    for note in file_names.ignored_note(pattern, [*ignored, *(f"{path.rpartition('/')[2]}/" for path in folders)]):
+    for note in file_names.ignored_note(pattern, [*{*ignored, *(f"{path.rpartition('/')[2]}/" for path in folders)}]):
         on_note(note)
     if not kept:
         raise _nothing_matches(pattern)
@@ -50,18 +66,16 @@ def match_files(pattern: str, on_note: Callable[[str], None], *, shards: bool = 
     return sorted(kept, key=lambda file: file_names.natural_order(file.path)), pattern
 
 
-def _of_one_format(pattern: str, files: list[File], wanted: FileFormat | None) -> tuple[list[File], FileFormat]:
-    named = sorted({found for file in files if (found := format_by_name(file.name))})
-    if len(named) > 1 and wanted not in named:
-        raise SettingsError(f"{pattern} matches {' and '.join(named)} files. Choose with grain_file_type.")
-    if wanted and len(named) > 1:
-        files = [file for file in files if format_by_name(file.name) in (wanted, None)]
-        return files, wanted
-    signed = format_by_signature(storage.range_reader(files[0])(0, 16))
-    found = signed or (named[0] if named else wanted) or "tfrecord"
-    if wanted and wanted != found:
-        raise SettingsError(f"grain_file_type={wanted}, but {files[0].path} is {found}.")
-    return files, found
+def absent_matches(pattern: str, files: list[File]) -> list[str]:
+    """A sibling that the pattern would not match is left out on purpose."""
+    absent = file_names.absent_siblings(file.path for file in files)
+    return [path for path in absent if name_matches(path.rpartition("/")[2], pattern.rpartition("/")[2])]
+
+
+def unspoken_parts(pattern: str, files: list[File]) -> list[str]:
+    """Each file's path below the last folder that the pattern names outright."""
+    named = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
+    return [file.path.removeprefix(f"{named}/") for file in files]
 
 
 def _counts_by_metadata(files: list[File], file_format: FileFormat) -> dict[str, int | None]:
@@ -77,13 +91,38 @@ def _counts_by_metadata(files: list[File], file_format: FileFormat) -> dict[str,
     return counts
 
 
-def source_from_pattern(pattern: str, weight: float, wanted: FileFormat | None, notes: list[str]) -> Source:
-    files, pattern = match_files(pattern, notes.append)
-    files, file_format = _of_one_format(pattern, files, wanted)
+def _may_be_shard(file: File) -> bool:
+    """In a folder that is given as files, shards may have any name."""
+    return not file.name.lower().endswith((".md", ".py", ".yaml", ".yml", ".png", ".jpg", ".log"))
+
+
+def _as_source(files: list[File], file_format: FileFormat, missing: list[str]) -> Source:
     counts = _counts_by_metadata(files, file_format)
-    # A sibling that the pattern would not match is left out on purpose.
-    name_pattern = pattern.rpartition("/")[2]
-    absent = file_names.absent_siblings(file.path for file in files)
     shards = tuple(Shard(file=file, records=counts.get(file.path)) for file in files)
-    missing = tuple(path for path in absent if name_matches(path.rpartition("/")[2], name_pattern))
-    return Source(format=file_format, shards=shards, weight=weight, missing=missing)
+    return Source(format=file_format, shards=shards, missing=tuple(missing))
+
+
+def _from_folder(path: str, wanted: FileFormat | None, notes: list[str], for_training: bool) -> Source:
+    folder = DeliveredFolder(path, is_data=_may_be_shard)
+    file_format, shards = folder.split(split := folder.best_split(for_training), wanted)
+    notes += folder.notes() + folder.others_note(split)
+    missing = [each.path for each in shards if not each.file]
+    return _as_source([each.file for each in shards if each.file], file_format, missing)
+
+
+def source_from_pattern(
+    pattern: str, wanted: FileFormat | None, notes: list[str], *, first_rules: bool, for_training: bool
+) -> Source:
+    if not first_rules and is_folder(pattern):
+        source, applied = _from_folder(pattern, wanted, notes, for_training), f"{pattern}/*"
+    else:
+        files, applied = match_files(pattern, notes.append, first_rules=first_rules)
+        unknown = {file for file in files if first_rules and format_by_name(file.name) == "jsonl"}  # then no format
+        chosen, file_format = file_names.of_one_format(
+            applied, [each for each in files if each not in unknown] or files, wanted
+        )
+        files = sorted({*chosen, *unknown}, key=lambda file: file_names.natural_order(file.path))
+        source = _as_source(files, file_format, absent_matches(applied, files))
+    if for_training:
+        notes += held_out_note(pattern, unspoken_parts(applied, [shard.file for shard in source.shards]))
+    return source

@@ -1,13 +1,22 @@
 """Finds the files that a glob pattern names, with one listing for each folder that it passes."""
 
 import fnmatch
+import os
+import pathlib
 import re
 
 from headrace import storage
+from headrace.errors import DataError
 from headrace.storage import File, Listing
+from headrace.storage.backend import BROKEN_LINK
 
 _WILDCARD = re.compile(r"[*?\[]")
-_SCRATCH_FOLDER = re.compile(r"\..*|_temporary")  # snapshots and unfinished output, which wildcards stay out of
+# Snapshots and unfinished output, which wildcards stay out of.
+_FIRST_SCRATCH_FOLDER = re.compile(r"\..*|_temporary")
+_SCRATCH_FOLDER = re.compile(
+    r"\..*|_(temporary|te?mp|staging|spark_metadata|delta_log|SUCCESS)([._-].*)?|__(MACOSX|pycache__|magic.*)"
+    r"|(beam-temp|temp-beam)-.*|.*\.incomplete\w*|incomplete\..*"
+)
 
 
 def name_matches(name: str, pattern: str) -> bool:
@@ -15,29 +24,75 @@ def name_matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatch.fnmatchcase(name, pattern)
 
 
-def expand(pattern: str) -> Listing:
-    """The files and folders (as paths) that an absolute pattern matches. `**` crosses folders."""
-    root = "/".join(pattern.split("/")[:3]) if storage.in_bucket(pattern) else ""
-    files: dict[str, File] = {}
-    folders: list[str] = []
+def _not_mounted(link: str) -> DataError:
+    return DataError(
+        f"{link} is a link to {os.readlink(link)}, which is empty or not there, so its data would be left out. "
+        "Mount it, or remove the link."
+    )
 
-    def walk(folder: str, parts: list[str]) -> None:
-        while len(parts) > 1 and not _WILDCARD.search(parts[0]):
-            folder, parts = f"{folder}/{parts[0]}", parts[1:]
-        here = storage.list_folder(folder)
+
+def _links_in(folder: str) -> int:
+    return sum(each.is_symlink() for each in (pathlib.Path(folder), *pathlib.Path(folder).parents))
+
+
+def _once_each(files: list[File]) -> list[File]:
+    """Of a folder that links lead to as well, only the files under its own name."""
+    folders = sorted({os.path.dirname(file.path) for file in files})
+    if len(folders) < 2 or storage.in_bucket(folders[0]):
+        return files
+    by_place: dict[str, str] = {}
+    for folder in sorted(folders, key=_links_in):
+        by_place.setdefault(os.path.realpath(folder), folder)
+    kept = {*by_place.values()}
+    return [file for file in files if os.path.dirname(file.path) in kept]
+
+
+class _Walk:
+    def __init__(self, first_rules: bool) -> None:
+        self.files: dict[str, File] = {}
+        self.folders: list[str] = []
+        self._first_rules = first_rules
+        self._scratch = _FIRST_SCRATCH_FOLDER if first_rules else _SCRATCH_FOLDER
+
+    def _may_follow(self, path: str) -> bool:
+        if self._first_rules or storage.in_bucket(path) or not os.path.islink(path):
+            return True
+        if not os.listdir(path):
+            raise _not_mounted(path)
+        return not f"{os.path.realpath(os.path.dirname(path))}/".startswith(f"{os.path.realpath(path)}/")  # a circle
+
+    def _descend(self, folder: str, here: Listing, parts: list[str]) -> None:
         part, rest = parts[0], parts[1:]
+        for file in () if self._first_rules else here.files:
+            if file.stamp == BROKEN_LINK and name_matches(file.name, part) and not file.name.startswith("."):
+                raise _not_mounted(file.path)
+        for name in [part] if part in here.folders else fnmatch.filter(here.folders, part):
+            if self._scratch.fullmatch(name) and name[0] != part[0]:
+                self.folders.append(f"{folder}/{name}")
+            elif self._may_follow(f"{folder}/{name}"):
+                self.walk(f"{folder}/{name}", parts if part == "**" else rest)
+
+    def walk(self, folder: str, parts: list[str], here: Listing | None = None) -> None:
+        while len(parts) > 1 and not _WILDCARD.search(parts[0]):
+            folder, parts, here = f"{folder}/{parts[0]}", parts[1:], None
+        here, part = here or storage.list_folder(folder), parts[0]
         if part == "**":
-            walk(folder, rest or ["*"])
-        if part == "**" or rest:
-            for name in [part] if part in here.folders else fnmatch.filter(here.folders, part):
-                if _SCRATCH_FOLDER.fullmatch(name) and name[0] != part[0]:
-                    folders.append(f"{folder}/{name}")
-                else:
-                    walk(f"{folder}/{name}", parts if part == "**" else rest)
+            self.walk(folder, parts[1:] or ["*"], here if parts[1:] else Listing(here.files, []))
+        if part == "**" or parts[1:]:
+            self._descend(folder, here, parts)
         else:
             exact = [file for file in here.files if file.name == part]
-            files.update((file.path, file) for file in exact or here.files if name_matches(file.name, part))
-            folders.extend(f"{folder}/{name}" for name in here.folders if name_matches(name, part))
+            self.files.update((file.path, file) for file in exact or here.files if name_matches(file.name, part))
+            self.folders.extend(f"{folder}/{name}" for name in here.folders if name_matches(name, part))
 
-    walk(root, pattern.removeprefix(root).strip("/").split("/"))
-    return Listing(sorted(files.values()), folders)
+
+def expand(pattern: str, within: str = "", *, first_rules: bool = False) -> Listing:
+    """The files that an absolute pattern matches, and the paths of the folders that it matches or passes over.
+
+    `**` crosses folders. A start of `within` is taken as it is written.
+    """
+    root = "/".join(pattern.split("/")[:3]) if storage.in_bucket(pattern) else ""
+    root = within if within and pattern.startswith(f"{within}/") else root
+    (found := _Walk(first_rules)).walk(root, pattern.removeprefix(root).strip("/").split("/"))
+    files = sorted(found.files.values())
+    return Listing(files if first_rules else _once_each(files), found.folders)
