@@ -8,6 +8,7 @@ from headrace.errors import SettingsError
 from tasks.evaluation.settings import for_scoring
 from tasks.planning.earlier_work import look_up_by_stamps, look_up_work, require_retrainable
 from tasks.planning.job import PreparedData
+from tasks.planning.starting_point import data_rules
 from tasks.reports.summary import SummaryFields, of_result, of_skipped
 from tasks.runners.stage import named
 from tasks.stages.compile import compile_step
@@ -51,7 +52,7 @@ def retrain(config: RunConfig) -> SummaryFields:
     config = config.replace(run_name=by_stamps.run_name)
     _check_tasks(config)
     _check_launcher(config)
-    checked = validate_shards(config, manifest)
+    checked = validate_shards(config, manifest.with_rules(data_rules(config)))
     # Files that were only copied or touched have new stamps.
     if (by_content := look_up_work(config, checked.manifest.content_fingerprint)).finished:
         return of_skipped(by_content.finished)

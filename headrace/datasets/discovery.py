@@ -5,102 +5,145 @@ import functools
 from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets import builtin
+from headrace.datasets.delivered_folder import DeliveredFolder
 from headrace.datasets.file_patterns import source_from_pattern
-from headrace.datasets.manifest import EVAL, Manifest, Split
+from headrace.datasets.manifest import EVAL, FIRST_RULES, LATEST_RULES, Manifest, Source, Split
 from headrace.datasets.options import BUILTIN_DATASET, DataOptions, parse_mixture
 from headrace.datasets.selection import select
+from headrace.datasets.split_names import TRAIN, VALIDATION, held_out_note
 from headrace.datasets.split_syntax import parse_split
+from headrace.datasets.tfds_features import raw_ids_in
 from headrace.datasets.tfds_folder import TfdsFolder
 from headrace.datasets.tfds_names import resolve_name
 from headrace.errors import SettingsError
 from headrace.formats.interface import Columns
 
 
-def _with_change_times(split: Split) -> Split:
-    return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
+def _with_raw_ids(source: Source, columns: Columns, role: str, folder: str) -> Source:
+    raw_ids = raw_ids_in(folder)
+    if columns.token_ids:
+        return source.replace(raw_ids=raw_ids)
+    if as_text := {each.column.replace("/", ".") for each in raw_ids} & {*columns.names}:
+        raise SettingsError(
+            f"In {folder}, the column {min(as_text)!r} holds token ids. Set tokenize_{role}_data=false."
+        )
+    return source
 
 
 class _Discovery:
-    def __init__(self, options: DataOptions, cache: Cache) -> None:
-        self.options = options
+    def __init__(self, options: DataOptions, cache: Cache, rules: int) -> None:
+        self.options, self._rules = options, rules
         self.notes: list[str] = []
         self._root = builtin.build(cache) if options.dataset_path == BUILTIN_DATASET else options.dataset_path
 
-    def _folder(self, name: str, split: str) -> TfdsFolder:
+    def _folder(self, name: str, split: str) -> TfdsFolder | DeliveredFolder:
         def is_complete(folder: TfdsFolder) -> bool:
             names = {term.name for term in parse_split(split, folder.split_names)} & {*folder.split_names}
             return all(shard.file for name in names for shard in folder.split(name, None).shards)
 
         if not self._root:
             raise SettingsError(
-                "No data is set. Give dataset_path (and dataset_name) for a TFDS dataset, or grain_train_files "
+                "No data is set. Give dataset_path (and dataset_name) for a dataset's folder, or grain_train_files "
                 "for a file pattern. `headrace run demo` brings its own."
             )
-        folder = resolve_name(self._root, name, is_complete, self.notes)
+        folder = resolve_name(self._root, name, is_complete, self.notes, first_rules=self._rules == FIRST_RULES)
         self.notes += folder.notes()
         return folder
 
     @functools.cached_property
-    def _train_folder(self) -> TfdsFolder:
+    def _train_folder(self) -> TfdsFolder | DeliveredFolder:
         return self._folder(self.options.dataset_name, self.options.train_split)
 
-    def _from_tfds(self, folder: TfdsFolder, split: str, columns: Columns) -> Split:
+    def _split(self, name: str, sources: list[Source], columns: Columns) -> Split:
+        split = Split(name=name, sources=tuple(sources), columns=columns, rules=self._rules)
+        return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
+
+    def _from_folder(self, folder: TfdsFolder | DeliveredFolder, split: str, columns: Columns, role: str) -> Split:
         source = select(folder, split, self.options.grain_file_type)
-        return _with_change_times(Split(name=f"{split} of {folder.path}", sources=(source,), columns=columns))
+        if role == TRAIN and split.startswith(TRAIN) and "+" not in split:
+            self.notes += held_out_note(
+                folder.path, [each.file.path.removeprefix(f"{folder.path}/") for each in source.shards]
+            )
+        if self._rules > FIRST_RULES and isinstance(folder, TfdsFolder) and folder.may_describe_features:
+            source = _with_raw_ids(source, columns, role, folder.path)
+        return self._split(f"{split} of {folder.path}", [source], columns)
 
-    def _from_patterns(self, files: str, columns: Columns) -> Split:
-        wanted = self.options.grain_file_type
-        sources = (source_from_pattern(*part, wanted, self.notes) for part in parse_mixture(files))
-        return _with_change_times(Split(name=files, sources=tuple(sources), columns=columns))
+    def _from_patterns(self, files: str, columns: Columns, role: str) -> Split:
+        how = {"first_rules": self._rules == FIRST_RULES, "for_training": role == TRAIN}
+        sources = [
+            source_from_pattern(pattern, self.options.grain_file_type, self.notes, **how).replace(weight=weight)
+            for pattern, weight in parse_mixture(files)
+        ]
+        for at, source in enumerate(sources):
+            if self._rules > FIRST_RULES and source.shards and source.format != "jsonl":
+                sources[at] = _with_raw_ids(source, columns, role, source.shards[0].file.path.rpartition("/")[0])
+        return self._split(files, sources, columns)
 
-    def train(self) -> Split:
+    @functools.cached_property
+    def _all_training_data(self) -> Split:
         options = self.options
         columns = Columns(options.train_data_columns, not options.tokenize_train_data)
         if options.grain_train_files:
-            if options.train_split != "train":
+            if options.train_split != TRAIN:
                 raise SettingsError(
-                    f"train_split={options.train_split} applies to a TFDS dataset, but grain_train_files is set. "
+                    f"train_split={options.train_split} applies to dataset_path, but grain_train_files is set. "
                     "Give the folder as dataset_path instead, or leave train_split unset."
                 )
-            return self._from_patterns(options.grain_train_files, columns)
-        return self._from_tfds(self._train_folder, options.train_split, columns)
+            return self._from_patterns(options.grain_train_files, columns, TRAIN)
+        return self._from_folder(self._train_folder, options.train_split, columns, TRAIN)
 
-    def eval_sets(self) -> dict[str, Split]:
+    def _held_out(self) -> Split:
+        whole, fraction = self._all_training_data, self.options.holdout_fraction
+        return whole.replace(name=f"{fraction:.3g} of {whole.name}", holdout_fraction=fraction, is_held_out=True)
+
+    def _eval_sets(self) -> dict[str, Split]:
         options = self.options
         tokenize = options.tokenize_train_data if options.tokenize_eval_data is None else options.tokenize_eval_data
         columns = Columns(options.eval_data_columns or options.train_data_columns, not tokenize)
-        named = {name: self._from_patterns(files, columns) for name, files in options.eval_patterns.items()}
-        return named if EVAL in named or not (usual := self._evaluation(columns)) else {EVAL: usual} | named
+        named = {name: self._from_patterns(files, columns, EVAL) for name, files in options.eval_patterns.items()}
+        first = named.get(EVAL) or self._evaluation(columns)
+        if options.holdout_fraction and first:
+            self.notes.append(f"holdout_fraction is not used, as there is evaluation data: {first.name}.")
+        first = first or (self._held_out() if options.holdout_fraction else None)
+        return {EVAL: first} | named if first else named
 
     def _evaluation(self, columns: Columns) -> Split | None:
-        options = self.options
+        options, split = self.options, self.options.eval_split
         if options.grain_eval_files:
-            return self._from_patterns(options.grain_eval_files, columns)
-        automatic = options.eval_split == "auto"
-        split = "validation" if automatic else options.eval_split
+            return self._from_patterns(options.grain_eval_files, columns, EVAL)
         if split.lower() in ("", "none"):
             return None
         if options.eval_dataset_name:
-            return self._from_tfds(self._folder(options.eval_dataset_name, split), split, columns)
-        if automatic and (options.grain_train_files or not self._root or split not in self._train_folder.split_names):
-            return None
+            split = VALIDATION if split == "auto" else split
+            return self._from_folder(self._folder(options.eval_dataset_name, split), split, columns, EVAL)
+        if split == "auto":
+            own = self._train_folder.usual_name(VALIDATION) if self._root and not options.grain_train_files else None
+            return self._from_folder(self._train_folder, own, columns, EVAL) if own else None
         if not self._root:
             self.notes.append(f"eval_split={split} is not used: with file patterns, evaluation takes grain_eval_files.")
             return None
-        return self._from_tfds(self._train_folder, split, columns)
+        return self._from_folder(self._train_folder, split, columns, EVAL)
 
-    def manifest(self, train: Split) -> Manifest:
-        return Manifest(train=train).with_splits(self.eval_sets()).replace(notes=tuple(dict.fromkeys(self.notes)))
+    def manifest(self, with_training: bool) -> Manifest:
+        nothing = Split(name="no training data", sources=(), columns=Columns(("text",), token_ids=False))
+        manifest = Manifest(train=self._all_training_data if with_training else nothing).with_splits(self._eval_sets())
+        if manifest.eval and manifest.eval.is_held_out and with_training:
+            manifest = manifest.replace(train=manifest.train.replace(holdout_fraction=self.options.holdout_fraction))
+        return manifest.replace(notes=tuple(dict.fromkeys(self.notes)))
 
 
 def discover_eval_sets(options: DataOptions, cache: Cache) -> Manifest:
     """With an empty training split. Missing shards are left for validation."""
-    nothing = Split(name="no training data", sources=(), columns=Columns(("text",), token_ids=False))
-    return _Discovery(options, cache).manifest(nothing)
+    return _Discovery(options, cache, LATEST_RULES).manifest(with_training=False)
+
+
+def discover_by_rules(options: DataOptions, cache: Cache, rules: int) -> Manifest:
+    """Missing shards are left for validation."""
+    return _Discovery(options.with_absolute_paths(), cache, rules).manifest(with_training=True)
 
 
 def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missing: bool = False) -> Manifest:
-    """Resolves a TFDS name or file patterns to ordered shards. Reads records only to locate a slice.
+    """Resolves a dataset's folder or file patterns to ordered shards. Reads records only to locate a slice.
 
     A missing shard raises `DataError`, unless `allow_missing` leaves it for `validate` to report
     with all other problems.
@@ -109,8 +152,7 @@ def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missin
     >>> headrace.discover(options).train.records
     100
     """
-    discovery = _Discovery(options.with_absolute_paths(), Cache(cache_dir))
-    manifest = discovery.manifest(discovery.train())
+    manifest = discover_by_rules(options, Cache(cache_dir), LATEST_RULES)
     if not allow_missing:
         for _, split in manifest.splits():
             split.require_complete()

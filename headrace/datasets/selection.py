@@ -1,6 +1,8 @@
 """Turns a split expression into shards, with record slices as positions inside the boundary shards."""
 
+from headrace.datasets.delivered_folder import DeliveredFolder
 from headrace.datasets.manifest import Shard, Source
+from headrace.datasets.shard_reading import require_downloaded
 from headrace.datasets.split_syntax import Term, parse_split
 from headrace.datasets.tfds_folder import ListedShard, ListedSplit, TfdsFolder
 from headrace.errors import DataError, SettingsError
@@ -17,6 +19,7 @@ def _record_counts(split: ListedSplit, term: Term) -> list[int]:
             return shard.records
         if shard.file is None:
             raise DataError(f"{shard.path} is missing, so the records of {term.text} cannot be counted.")
+        require_downloaded(shard.file)
         return format_for(split.format).count_records(shard.file)
 
     return map_in_threads(count, split.shards, _COUNTING_THREADS)
@@ -50,7 +53,7 @@ def _select_term(split: ListedSplit, term: Term) -> list[Shard | str]:
     return selected
 
 
-def select(folder: TfdsFolder, expression: str, file_format: FileFormat | None) -> Source:
+def select(folder: TfdsFolder | DeliveredFolder, expression: str, file_format: FileFormat | None) -> Source:
     selected: list[Shard | str] = []
     for term in parse_split(expression, folder.split_names):
         split = folder.split(term.name, file_format)

@@ -9,14 +9,14 @@ import pydantic
 from headrace import storage
 from headrace.datasets import file_names
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats import FORMATS, format_by_name
+from headrace.formats import COMPRESSED, FORMATS, format_by_name
 from headrace.formats.interface import FileFormat
 from headrace.limits import MAX_METADATA_BYTES
 from headrace.storage import File, Listing
 
 DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _SUFFIX = rf"(\.({'|'.join(each.suffix_pattern for each in FORMATS.values())}))?"
-_COMPRESSED_SUFFIX = r"(\.(gz|zlib|zz|z))?"
+_COMPRESSED_SUFFIX = rf"({COMPRESSED}|\.(zlib|zz|z))?"
 # A TFDS dataset name holds no hyphen, so the first one ends it. Hugging Face puts the suffix last.
 _SHARD_NAME = re.compile(
     rf"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?){_SUFFIX}(-(?P<index>\d+)(-of-\d+)?)?{_SUFFIX}{_COMPRESSED_SUFFIX}"
@@ -49,7 +49,7 @@ class ListedSplit(NamedTuple):
 
 
 def split_by_name(name: str) -> str | None:
-    if file_names.LEFTOVER.fullmatch(name) or not format_by_name(name):
+    if file_names.LEFTOVER.fullmatch(name) or format_by_name(name) in (None, "jsonl"):
         return None
     match = _NAME_WITHOUT_PREFIX.fullmatch(name) or _SHARD_NAME.fullmatch(name)
     return match["split"] if match else None
@@ -63,14 +63,18 @@ class TfdsFolder:
     def __init__(self, path: str, listing: Listing) -> None:
         self.path, self._listing = path, listing
         metadata = next((file for file in listing.files if file.name == file_names.METADATA_FILE), None)
-        self.has_metadata, self._info = bool(metadata), self._read_info(metadata) if metadata else None
+        self._info = self._read_info(metadata) if metadata else None
+        self.has_metadata = self._info is not None
 
-    def _read_info(self, metadata: File) -> _DatasetInfo:
+    def _read_info(self, metadata: File) -> _DatasetInfo | None:
+        """None for the file of that name which Hugging Face writes."""
         path, size, _ = metadata
         if size > MAX_METADATA_BYTES:
             raise DataError(f"{path} has {size:,} bytes, over the limit of {MAX_METADATA_BYTES:,} for metadata.")
         try:
-            return _DatasetInfo.model_validate(json.loads(storage.read(path)))
+            fields = json.loads(storage.read(path))
+            of_the_hub = isinstance(fields, dict) and (isinstance(fields.get("splits"), dict) or "homepage" in fields)
+            return None if of_the_hub else _DatasetInfo.model_validate(fields)
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
@@ -83,6 +87,13 @@ class TfdsFolder:
         if self._info and self._info.splits:
             return [split.name for split in self._info.splits]
         return sorted({split for file in self._listing.files if (split := split_by_name(file.name))})
+
+    @property
+    def may_describe_features(self) -> bool:
+        return any(file.name == "features.json" for file in self._listing.files)
+
+    def usual_name(self, split: str) -> str | None:
+        return split if split in self.split_names else None
 
     def notes(self) -> list[str]:
         names = [file.name for file in self._listing.files if file_names.LEFTOVER.fullmatch(file.name)]

@@ -1,11 +1,14 @@
-"""Resolves `name[/config][:version]` under a TFDS data folder, one listing a level."""
+"""Resolves `name[/config][:version]` under `dataset_path`, to a TFDS version or a delivered folder."""
 
 import fnmatch
+import functools
 import json
 import re
 from collections.abc import Callable
 
 from headrace import storage
+from headrace.datasets.dataset_card import CARD_FILE, declared_configs
+from headrace.datasets.delivered_folder import DeliveredFolder
 from headrace.datasets.tfds_folder import TfdsFolder, holds_dataset
 from headrace.errors import DataError, SettingsError, listed
 from headrace.storage import Listing
@@ -13,6 +16,7 @@ from headrace.storage import Listing
 _VERSION = re.compile(r"\d+\.\d+\.\d+", re.ASCII)
 _VERSION_PATTERN = re.compile(r"(\d+|\*)\.(\d+|\*)\.(\d+|\*)", re.ASCII)
 _NOT_DATASETS = ("downloads", "manual", "extracted")  # TFDS keeps these beside its datasets
+_LEVELS, _PROBED_FOLDERS = 2, 8  # a dataset and a config may lie above the versions
 
 
 def _versions(listing: Listing) -> list[str]:
@@ -61,8 +65,28 @@ def _pick_version(
     return candidate
 
 
-def resolve_name(root: str, name: str, is_complete: Callable[[TfdsFolder], bool], notes: list[str]) -> TfdsFolder:
-    """The version folder that `name` means. `root` may already point at a dataset, a config or a version."""
+def _holds_something(folder: str) -> bool:
+    return any(storage.list_folder(folder))
+
+
+def _require_not_empty(folder: str, listing: Listing, root: str) -> None:
+    if not any(listing):
+        parent = folder.rpartition("/")[0]
+        others = [name for name in _children(storage.list_folder(parent)) if _holds_something(f"{parent}/{name}")]
+        names = [f"{parent}/{name}".removeprefix(f"{root}/") for name in others]
+        raise SettingsError(f"{folder} is empty. Datasets or configs beside it: {listed(names)}.")
+
+
+def _is_tfds(folder: str, list_folder: Callable[[str], Listing], levels: int) -> bool:
+    """Whether a version's folder or TFDS metadata lies here, or within so many levels."""
+    listing = list_folder(folder)
+    if _versions(listing) or (holds_dataset(listing) and TfdsFolder(folder, listing).has_metadata):
+        return True
+    children = [f"{folder}/{name}" for name in _children(listing)[:_PROBED_FOLDERS] if levels and "=" not in name]
+    return any(_is_tfds(child, list_folder, levels - 1) for child in children)
+
+
+def _parse(name: str) -> tuple[list[str], str]:
     location, _, version = (part.strip() for part in name.partition(":"))
     parts = [part.strip() for part in location.split("/") if part.strip()]
     if not version and parts and _VERSION_PATTERN.fullmatch(parts[-1]):
@@ -70,15 +94,37 @@ def resolve_name(root: str, name: str, is_complete: Callable[[TfdsFolder], bool]
     version = version.rstrip("/")
     if version and not _VERSION_PATTERN.fullmatch(version):
         raise SettingsError(f"{name!r}: a version is three numbers or stars, like 3.1.0 or 3.*.*.")
+    return parts, version
 
-    folder, listing = root, storage.list_folder(root)
+
+def _is_named_as_by_tfds(listing: Listing) -> bool:
+    """Files like `corpus-train.tfrecord-00000-of-00008`, whose metadata was not copied."""
+    return any(re.search(r"-.*\.(tfrecord|array_?record|parquet)s?-\d", file.name) for file in listing.files)
+
+
+def resolve_name(
+    root: str, name: str, is_complete: Callable[[TfdsFolder], bool], notes: list[str], *, first_rules: bool
+) -> TfdsFolder | DeliveredFolder:
+    """The folder that `name` means. `root` may already point at a dataset, a config or a version."""
+    list_folder = functools.cache(storage.list_folder)
+    (parts, version), folder, listing = _parse(name), root, list_folder(root)
     _require_exists(root, listing)
-    for part in parts:
+    may_be_delivered = not version and not first_rules
+    for at, part in enumerate([*parts, None]):
+        if may_be_delivered and declared_configs(
+            next((each for each in listing.files if each.name == CARD_FILE), None)
+        ):
+            return DeliveredFolder(folder, "/".join(parts[at:]))
+        if part is None:
+            break
         if part not in listing.folders:
             there = listed(_children(listing))
             raise SettingsError(f"There is no dataset {name!r}: {folder} has no {part!r}. It holds: {there}.")
         folder = f"{folder}/{part}"
-        listing = storage.list_folder(folder)
+        listing = list_folder(folder)
+    _require_not_empty(folder, listing, root)
+    if may_be_delivered and not (_is_named_as_by_tfds(listing) or _is_tfds(folder, list_folder, _LEVELS)):
+        return DeliveredFolder(folder)
     while not _versions(listing) and not holds_dataset(listing):
         children = _children(listing)
         child = children[0] if len(children) == 1 else _default_config(folder, listing)
@@ -91,7 +137,7 @@ def resolve_name(root: str, name: str, is_complete: Callable[[TfdsFolder], bool]
                 else f"{folder} holds no TFDS dataset. Set grain_train_files or use `headrace convert`."
             )
         folder = f"{folder}/{child}"
-        listing = storage.list_folder(folder)
+        _require_not_empty(folder, listing := list_folder(folder), root)
 
     if not _versions(listing) and not version:
         return TfdsFolder(folder, listing)

@@ -3,6 +3,8 @@
 import logging
 
 from configs.run_config import RunConfig
+from headrace.datasets.manifest import LATEST_RULES, Manifest
+from headrace.datasets.options import DataOptions
 from headrace.errors import SettingsError
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE
@@ -18,6 +20,19 @@ def record_to_resume(config: RunConfig) -> RunRecord | None:
     if not config.output.run_name or not config.run_folder.checkpoint_steps():
         return None
     return RunRecord.load_if_present(config.run_folder.record)
+
+
+def data_rules(config: RunConfig) -> int:
+    """Those under which the run began, or the run that it branches from."""
+    folder = config.run_folder
+    earlier = RunRecord.load_if_present(folder.record) if config.output.run_name else None
+    settings = config.flat()
+    same_data = earlier and all(earlier.settings[key] == settings[key] for key in DataOptions.model_fields)
+    if earlier and (folder.checkpoint_steps() or (same_data and not earlier.settings["enable_checkpointing"])):
+        return Manifest.load(folder.manifest).train.rules
+    if config.model.load_full_state_path:
+        return Manifest.load(sources.open_run(config.model.load_full_state_path).folder.manifest).train.rules
+    return LATEST_RULES
 
 
 def _inherited_architecture(config: RunConfig) -> Architecture | None:

@@ -2,9 +2,10 @@
 
 from configs.run_config import RunConfig
 from headrace.cache import Cache
-from headrace.datasets.discovery import discover, discover_eval_sets
+from headrace.datasets.discovery import discover_by_rules, discover_eval_sets
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
+from tasks.planning.starting_point import data_rules
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
 
@@ -32,7 +33,7 @@ def _describe(manifest: Manifest) -> Description:
 @stage("discover")
 def discover_dataset(config: RunConfig) -> tuple[Manifest, Description]:
     # Missing shards are left for validation, which reports them with every other problem.
-    manifest = discover(config.data, cache_dir=config.cache_dir, allow_missing=True)
+    manifest = discover_by_rules(config.data, Cache(config.cache_dir), data_rules(config))
     return manifest, _describe(manifest)
 
 

@@ -1,0 +1,165 @@
+"""A folder of data as the hub, Spark or a person laid it out: its configs, its splits and their shards."""
+
+import collections
+import glob
+import re
+from collections.abc import Callable
+
+from headrace import storage
+from headrace.datasets import file_names, split_names
+from headrace.datasets.dataset_card import chosen_config
+from headrace.datasets.split_names import TEST, TRAIN, VALIDATION
+from headrace.datasets.tfds_folder import ListedShard, ListedSplit, require_one_copy
+from headrace.errors import SettingsError, listed
+from headrace.formats import format_by_name
+from headrace.formats.interface import FileFormat
+from headrace.storage import File
+from headrace.storage.patterns import expand, name_matches
+
+_REVISION = re.compile(r"(^|/)(\d+\.\d+\.\d+|snapshots/[0-9a-f]{40})/")
+
+
+def _is_shard(file: File) -> bool:
+    """By its name, or by the lack of a suffix: Hive and Athena give their files none."""
+    return bool(format_by_name(file.name)) or "." not in file.name
+
+
+def _is_part_of_dataset(folder: str) -> bool:
+    return "=" in folder or split_names.is_split_name(folder)
+
+
+def _require_one_dataset(folder: str, paths: list[str]) -> None:
+    revisions = sorted({path[: match.end() - 1] for path in paths if (match := _REVISION.search(path))})
+    if len(revisions) > 1:
+        raise SettingsError(f"{folder} holds several versions: {listed(revisions)}. Name one of them.")
+    with_own_split = {
+        top for top, _, rest in (path.partition("/") for path in paths) if split_names.split_of(rest) == TRAIN
+    }
+    if len(configs := sorted(top for top in with_own_split if not _is_part_of_dataset(top))) > 1:
+        raise SettingsError(
+            f"{folder} holds several datasets or configs. Set dataset_name to one of: {listed(configs)}. "
+            "To train on all of them, give grain_train_files a pattern."
+        )
+
+
+class DeliveredFolder:
+    """`config` names one that the README declares. `is_data` tells data from what else lies there."""
+
+    def __init__(self, path: str, config: str = "", is_data: Callable[[File], bool] = _is_shard) -> None:
+        self._is_data, self._config = is_data, chosen_config(path, config)
+        self.path = storage.absolute(f"{path}/{self._config.data_dir}") if self._config else path
+        self._ignored: set[str] = set()
+        self._unnamed: list[File] = []  # beside files that are named as training data
+        declared = self._config.patterns.items() if self._config else ()
+        self._patterns = {
+            split: [storage.absolute(f"{self.path}/{each}") for each in paths] for split, paths in declared
+        }
+        self._splits = {split: self._data_matching(each) for split, each in self._patterns.items()} or self._by_names()
+
+    def _inside(self, path: str) -> str:
+        return path.removeprefix(f"{self.path}/")
+
+    def _data_matching(self, patterns: list[str]) -> list[File]:
+        found = [expand(pattern, self.path) for pattern in patterns]
+        files = {file for listing in found for file in listing.files if not file_names.METADATA.fullmatch(file.name)}
+        data = [file for file in files if not file_names.LEFTOVER.fullmatch(file.name) and self._is_data(file)]
+        if any(format_by_name(file.name) for file in data):  # then a file without a suffix is no shard
+            data = [file for file in data if "." in file.name]
+        data = file_names.without_stray_json(data)
+        self._ignored |= {f"{self._inside(folder)}/" for listing in found for folder in listing.folders}
+        self._ignored |= {self._inside(file.path) for file in files - {*data}}
+        return sorted(data, key=lambda file: file_names.natural_order(file.path))
+
+    def _all_data(self) -> list[File]:
+        """Beside data, a folder is more likely a backup than more data, unless its name says so."""
+        files, folders = storage.list_folder(self.path)
+        shards = [file for file in files if self._is_data(file) and not file_names.is_side_file(file.name)]
+        has_data = any("." in file.name and not file.name.lower().endswith(".json") for file in shards)
+        if not has_data or all(map(_is_part_of_dataset, folders)):
+            return self._data_matching([f"{self.path}/**"])
+        parts = [*filter(_is_part_of_dataset, folders)]
+        data = self._data_matching([f"{self.path}/*", *(f"{self.path}/{name}/**" for name in parts)])
+        self._ignored -= {f"{name}/" for name in parts}
+        return data
+
+    def _by_names(self) -> dict[str, list[File]]:
+        """Train, validation and test, and each other name that numbered shards have, like `train_sft`."""
+        paths = {file: self._inside(file.path) for file in self._all_data()}
+        _require_one_dataset(self.path, [*paths.values()])
+        usual: dict[str, list[File]] = collections.defaultdict(list)
+        stated: dict[str, list[File]] = collections.defaultdict(list)
+        unnamed: list[File] = []
+        for file, path in paths.items():
+            (usual[split] if (split := split_names.split_of(path)) else unnamed).append(file)
+            if name := split_names.stated_split(path):
+                stated[name].append(file)
+        if TRAIN in usual:
+            self._unnamed = unnamed
+        elif unnamed:
+            usual[TRAIN] = unnamed
+        return usual | {
+            name: files for name, files in stated.items() if name not in usual and files != usual.get(TRAIN)
+        }
+
+    @property
+    def split_names(self) -> list[str]:
+        return [*self._splits]
+
+    def usual_name(self, split: str) -> str | None:
+        """The dataset's own name for train, validation or test."""
+        alike = [name for name in self._splits if split_names.usual_split(name) == split]
+        if split in alike:
+            return split
+        return alike[0] if len(alike) == 1 else None
+
+    def best_split(self, for_training: bool) -> str:
+        """What the folder means when no split is named."""
+        wanted = (TRAIN,) if for_training else (VALIDATION, TEST, TRAIN)
+        only = self.split_names[0] if len(self._splits) == 1 else TRAIN
+        return next(filter(None, map(self.usual_name, wanted)), only)
+
+    def notes(self) -> list[str]:
+        notes = file_names.ignored_note(self.path, [name for name in self._ignored if not name.startswith(".git")])
+        if names := [self._inside(file.path) for file in self._unnamed]:
+            notes.append(f"Left out of the train split of {self.path}, as they are not named so: {listed(names)}.")
+        return notes
+
+    def others_note(self, split: str) -> list[str]:
+        others = {file for files in self._splits.values() for file in files} - {*self.files(split), *self._unnamed}
+        left = sorted(self._inside(file.path) for file in others)
+        return [f"{self.path} stands for its {split} split. Left out: {listed(left)}."] if left else []
+
+    def _own_name(self, split: str) -> str:
+        if not self._splits:
+            held = f" It holds: {listed(sorted(self._ignored))}." if self._ignored else ""
+            fix = "Of text or CSV, `headrace convert` makes a dataset."
+            raise SettingsError(f"{self.path} holds no TFRecord, ArrayRecord, Parquet or JSON Lines files.{held} {fix}")
+        if not (name := split if split in self._splits else self.usual_name(split)):
+            raise SettingsError(f"{self.path} has no split {split!r}. It has: {listed(self.split_names)}.")
+        return name
+
+    def files(self, split: str) -> list[File]:
+        if not (files := self._splits[name := self._own_name(split)]):
+            there = [f"{each}/" for each in storage.list_folder(self.path).folders if not each.startswith(".")]
+            raise SettingsError(
+                f"No data matches {listed(self._patterns[name])}, which README.md gives for {name}. Download it, or "
+                f"choose another config with dataset_name. {self.path} holds: {listed(there)}."
+            )
+        return files
+
+    def absent(self, split: str, files: list[File]) -> list[str]:
+        """Numbered siblings, and files that the README names in full."""
+        siblings = file_names.absent_siblings(file.path for file in files)
+        if not (patterns := self._patterns.get(self._own_name(split))):
+            return siblings
+        named = {each for each in patterns if not glob.has_magic(self._inside(each))} - {
+            file.path for file in self.files(split)
+        }
+        return sorted({*named, *(path for path in siblings if any(name_matches(path, each) for each in patterns))})
+
+    def split(self, name: str, wanted: FileFormat | None) -> ListedSplit:
+        files, file_format = file_names.of_one_format(self.path, self.files(name), wanted)
+        require_one_copy(self.path, [self._inside(file.path) for file in files])
+        shards = [ListedShard(file.path, file, None) for file in files]
+        shards += [ListedShard(path, None, None) for path in self.absent(name, files)]
+        return ListedSplit(file_format, sorted(shards, key=lambda shard: file_names.natural_order(shard.path)))
