@@ -13,8 +13,8 @@ from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, SplitStatistics
 from headrace.validation.shard_check import ShardResult
 
-# Skipping cannot help here: the file is of another kind, or blocks would read other records than the walk did.
-_NEVER_SKIPPED = ("not_tfrecord", "nested_frame")
+# Skipping cannot help: the file is of another kind or not there yet, or blocks would misread it.
+_NEVER_SKIPPED = ("not_tfrecord", "not_jsonl", "not_downloaded", "nested_frame")
 _WRONG_COLUMN = {"missing_column", "wrong_type"}
 
 
@@ -38,11 +38,13 @@ def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> Non
         shards = set(source.shards)
         results = [each.result for each in checked if each.shard in shards]
         wrong = [result for result in results if _WRONG_COLUMN & {*result.damage_kinds}]
-        if not wrong or any(result.documents for result in results):
+        if not wrong or any(result.all_documents for result in results):
             continue
         types, names = wrong[0].column_types, split.columns.names
         wanted, other = ("token ids", "text") if split.columns.token_ids else ("text", "token ids")
         fix = f"Set {role}_data_columns"
+        if all(types.get(name) == wanted for name in names):  # the first record has them, so its fault is another
+            continue
         if all(types.get(name) == other for name in names):
             fix = f"Set tokenize_{role}_data={str(split.columns.token_ids).lower()}"
         elif wanted not in types.values() and other in types.values():
@@ -65,7 +67,7 @@ def _count_gap(each: CheckedShard, full: bool) -> tuple[int, int] | None:
     elif not each.counts_bytes:
         found = laid_out.span.stop - laid_out.span.start + (result.layout.lost.records if result.layout.lost else 0)
     elif full or laid_out.span.is_covered_by_ends:
-        found = result.documents + result.bad_records
+        found = result.all_documents + result.bad_records
     else:
         return None
     return None if found == shard.records else (found, shard.records)
@@ -114,6 +116,7 @@ class SplitFindings:
             largest_id=max((result.id_range[1] for result in filled if result.id_range), default=None),
             bad_records=self._bad_records,
             bad_bytes=self._bad_bytes,
+            held_out=sum(result.all_documents - result.documents for result in self._results),
         )
 
     def _shard_problems(self, each: CheckedShard, gap: tuple[int, int] | None) -> Iterator[Problem]:
@@ -121,9 +124,10 @@ class SplitFindings:
         skipped: Literal["error", "warning"] = "warning" if self._options.on_bad_data == "skip" else "error"
         inflated = each.counts_bytes and result.layout and result.layout.file != each.shard.file
         for kind, offset, _, message, records in result.damage:
-            note = " (offset in the inflated bytes)" if inflated and records else ""
+            line = result.lines.get(offset or 0) if records else None
+            note = " (offset in the inflated bytes)" if inflated and records and not line else ""
             severity = "error" if kind in _NEVER_SKIPPED else skipped
-            yield Problem(severity=severity, kind=kind, file=path, offset=offset, message=message + note)
+            yield Problem(severity=severity, kind=kind, file=path, offset=offset, line=line, message=message + note)
         for kind, count in result.damage_kinds.items():
             if (more := count - sum(damage.kind == kind for damage in result.damage)) > 0:
                 yield Problem(severity=skipped, kind=kind, file=path, count=more, message=f"{more:,} more like that")
@@ -157,6 +161,7 @@ class SplitFindings:
             _, shard, result = next(each for each in self._checked if each.result.not_utf8)
             message = f"the first of {counted(count, 'non-UTF-8 document')} in {role}{where}"
             found: Any = {"kind": "not_utf8", "file": shard.file.path, "offset": result.first_not_utf8, "count": count}
+            found["line"] = result.lines.get(result.first_not_utf8 or 0)
             if count > statistics.documents / 2:
                 yield Problem(severity="error", message=f"{message}, so the column holds no text", **found)
             else:

@@ -1,9 +1,10 @@
 """What validation found."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from headrace.datasets.manifest import Manifest
 from headrace.errors import DataError, counted
+from headrace.growth import Added
 from headrace.schema import Frozen, Stored
 
 _PROBLEMS_IN_A_MESSAGE = 10
@@ -15,11 +16,14 @@ class Problem(Frozen):
     message: str
     file: str | None = None
     offset: int | None = None
-    """A byte offset in TFRecord (in the inflated bytes, if compressed); a record number in other formats."""
+    """A byte offset in TFRecord and JSON Lines (in the inflated bytes, if compressed); else a record number."""
     count: int = 1
+    line: Annotated[int | None, Added(None)] = None
+    """In JSON Lines, from 1."""
 
     def __str__(self) -> str:
         place = self.file if self.offset is None else f"{self.file}, offset {self.offset}"
+        place = f"{self.file}, line {self.line}" if self.line else place
         return f"{place}: {self.message}" if place else self.message
 
 
@@ -39,6 +43,8 @@ class SplitStatistics(Frozen):
     largest_id: int | None
     bad_records: int
     bad_bytes: int
+    held_out: Annotated[int, Added(0)] = 0
+    """Documents that `holdout_fraction` took for evaluation. The other figures leave them out."""
 
 
 class ValidationReport(Stored):

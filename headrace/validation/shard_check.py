@@ -1,9 +1,11 @@
 """Checks one shard, in memory that does not grow with its size but for 8 bytes a record."""
 
+import codecs
 import collections
+import contextlib
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import xxhash
@@ -12,10 +14,15 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Shard
 from headrace.datasets.shard_mapper import ShardJob
+from headrace.datasets.shard_reading import OpenShard
 from headrace.formats import format_for
+from headrace.formats.frames import CHUNK_BYTES
 from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Damage, Documents, Layout, UnreadableShardError
+from headrace.formats.packed import Packed
+from headrace.growth import Added
 from headrace.schema import Stored
+from headrace.validation.holdout import HoldoutWriter
 
 _LISTED_DAMAGE = 20
 HASHES_FILE = "hashes.u64"
@@ -39,15 +46,42 @@ class ShardResult(Stored):
     bad_bytes: int = 0
     ends_digest: str | None = None
     digest: str | None = None
+    lines: Annotated[dict[int, int], Added({})] = {}  # of the positions above, if the format has lines
+    held_out: Annotated[Shard | None, Added(None)] = None  # a copy of the documents that the figures above leave out
+
+    @property
+    def all_documents(self) -> int:
+        return self.documents + ((self.held_out.records or 0) if self.held_out else 0)
 
 
-def _not_utf8(texts: list[bytes]) -> Iterable[int]:
-    for index, text in enumerate(texts):
-        if not text.isascii():
-            try:
-                text.decode()
-            except UnicodeDecodeError:
-                yield index
+def _is_utf8(text: bytes) -> bool:
+    try:
+        if len(text) <= CHUNK_BYTES:
+            text.decode()
+        else:  # as a string it could take four times its size
+            pieces = (text[start : start + CHUNK_BYTES] for start in range(0, len(text), CHUNK_BYTES))
+            collections.deque(codecs.iterdecode(pieces, "utf-8"), maxlen=0)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _not_utf8(texts: list[bytes] | Packed) -> Iterable[int]:
+    if isinstance(texts, Packed):
+        from headrace.formats.compiled_records import not_utf8
+
+        return not_utf8(texts)
+    return (index for index, text in enumerate(texts) if not text.isascii() and not _is_utf8(text))
+
+
+def _lengths(column: list[Any] | Packed) -> Any:
+    return column.lengths if isinstance(column, Packed) else np.fromiter(map(len, column), int)
+
+
+def _all_ids(column: list[Any] | Packed) -> Any:
+    if isinstance(column, Packed) and column.lengths.sum() == column.bounds[-1, 1] - column.bounds[0, 0]:
+        return column.values[column.bounds[0, 0] : column.bounds[-1, 1]]
+    return np.concatenate([*column])
 
 
 class _Statistics:
@@ -73,17 +107,17 @@ class _Statistics:
         found, hashes = self._found, document_hashes(documents, self._token_ids)
         self.hashes += hashes.tobytes()
         # Positions decide which block owns a record, so they are part of what a resume depends on.
-        self._digest.update((hashes + np.array(documents.positions, "<u8")).tobytes())
-        self._pending_lengths.append(sum(np.fromiter(map(len, column), int) for column in documents.columns))
+        self._digest.update((hashes + np.asarray(documents.positions).astype("<u8")).tobytes())
+        self._pending_lengths.append(sum(map(_lengths, documents.columns)))
         if len(self._pending_lengths) >= 256:
             self._count_lengths()
         if self._token_ids:
-            if len(ids := np.concatenate([ids for column in documents.columns for ids in column])):
+            if len(ids := np.concatenate([*map(_all_ids, documents.columns)])):
                 seen = [int(ids.min()), int(ids.max()), *(found.id_range or ())]
                 found.id_range = min(seen), max(seen)
         elif broken := {index for column in documents.columns for index in _not_utf8(column)}:
             if not found.not_utf8:
-                found.first_not_utf8 = documents.positions[min(broken)]
+                found.first_not_utf8 = int(documents.positions[min(broken)])
             found.not_utf8 += len(broken)
 
     def _count_lengths(self) -> None:
@@ -98,37 +132,46 @@ class _Statistics:
         rounded, counts = np.unique(lengths >> shift << shift, return_counts=True)
         self._lengths.update(dict(zip(rounded.tolist(), counts.tolist(), strict=True)))
 
+    @property
+    def places(self) -> list[int]:
+        """Those that the result names."""
+        places = [self._found.first_not_utf8, *(each.offset for each in self._found.damage)]
+        return [each for each in places if each is not None]
+
     def result(self) -> ShardResult:
         self._count_lengths()
         return ShardResult(**vars(self._found)).replace(lengths=dict(self._lengths), digest=self._digest.hexdigest())
 
 
-def _read_shard(job: ShardJob, full: bool, cache: Cache, statistics: _Statistics) -> ShardResult:
-    records = format_for(job.file_format)
+def _read_shard(job: ShardJob, full: bool, packed: bool, cache: Cache, statistics: _Statistics) -> ShardResult:
+    reading = job.reading
     try:
-        layout = records.lay_out(job.shard.file, cache)
+        layout = reading.lay_out(job.shard.file, cache)
     except UnreadableShardError as error:
         statistics.add_damage(error.damage)
         return statistics.result()
-    reader, span = records.open(layout), job.shard.replace(layout=layout).span
-    at_ends, ends = reader.read_ends(span, job.columns), _Statistics(job.columns.token_ids)
-    ends.add(at_ends)
-    for documents in reader.read_all(span, job.columns) if full else [at_ends]:
-        statistics.add(documents)
+    shard = job.shard.replace(layout=layout)
+    reader, ends = OpenShard(shard, reading._replace(holdout_fraction=0)), _Statistics(reading.columns.token_ids)
+    ends.add(reader.read_ends())
+    if not full:
+        statistics = ends
+    with contextlib.ExitStack() as stack:
+        holdout = HoldoutWriter(job, stack)
+        for documents in reader.read_all(packed) if full else ():
+            statistics.add(holdout.take_from(documents))
+    lines = format_for(reading.format).lines_at(layout, statistics.places)
+    ends_digest = f"{shard.span.stop - shard.span.start}:{ends.result().digest}"
     if layout.lost:
         statistics.add_damage(layout.lost)
-    result = statistics.result()
+    result = statistics.result().replace(layout=layout, lines=lines, held_out=holdout.shard(), ends_digest=ends_digest)
     return result.replace(
-        layout=layout,
-        column_types={} if result.documents else reader.column_types(span),
-        ends_digest=f"{span.stop - span.start}:{ends.result().digest}",
-        digest=result.digest if full else None,
+        column_types={} if result.all_documents else reader.column_types(), digest=result.digest if full else None
     )
 
 
-def check_shard(job: ShardJob, full: bool, cache: Cache) -> ShardResult:
-    statistics = _Statistics(job.columns.token_ids)
-    result = _read_shard(job, full, cache, statistics)
+def check_shard(job: ShardJob, full: bool, packed: bool, cache: Cache) -> ShardResult:
+    statistics = _Statistics(job.reading.columns.token_ids)
+    result = _read_shard(job, full, packed, cache, statistics)
     if full:
         storage.write(job.entry.path(HASHES_FILE), bytes(statistics.hashes))
     job.entry.save(result)
@@ -142,9 +185,11 @@ def copy_is_intact(shard: Shard, layout: Layout | None) -> bool:
 def cached_result(job: ShardJob, full: bool, trust_damage: bool) -> ShardResult | None:
     """Damage that would refuse the run is looked at again: it may have been mended under the same stamp."""
     result = job.entry.load(ShardResult)
-    if not result or (result.damage and not (trust_damage and result.documents)):
+    if not result or (result.damage and not (trust_damage and result.all_documents)):
         return None
     hashes = storage.stat(job.entry.path(HASHES_FILE)) if full else None
     if full and (not hashes or hashes.size != 8 * result.documents):
+        return None
+    if result.held_out and result.held_out.file != storage.stat(result.held_out.file.path):
         return None
     return result if copy_is_intact(job.shard, result.layout) else None

@@ -5,21 +5,25 @@ import itertools
 import math
 import statistics
 
+from headrace import storage
 from headrace.cache import Cache, CacheEntry
-from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.datasets.blocks import MAX_BLOCK_BYTES
+from headrace.datasets.manifest import FIRST_RULES, Lengths, Manifest, Shard, Source, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
-from headrace.errors import counted
+from headrace.datasets.shard_reading import Reading
+from headrace.errors import SettingsError, counted
 from headrace.formats import FORMATS, format_for
-from headrace.formats.interface import Columns, FileFormat, Layout
+from headrace.formats.interface import Layout
 from headrace.parallel import FanOut
 from headrace.roles import Role, fields_with
 from headrace.validation.duplicates import Duplicates, count_duplicates
 from headrace.validation.findings import CheckedShard, SplitFindings, require_columns
 from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, ValidationReport
-from headrace.validation.shard_check import HASHES_FILE, cached_result, check_shard, copy_is_intact
+from headrace.validation.shard_check import HASHES_FILE, ShardResult, cached_result, check_shard, copy_is_intact
 
 _BYTES_A_SECOND = 300e6
+_PACKED_FROM_BYTES = 256 << 20  # below this, loading the compiled loops takes longer than they save
 _SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
@@ -29,11 +33,14 @@ def _check_shards(
     """Each split's results, and how many shards had to be read."""
     full = options.validation == "full"
     look_up = functools.partial(cached_result, full=full, trust_damage=options.on_bad_data == "skip")
-    check = functools.partial(check_shard, full=full, cache=cache)
+    packed = sum(job.shard.data_bytes for job in itertools.chain(*jobs.values())) >= _PACKED_FROM_BYTES
+    check = functools.partial(check_shard, full=full, packed=packed, cache=cache)
     mapper = ShardMapper(look_up, check, _BYTES_A_SECOND if full else math.inf)
     results, shards_read = mapper.map([*itertools.chain(*jobs.values())], fan_out, options.validation_workers)
     in_order = iter(results)
-    checked = {name: [CheckedShard(job.file_format, job.shard, next(in_order)) for job in jobs[name]] for name in jobs}
+    checked = {
+        name: [CheckedShard(job.reading.format, job.shard, next(in_order)) for job in jobs[name]] for name in jobs
+    }
     return checked, shards_read
 
 
@@ -54,6 +61,22 @@ def _count_suspects(checked: list[CheckedShard]) -> list[CheckedShard]:
     return checked
 
 
+def _lengths(result: ShardResult) -> Lengths:
+    squares = sum(length * length * count for length, count in result.lengths.items() if length > MAX_BLOCK_BYTES)
+    return Lengths(result.total_length, result.longest, squares)
+
+
+def _held_out_copy(split: Split, checked: list[CheckedShard]) -> Split:
+    """The same documents, from the copies that checking their shards has made."""
+    copies = {each.shard: each.result.held_out for each in checked}
+    parts = ([copy for shard in source.shards if (copy := copies[shard])] for source in split.sources)
+    sources = tuple(Source(format="tfrecord", shards=tuple(shards)) for shards in parts if shards)
+    if not sources:
+        documents = counted(sum(each.result.documents for each in checked), "document")
+        raise SettingsError(f"holdout_fraction={split.holdout_fraction:g} holds out none of {documents}. Raise it.")
+    return split.replace(sources=sources, holdout_fraction=0.0, is_held_out=False)
+
+
 def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
     results = {each.shard: each.result for each in checked}
 
@@ -64,7 +87,8 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
             records = result.layout.extent
         # A file that cannot be opened is read as empty, if the run goes on at all.
         layout = result.layout or Layout(file=shard.file, extent=0, data_bytes=0)
-        return shard.replace(layout=layout, records=records, digest=result.digest, ends_digest=result.ends_digest)
+        shard = shard.replace(layout=layout, records=records, digest=result.digest, ends_digest=result.ends_digest)
+        return shard.replace(lengths=_lengths(result)) if full else shard
 
     return split.with_shards(complete)
 
@@ -74,21 +98,36 @@ def _validate(
 ) -> ValidationReport:
     full, splits = options.validation == "full", dict(manifest.splits())
 
-    def entry(file_format: FileFormat, shard: Shard, columns: Columns) -> CacheEntry:
-        return cache.entry("shard-checks", 1, file_format, *shard.version, columns, full)
+    def entry(shard: Shard, reading: Reading) -> CacheEntry:
+        return cache.entry(
+            "shard-checks", 1, reading.format, *shard.version, reading.columns, full, *reading.cache_marks
+        )
 
     jobs = {name: shard_jobs(split, entry) for name, split in splits.items()}
     checked, shards_read = _check_shards(jobs, options, cache, fan_out)
-    for name, split in splits.items():
-        require_columns("train" if name == "train" else "eval", split, checked[name])
+    problems: list[Problem] = []
+    for name, split in dict(splits).items():
+        require_columns("train" if name == "train" or split.is_held_out else "eval", split, checked[name])
         checked[name] = checked[name] if full else _count_suspects(checked[name])
+        if not split.is_held_out:
+            continue
+        of_sources = SplitFindings(name, split, checked[name], options)
+        errors = [
+            each for each in of_sources.problems(of_sources.statistics(None), vocab_size) if each.severity == "error"
+        ]
+        if errors:  # with training data, its findings have them too
+            problems += [] if manifest.train.sources else errors
+            splits[name], jobs[name], checked[name] = split.replace(sources=()), [], []
+        else:
+            splits[name] = _held_out_copy(split, checked[name])
+            jobs[name] = shard_jobs(splits[name], entry)
+            checked |= _check_shards({name: jobs[name]}, options, cache, fan_out)[0]
 
     duplicates = Duplicates({}, {})
     if full:
         documents = sum(each.result.documents for results in checked.values() for each in results)
         hashes = {name: [job.entry.path(HASHES_FILE) for job in jobs[name]] for name in jobs}
         duplicates = count_duplicates(hashes, documents)
-    problems: list[Problem] = []
     figures, completed = {}, {}
     for name, split in splits.items():
         findings = SplitFindings(name, split, checked[name], options)
@@ -130,14 +169,24 @@ def validate(
     return validate_on(FanOut(), manifest, options or CheckOptions(), vocab_size, Cache(cache_dir))
 
 
+def _copies_are_intact(manifest: Manifest, has_holdout: bool) -> bool:
+    held_out = manifest.eval.shards if has_holdout and manifest.eval else []
+    if any(shard.file != storage.stat(shard.file.path) for shard in held_out):
+        return False
+    return all(copy_is_intact(shard, shard.layout) for _, split in manifest.splits() for shard in split.shards)
+
+
 def validate_on(
     fan_out: FanOut, manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache
 ) -> ValidationReport:
+    if any(split.holdout_fraction for _, split in manifest.splits()):  # finding its documents reads every record
+        options = options.model_copy(update={"validation": "full"})
+    rules = [split.rules for _, split in manifest.splits() if split.rules > FIRST_RULES]
     promised = [[shard.records for shard in split.shards] for _, split in manifest.splits()]
     policy = fields_with(Role.DATA, options)
-    entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size)
+    entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size, *rules)
     report = entry.load(ValidationReport)
-    if report and all(copy_is_intact(s, s.layout) for _, split in report.manifest.splits() for s in split.shards):
+    if report and _copies_are_intact(report.manifest, bool(manifest.eval and manifest.eval.is_held_out)):
         done = dict(report.manifest.splits())
         splits = {name: done[name].replace(name=split.name) for name, split in manifest.splits()}
         renamed = report.manifest.with_splits(splits).replace(notes=manifest.notes)

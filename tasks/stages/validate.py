@@ -23,6 +23,7 @@ _STATISTICS = {
     "not_utf8": "Not UTF-8",
     "duplicates": "Exact duplicates",
     "bad_records": "Damaged records",
+    "held_out": "Held out for evaluation",
 }
 
 
@@ -31,7 +32,10 @@ def _describe(report: ValidationReport) -> Description:
     splits = report.statistics.values()
     statistics = [(label, *(getattr(split, name) for split in splits)) for name, label in _STATISTICS.items()]
     listed = report.problems[:_LISTED_PROBLEMS]
-    problems = [(each.severity, each.kind, each.file, each.offset, each.message) for each in listed]
+    problems = [
+        (each.severity, each.kind, each.file, f"line {each.line}" if each.line else each.offset, each.message)
+        for each in listed
+    ]
     tables = [Table(("Severity", "Kind", "File", "Offset", "Message"), problems)] if problems else []
     records = "records not counted" if report.records is None else counted(report.records, "record")
     records = records if report.manifest.train.sources else counted(len(report.manifest.eval_sets), "evaluation set")
