@@ -1,6 +1,7 @@
 """The demo's dataset: the help topics and docstrings that every Python ships."""
 
 import ast
+import contextlib
 import pathlib
 import sys
 import sysconfig
@@ -12,7 +13,7 @@ from pydoc_data.topics import topics
 from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.file_names import METADATA_FILE
-from headrace.datasets.writing import writing_dataset
+from headrace.datasets.writing import DatasetExistsError, writing_dataset
 
 _NAME = "python_docs"
 _PACKAGES = (
@@ -43,7 +44,8 @@ def build(cache: Cache) -> str:
     if not storage.stat(f"{root}/{_NAME}/1.0.0/{METADATA_FILE}"):
         texts = list(dict.fromkeys(text.encode(errors="replace") for text in _documents()))
         held_out = {text for text in texts if zlib.crc32(text) % _HELD_OUT_ONE_IN == 0}
-        with writing_dataset(root, _NAME, sum(map(len, texts)) * 11 // (10 * _SHARDS)) as writer:
+        shard_bytes = sum(map(len, texts)) * 11 // (10 * _SHARDS)
+        with contextlib.suppress(DatasetExistsError), writing_dataset(root, _NAME, shard_bytes, wait=True) as writer:
             writer.add_split("train", ({"text": text} for text in texts if text not in held_out))
             writer.add_split("validation", ({"text": text} for text in texts if text in held_out))
     return root

@@ -4,11 +4,11 @@ import contextlib
 import json
 import re
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from headrace import storage
+from headrace.datasets.claims import claimed, scratch_folder
 from headrace.datasets.file_names import METADATA_FILE
 from headrace.datasets.tfds_folder import DEFAULT_TEMPLATE
 from headrace.errors import DataError, SettingsError
@@ -19,6 +19,7 @@ from headrace.limits import MAX_RECORD_BYTES
 Record = Mapping[str, bytes | list[int]]
 
 SHARD_BYTES = 256 << 20
+_UNFINISHED = ".unfinished"
 _NAME = re.compile(r"(?P<name>[A-Za-z]\w*)(/(?P<config>\w[\w.-]*))?(:(?P<version>\d+\.\d+\.\d+))?", re.ASCII)
 _FEATURES = "tensorflow_datasets.core.features"
 _DICTIONARY = f"{_FEATURES}.features_dict.FeaturesDict"
@@ -29,18 +30,28 @@ _TOKEN_IDS = {
 }
 
 
-class DatasetWriter:
-    """Collects splits in a scratch folder. Nothing appears under `root` until `finish`, and the metadata last."""
+class DatasetExistsError(SettingsError): ...
 
-    def __init__(self, root: str, name: str, scratch: str, shard_bytes: int) -> None:
+
+class _Name(NamedTuple):
+    dataset: str
+    config: str | None
+    version: str
+
+    @classmethod
+    def parse(cls, name: str) -> "_Name":
         if not (match := _NAME.fullmatch(name.strip())):
             raise SettingsError(
                 f"{name!r} is no TFDS name. Use letters, digits and underscores, as name[/config][:1.0.0]."
             )
-        self._name, self._config, self._version = match["name"], match["config"], match["version"] or "1.0.0"
-        self.folder = "/".join(filter(None, (root, self._name, self._config, self._version)))
-        if storage.stat(f"{self.folder}/{METADATA_FILE}"):
-            raise SettingsError(f"{self.folder} already holds a dataset. Give a new version, like {self._name}:2.0.0.")
+        return cls(match["name"], match["config"], match["version"] or "1.0.0")
+
+
+class DatasetWriter:
+    """Collects splits in a scratch folder. No shard appears in `folder` until `finish`, and the metadata last."""
+
+    def __init__(self, folder: str, name: _Name, scratch: str, shard_bytes: int) -> None:
+        self.folder, (self._name, self._config, self._version) = folder, name
         self._scratch, self._shard_bytes = scratch, shard_bytes
         self._features: dict[str, object] = {}
         self._bytes: dict[str, int] = {}
@@ -72,12 +83,26 @@ class DatasetWriter:
             raise DataError(f"The input for {split} holds no documents.")
         self.shard_lengths[split], self._bytes[split] = lengths, total
 
-    def finish(self) -> None:
+    def _shard_name(self, split: str, index: int) -> str:
+        return f"{self._name}-{split}.tfrecord-{index:05d}-of-{len(self.shard_lengths[split]):05d}"
+
+    def finish(self, require_claim: Callable[[], None]) -> None:
+        names = [
+            self._shard_name(split, at) for split, lengths in self.shard_lengths.items() for at in range(len(lengths))
+        ]
+        # A list of what is about to be written, by which the next writer tells a killed one's shards from a user's.
+        listing = f"{self.folder}/{_UNFINISHED}"
+        for name in storage.read_from(listing, 0).decode().split():
+            storage.remove(f"{self.folder}/{name}")
+        for file in storage.list_folder(self.folder).files:
+            if re.fullmatch(r"\.[0-9a-f]{16}\.tmp", file.name):  # a shard on its way
+                storage.remove(file.path)
+        storage.write(listing, "\n".join(names).encode())
         splits = []
         for split, lengths in self.shard_lengths.items():
             for index in range(len(lengths)):
-                name = f"{self._name}-{split}.tfrecord-{index:05d}-of-{len(lengths):05d}"
-                with storage.writing(f"{self.folder}/{name}") as target:
+                require_claim()
+                with storage.writing(f"{self.folder}/{self._shard_name(split, index)}") as target:
                     shutil.move(f"{self._scratch}/{split}.{index}", target)
             sizes = {"numBytes": str(self._bytes[split]), "shardLengths": [*map(str, lengths)]}
             splits.append({"name": split, "filepathTemplate": DEFAULT_TEMPLATE, **sizes})
@@ -86,14 +111,21 @@ class DatasetWriter:
         info |= {"configName": self._config} if self._config else {}
         storage.write(f"{self.folder}/features.json", json.dumps(features, indent=2).encode())
         storage.write(f"{self.folder}/{METADATA_FILE}", json.dumps(info, indent=2).encode())
+        storage.remove(listing)
 
 
 @contextlib.contextmanager
-def writing_dataset(root: str, name: str, shard_bytes: int = SHARD_BYTES) -> Iterator[DatasetWriter]:
-    # Beside the target where possible, so that finishing is a rename.
-    existing = (each for each in (Path(root), *Path(root).parents) if each.exists())
-    beside = None if storage.in_bucket(root) else next(existing)
-    with tempfile.TemporaryDirectory(prefix=".incomplete", dir=beside) as scratch:
-        writer = DatasetWriter(root, name, scratch, shard_bytes)
+def writing_dataset(
+    root: str, name: str, shard_bytes: int = SHARD_BYTES, *, wait: bool = False
+) -> Iterator[DatasetWriter]:
+    """A second writer of the same name is refused, or with `wait` finds the dataset there."""
+    parsed = _Name.parse(name)
+    folder = "/".join(filter(None, (root, *parsed)))
+    with scratch_folder(root, folder, wait) as scratch, claimed(folder, wait) as require_claim:
+        if storage.stat(f"{folder}/{METADATA_FILE}"):
+            raise DatasetExistsError(
+                f"{folder} already holds a dataset. Give a new version, like {parsed.dataset}:2.0.0."
+            )
+        writer = DatasetWriter(folder, parsed, scratch, shard_bytes)
         yield writer
-        writer.finish()
+        writer.finish(require_claim)

@@ -1,0 +1,110 @@
+"""Lets one process at a time write a dataset, and clears what a killed one left."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import tenacity
+
+from headrace import storage
+from headrace.errors import HeadraceError, SettingsError
+from headrace.growth import fingerprint
+
+_RENEWAL_SECONDS, _ABANDONED_SECONDS = 10, 120
+
+
+def _taken(folder: str) -> SettingsError:
+    return SettingsError(f"Another command is writing {folder}. Wait for it, or give another name or version.")
+
+
+def _locked(scratch: Path, wait: bool) -> int:
+    """The kernel releases the lock if this process is killed."""
+    while True:
+        scratch.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_held:
+            unless_held.callback(os.close, lock := os.open(scratch, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if os.path.samestat(os.fstat(lock), scratch.stat()):  # its last holder may have removed it just now
+                unless_held.pop_all()
+                return lock
+
+
+def _clear_abandoned(parent: Path) -> None:
+    for scratch in parent.glob(".incomplete-*"):
+        with contextlib.suppress(OSError):
+            lock = _locked(scratch, wait=False)
+            shutil.rmtree(scratch, ignore_errors=True)
+            os.close(lock)
+
+
+@contextlib.contextmanager
+def scratch_folder(root: str, folder: str, wait: bool) -> Iterator[str]:
+    """Empty, and on this machine held by nobody else who writes `folder`."""
+    # Under the root where possible, so that finishing is a rename.
+    parent = Path(tempfile.gettempdir() if storage.in_bucket(root) else root)
+    made = [each for each in (parent, *parent.parents) if not each.exists()]
+    _clear_abandoned(parent)
+    scratch = parent / f".incomplete-{fingerprint(folder.removeprefix(str(parent)))}"
+    try:
+        lock = _locked(scratch, wait)
+    except BlockingIOError as error:
+        raise _taken(folder) from error
+    try:
+        yield str(scratch)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.close(lock)
+        with contextlib.suppress(OSError):  # they stay once they hold something
+            for each in made:
+                each.rmdir()
+
+
+@contextlib.contextmanager
+def claimed(folder: str, wait: bool) -> Iterator[Callable[[], None]]:
+    """Against other machines, for which a bucket has no locks. It gives a check that the claim still holds."""
+    if not storage.in_bucket(folder):
+        yield lambda: None
+        return
+    path, host, done = f"{folder}/.writing", socket.gethostname(), threading.Event()
+
+    def renewed(content: bytes | None) -> bytes:
+        # The scratch folder's lock proves that an earlier claim of this machine is a dead one's.
+        holder, at = json.loads(content) if content else (host, 0)
+        if holder != host and time.time() - at < _ABANDONED_SECONDS:
+            raise _taken(folder)
+        return json.dumps([host, time.time()]).encode()
+
+    def keep_renewing() -> None:
+        while not done.wait(_RENEWAL_SECONDS):
+            with contextlib.suppress(HeadraceError):  # the writer's own check meets the same fault
+                storage.update(path, renewed)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(SettingsError),
+        wait=tenacity.wait_fixed(1),
+        stop=tenacity.stop_after_delay(2 * _ABANDONED_SECONDS if wait else 0),
+        reraise=True,
+    )
+    retrying(storage.update, path, renewed)
+    (renewer := threading.Thread(target=keep_renewing, daemon=True)).start()
+    try:
+        yield lambda: _require_own(path, host, folder)
+    finally:
+        done.set()
+        renewer.join()
+        with contextlib.suppress(HeadraceError):
+            _require_own(path, host, folder)
+            storage.remove(path)
+
+
+def _require_own(path: str, host: str, folder: str) -> None:
+    if json.loads(storage.read_from(path, 0) or b"[null]")[0] != host:
+        raise _taken(folder)
