@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import itertools
 import json
-import logging
 import math
 from typing import Annotated, Any, Literal
 
@@ -12,8 +11,6 @@ from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config, run_alone
 from headrace.errors import SettingsError, counted
-
-log = logging.getLogger(__name__)
 
 _FromZero = Parameter(validator=validators.Number(gte=0))
 
@@ -125,40 +122,41 @@ def convert(
     split: str = "train",
     validation: str | None = None,
     column: list[str] | None = None,
-    document: Literal["line", "paragraph", "file"] = "line",
-    format: Literal["text", "jsonl", "parquet"] | None = None,
+    document: Literal["line", "paragraph", "file"] | None = None,
+    format: Literal["text", "jsonl", "csv", "tsv", "parquet"] | None = None,
     encoding: str = "utf-8-sig",
 ) -> Output:
-    """Write text, JSON Lines (gzipped too) or Parquet as a TFDS dataset.
+    """Write text, JSON Lines, CSV, TSV or Parquet as a TFDS dataset.
 
     Args:
-        pattern: Files, or a pattern in quotes.
+        pattern: Files, a pattern in quotes or a dataset's folder. on_bad_data=skip and max_bad_fraction may follow.
         to: The folder that becomes `dataset_path`, on disk or on gs://.
         name: The dataset's name, as `name[/config][:version]`.
         split: The split that the files become.
         validation: A pattern of files for a `validation` split.
         column: A key or column to keep; may be repeated. By default `text`.
-        document: What one document of a plain text file is. Paragraphs end at an empty line.
+        document: What one document of a plain text file is; by default a line. Paragraphs end at an empty line.
         format: By default, from each file's name and start.
-        encoding: Of text and JSON Lines.
+        encoding: Of text, JSON Lines and tables.
     """
     from headrace import storage
     from headrace.datasets.conversion import read_records
-    from headrace.datasets.file_patterns import match_files
+    from headrace.datasets.conversion_inputs import input_files
     from headrace.datasets.writing import writing_dataset
 
+    settings = tuple(each for each in pattern if each.startswith(("on_bad_data=", "max_bad_fraction=")))
+    checks, pattern = load_config(settings).checks, tuple(each for each in pattern if each not in settings)
+    allowed = checks.max_bad_fraction if checks.on_bad_data == "skip" else None
     if not pattern or (validation and split == "validation"):
         raise SettingsError(
             "Give the files of each split once: headrace convert 'text/*.jsonl' --to data --name corpus"
         )
     patterns = {split: pattern} | ({"validation": (validation,)} if validation else {})
-    files = {
-        part: [file for each in given for file in match_files(storage.absolute(each), log.warning, shards=False)[0]]
-        for part, given in patterns.items()
-    }
+    loose_text = format == "text" or (not format and document == "file")
+    files = {part: input_files(given, part, loose_text) for part, given in patterns.items()}
     with writing_dataset(storage.absolute(to), name) as writer:
         for part, sources in files.items():
-            records = read_records([*dict.fromkeys(sources)], column or ["text"], format, document, encoding)
+            records = read_records(sources, column or ["text"], format, document, encoding, allowed)
             writer.add_split(part, records)
     counts = {part: sum(lengths) for part, lengths in writer.shard_lengths.items()}
     written = " and ".join(f"{counted(count, 'document')} as {part}" for part, count in counts.items())
