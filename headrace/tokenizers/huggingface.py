@@ -1,3 +1,4 @@
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -5,23 +6,50 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 
+from headrace.datasets.manifest import FIRST_RULES
 from headrace.tokenizers.options import TokenizerType
-from headrace.tokenizers.tokenizer import Tokenizer
+from headrace.tokenizers.tokenizer import LibraryTokenizer
 
 
-class HuggingFaceTokenizer(Tokenizer):
+def _load(content: bytes, spells: bool) -> Any:
+    tokenizer = tokenizers.Tokenizer.from_buffer(content)
+    # Some published files cut at 512 tokens, pad, or drop merges at random.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if isinstance(tokenizer.model, tokenizers.models.BPE):
+        tokenizer.model.dropout = None
+    tokenizer.encode_special_tokens = spells
+    return tokenizer
+
+
+def _encode(tokenizer: Any, texts: list[bytes]) -> list[Any]:
+    encodings = tokenizer.encode_batch_fast([text.decode(errors="replace") for text in texts], add_special_tokens=False)
+    return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+
+def _spellings(tokenizer: Any, special_tokens: dict[str, int]) -> dict[int, list[int]]:
+    """Character by character, for the special tokens that the model itself finds in text, as unigram does."""
+    found = _encode(tokenizer, [f"{text} a {text} a".encode() for text in special_tokens])
+    spellings = {
+        id: [token.id for character in text for token in tokenizer.model.tokenize(character)]
+        for (text, id), ids in zip(special_tokens.items(), found, strict=True)
+        if id in ids
+    }
+    unknown = {token.id for token in tokenizer.model.tokenize("\U0010ffff")} if spellings else set()
+    return {id: spelling for id, spelling in spellings.items() if id not in unknown}
+
+
+class HuggingFaceTokenizer(LibraryTokenizer):
     type = TokenizerType.HUGGINGFACE
     file_name = "tokenizer.json"
 
     def __init__(self, content: bytes, bos_id: int | None = None, eos_id: int | None = None) -> None:
         self.content, self.bos_id, self.eos_id = content, bos_id, eos_id
-        self._tokenizer: Any = tokenizers.Tokenizer.from_buffer(content)
-        # Some published files cut at 512 tokens or pad.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        # "<|endoftext|>" in a document is text, and does not end the document.
-        self._tokenizer.encode_special_tokens = True
+        self._tokenizer = _load(content, spells=True)
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {token.content: id for id, token in sorted(added.items()) if token.special}
+        self._spellings = _spellings(self._tokenizer, self.special_tokens)
 
     @classmethod
     def from_files(cls, content: bytes, read_beside: Callable[[str], bytes | None]) -> Self:
@@ -42,10 +70,25 @@ class HuggingFaceTokenizer(Tokenizer):
         tokenizer.bos_id, tokenizer.eos_id = found["bos"], found["eos"]
         return tokenizer
 
-    def encode_batch(self, texts: list[bytes]) -> list[Any]:
-        strings = [text.decode(errors="replace") for text in texts]
-        encodings = self._tokenizer.encode_batch_fast(strings, add_special_tokens=False)
-        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+    @property
+    def cache_marks(self) -> list[str]:
+        return super().cache_marks or (["spell"] if self._spellings and self._rules > FIRST_RULES else [])
+
+    def _respelled(self, ids: Any) -> Any:
+        if self._spellings.keys().isdisjoint(listed := ids.tolist()):
+            return ids
+        return np.array([each for id in listed for each in self._spellings.get(id, [id])], np.int32)
+
+    def _spelled(self, texts: list[bytes]) -> list[Any]:
+        encoded = _encode(self._tokenizer, texts)
+        return [*map(self._respelled, encoded)] if self._spellings and self._rules > FIRST_RULES else encoded
+
+    @functools.cached_property
+    def _parsing(self) -> Any:
+        return _load(self.content, spells=False)
+
+    def _parsed(self, texts: list[bytes]) -> list[Any]:
+        return _encode(self._parsing, texts)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode([int(id) for id in ids]))

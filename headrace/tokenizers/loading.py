@@ -2,10 +2,11 @@
 
 import os
 import re
+from typing import get_args
 
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, SettingsError
-from headrace.tokenizers.options import TokenizerType
+from headrace.tokenizers.options import SpecialTokenRule, TokenizerType
 from headrace.tokenizers.tokenizer import DESCRIPTION_FILE, Description, Tokenizer
 
 _MODEL_FILES = {
@@ -40,7 +41,7 @@ def _find(location: str, wanted: TokenizerType | None) -> tuple[str, bytes]:
     )
 
 
-def _construct(kind: TokenizerType, folder: str, content: bytes) -> Tokenizer:
+def _construct(kind: TokenizerType, folder: str, content: bytes, saved: Description | None) -> Tokenizer:
     if kind == TokenizerType.SENTENCEPIECE:
         from headrace.tokenizers.sentencepiece import SentencePieceTokenizer
 
@@ -51,16 +52,21 @@ def _construct(kind: TokenizerType, folder: str, content: bytes) -> Tokenizer:
         return TikTokenTokenizer(content)
     from headrace.tokenizers.huggingface import HuggingFaceTokenizer
 
-    saved = None if model_files.on_hub(folder) else Description.load_if_present(f"{folder}/{DESCRIPTION_FILE}")
     if saved:
         return HuggingFaceTokenizer(content, saved.bos_id, saved.eos_id)
     return HuggingFaceTokenizer.from_files(content, lambda name: model_files.read(folder, name))
 
 
-def load_tokenizer(path: str | os.PathLike[str], tokenizer_type: TokenizerType | str | None = None) -> Tokenizer:
+def load_tokenizer(
+    path: str | os.PathLike[str],
+    tokenizer_type: TokenizerType | str | None = None,
+    *,
+    special_tokens_in_text: SpecialTokenRule | None = None,
+) -> Tokenizer:
     """Loads a SentencePiece or tiktoken file, a Hugging Face folder or hub name, or a run's tokenizer.
 
-    The type is detected; if one is given, it must agree.
+    The type is detected; if one is given, it must agree. A special token that stands in a text is spelled out
+    like other text, unless `special_tokens_in_text` is `parse`, here or where Headrace saved the tokenizer.
 
     >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
     >>> report = headrace.train_tokenizer(manifest, headrace.TokenizerOptions(vocab_size=512))
@@ -70,12 +76,15 @@ def load_tokenizer(path: str | os.PathLike[str], tokenizer_type: TokenizerType |
     """
     if tokenizer_type and tokenizer_type not in list(TokenizerType):
         raise SettingsError(f"tokenizer_type {tokenizer_type!r} is not one of: {', '.join(TokenizerType)}.")
+    if special_tokens_in_text not in (None, *get_args(SpecialTokenRule)):
+        raise SettingsError(f"special_tokens_in_text {special_tokens_in_text!r} is neither spell nor parse.")
     wanted = TokenizerType(tokenizer_type) if tokenizer_type else None
     location = model_files.locate(os.fspath(path))
     folder, content = _find(location, wanted)
     kind = _type_of(content)
+    saved = None if model_files.on_hub(folder) else Description.load_if_present(f"{folder}/{DESCRIPTION_FILE}")
     try:
-        tokenizer = _construct(kind, folder, content)
+        tokenizer = _construct(kind, folder, content, saved)
     except HeadraceError:
         raise
     except Exception as error:  # the Rust and C++ parsers raise plain Exception and RuntimeError
@@ -83,4 +92,5 @@ def load_tokenizer(path: str | os.PathLike[str], tokenizer_type: TokenizerType |
         raise SettingsError(f"{location} cannot be read as a {wanted or kind} tokenizer: {reason}") from error
     if wanted and kind != wanted:
         raise SettingsError(f"tokenizer_type={wanted}, but {location} is a {kind} tokenizer. Leave the type unset.")
+    tokenizer.special_tokens_in_text = special_tokens_in_text or (saved.special_tokens_in_text if saved else "spell")
     return tokenizer

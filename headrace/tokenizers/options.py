@@ -4,10 +4,12 @@ from typing import Annotated, Literal
 import pydantic
 
 from headrace.datasets.options import PathText
+from headrace.growth import Added
 from headrace.roles import Role
 from headrace.schema import Options
 
 DEFAULT_VOCAB_SIZE = 32_768
+SpecialTokenRule = Literal["spell", "parse"]
 
 
 class TokenizerType(enum.StrEnum):
@@ -41,3 +43,5 @@ class TokenizerOptions(Options):
     """The most text to train on, sampled from the whole dataset."""
     tokenizer_seed: Annotated[int, Role.TOKENIZER] = pydantic.Field(default=0, ge=0)
     """Picks the sample."""
+    special_tokens_in_text: Annotated[SpecialTokenRule | None, Role.ORDER, Added(None)] = None
+    """Whether a `</s>` in a document is text or that token. Unset: `spell`, or what the starting run had."""

@@ -1,9 +1,10 @@
 """How well a tokenizer suits the data."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from headrace.growth import Added
 from headrace.schema import Stored
 from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.tokenizer import Tokenizer
@@ -30,6 +31,9 @@ class TokenizerReport(Stored):
     documents_with_u2581: int
     """SentencePiece decodes this character as a space."""
     cached: bool = False
+    typed_special_tokens: Annotated[dict[str, int], Added({})] = {}
+    """How often each special token stands in the training text that was searched."""
+    searched_share: Annotated[float, Added(0.0)] = 0.0
 
 
 def measure(tokenizer: Tokenizer, texts: list[str]) -> dict[str, Any]:

@@ -1,5 +1,8 @@
 """A seeded sample of a split's text, spread over all its shards, read through Grain."""
 
+import codecs
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from headrace.datasets.blocks import BlockSource, block_sources
@@ -9,6 +12,7 @@ from headrace.permutation import permute, seeded_hashes
 # Even a small sample draws on this many blocks, so that a corpus sorted by language is still represented.
 _LEAST_BLOCKS = 128
 _LOT_CHARS = 1 << 15  # a longer document is sampled in parts, or one book could be the whole sample
+_LOTS_AT_ONCE = 512
 
 
 class Sample(NamedTuple):
@@ -24,6 +28,18 @@ def _first_chars(texts: list[str], chars: int) -> Sample:
     return Sample(texts, [])
 
 
+def _parts(text: bytes) -> Iterator[str]:
+    """Decoded a little at a time, as a string can take four times the bytes."""
+    pending, step = "", 4 * _LOT_CHARS
+    for more in codecs.iterdecode((text[at : at + step] for at in range(0, len(text), step)), "utf-8", "replace"):
+        pending += more
+        while len(pending) >= _LOT_CHARS:
+            yield pending[:_LOT_CHARS]
+            pending = pending[_LOT_CHARS:]
+    if pending:
+        yield pending
+
+
 def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int) -> Sample:
     import grain  # three seconds, which a cached or given tokenizer does not pay
 
@@ -34,15 +50,16 @@ def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int)
     pool: list[tuple[int, str]] = []
     pooled = read = filled = 0
     for count, documents in enumerate(shuffled.map(blocks.__getitem__).to_iter_dataset(options)):
-        whole = (text.decode(errors="replace") for column in documents.columns for text in column)
-        texts = [text[start : start + _LOT_CHARS] for text in whole for start in range(0, len(text), _LOT_CHARS)]
-        pool += zip(seeded_hashes(range(len(texts)), seed, count).tolist(), texts, strict=True)
-        read += (added := sum(map(len, texts)))
-        if (pooled := pooled + added) > 3 * wanted:
-            pool.sort()
-            del pool[len(_first_chars([text for _, text in pool], wanted).texts) :]
-            pooled = sum(len(text) for _, text in pool)
-        filled += bool(texts)
+        parts, drawn = (part for column in documents.columns for text in column for part in _parts(text)), 0
+        while texts := [*itertools.islice(parts, _LOTS_AT_ONCE)]:
+            lots = seeded_hashes(range(drawn, drawn := drawn + len(texts)), seed, count)
+            pool += zip(lots.tolist(), texts, strict=True)
+            read += (added := sum(map(len, texts)))
+            if (pooled := pooled + added) > 3 * wanted:
+                pool.sort()
+                del pool[len(_first_chars([text for _, text in pool], wanted).texts) :]
+                pooled = sum(len(text) for _, text in pool)
+        filled += bool(drawn)
         if read >= wanted and filled >= _LEAST_BLOCKS:
             break
     taken, others = _first_chars([text for _, text in sorted(pool) if text], chars)

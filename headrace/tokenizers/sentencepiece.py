@@ -1,13 +1,14 @@
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import sentencepiece
 
 from headrace.tokenizers.options import TokenizerType
-from headrace.tokenizers.tokenizer import Tokenizer
+from headrace.tokenizers.tokenizer import LibraryTokenizer
 
 
-class SentencePieceTokenizer(Tokenizer):
+class SentencePieceTokenizer(LibraryTokenizer):
     type = TokenizerType.SENTENCEPIECE
     file_name = "tokenizer.model"
 
@@ -18,8 +19,11 @@ class SentencePieceTokenizer(Tokenizer):
         self.vocab_size = len(self._processor)
         marks = self._processor.bos_id(), self._processor.eos_id()
         self.bos_id, self.eos_id = (id if id >= 0 else None for id in marks)
+        ids = list(range(self.vocab_size))
+        controls = itertools.compress(ids, self._processor.is_control(ids))
+        self.special_tokens = {self._processor.id_to_piece(id): id for id in controls}
 
-    def encode_batch(self, texts: list[bytes]) -> list[Any]:
+    def _spelled(self, texts: list[bytes]) -> list[Any]:
         # One thread: the pipeline's workers are the parallelism.
         return self._processor.encode(texts, return_type="numpy", num_threads=1) if texts else []
 

@@ -6,7 +6,7 @@ import numpy as np
 import tiktoken
 
 from headrace.tokenizers.options import TokenizerType
-from headrace.tokenizers.tokenizer import Tokenizer
+from headrace.tokenizers.tokenizer import LibraryTokenizer
 
 # A tiktoken file holds only ranks. The rest follows Llama 3, as MaxText does, so ids agree with both.
 SPLIT_PATTERN = (
@@ -16,7 +16,7 @@ SPLIT_PATTERN = (
 _RESERVED_IDS = 256
 
 
-class TikTokenTokenizer(Tokenizer):
+class TikTokenTokenizer(LibraryTokenizer):
     type = TokenizerType.TIKTOKEN
     file_name = "tokenizer.tiktoken"
 
@@ -31,9 +31,10 @@ class TikTokenTokenizer(Tokenizer):
         self._encoding = tiktoken.Encoding("file", pat_str=SPLIT_PATTERN, mergeable_ranks=self.ranks, special_tokens={})
         self._first_special = max(self.ranks.values()) + 1
         self.bos_id, self.eos_id = self._first_special, self._first_special + 1
+        self.special_tokens = {"<|begin_of_text|>": self.bos_id, "<|end_of_text|>": self.eos_id}
         self.vocab_size = self._first_special + _RESERVED_IDS
 
-    def encode_batch(self, texts: list[bytes]) -> list[Any]:
+    def _spelled(self, texts: list[bytes]) -> list[Any]:
         return [np.array(self._encoding.encode_ordinary(text.decode(errors="replace")), np.int32) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:

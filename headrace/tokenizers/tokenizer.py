@@ -1,15 +1,21 @@
 """The interface of all tokenizers."""
 
 import abc
+import copy
 import functools
 import hashlib
+import re
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
 
 from headrace import storage
-from headrace.growth import fingerprint
+from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES
+from headrace.growth import Added, fingerprint
 from headrace.schema import Stored
-from headrace.tokenizers.options import TokenizerType
+from headrace.tokenizers.long_texts import encode_in_pieces
+from headrace.tokenizers.options import SpecialTokenRule, TokenizerType
 
 DESCRIPTION_FILE = "headrace_tokenizer.json"
 
@@ -20,6 +26,7 @@ class Description(Stored):
     type: TokenizerType
     bos_id: int | None
     eos_id: int | None
+    special_tokens_in_text: Annotated[SpecialTokenRule, Added("spell")] = "spell"
 
 
 class Tokenizer(abc.ABC):
@@ -34,6 +41,10 @@ class Tokenizer(abc.ABC):
     vocab_size: int
     bos_id: int | None
     eos_id: int | None
+    special_tokens: dict[str, int] = {}
+    """The ids of marks like `</s>`, by their text."""
+    special_tokens_in_text: SpecialTokenRule = "spell"
+    _rules = LATEST_RULES
 
     @abc.abstractmethod
     def encode_batch(self, texts: list[bytes]) -> list[Any]:
@@ -53,9 +64,46 @@ class Tokenizer(abc.ABC):
     def fingerprint(self) -> str:
         return fingerprint(self.type, hashlib.sha256(self.content).hexdigest(), self.bos_id, self.eos_id)
 
+    @functools.cached_property
+    def special_pattern(self) -> re.Pattern[bytes]:
+        longest_first = sorted(self.special_tokens, key=len, reverse=True)
+        return re.compile(b"|".join(re.escape(text.encode()) for text in longest_first) or b"(?!)")
+
+    @property
+    def cache_marks(self) -> list[str]:
+        """What decides ids beside the fingerprint. Empty where the first release gave the same."""
+        return ["parse"] if self.special_tokens_in_text == "parse" else []
+
+    def by_rules(self, rules: int) -> Self:
+        """As it reads the data of a manifest with these rules."""
+        tokenizer = copy.copy(self)
+        tokenizer._rules = min(rules, self._rules)
+        return tokenizer
+
     def save(self, folder: str) -> str:
         """Writes a folder that `load_tokenizer` reads, and returns the model file's path."""
         folder = storage.absolute(str(folder))
         storage.write(f"{folder}/{self.file_name}", self.content)
-        Description(type=self.type, bos_id=self.bos_id, eos_id=self.eos_id).save(f"{folder}/{DESCRIPTION_FILE}")
+        marks = Description(type=self.type, bos_id=self.bos_id, eos_id=self.eos_id)
+        marks.replace(special_tokens_in_text=self.special_tokens_in_text).save(f"{folder}/{DESCRIPTION_FILE}")
         return f"{folder}/{self.file_name}"
+
+
+class LibraryTokenizer(Tokenizer):
+    """What Headrace's own kinds share."""
+
+    @abc.abstractmethod
+    def _spelled(self, texts: list[bytes]) -> list[Any]: ...
+
+    def _parsed(self, texts: list[bytes]) -> list[Any]:
+        def ids_of(text: bytes) -> Any:
+            marks = [[self.special_tokens[mark.decode()]] for mark in self.special_pattern.findall(text)]
+            first, *others = self._spelled(self.special_pattern.split(text))
+            parts = (part for pair in zip(marks, others, strict=True) for part in pair)
+            return np.concatenate([first, *parts], dtype=np.int32)
+
+        return [*map(ids_of, texts)]
+
+    def encode_batch(self, texts: list[bytes]) -> list[Any]:
+        encode = self._parsed if self.special_tokens_in_text == "parse" else self._spelled
+        return encode(texts) if self._rules == FIRST_RULES else [*encode_in_pieces(encode, texts)]

@@ -14,10 +14,11 @@ from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import DataError, SettingsError
 from headrace.roles import Role, fields_with
 from headrace.tokenizers.loading import load_tokenizer
-from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE, TokenizerOptions, TokenizerType
+from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE, SpecialTokenRule, TokenizerOptions, TokenizerType
 from headrace.tokenizers.report import TokenizerReport, measure
 from headrace.tokenizers.sampling import sample_text
 from headrace.tokenizers.sentencepiece import SentencePieceTokenizer
+from headrace.tokenizers.special_tokens import count_typed
 from headrace.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,10 @@ def _cached(entry: CacheEntry) -> TokenizerReport | None:
     return report.replace(cached=True) if report and intact else None
 
 
+def _rule_marks(rule: SpecialTokenRule | None) -> list[str]:
+    return [rule] if rule == "parse" else []
+
+
 def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> TokenizerReport:
     if options.tokenizer_type not in (None, TokenizerType.SENTENCEPIECE):
         raise SettingsError(
@@ -113,13 +118,16 @@ def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Tok
         raise SettingsError("A tokenizer cannot be trained on token ids. Give tokenizer_path, or a text column.")
     settings = fields_with(Role.TOKENIZER, options)
     del settings["tokenizer_type"]  # unset and sentencepiece are the same here
-    entry = cache.entry("tokenizer", 1, manifest.content_fingerprint, settings)
+    entry = cache.entry(
+        "tokenizer", 1, manifest.content_fingerprint, settings, *_rule_marks(options.special_tokens_in_text)
+    )
     if report := _cached(entry):
         return report
     skip = manifest.max_bad_fraction is not None
     train = laid_out(manifest.train, cache)
     texts, held_out = sample_text(train, options.max_corpus_chars, options.tokenizer_seed, skip, _CHECKED_CHARS)
     tokenizer = _train(texts, options)
+    tokenizer.special_tokens_in_text = options.special_tokens_in_text or "spell"
     if (first := _text_splits(manifest)[0]) is not manifest.train:
         held_out = sample_text(laid_out(first, cache), _CHECKED_CHARS, options.tokenizer_seed, skip).texts
     path, figures = tokenizer.save(entry.folder), measure(tokenizer, held_out or texts)
@@ -130,14 +138,17 @@ def _trained(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Tok
 
 
 def _given(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> TokenizerReport:
-    tokenizer = load_tokenizer(options.tokenizer_path, options.tokenizer_type)
+    tokenizer = load_tokenizer(
+        options.tokenizer_path, options.tokenizer_type, special_tokens_in_text=options.special_tokens_in_text
+    )
     if options.vocab_size and options.vocab_size < tokenizer.vocab_size:
         raise SettingsError(
             f"vocab_size={options.vocab_size} is smaller than the {tokenizer.vocab_size} tokens of "
             f"{options.tokenizer_path}. Leave vocab_size unset, and it follows the tokenizer."
         )
     splits = _text_splits(manifest)[:1]
-    entry = cache.entry("tokenizer", 1, tokenizer.fingerprint, [split.content_fingerprint for split in splits])
+    data, rule = [split.content_fingerprint for split in splits], _rule_marks(tokenizer.special_tokens_in_text)
+    entry = cache.entry("tokenizer", 1, tokenizer.fingerprint, data, *rule)
     if report := _cached(entry):
         return report
     skip = manifest.max_bad_fraction is not None
@@ -160,5 +171,7 @@ def train_tokenizer(
     >>> report.vocab_size, report.round_trip
     (512, 1.0)
     """
-    options = options or TokenizerOptions()
-    return (_given if options.tokenizer_path else _trained)(manifest, options, Cache(cache_dir))
+    options, cache = options or TokenizerOptions(), Cache(cache_dir)
+    report = (_given if options.tokenizer_path else _trained)(manifest, options, cache)
+    typed = count_typed(manifest.train, load_tokenizer(report.path), cache)
+    return report.replace(typed_special_tokens=typed.counts, searched_share=typed.share)

@@ -43,7 +43,9 @@ class ModelScores(NamedTuple):
 def _tokenizer(config: RunConfig, manifest: Manifest) -> Tokenizer | None:
     options = config.tokenizer
     if options.tokenizer_path:
-        return load_tokenizer(options.tokenizer_path, options.tokenizer_type)
+        return load_tokenizer(
+            options.tokenizer_path, options.tokenizer_type, special_tokens_in_text=options.special_tokens_in_text
+        )
     if config.training.eval_tasks or not all(split.columns.token_ids for split in manifest.eval_sets.values()):
         raise SettingsError(f"{config.model.load_parameters_path} has no tokenizer. Give its own as tokenizer_path.")
     return None
@@ -79,7 +81,13 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
     cache, tokenizer, options = Cache(config.cache_dir), _tokenizer(config, manifest), config.pipeline
     shape = starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None)
     rows = tokenizer and tokenizer.fingerprint, options.max_target_length, options.add_bos, options.add_eos
-    model = model_content(config.model.load_parameters_path, cache), shape, config.model.dtype, rows
+    model = (
+        model_content(config.model.load_parameters_path, cache),
+        shape,
+        config.model.dtype,
+        rows,
+        tokenizer and tokenizer.cache_marks,
+    )
     pairs = (config.training.dpo_beta, options.use_truncation) if config.data.use_dpo else None
     sets = {
         name: cache.entry("scores", 1, model, pairs, each.content_fingerprint)

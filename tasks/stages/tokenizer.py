@@ -4,7 +4,7 @@ from configs.groups import PipelineOptions
 from configs.run_config import RunConfig, setting_names
 from headrace import storage
 from headrace.datasets.manifest import Manifest
-from headrace.errors import SettingsError, counted
+from headrace.errors import SettingsError, counted, listed
 from headrace.roles import Role
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
@@ -27,6 +27,8 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
     earlier, settings, named = starting_point.record_to_resume(config), config.flat(), config.tokenizer.tokenizer_path
     if not earlier or any(earlier.settings[key] != settings[key] for key in setting_names(Role.TOKENIZER)):
         return None
+    if earlier.settings["special_tokens_in_text"] != settings["special_tokens_in_text"]:
+        return None
     if named and (storage.stat(named) or any(storage.list_folder(named))):
         return None
     report = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
@@ -41,6 +43,20 @@ def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
         raise SettingsError(f"{location} was trained with another tokenizer. {fix}")
 
 
+def _typed_warning(report: TokenizerReport, rule: str) -> str:
+    typed = report.typed_special_tokens
+    where = (
+        "The training text holds"
+        if report.searched_share > 0.999
+        else f"A sample of {report.searched_share:.2%} of the training text holds"
+    )
+    found = listed([f"{text} ({count:,})" for text, count in typed.items()], 5)
+    effect = "They are spelled out as text; special_tokens_in_text=parse reads them as tokens."
+    if rule == "parse":
+        effect = "They are read as those tokens, by special_tokens_in_text=parse."
+    return f"{where} {counted(sum(typed.values()), 'special token')}: {found}. {effect}"
+
+
 def _describe(report: TokenizerReport, options: PipelineOptions) -> Description:
     tokenizer, warnings = load_tokenizer(report.path), []
     for name, wanted, id in (("bos", options.add_bos, tokenizer.bos_id), ("eos", options.add_eos, tokenizer.eos_id)):
@@ -51,6 +67,8 @@ def _describe(report: TokenizerReport, options: PipelineOptions) -> Description:
         warnings.append(f"SentencePiece reads U+2581 as a space; it is in {documents}.")
     elif report.documents and report.round_trip < 1:
         warnings.append(f"The tokenizer changes text: {report.round_trip:.1%} of documents survive encode and decode.")
+    if report.typed_special_tokens:
+        warnings.append(_typed_warning(report, tokenizer.special_tokens_in_text))
     figures = {"vocab_size", "bytes_per_token", "round_trip", "byte_fallback", "training_chars"}
     counts = report.model_dump(include=figures)
     rows = [

@@ -69,7 +69,7 @@ def _from_tiktoken(tokenizer: TikTokenTokenizer) -> Any:
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     converted.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
     converted.decoder = decoders.ByteLevel()
-    converted.add_special_tokens(["<|begin_of_text|>", "<|end_of_text|>"])
+    converted.add_special_tokens([*tokenizer.special_tokens])
     return converted
 
 
@@ -81,6 +81,8 @@ def _converted(tokenizer: Tokenizer) -> Any:
     converted = tokenizers.Tokenizer.from_buffer(tokenizer.content)
     converted.no_truncation()
     converted.no_padding()
+    if isinstance(converted.model, models.BPE):
+        converted.model.dropout = None
     return converted
 
 
@@ -100,7 +102,7 @@ def tokenizer_files(tokenizer: Tokenizer, add_bos: bool) -> dict[str, str]:
         "tokenizer_class": "PreTrainedTokenizerFast",  # LlamaTokenizer would rebuild any model as its own BPE
         "bos_token": bos,
         "eos_token": eos,
-        "split_special_tokens": True,
+        "split_special_tokens": tokenizer.special_tokens_in_text == "spell",
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
     }
