@@ -5,13 +5,16 @@ import copy
 import dataclasses
 import logging
 import operator
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import grain
 
+from headrace.datasets.manifest import LATEST_RULES
 from headrace.errors import SettingsError
 from headrace.parallel import usable_cores
 from headrace.pipeline.batches import Step, StepDataset, WindowSource
+from headrace.pipeline.document_functions import DocumentFunction
 from headrace.pipeline.pair_rows import PairRows
 from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.spec import PipelineSpec
@@ -28,7 +31,7 @@ def _require_at_least(least: int, **values: int | None) -> None:
 
 
 class BaseBuilder(abc.ABC):
-    """Each method returns a new builder, and their order does not matter."""
+    """Each method returns a new builder, and their order does not matter, except among filters and maps."""
 
     def __init__(self, spec: PipelineSpec, use_dpo: bool) -> None:
         self._spec = spec
@@ -51,6 +54,25 @@ class BaseBuilder(abc.ABC):
             marks[name] = (id,) if wanted and id is not None else ()
         return self._with("with_tokenization", tokenizer=tokenizer, **marks)
 
+    def _with_function(self, added: DocumentFunction) -> Self:
+        if not callable(added.function):
+            raise SettingsError(f"with_{added.kind} takes a function, not {added.function!r:.60}.")
+        builder = copy.copy(self)
+        builder._spec = dataclasses.replace(self._spec, functions=(*self._spec.functions, added))
+        return builder
+
+    def with_filter(self, keep: Callable[[Any], object]) -> Self:
+        """Keeps the documents for which `keep` is true, and counts the others in `Step.filtered_documents`.
+
+        A document is a string, an array of token ids, or a dictionary of those if there are several columns.
+        The function runs on the pipeline's threads, and must always give the same answer for the same document.
+        """
+        return self._with_function(DocumentFunction("filter", keep))
+
+    def with_map(self, change: Callable[[Any], Any]) -> Self:
+        """Replaces each document by what `change` returns, before it is tokenized. See `with_filter`."""
+        return self._with_function(DocumentFunction("map", change))
+
     def with_truncation(self) -> Self:
         """Keeps only the first row of a long document, and counts the rest. Without it, nothing is lost."""
         return self._with("with_truncation", truncate=True)
@@ -58,7 +80,8 @@ class BaseBuilder(abc.ABC):
     def with_shuffling(self, seed: int = 0, *, order_version: int = 1) -> Self:
         """Shuffles anew in each epoch. Without it, documents keep file order.
 
-        A seed and an `order_version` give the same order in every release.
+        A seed and an `order_version` give the same order in every release. Version 2, which new runs use, keeps
+        rows full and well mixed on skewed data, and copies only the needed columns of Parquet.
         """
         _require_at_least(0, seed=seed)
         _require_at_least(1, order_version=order_version)
@@ -98,12 +121,17 @@ class BaseBuilder(abc.ABC):
         workers = min(usable_cores(), 16) if workers is None else workers
         return self._with("with_prefetch", prefetch=batches, workers=workers)
 
+    def _rows(self, rules: int) -> RowMaker:
+        tokenizer = self._spec.tokenizer
+        return self._row_maker(dataclasses.replace(self._spec, tokenizer=tokenizer and tokenizer.by_rules(rules)))
+
     @abc.abstractmethod
-    def _window_source(self) -> WindowSource: ...
+    def _window_source(self, rules: int = LATEST_RULES) -> WindowSource:
+        """By these rules, unless the data has earlier ones."""
 
     def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
         """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
-        return StepDataset(self._window_source(), endless)
+        return StepDataset(self._window_source(), self._window_source, endless)
 
     def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
         """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.

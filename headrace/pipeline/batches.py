@@ -4,15 +4,17 @@ import contextlib
 import dataclasses
 import logging
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import grain
 import numpy as np
 
-from headrace.errors import SettingsError
+from headrace.datasets.manifest import FIRST_RULES
+from headrace.errors import HeadraceError, SettingsError
 from headrace.pipeline.lanes import Cursor, Lane, SourceReader, WindowStream
-from headrace.pipeline.rows import Batch, Row, RowMaker
+from headrace.pipeline.rows import Batch, LeftOut, Row, RowMaker
 from headrace.pipeline.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,7 @@ OpenLane = Callable[[int], list[WindowStream]]  # gives a lane's windows, of eac
 
 class WindowSource(Protocol):
     rows: RowMaker
+    rules: int
     lanes: int
     weights: list[float]
     identity: str  # equal wherever a cursor means the same
@@ -36,12 +39,16 @@ class WindowSource(Protocol):
     def require_tolerable(self, tally: Tally) -> None: ...
 
 
+SourceByRules = Callable[[int], WindowSource]
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     batch: Batch
     tallies: Any  # [row, field of Tally]
     state: State  # after this batch
     _rows: Sequence[Row | None] = dataclasses.field(default=(), repr=False, compare=False)
+    filtered_documents: int = 0  # that `with_filter` took out of this host's lanes
 
     @property
     def tally(self) -> Tally:
@@ -54,18 +61,21 @@ def rows_of(step: Step) -> Sequence[Row | None]:
 
 
 class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
-    def __init__(self, source: WindowSource, endless: bool) -> None:
+    def __init__(self, source: WindowSource, by_rules: SourceByRules, endless: bool) -> None:
         super().__init__()
+        self._own_source, self._by_rules, self._endless = source, by_rules, endless
+        self._cleanup = contextlib.ExitStack()
+        self._read_from(source)
+        self._start_at(0, {})
+
+    def _read_from(self, source: WindowSource) -> None:
         spec = source.rows.spec
-        self._spec, self._source, self._endless = spec, source, endless
-        self._data_marks = source.data_marks
+        self._spec, self._source, self._data_marks = spec, source, source.data_marks
         self._rows_per_lane = spec.batch_size // source.lanes
         self._own = sorted({row // self._rows_per_lane for row in spec.host_rows})
         # To end before the first short batch, a host has to follow every lane.
         self._watch_all = spec.drop_remainder and spec.epochs is not None
         self._followed = list(range(source.lanes)) if self._watch_all else self._own
-        self._cleanup = contextlib.ExitStack()
-        self._start_at(0, {})
 
     def _start_at(self, step: int, cursors: dict[str, list[Cursor]]) -> None:
         self._cleanup.close()
@@ -90,7 +100,7 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
             lane.take(self._rows_per_lane)
         return lane
 
-    def _report_remainder(self, taken: dict[int, tuple[list[Row], list[Tally]]]) -> None:
+    def _report_remainder(self, taken: dict[int, tuple[list[Row], list[LeftOut]]]) -> None:
         tokens = sum(row.tokens for rows, _ in taken.values() for row in rows)
         for lane in self._lanes.values():
             while not lane.exhausted:
@@ -99,6 +109,15 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
             log.warning(f"drop_remainder leaves out the last {tokens:,} tokens.")
 
     def __next__(self) -> Step:
+        try:
+            return self._next()
+        except BaseException as error:
+            # A Rust panic is no Exception. It would end Grain's prefetching thread, and its reader would wait for ever.
+            if isinstance(error, Exception) or threading.current_thread() is threading.main_thread():
+                raise
+            raise HeadraceError(f"A worker of the pipeline failed: {type(error).__name__}: {error}") from error
+
+    def _next(self) -> Step:
         if self._ended:
             raise StopIteration
         for number in self._followed:
@@ -119,9 +138,10 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         self._step += 1
         return self._assemble(taken)
 
-    def _assemble(self, taken: dict[int, tuple[list[Row], list[Tally]]]) -> Step:
+    def _assemble(self, taken: dict[int, tuple[list[Row], list[LeftOut]]]) -> Step:
         rows: list[Row | None] = []
         tallies = np.zeros((len(self._spec.host_rows), len(Tally._fields)), np.int64)
+        filtered = 0
         for at, global_row in enumerate(self._spec.host_rows):
             lane, place = divmod(global_row, self._rows_per_lane)
             lane_rows, outside_rows = taken[lane]
@@ -129,26 +149,32 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
             if row:
                 tallies[at] = row.window.tallies[row.number]
             if outside_rows and place == 0:  # counted by one host, though several may compute the lane
-                tallies[at] += np.sum(outside_rows, axis=0)
-                self._skipped = self._skipped.plus(Tally.of_rows(np.array(outside_rows)))
+                left_out = Tally.of_rows(np.array([each.tally for each in outside_rows]))
+                tallies[at] += left_out
+                filtered += sum(each.filtered_documents for each in outside_rows)
+                self._skipped = self._skipped.plus(left_out)
                 self._source.require_tolerable(self._skipped)
-        return Step(self._source.rows.batch(rows), tallies, self.get_state(), rows)
+        return Step(self._source.rows.batch(rows), tallies, self.get_state(), rows, filtered)
 
     def get_state(self) -> State:
         lanes = dict(self._restored) if self._step == self._restored_step else {}
         lanes |= {str(number): lane.cursors for number, lane in self._lanes.items() if lane.step == self._step}
-        whose = {"identity": self._source.identity, "data": self._data_marks}
+        whose = {"identity": self._source.identity, "data": self._data_marks, "rules": self._source.rules}
         return {"format_version": STATE_VERSION, **whose, "step": self._step, "lanes": lanes}
 
     def set_state(self, state: State) -> None:
         if state["format_version"] > STATE_VERSION:
             raise SettingsError(f"The pipeline state has format version {state['format_version']}. Upgrade Headrace.")
-        mine, theirs = self._data_marks, state.get("data", {})  # the first release saved none
+        # A state goes on by the rules under which it was saved. The first release saved neither them nor marks.
+        rules, source = state.get("rules", FIRST_RULES), self._own_source
+        source = self._by_rules(rules) if rules < source.rules else source
+        mine, theirs = source.data_marks, state.get("data", {})
         same_data = next((mine[kind] == theirs[kind] for kind in mine if kind in theirs), True)
-        if state["identity"] != self._source.identity or not same_data:
+        if (state["identity"], rules) != (source.identity, source.rules) or not same_data:
             raise SettingsError(
                 "This state was saved by another pipeline: the data, tokenizer, seed, lanes or batch shape differ."
             )
+        self._read_from(source)
         self._start_at(state["step"], state["lanes"])
 
     def close(self) -> None:
@@ -163,9 +189,9 @@ class _PrefetchingIterator(grain.experimental.ThreadPrefetchDatasetIterator):  #
 
 
 class StepDataset(grain.IterDataset[Step]):  # type: ignore[misc]
-    def __init__(self, source: WindowSource, endless: bool) -> None:
+    def __init__(self, source: WindowSource, by_rules: SourceByRules, endless: bool) -> None:
         super().__init__()
-        self._arguments, self._prefetch = (source, endless), source.rows.spec.prefetch
+        self._arguments, self._prefetch = (source, by_rules, endless), source.rows.spec.prefetch
 
     def __iter__(self) -> "grain.DatasetIterator[Step]":
         steps = StepIterator(*self._arguments)

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES, Manifest
 from headrace.errors import SettingsError
+from headrace.formats.seekable_copy import cache_of
 from headrace.pipeline.base_builder import BaseBuilder
 from headrace.pipeline.batches import State
 from headrace.pipeline.spec import PipelineSpec
@@ -16,14 +17,14 @@ class PipelineBuilder(BaseBuilder):
     """Batches streamed from a manifest's shards: lossless, resumable, and the same on any number of hosts.
 
     Host `host_index` gets its consecutive rows of each global batch. `vocab_size` guards a column of
-    token ids. `cache_dir` holds seekable copies, if the manifest was not validated and needs any.
+    token ids. `cache_dir` holds any seekable copies that validation has not made.
 
     >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
     >>> report = headrace.train_tokenizer(manifest, headrace.TokenizerOptions(vocab_size=512))
     >>> dataset = (
     ...     headrace.PipelineBuilder(manifest, columns=["text"])
     ...     .with_tokenization(headrace.load_tokenizer(report.path))
-    ...     .with_shuffling(seed=0)
+    ...     .with_shuffling(seed=0, order_version=2)
     ...     .with_repeat(2)
     ...     .with_shift()
     ...     .with_batching(8, length=256, pack=True)
@@ -55,13 +56,17 @@ class PipelineBuilder(BaseBuilder):
             raise SettingsError(f"The manifest has no split {split!r}. It has: {', '.join(splits)}.")
         names = [columns] if isinstance(columns, str) else columns or splits[split].columns.names
         self._split = splits[split].replace(columns=splits[split].columns._replace(names=tuple(names)))
-        self._max_bad_fraction, self._cache = manifest.max_bad_fraction, Cache(cache_dir)
+        copies = (each.layout.file for each in self._split.shards if each.layout and each.layout.file != each.file)
+        self._cache = cache_of(copy) if not cache_dir and (copy := next(copies, None)) else Cache(cache_dir)
+        self._max_bad_fraction = manifest.max_bad_fraction
         spec = PipelineSpec(self._split.columns, host_index, host_count, vocab_size, self._split.tokenized_by)
         super().__init__(spec, use_dpo)
 
-    def _window_source(self) -> ManifestWindows:
-        rows = self._row_maker(self._spec)
-        return ManifestWindows(laid_out(self._split, self._cache), rows, self._max_bad_fraction)
+    def _window_source(self, rules: int = LATEST_RULES) -> ManifestWindows:
+        rows = self._rows(rules := min(rules, self._split.rules))
+        # The first order follows the blocks that the first rules gave.
+        for_blocks = self._split.replace(rules=FIRST_RULES if self._spec.order_version == 1 else rules)
+        return ManifestWindows(laid_out(for_blocks, self._cache).replace(rules=rules), rows, self._max_bad_fraction)
 
     def count_lanes(self) -> int:
         return self._window_source().lanes

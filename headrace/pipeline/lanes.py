@@ -4,9 +4,8 @@ import logging
 from typing import Protocol
 
 from headrace.errors import DataError
-from headrace.pipeline.rows import Row, Window
+from headrace.pipeline.rows import LeftOut, Row, Window
 from headrace.pipeline.spec import PipelineSpec
-from headrace.pipeline.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +15,13 @@ Cursor = list[int]  # window, row, and the tokens given so far, by which a mixtu
 class WindowStream(Protocol):
     max_empty_windows: int
     """So many windows in a row without a row mean that the data has none."""
+
+    def resolve(self, number: int, begun: bool) -> int | None:
+        """The window that a cursor's number stands for, or None if it is known to be past the last."""
+        return number
+
+    def after(self, number: int) -> int:
+        return number + 1
 
     def request(self, number: int) -> None:
         """Says that the window will be needed soon."""
@@ -30,18 +36,29 @@ class SourceReader:
         self.number, self.row, self.tokens = cursor
         self.window: Window | None = None
 
-    def advance(self, outside_rows: list[Tally]) -> bool:
+    def request(self) -> None:
+        if not self.window and (number := self.stream.resolve(self.number, self.row > 0)) is not None:
+            self.stream.request(number)
+
+    def _open(self) -> Window | None:
+        if (number := self.stream.resolve(self.number, self.row > 0)) is None:
+            return None
+        self.number = number
+        return self.stream.get(number)
+
+    def advance(self, left_out: list[LeftOut]) -> bool:
         """Moves to a window with rows left, noting what the finished ones held beside rows. False at the end."""
         for _ in range(self.stream.max_empty_windows):
-            if not (window := self.window or self.stream.get(self.number)):
+            if not (window := self.window or self._open()):
                 return False
             if self.row < len(window.rows):
                 self.window = window
                 return True
             if not window.rows:
-                outside_rows.append(window.outside_rows)
-            self.number, self.row, self.window = self.number + 1, 0, None
-        raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
+                left_out.append(window.left_out)
+            self.number, self.row, self.window = self.stream.after(self.number), 0, None
+            del window  # it may hold a long document, and so may the next
+        raise DataError("No document of two tokens or more is left of the data, so there is nothing to train on.")
 
 
 class Lane:
@@ -56,7 +73,7 @@ class Lane:
         self._head_starts = [
             spec.length * ((number + 1) * (source + 1) ** 2 * 0.6180339887498949 % 1) for source in range(len(readers))
         ]
-        self._outside_rows: list[Tally] = []
+        self._outside_rows: list[LeftOut] = []
 
     @property
     def cursors(self) -> list[Cursor]:
@@ -64,8 +81,7 @@ class Lane:
 
     def request(self) -> None:
         for reader in self._readers:
-            if not reader.window:
-                reader.stream.request(reader.number)
+            reader.request()
 
     def _live_sources(self) -> list[int]:
         return [source for source, reader in enumerate(self._readers) if reader.advance(self._outside_rows)]
@@ -77,7 +93,7 @@ class Lane:
     def _share_given(self, source: int) -> float:
         return (self._readers[source].tokens + self._head_starts[source]) / self._weights[source]
 
-    def take(self, count: int) -> tuple[list[Row], list[Tally]]:
+    def take(self, count: int) -> tuple[list[Row], list[LeftOut]]:
         """The lane's rows of the next batch, fewer if it is exhausted, and the counts that belong to no row."""
         rows: list[Row] = []
         # Advancing after the last row too means that a saved cursor never stands on a finished window.
@@ -90,8 +106,8 @@ class Lane:
                 )
             reader = self._readers[source := min(live, key=self._share_given)]
             assert reader.window is not None
-            if reader.row == 0 and any(reader.window.outside_rows):
-                self._outside_rows.append(reader.window.outside_rows)
+            if reader.row == 0:
+                self._outside_rows.append(reader.window.left_out)
             rows.append(Row(reader.window, reader.row, source))
             reader.tokens += max(rows[-1].tokens, 1)
             reader.row += 1

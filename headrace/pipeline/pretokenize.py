@@ -3,19 +3,18 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
-
 from headrace import storage
 from headrace.cache import Cache, CacheEntry
 from headrace.datasets.manifest import Manifest, Shard, Source
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
+from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.errors import DataError
-from headrace.formats import format_for
-from headrace.formats.examples import serialize
+from headrace.formats.examples import serialize_ids
 from headrace.formats.frames import frame
 from headrace.formats.hashing import without
-from headrace.formats.interface import Columns, FileFormat, Layout
+from headrace.formats.interface import Layout
 from headrace.growth import fingerprint
+from headrace.limits import MAX_RECORD_BYTES
 from headrace.parallel import FanOut
 from headrace.pipeline.tally import Tally
 from headrace.schema import Stored
@@ -45,16 +44,25 @@ def _cached(job: ShardJob) -> _TokenShard | None:
 
 
 def _tokenize_shard(job: ShardJob, tokenizer_path: str, skip_damage: bool, withheld: frozenset[int]) -> _TokenShard:
-    assert job.shard.layout is not None
-    tokenizer, path = load_tokenizer(tokenizer_path), job.entry.unused_path("tokens", "tfrecord")
+    names = job.reading.columns.names
+    tokenizer, path = (
+        load_tokenizer(tokenizer_path).by_rules(job.reading.rules),
+        job.entry.unused_path("tokens", "tfrecord"),
+    )
     tally = Tally()
     with storage.writing(path) as scratch, open(scratch, "wb") as out:
-        for documents in format_for(job.file_format).open(job.shard.layout).read_all(job.shard.span, job.columns):
+        for documents in OpenShard(job.shard, job.reading).read_all():
             if documents.damage and not skip_damage:
-                raise DataError(documents.damage[0].describe(job.shard.file.path))
+                raise DataError(describe_damage(documents.damage[0], job.shard, job.reading.format))
             documents, tokens = without(documents, withheld), 0
             for record in zip(*map(tokenizer.encode_batch, documents.columns), strict=True):
-                out.write(frame(serialize(dict(zip(job.columns.names, map(np.ndarray.tolist, record), strict=True)))))
+                payload = serialize_ids(dict(zip(names, record, strict=True)))
+                if len(payload) > MAX_RECORD_BYTES:
+                    raise DataError(
+                        f"{job.shard.file.path}: a document's tokens take {len(payload):,} bytes, over the limit of "
+                        f"{MAX_RECORD_BYTES:,} for a record. Set pretokenize=false."
+                    )
+                out.write(frame(payload))
                 tokens += sum(map(len, record))
             tally = tally.plus(Tally(tokens=tokens, documents=len(documents))).plus(Tally.left_out_of(documents))
     file = storage.stat(path)
@@ -71,9 +79,13 @@ def pretokenize(
     split, skip = manifest.train, manifest.max_bad_fraction is not None
     withheld, withheld_key = frozenset(split.withheld), fingerprint(split.withheld)
 
-    def entry(file_format: FileFormat, shard: Shard, columns: Columns) -> CacheEntry:
+    marks = [*load_tokenizer(report.path).by_rules(split.rules).cache_marks, *filter(None, [split.holdout_fraction])]
+
+    def entry(shard: Shard, reading: Reading) -> CacheEntry:
         content = shard.digest or shard.version  # identical shards share their tokens
-        return cache.entry("tokens", 1, file_format, content, columns, report.fingerprint, skip, withheld_key)
+        return cache.entry(
+            "tokens", 1, reading.format, content, reading.columns, report.fingerprint, skip, withheld_key, *marks
+        )
 
     tokenize = functools.partial(_tokenize_shard, tokenizer_path=report.path, skip_damage=skip, withheld=withheld)
     mapper = ShardMapper(_cached, tokenize, _BYTES_A_SECOND, releases_gil=True)
@@ -86,5 +98,7 @@ def pretokenize(
         for source in split.sources
     )
     columns = split.columns._replace(token_ids=True)
-    tokens = split.replace(sources=sources, columns=columns, tokenized_by=report.fingerprint, withheld=())
+    tokens = split.replace(
+        sources=sources, columns=columns, tokenized_by=report.fingerprint, withheld=(), holdout_fraction=0.0
+    )
     return Pretokenized(manifest.replace(train=tokens), tally, written)

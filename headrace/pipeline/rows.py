@@ -10,6 +10,7 @@ import numpy as np
 
 from headrace.errors import DataError
 from headrace.formats.interface import Documents
+from headrace.pipeline.document_functions import apply_functions
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
@@ -44,6 +45,13 @@ class Origins:
         return Piece(*self._places[owner], tokens[start : start + length], int(share))
 
 
+class LeftOut(NamedTuple):
+    """What a window held beside its rows."""
+
+    tally: Tally
+    filtered_documents: int
+
+
 @dataclasses.dataclass
 class Window:
     """Rows are kept as references into `tokens`, a quarter of the memory of their arrays."""
@@ -53,6 +61,11 @@ class Window:
     tallies: Any  # [row, field of Tally]
     outside_rows: Tally  # what belongs to no row
     origins: Origins
+    filtered_documents: int = 0
+
+    @property
+    def left_out(self) -> LeftOut:
+        return LeftOut(self.outside_rows, self.filtered_documents)
 
     def reordered(self, order: Any) -> "Window":
         return dataclasses.replace(self, rows=[self.rows[at] for at in order.tolist()], tallies=self.tallies[order])
@@ -93,7 +106,19 @@ class RowMaker(abc.ABC):
         tokens = (spec.tokenizer and spec.tokenizer.fingerprint, spec.bos, spec.eos)
         truncate = spec.truncate and not self.one_row_a_record
         parts = [spec.columns, tokens, truncate, spec.seed, spec.shift, spec.batch_size, spec.length, spec.pack]
-        return parts if spec.order_version == 1 else [*parts, spec.order_version]
+        if spec.order_version > 1:
+            parts.append(spec.order_version)
+        if spec.tokenizer and spec.tokenizer.special_tokens_in_text == "parse":
+            parts.append("parse")
+        return [*parts, *(each.kind for each in spec.functions)]
+
+    def window_of(self, parts: Sequence[Documents]) -> Window:
+        """After the user's functions."""
+        if not self.spec.functions:
+            return self.window(parts)
+        window = self.window(kept := [apply_functions(self.spec.functions, part, self.spec.columns) for part in parts])
+        window.filtered_documents = sum(map(len, parts)) - sum(map(len, kept))
+        return window
 
     @abc.abstractmethod
     def window(self, parts: Sequence[Documents]) -> Window: ...
@@ -119,8 +144,8 @@ def token_column(parts: Sequence[Documents], column: int, spec: PipelineSpec) ->
     return values, np.zeros(len(values), np.int64)
 
 
-def join_tokens(sequences: list[Any]) -> Any:
-    return np.concatenate([np.zeros(0, np.int32), *sequences], dtype=np.int32)
+def join_tokens(sequences: list[Any], kind: type[np.integer[Any]] = np.int32) -> Any:
+    return np.concatenate([np.zeros(0, kind), *sequences], dtype=kind, casting="unsafe")
 
 
 def tally_array(rows: int, /, **fields: Any) -> Any:

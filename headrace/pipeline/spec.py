@@ -4,9 +4,10 @@ import dataclasses
 
 from headrace.errors import SettingsError
 from headrace.formats.interface import Columns
+from headrace.pipeline.document_functions import DocumentFunction
 from headrace.tokenizers.tokenizer import Tokenizer
 
-LATEST_ORDER_VERSION = 1  # a change to which rows a step sees needs a new one; stored runs keep theirs
+LATEST_ORDER_VERSION = 2  # a change to which rows a step sees needs a new one; stored runs keep theirs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class PipelineSpec:
     tokenizer: Tokenizer | None = None
     bos: tuple[int, ...] = ()
     eos: tuple[int, ...] = ()
+    functions: tuple[DocumentFunction, ...] = ()
     truncate: bool = False
     seed: int | None = None  # None: file order
     order_version: int = 1

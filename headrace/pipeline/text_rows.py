@@ -31,7 +31,8 @@ class TextRows(RowMaker):
         sizes = np.fromiter(map(len, documents), np.int64, len(documents)) + len(spec.bos) + len(spec.eos)
         bos, eos = np.array(spec.bos, np.int32), np.array(spec.eos, np.int32)
         marked = [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
-        tokens = join_tokens(marked)
+        fits_two_bytes = spec.tokenizer and not spec.columns.token_ids and spec.tokenizer.vocab_size <= 1 << 16
+        tokens = join_tokens(marked, np.uint16 if fits_two_bytes else np.int32)
 
         targets = np.maximum(sizes - spec.shift, 0)
         kept = np.minimum(targets, length) if spec.truncate else targets

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from headrace.datasets.manifest import Manifest, Shard, Split
+from headrace.datasets.shard_reading import OpenShard, Reading
 from headrace.errors import SettingsError
 from headrace.formats.tfrecord import stream_frames
 
@@ -27,6 +28,10 @@ def tf_dataset(manifest: Manifest, split: Split) -> Any:
         raise SettingsError(
             "dataset_type=tfds reads one TFRecord dataset, with on_bad_data=fail. Set dataset_type=grain."
         )
+    if split.holdout_fraction or split.sources[0].raw_ids:
+        raise SettingsError(
+            "dataset_type=tfds reads no ids stored as bytes, and has no holdout_fraction. Set dataset_type=grain."
+        )
     tf.config.set_visible_devices([], "GPU")  # the accelerator is JAX's
     parts = []
     for sliced, group in itertools.groupby(split.shards, lambda shard: bool(shard.slice)):
@@ -35,6 +40,12 @@ def tf_dataset(manifest: Manifest, split: Split) -> Any:
         parts += [*map(_shard_records, shards)] if sliced else [tf.data.TFRecordDataset(paths)]
     ids = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
     text = tf.io.FixedLenFeature([], tf.string, "")
-    features = dict.fromkeys(split.columns.names, ids if split.columns.token_ids else text)
+    reading = Reading.of(split.sources[0], split)
+    stored = OpenShard(
+        next((shard for shard in split.shards if shard.data_bytes), split.shards[0]), reading
+    ).stored_names
+    features = dict.fromkeys(stored, ids if split.columns.token_ids else text)
+    renamed = dict(zip(stored, split.columns.names, strict=False))
     records = functools.reduce(tf.data.Dataset.concatenate, parts)
-    return records.map(lambda record: tf.io.parse_single_example(record, features))
+    parsed = records.map(lambda record: tf.io.parse_single_example(record, features))
+    return parsed.map(lambda record: {renamed.get(name, name): value for name, value in record.items()})

@@ -7,12 +7,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats.interface import Columns, Documents
+from headrace.formats.interface import Columns, Documents, mask_names
 from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.base_builder import BaseBuilder
 from headrace.pipeline.batches import OpenLane
+from headrace.pipeline.lanes import WindowStream
 from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
@@ -21,7 +23,7 @@ _SHUFFLE_BUFFER = 10_000
 _WINDOW_DOCUMENTS = 1024
 
 
-class _Stream:
+class _Stream(WindowStream):
     """tf.data only reads forward, so going to any window but the next reads again from the start."""
 
     max_empty_windows = 1000
@@ -51,7 +53,7 @@ class _Stream:
             return None
         columns = [list(column.numpy()) for column in group]
         first = number * _WINDOW_DOCUMENTS
-        window = self._rows.window([Documents(columns, list(range(first, first + len(columns[0]))), [])])
+        window = self._rows.window_of([Documents(columns, list(range(first, first + len(columns[0]))), [])])
         seed = self._rows.spec.seed
         return window if seed is None else window.reordered(shuffled_order(len(window.rows), seed, number))
 
@@ -62,10 +64,19 @@ class _Stream:
 class _TfDataWindows:
     """One lane, which every host computes whole."""
 
-    def __init__(self, dataset: Any, rows: RowMaker) -> None:
+    def __init__(self, dataset: Any, rows: RowMaker, rules: int) -> None:
+        self.rules = rules
         self.rows, self.lanes, self.weights, self.identity = rows, 1, [1.0], fingerprint("tf.data", rows.identity)
         self.data_marks: dict[str, str] = {}
-        self._records = dataset.map(lambda record: tuple(record[name] for name in rows.spec.columns.names))
+        types = {name: _type_of(spec) for name, spec in dataset.element_spec.items()}
+        masks = mask_names(rows.spec.columns, types) if rules > FIRST_RULES else {}
+
+        def column(record: Any, name: str) -> Any:
+            return (
+                tf.boolean_mask(record[name], tf.cast(record[masks[name]], tf.bool)) if name in masks else record[name]
+            )
+
+        self._records = dataset.map(lambda record: tuple(column(record, name) for name in rows.spec.columns.names))
 
     def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:
         spec = self.rows.spec
@@ -121,11 +132,11 @@ class TfdsPipelineBuilder(BaseBuilder):
         spec = PipelineSpec(Columns(names, "token ids" in kinds), host_index, host_count, vocab_size)
         super().__init__(spec, use_dpo)
 
-    def _window_source(self) -> _TfDataWindows:
-        rows = self._row_maker(self._spec)
+    def _window_source(self, rules: int = LATEST_RULES) -> _TfDataWindows:
+        rows = self._rows(rules)
         if (self._spec.lanes or 1) > 1:
             raise SettingsError("tf.data is one stream, so it has one lane. Leave data_lanes unset.")
-        return _TfDataWindows(self._dataset, rows)
+        return _TfDataWindows(self._dataset, rows, rules)
 
 
 def _type_of(spec: Any) -> str:

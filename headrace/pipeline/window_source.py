@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
+import logging
 import math
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grain
 
-from headrace.datasets.blocks import block_sources, sample_digest
+from headrace.datasets.blocks import MAX_BLOCK_BYTES, BlockSource, block_sources, sample_digest
 from headrace.datasets.manifest import Split
 from headrace.formats.interface import Documents
 from headrace.growth import fingerprint
@@ -17,36 +19,48 @@ from headrace.permutation import shuffled_order
 from headrace.pipeline.batches import OpenLane
 from headrace.pipeline.lanes import WindowStream
 from headrace.pipeline.rows import RowMaker, Window
+from headrace.pipeline.skew import most_even_lanes, repetition_warnings
 from headrace.pipeline.tally import Tally
-from headrace.pipeline.windows import WindowPlan, default_lanes
+from headrace.pipeline.windows import RepeatingPlan, WindowPlan, default_lanes, epochs_to_fill_a_window
+
+log = logging.getLogger(__name__)
 
 _READING_THREADS = 4  # beside the workers, so that waiting for storage never idles one
 _MOST_WINDOWS_AHEAD = 8
+_MOST_BYTES_AHEAD = 64 << 20
 _MOST_EMPTY_EPOCHS = 64
+_BYTES_PER_TOKEN = 4  # a guess, for a window that lies inside one document
 
 
-class _PrefetchingStream:
-    def __init__(self, windows: Any, pool: ThreadPoolExecutor | None, ahead: int, max_empty_windows: int) -> None:
-        self._windows, self._pool, self._most_ahead = windows, pool, ahead
+class _PrefetchingStream(WindowStream):
+    def __init__(
+        self, windows: Any, plan: WindowPlan, epochs: int | None, pool: ThreadPoolExecutor | None, ahead: int
+    ) -> None:
+        self._windows, self._plan, self._epochs, self._pool, self._most_ahead = windows, plan, epochs, pool, ahead
         self._futures: dict[int, Future[Window]] = {}
-        self._ahead = 0
-        self.max_empty_windows = max_empty_windows
+        self._ahead, self.max_empty_windows = 0, _MOST_EMPTY_EPOCHS * plan.lanes * plan.windows_per_epoch
+
+    def resolve(self, number: int, begun: bool) -> int | None:
+        return (self._plan.to_go_on if begun else self._plan.to_begin)(number, self._epochs)
+
+    def after(self, number: int) -> int:
+        return self._plan.after(number)
 
     def request(self, number: int) -> None:
-        if self._pool and number < len(self._windows) and number not in self._futures:
+        if self._pool and number not in self._futures:
             self._futures[number] = self._pool.submit(self._windows.__getitem__, number)
 
     def get(self, number: int) -> Window | None:
-        if number >= len(self._windows):
-            return None
         if not self._pool:
             return self._windows[number]  # type: ignore[no-any-return]
         self.request(number)
         window = self._futures.pop(number).result()
         # Looking ahead starts gently, so that a short run, or a compiling step, does not pay for it.
         self._ahead = min(2 * self._ahead or 1, self._most_ahead)
-        for later in range(number + 1, number + 1 + self._ahead):
-            self.request(later)
+        for _ in range(self._ahead):
+            if (later := self.resolve(self.after(number), begun=False)) is None:
+                break
+            self.request(number := later)
         return window
 
 
@@ -54,19 +68,35 @@ class ManifestWindows:
     def __init__(self, split: Split, rows: RowMaker, max_bad_fraction: float | None) -> None:
         spec = rows.spec
         self.rows, self._spec, self._split, self._max_bad_fraction = rows, spec, split, max_bad_fraction
-        self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
+        self.rules, self._sources = split.rules, block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
         self._holds_gil = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
-        by_size = default_lanes(self._data_bytes, spec.batch_size, spec.length)
-        self.lanes = spec.lanes or (1 if spec.seed is None else by_size)  # one lane keeps file order
+        self.lanes = spec.lanes or self._default_lanes()
         self.weights = [source.weight for source in split.sources]
-        self._plans = [
-            WindowPlan(len(each), each.block_bytes, each.data_bytes, self.lanes, spec.length, self._key(number))
-            for number, each in enumerate(self._sources)
-        ]
+        self._plans = [self._plan(source, self._key(number)) for number, source in enumerate(self._sources)]
         blocks = [(len(source), source.data_bytes) for source in self._sources]
-        self.identity = fingerprint(blocks, self.weights, self.lanes, rows.identity)
+        side = [split.holdout_fraction, split.is_held_out] if split.holdout_fraction else []
+        self.identity = fingerprint(blocks, self.weights, self.lanes, rows.identity, *side)
+
+    def _default_lanes(self) -> int:
+        spec = self._spec
+        if spec.seed is None and spec.weights_matter:  # one lane keeps file order
+            return 1
+        by_size = default_lanes(self._data_bytes, spec.batch_size, spec.length)
+        if by_size == 1 or spec.order_version == 1 or spec.truncate:
+            return by_size
+        even = most_even_lanes(self._split, block_sources(self._split, skip_damage=True), may_probe=True)
+        return default_lanes(self._data_bytes, spec.batch_size, spec.length, even)
+
+    def _plan(self, source: BlockSource, key: tuple[int, int] | None) -> WindowPlan:
+        spec, block_bytes = self._spec, source.block_bytes
+        if spec.order_version > 1 and len(source):
+            if spec.pack and (most := epochs_to_fill_a_window(source.data_bytes, self.lanes, spec.length)) > 1:
+                return RepeatingPlan(len(source), self.lanes, most)
+            # Parquet's blocks have their own size.
+            block_bytes = max(block_bytes, min(source.data_bytes // len(source), 2 * MAX_BLOCK_BYTES))
+        return WindowPlan(len(source), block_bytes, source.data_bytes, self.lanes, spec.length, key)
 
     @functools.cached_property
     def data_marks(self) -> dict[str, str]:
@@ -78,39 +108,74 @@ class ManifestWindows:
     def _key(self, source: int) -> tuple[int, int] | None:
         return None if self._spec.seed is None else (self._spec.seed, source)
 
+    def _read(self, source: int, blocks: Any) -> list[Documents]:
+        if not isinstance(self._plans[source], RepeatingPlan):
+            return self._sources[source].read(blocks)
+        distinct = sorted({*blocks})
+        parts = dict(zip(distinct, self._sources[source].read_each(distinct), strict=True))
+        return [parts[block] for block in blocks]
+
     def _windows(self, source: int, lane: int, computing: threading.Semaphore) -> "grain.MapDataset[Window]":
         """Each element is a pure function of the manifest, the spec, the lane and its number."""
         plan, key = self._plans[source], self._key(source)
 
         def compute(number: int, parts: list[Documents]) -> Window:
             with computing:
-                window = self.rows.window(parts)
-            if number < plan.windows_per_epoch:
-                window.outside_rows = functools.reduce(Tally.plus, map(Tally.left_out_of, parts), window.outside_rows)
+                window = self.rows.window_of(parts)
+            left_out = map(Tally.left_out_of, parts[: plan.in_first_epoch(lane, number, len(parts))])
+            window.outside_rows = functools.reduce(Tally.plus, left_out, window.outside_rows)
             return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window
 
-        numbers = grain.MapDataset.range(plan.count(self._spec.epochs))
-        return numbers.map(functools.partial(plan.blocks, lane)).map(self._sources[source].read).map_with_index(compute)
+        blocks = grain.MapDataset.range(sys.maxsize).map(functools.partial(plan.blocks, lane))
+        return blocks.map(functools.partial(self._read, source)).map_with_index(compute)
 
     def rows_per_epoch(self) -> float:
         """An estimate, from the first window of each source."""
         rows = 0.0
         for source, plan in zip(self._sources, self._plans, strict=True):
-            blocks = plan.blocks(0, 0)
-            rows += len(self.rows.window(source.read(blocks)).rows) * len(source) / max(len(blocks), 1)
+            parts = source.read(blocks := plan.blocks(0, plan.to_begin(0, 1) or 0))
+            found = len(self.rows.window_of(parts).rows)
+            by_blocks = found * len(source) / max(len(blocks), 1)
+            rows += self._rows_by_length(source, parts, found) or by_blocks
         return rows
 
+    def _rows_by_length(self, source: BlockSource, parts: list[Documents], rows: int) -> float | None:
+        """By blocks, a long document would count for nothing or for far too much."""
+        lengths = [shard.lengths for shard in source.shards if shard.lengths]
+        if self._spec.order_version == 1 or self._spec.truncate or len(lengths) < len(source.shards):
+            return None
+        read = sum(len(document) for part in parts for column in part.columns for document in column)
+        if not read:
+            return sum(each.total for each in lengths) / _BYTES_PER_TOKEN / self._spec.length
+        return rows * sum(each.total for each in lengths) / read
+
+    def _warn(self) -> None:
+        spec = self._spec
+        if spec.epochs is None:
+            for warning in repetition_warnings(self._split):
+                log.warning("%s", warning)
+        elif not spec.truncate and self.lanes > (even := most_even_lanes(self._split, self._sources, may_probe=False)):
+            log.warning(
+                f"Some documents are so long that {self.lanes} lanes end far apart, and the last steps run part empty. "
+                f"At most data_lanes={int(even)} avoids that, and so does leaving it unset in version 2 of the order."
+            )
+
     def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:
+        if self._spec.weights_matter and not self._spec.host_index:
+            self._warn()
         workers, pool = self._spec.workers, None
         if workers:
             pool = ThreadPoolExecutor(1 if self._holds_gil else workers + _READING_THREADS, "headrace-window")
             cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)
         computing = threading.Semaphore(max(workers, 1))
         ahead = min(math.ceil((workers + 1) / max(busy_lanes, 1)), _MOST_WINDOWS_AHEAD)
+        # Looking ahead past the end of an epoch would hold a very long document several times.
+        longest = max((shard.lengths.longest for shard in self._split.shards if shard.lengths), default=0)
+        ahead = min(ahead, _MOST_BYTES_AHEAD // max(longest, 1))
 
         def stream(source: int, lane: int) -> WindowStream:
-            most_empty = _MOST_EMPTY_EPOCHS * self.lanes * self._plans[source].windows_per_epoch
-            return _PrefetchingStream(self._windows(source, lane, computing), pool, ahead, most_empty)
+            windows = self._windows(source, lane, computing)
+            return _PrefetchingStream(windows, self._plans[source], self._spec.epochs, pool, ahead)
 
         return lambda lane: [stream(source, lane) for source in range(len(self._plans))]
 

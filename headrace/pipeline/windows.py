@@ -1,7 +1,6 @@
 """Which blocks make each window of each lane. Stored runs depend on every number here."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,36 +8,91 @@ from headrace.permutation import permute
 
 # About 170 rows of ordinary text. Packing leaves one row of a window part empty, so this bounds the waste.
 _WINDOW_BYTES_PER_POSITION = 768
+_SMALL_WINDOW_BYTES_PER_POSITION = 256
 # Lanes times blocks of a window: this many blocks in flight shuffle a sorted corpus well.
 _BLOCKS_IN_FLIGHT = 256
 _MOST_DEFAULT_LANES = 64
 # With fewer windows than this in an epoch, lanes end too unevenly and steps run part empty.
 _WINDOWS_PER_LANE = 16
+_MOST_EPOCHS_A_WINDOW = 1 << 20
 
 
-def default_lanes(data_bytes: int, batch_size: int, length: int) -> int:
+def default_lanes(data_bytes: int, batch_size: int, length: int, at_most: float = math.inf) -> int:
     """The largest divisor of the batch size that still gives each lane many windows."""
-    most = data_bytes // (_WINDOWS_PER_LANE * _WINDOW_BYTES_PER_POSITION * max(length, 1024))
-    return max(lanes for lanes in range(1, min(max(most, 1), _MOST_DEFAULT_LANES) + 1) if batch_size % lanes == 0)
+    by_size = data_bytes // (_WINDOWS_PER_LANE * _WINDOW_BYTES_PER_POSITION * max(length, 1024))
+    most = max(int(min(by_size, at_most, _MOST_DEFAULT_LANES)), 1)
+    return max(lanes for lanes in range(1, most + 1) if batch_size % lanes == 0)
 
 
 class WindowPlan:
-    """Each epoch's blocks are permuted and dealt to the lanes in turn; a lane's share is cut into even windows."""
+    """Each epoch's blocks are permuted and dealt to the lanes in turn; a lane's share is cut into even windows.
+
+    A lane's windows are numbered from 0. `epochs` is None for ever.
+    """
 
     def __init__(
         self, blocks: int, block_bytes: int, data_bytes: int, lanes: int, length: int, key: Sequence[int] | None
     ) -> None:
-        self._blocks, self._lanes, self._key = blocks, lanes, key
+        self._blocks, self.lanes, self._key = blocks, lanes, key
         mixing_bytes = _BLOCKS_IN_FLIGHT * block_bytes // lanes if key is not None else 0
         window_bytes = max(_WINDOW_BYTES_PER_POSITION * length, mixing_bytes, block_bytes)
         self.windows_per_epoch = max(1, min(data_bytes // (lanes * window_bytes), math.ceil(blocks / lanes)))
 
-    def count(self, epochs: int | None) -> int:
-        return sys.maxsize if epochs is None else epochs * self.windows_per_epoch
+    def to_begin(self, window: int, epochs: int | None) -> int | None:
+        """The number under which a window is read, if none of its rows is taken yet. None past the end."""
+        return window if epochs is None or window < epochs * self.windows_per_epoch else None
+
+    def to_go_on(self, window: int, epochs: int | None) -> int | None:
+        return self.to_begin(window, epochs)
+
+    def after(self, window: int) -> int:
+        return window + 1
+
+    def _dealt(self, lane: int, first_epoch: int, epochs: int) -> range:
+        # Dealing goes on where the last epoch stopped, so that the odd blocks go round the lanes.
+        return range((lane - first_epoch * self._blocks) % self.lanes, epochs * self._blocks, self.lanes)
 
     def blocks(self, lane: int, window: int) -> Any:
         epoch, number = divmod(window, self.windows_per_epoch)
-        # Dealing goes on where the last epoch stopped, so that the odd blocks go round the lanes.
-        dealt = range((lane - epoch * self._blocks) % self._lanes, self._blocks, self._lanes)
+        dealt = self._dealt(lane, epoch, 1)
         start, stop = (len(dealt) * edge // self.windows_per_epoch for edge in (number, number + 1))
         return dealt[start:stop] if self._key is None else permute(dealt[start:stop], self._blocks, *self._key, epoch)
+
+    def in_first_epoch(self, lane: int, window: int, parts: int) -> int:
+        """How many of the window's parts are, counted from its start."""
+        return parts if window < self.windows_per_epoch else 0
+
+
+def epochs_to_fill_a_window(data_bytes: int, lanes: int, length: int) -> int:
+    return min(max(_SMALL_WINDOW_BYTES_PER_POSITION * length * lanes // max(data_bytes, 1), 1), _MOST_EPOCHS_A_WINDOW)
+
+
+class RepeatingPlan(WindowPlan):
+    """For a source too small to fill rows: a window holds up to `most` epochs of a lane's share.
+
+    Its number says with which epoch it starts and how many it holds. So a saved cursor means the same window
+    when a run is resumed with more epochs.
+    """
+
+    def __init__(self, blocks: int, lanes: int, most: int) -> None:
+        self._blocks, self.lanes, self._most, self.windows_per_epoch = blocks, lanes, most, 1
+
+    def _epochs_of(self, window: int) -> tuple[int, int]:
+        return divmod(window, self._most + 1)
+
+    def to_begin(self, window: int, epochs: int | None) -> int | None:
+        first = self._epochs_of(window)[0]
+        count = self._most if epochs is None else min(self._most, epochs - first)
+        return first * (self._most + 1) + count if count > 0 else None
+
+    def to_go_on(self, window: int, epochs: int | None) -> int | None:
+        return window if self.to_begin(window, epochs) else None
+
+    def after(self, window: int) -> int:
+        return sum(self._epochs_of(window)) * (self._most + 1)
+
+    def blocks(self, lane: int, window: int) -> list[int]:
+        return [place % self._blocks for place in self._dealt(lane, *self._epochs_of(window))]
+
+    def in_first_epoch(self, lane: int, window: int, parts: int) -> int:
+        return 0 if self._epochs_of(window)[0] else len(self._dealt(lane, 0, 1))

@@ -62,7 +62,7 @@ def later(tmp_path_factory):
     for name, line, field in ADDITIONS:
         replace_in(source / name, line, f"{line}\n    {field}")
         (source / name).write_text(IMPORTS + (source / name).read_text())
-    replace_in(source / "headrace/pipeline/spec.py", "LATEST_ORDER_VERSION = 1", "LATEST_ORDER_VERSION = 2")
+    replace_in(source / "headrace/pipeline/spec.py", "LATEST_ORDER_VERSION = 2", "LATEST_ORDER_VERSION = 3")
     replace_in(
         source / "headrace/pipeline/window_source.py",
         "(self._spec.seed, source)",

@@ -10,7 +10,6 @@ from headrace.pipeline.base_builder import for_job
 from headrace.pipeline.builder import PipelineBuilder
 from headrace.pipeline.rows import RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
-from headrace.pipeline.windows import default_lanes
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.records.plan import Plan, global_batch_size
 
@@ -55,7 +54,7 @@ class Pipelines:
             # The tokenizer stage has already said so if a mark is missing.
             add_bos = options.add_bos and self.tokenizer.bos_id is not None
             add_eos = options.add_eos and self.tokenizer.eos_id is not None
-            builder = builder.with_tokenization(self.tokenizer, add_bos=add_bos, add_eos=add_eos)
+            builder = builder.with_tokenization(self.tokenizer.by_rules(split.rules), add_bos=add_bos, add_eos=add_eos)
         if truncate:
             builder = builder.with_truncation()
         if self.rows.one_row_a_record:
@@ -71,10 +70,8 @@ class Pipelines:
         return builder.with_repeat(self.config.training.epochs)
 
     def evaluation(self, chosen: EvalSet, batch_size: int) -> Any:
-        reader, length = self.config.pipeline.dataset_type, self.config.pipeline.max_target_length
-        lanes = default_lanes(chosen.split.data_bytes, batch_size, length) if reader == "grain" else 1
         alone = Manifest(train=chosen.split, max_bad_fraction=chosen.max_bad_fraction)
-        return self._builder(alone, reader, chosen.truncate, batch_size, lanes)
+        return self._builder(alone, self.config.pipeline.dataset_type, chosen.truncate, batch_size, None)
 
     @property
     def eval_sets(self) -> dict[str, EvalSet]:
