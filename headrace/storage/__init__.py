@@ -60,9 +60,9 @@ def read(path: str) -> bytes:
     return _backend(path).read(path)
 
 
-def read_from(path: str, offset: int) -> bytes:
+def read_from(path: str, offset: int, most: int | None = None) -> bytes:
     """What a growing file holds past `offset`; nothing if it does not exist yet."""
-    return _backend(path).read_from(path, offset)
+    return _backend(path).read_from(path, offset, most)
 
 
 def checksum(file: File) -> str:

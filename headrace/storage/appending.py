@@ -4,6 +4,8 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterable
+from typing import IO
 
 from headrace import storage
 
@@ -15,14 +17,19 @@ _UPLOAD_BYTES_PER_SECOND = 200_000
 class GrowingFile:
     """Starts `path` anew with `content`. On disk each append shows at once; in a bucket, after a short delay."""
 
-    def __init__(self, path: str, content: bytes = b"") -> None:
-        self._path = path
-        self._remote = storage.in_bucket(path)
-        storage.write(path, content)
-        self._file = tempfile.TemporaryFile(buffering=0) if self._remote else open(path, "ab", buffering=0)  # noqa: SIM115
-        if self._remote:
-            self._file.write(content)
-        self._published_size, self._published_at = len(content), time.monotonic()
+    def __init__(self, path: str, content: Iterable[bytes] = ()) -> None:
+        self._path, self._remote = path, storage.in_bucket(path)
+        self._file: IO[bytes] = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        with storage.writing(path) as scratch, open(scratch, "w+b") as out:  # `content` may come from the old file
+            out.writelines(content)
+            size = out.tell()
+            if self._remote:
+                out.seek(0)
+                shutil.copyfileobj(out, self._file)
+        if not self._remote:
+            self._file.close()
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._published_size, self._published_at = size, time.monotonic()
 
     def append(self, content: bytes) -> None:
         view = memoryview(content)

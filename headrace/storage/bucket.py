@@ -140,11 +140,11 @@ class Bucket:
             return bytes(content)
         raise _BadAnswer(f"Cloud Storage keeps sending bytes of {path} that do not match their checksum.")
 
-    def read_from(self, path: str, offset: int) -> bytes:
+    def read_from(self, path: str, offset: int, most: int | None) -> bytes:
         file = self.stat(path)
         if not file or file.size <= offset:
             return b""
-        return self._range(path, None, offset, file.size)
+        return self._range(path, None, offset, min(offset + (most or file.size), file.size))
 
     def _range(self, path: str, generation: str | None, start: int, stop: int) -> bytes:
         with translating_errors(path):

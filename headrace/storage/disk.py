@@ -53,10 +53,10 @@ class Disk:
         with open(path, "rb") as file:
             return file.read()
 
-    def read_from(self, path: str, offset: int) -> bytes:
+    def read_from(self, path: str, offset: int, most: int | None) -> bytes:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
             file.seek(offset)
-            return file.read()
+            return file.read(most)
         return b""
 
     def range_reader(self, file: File) -> ReadRange:

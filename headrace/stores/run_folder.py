@@ -1,7 +1,7 @@
 """The names of what a run keeps."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from headrace import storage
@@ -10,6 +10,7 @@ from headrace import storage
 _COMMIT_MARK = "commit_success.txt"
 PROGRESS_FILE = "progress/metadata"
 _DAMAGE_MARK = "damaged.txt"
+_READ_BYTES = 1 << 20
 
 
 class RunFolder:
@@ -70,6 +71,16 @@ class RunFolder:
                 storage.remove(f"{self.checkpoints}/{name}")
 
 
-def read_lines(path: str) -> list[dict[str, Any]]:
+def stream_lines(path: str) -> Iterator[dict[str, Any]]:
     """A JSON Lines file, less a last line that a kill left unfinished."""
-    return [json.loads(line) for line in storage.read_from(path, 0).split(b"\n")[:-1]]
+    offset, unfinished = 0, b""
+    while content := storage.read_from(path, offset, _READ_BYTES):
+        *lines, unfinished = (unfinished + content).split(b"\n")
+        yield from map(json.loads, lines)
+        offset += len(content)
+        if len(content) < _READ_BYTES:
+            return
+
+
+def read_lines(path: str) -> list[dict[str, Any]]:
+    return [*stream_lines(path)]

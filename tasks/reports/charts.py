@@ -1,7 +1,6 @@
 """Line charts as plain SVG, which both the report and Prefect's artifacts can show without a script."""
 
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from html import escape
 
@@ -12,10 +11,25 @@ _COLOURS = ("#2563eb", "#d97706")
 _MOST_POINTS = 400
 
 
-def _averaged(points: Points) -> Points:
-    size = math.ceil(len(points) / _MOST_POINTS)
-    groups = (points[start : start + size] for start in range(0, len(points), size))
-    return [(group[-1][0], statistics.fmean(y for _, y in group)) for group in groups]
+class Curve:
+    """Any number of points in bounded memory: neighbours are averaged, twice as many each time that it is full."""
+
+    def __init__(self) -> None:
+        self._groups: list[tuple[float, float, int]] = []  # the last step, the sum of the values, and their number
+        self._size = 1
+
+    def add(self, step: float, value: float | None) -> None:
+        if value is None:  # it was not finite
+            return
+        if len(self._groups) == _MOST_POINTS and self._groups[-1][2] == self._size:
+            pairs = zip(self._groups[::2], self._groups[1::2], strict=True)
+            self._groups, self._size = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs], 2 * self._size
+        _, total, count = self._groups.pop() if self._groups and self._groups[-1][2] < self._size else (0, 0, 0)
+        self._groups.append((step, total + value, count + 1))
+
+    @property
+    def points(self) -> Points:
+        return [(step, total / count) for step, total, count in self._groups]
 
 
 def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
@@ -29,7 +43,7 @@ def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
 
 def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = False) -> str:
     """Values by step."""
-    drawn = {name: _averaged(points) for name, points in series.items() if points}
+    drawn = {name: points for name, points in series.items() if points}
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
     x_ticks, y_ticks = _ticks(0, max(xs), 1), _ticks(0 if from_zero else min(ys), max(ys))
 

@@ -8,7 +8,6 @@ import jinja2
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.stores.registry import Lineage
-from headrace.stores.run_folder import read_lines
 from tasks.reports.description import Description, StageRecord, Table
 from tasks.reports.lineage import lineage_of
 from tasks.reports.rendering import cell_text
@@ -56,7 +55,7 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
                 {},
                 tables=[attempts_table(config)],
                 warnings=rollbacks(config),
-                charts=curves(config, read_lines(folder.metrics)),
+                charts=curves(config),
             )
     if "train" in records and storage.stat(folder.record):
         sections["lineage"] = Description("", {}, tables=[_lineage_table(lineage_of(folder))])

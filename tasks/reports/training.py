@@ -1,14 +1,14 @@
 """A job's curves, scores and attempts, as its folder tells them."""
 
-import math
-import statistics
+import collections
+from collections.abc import Iterator
 from typing import Any
 
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import EVAL
 from headrace.datasets.options import parse_mixture
-from headrace.stores.run_folder import read_lines
-from tasks.reports.charts import line_chart
+from headrace.stores.run_folder import stream_lines
+from tasks.reports.charts import Curve, line_chart
 from tasks.reports.description import Table
 from tpu_jobs.records.health import Rollbacks
 from tpu_jobs.records.history import outcomes
@@ -59,36 +59,50 @@ def source_names(config: RunConfig) -> list[str]:
     )
 
 
-def _source_series(steps: list[dict[str, Any]], source: int) -> list[tuple[int, float, int]]:
-    """The step, loss and tokens of each update that the source had a part in."""
-    mixed = (line for line in steps if "source_losses" in line and not line.get("skipped"))
-    points = ((line["step"], line["source_losses"][source], line["source_tokens"][source]) for line in mixed)
-    return [point for point in points if point[1] is not None]
+def _source_parts(line: dict[str, Any]) -> Iterator[tuple[int, float, int]]:
+    """The number, loss and tokens of each source that had a part in an update."""
+    if not line.get("skipped"):
+        parts = enumerate(zip(line.get("source_losses", ()), line.get("source_tokens", ()), strict=False))
+        yield from ((source, loss, tokens) for source, (loss, tokens) in parts if loss is not None)
 
 
-def mixture_figures(config: RunConfig, steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def mixture_figures(config: RunConfig) -> list[dict[str, Any]]:
     """For each source: its tokens, and its loss over the last tenth of the steps that it was in."""
-    figures, names = [], source_names(config)
-    for source, name in enumerate(names if len(names) > 1 else ()):
-        points = _source_series(steps, source)
-        last = points[-math.ceil(len(points) / 10) :]
-        loss = statistics.fmean([each[1] for each in last], [each[2] or 1 for each in last]) if last else None
-        figures.append({"source": name, "tokens": sum(each[2] for each in points), "loss": loss})
-    return figures
-
-
-def curves(config: RunConfig, steps: list[dict[str, Any]]) -> list[str]:
-    """`steps` are the lines of `metrics.jsonl`."""
-    sets: dict[str, list[tuple[float, float]]] = {}
-    for line in read_lines(config.run_folder.evaluations):  # a starting model is scored at step -1
-        sets.setdefault(line.get("set", EVAL), []).append((max(line["step"], 0), line["loss"]))
-    trained = [(line["step"], line["loss"]) for line in steps if not line.get("skipped")]
-    if not trained:
+    if len(names := source_names(config)) == 1:
         return []
-    charts = [line_chart("Loss", {"training": trained, "evaluation": sets.pop(EVAL, [])})]
-    charts += [line_chart(f"Loss on {name}", {"": points}) for name, points in sets.items()]
-    for source in range(len(source_names(config))):
-        if points := [point[:2] for point in _source_series(steps, source)]:
-            charts.append(line_chart(f"Training loss of source {source + 1}", {"": points}))
-    speed = [(line["step"], line["tokens_per_second"]) for line in steps]
-    return [*charts, line_chart("Tokens a second", {"": speed}, from_zero=True)]
+
+    def parts() -> Iterator[tuple[int, float, int]]:
+        return (part for line in stream_lines(config.run_folder.metrics) for part in _source_parts(line))
+
+    steps = collections.Counter(source for source, _, _ in parts())
+    seen, tokens, weights, sums = ([0.0] * len(names) for _ in range(4))
+    for source, loss, count in parts():
+        seen[source] += 1
+        tokens[source] += count
+        if steps[source] - seen[source] < steps[source] / 10:
+            weights[source] += count or 1
+            sums[source] += loss * (count or 1)
+    return [
+        {"source": name, "tokens": int(tokens[at]), "loss": sums[at] / weights[at] if weights[at] else None}
+        for at, name in enumerate(names)
+    ]
+
+
+def curves(config: RunConfig) -> list[str]:
+    sets: dict[str, Curve] = collections.defaultdict(Curve)
+    for line in stream_lines(config.run_folder.evaluations):  # a starting model is scored at step -1
+        sets[line.get("set", EVAL)].add(max(line["step"], 0), line["loss"])
+    trained, speed = Curve(), Curve()
+    sources: dict[int, Curve] = collections.defaultdict(Curve)
+    for line in stream_lines(config.run_folder.metrics):
+        speed.add(line["step"], line["tokens_per_second"])
+        if not line.get("skipped"):
+            trained.add(line["step"], line["loss"])
+        for source, loss, _ in _source_parts(line):
+            sources[source].add(line["step"], loss)
+    if not trained.points:
+        return []
+    charts = [line_chart("Loss", {"training": trained.points, "evaluation": sets.pop(EVAL, Curve()).points})]
+    charts += [line_chart(f"Loss on {name}", {"": each.points}) for name, each in sets.items() if each.points]
+    charts += [line_chart(f"Training loss of source {at + 1}", {"": sources[at].points}) for at in sorted(sources)]
+    return [*charts, line_chart("Tokens a second", {"": speed.points}, from_zero=True)]

@@ -6,8 +6,8 @@ from configs.run_config import RunConfig
 from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
+from headrace.pipeline.skew import repetition_warnings
 from headrace.pipeline.tally import Tally
-from headrace.stores.run_folder import read_lines
 from tasks.planning.folder import prepare_folder
 from tasks.planning.job import PreparedData, job_spec
 from tasks.planning.resuming import finished_result
@@ -26,13 +26,13 @@ def _excerpts(manifest: Manifest) -> list[str]:
     if manifest.train.columns.token_ids:
         return []
     sources = block_sources(manifest.train, skip_damage=True)
-    parts = (part for source in sources for part in source.read(range(0, len(source), len(source) // 3 + 1)))
+    parts = (part for source in sources for part in source.read_each(range(0, len(source), len(source) // 3 + 1)))
     texts = (part.columns[0][0][: 8 * _EXCERPT_CHARS].decode(errors="replace") for part in parts if part)
     return [f"{text[:_EXCERPT_CHARS]} …" if len(text) > _EXCERPT_CHARS else text for text in texts]
 
 
-def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
-    warnings = []
+def _warnings(config: RunConfig, data: PreparedData, result: JobResult, tally: Tally) -> list[str]:
+    warnings = [] if config.training.epochs else repetition_warnings(data.checked.train)
     if config.training.steps and result.stopped_by == "end_of_data":
         ended = f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}."
         warnings.append(f"{ended} Raise num_epoch, or leave it unset.")
@@ -51,7 +51,7 @@ def _warnings(config: RunConfig, result: JobResult, tally: Tally) -> list[str]:
 
 def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: int) -> Description:
     tally = Tally(**result.tally).plus(data.left_out)
-    steps, trained_on = read_lines(config.run_folder.metrics), tally.tokens - result.skipped_tokens
+    trained_on = tally.tokens - result.skipped_tokens
     counts: dict[str, Any] = {
         "steps": result.steps,
         "tokens": trained_on,
@@ -75,7 +75,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         ("Documents of the gate set left out", tally.withheld_documents),
         ("Rows filled", f"{counts['fill']:.2%}"),
     ]
-    if sources := mixture_figures(config, steps):
+    if sources := mixture_figures(config):
         counts["sources"] = sources
     by_source = [(each["source"], each["tokens"], each["loss"] and f"{each['loss']:.4f}") for each in sources]
     headline = counted(result.steps, "step")
@@ -92,7 +92,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         attempts_table(config),
     ]
     tables = [table for table in tables if table.rows]
-    return Description(headline, counts, not jobs, tables, _warnings(config, result, tally), curves(config, steps))
+    return Description(headline, counts, not jobs, tables, _warnings(config, data, result, tally), curves(config))
 
 
 @stage("train")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from headrace import storage
 from headrace.schema import Stored
-from headrace.stores.run_folder import RunFolder, read_lines
+from headrace.stores.run_folder import RunFolder, stream_lines
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitRecord, Heartbeat
 
@@ -54,6 +54,6 @@ def cost_of(run: RunFolder, steps_kept: int) -> dict[str, float | None]:
     ended = outcomes(run).values()
     held, chip_hours = sum(each.seconds for each in ended), sum(each.chip_hours for each in ended)
     useful = sum(
-        line["seconds"] for line in read_lines(run.metrics) if line["step"] < steps_kept and not line.get("skipped")
+        line["seconds"] for line in stream_lines(run.metrics) if line["step"] < steps_kept and not line.get("skipped")
     )
     return {"attempts": len(ended), "chip_hours": chip_hours, "goodput": min(useful / held, 1) if held else None}

@@ -1,9 +1,11 @@
 """Writes each step once: as a log line, a JSON line and a TensorBoard event."""
 
+import itertools
 import json
 import logging
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ import jax
 from configs.groups import TrainingOptions
 from headrace.datasets.manifest import EVAL
 from headrace.storage.appending import GrowingFile
-from headrace.stores.run_folder import RunFolder, read_lines
+from headrace.stores.run_folder import RunFolder, stream_lines
 from tpu_jobs.accelerators import peak_flops
 from tpu_jobs.training import tensorboard
 
@@ -38,18 +40,28 @@ class MetricsWriter:
     def __init__(self, folder: RunFolder, first_step: int, options: TrainingOptions, flops_per_step: float) -> None:
         self._flops_per_step, self._peak_flops = flops_per_step, peak_flops(jax.devices()[0].device_kind)
         paths = {"train": folder.metrics, "eval": folder.evaluations}
-        kept = {kind: [line for line in read_lines(path) if line["step"] < first_step] for kind, path in paths.items()}
-        sections = [(_section(kind, line), line) for kind in paths for line in kept[kind]]
-        self.last = {section: line for section, line in sections if not line.get("skipped")}
-        self._files = {kind: GrowingFile(paths[kind], b"".join(map(_json_line, kept[kind]))) for kind in paths}
+        self.last: dict[str, dict[str, Any]] = {}
+        self._files = {kind: GrowingFile(path, self._kept(kind, path, first_step)) for kind, path in paths.items()}
         if options.enable_tensorboard:
-            events = tensorboard.file_start() + b"".join(tensorboard.scalars(*each) for each in sections)
-            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{tensorboard.FILE_NAME}", events)
+            events = (
+                tensorboard.scalars(_section(kind, line), line) for kind in paths for line in stream_lines(paths[kind])
+            )
+            content = itertools.chain([tensorboard.file_start()], events)
+            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{tensorboard.FILE_NAME}", content)
+
+    def _kept(self, kind: str, path: str, first_step: int) -> Iterator[bytes]:
+        for line in stream_lines(path):
+            if line["step"] < first_step:
+                self._note(kind, line)
+                yield _json_line(line)
+
+    def _note(self, kind: str, line: dict[str, Any]) -> None:
+        if not line.get("skipped"):
+            self.last[_section(kind, line)] = line
 
     def _write(self, kind: str, line: dict[str, Any]) -> None:
         line = {name: _finite(value) for name, value in line.items()} | {"time": round(time.time(), 3)}
-        if not line.get("skipped"):
-            self.last[_section(kind, line)] = line
+        self._note(kind, line)
         self._files[kind].append(_json_line(line))
         if "events" in self._files:
             self._files["events"].append(tensorboard.scalars(_section(kind, line), line))

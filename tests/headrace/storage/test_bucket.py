@@ -123,7 +123,7 @@ def test_creating_appending_and_removing(emulator, tmp_path, place):
     with ThreadPoolExecutor(6) as pool:
         won = list(pool.map(lambda at: storage.create(f"{root}/a/lock", bytes([at])), range(6)))
     assert sum(won) == 1 and storage.read(f"{root}/a/lock") == bytes([won.index(True)])
-    log = GrowingFile(f"{root}/a/b/log", b"one ")
+    log = GrowingFile(f"{root}/a/b/log", [b"one "])
     log.append(b"two")
     log.close()
     assert storage.read_from(f"{root}/a/b/log", 4) == b"two"
