@@ -2,10 +2,15 @@
 
 import functools
 import itertools
+import json
 import pathlib
 import random
 import shutil
 from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
 
 import headrace
 from headrace.formats.examples import serialize
@@ -65,6 +70,48 @@ class Corpus:
             for at in range(count):
                 (folder / f"c4-train.tfrecord-{at:05d}-of-{count:05d}").symlink_to(real[at % len(real)])
         return f"{folder}/c4-train.*"
+
+    def as_json_lines(self, pattern: str) -> str:
+        """The same records as `.jsonl.zst`, a file for each shard."""
+        source = pathlib.Path(pattern)
+        (folder := self.folder / f"{source.parent.name}-jsonl").mkdir(exist_ok=True)
+        for at, shard in enumerate(sorted(source.parent.glob(source.name))):
+            rows = ({name: value[0].decode() for name, value in each.items()} for each in headrace.read_examples(shard))
+            content = "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+            (folder / f"{at}.jsonl.zst").write_bytes(zstandard.compress(content))
+        return str(folder)
+
+    def like_fineweb(self, count: int) -> str:
+        """Links to one Parquet shard of 3,000 documents, with FineWeb-Edu's columns and groups of 1,000 rows."""
+        if not (real := self.folder / "fineweb.parquet").exists():
+            rng = random.Random(0)
+            texts = [" ".join(rng.choices(self._texts, k=rng.randint(1, 4))) for _ in range(3000)]
+            names = {name: [f"{name}/{rng.getrandbits(200):x}" for _ in texts] for name in ("id", "url", "file_path")}
+            scores = {name: [rng.random() for _ in texts] for name in ("language_score", "score")}
+            counts = {name: [rng.randrange(5000) for _ in texts] for name in ("token_count", "int_score")}
+            same = {"dump": ["CC-MAIN-2024-10"] * len(texts), "language": ["en"] * len(texts)}
+            pq.write_table(pa.table({"text": texts, **names, **scores, **counts, **same}), real, row_group_size=1000)
+        if not (folder := self.folder / f"fineweb-{count}").exists():
+            folder.mkdir()
+            for at in range(count):
+                (folder / f"{at:05d}.parquet").symlink_to(real)
+        return str(folder)
+
+    def with_long_document(self, size: int, other_megabytes: int, file_format: str) -> str:
+        """One document whose record has about `size` bytes, amid ordinary ones."""
+        if not (path := self.folder / f"long-{size}-{other_megabytes}.{file_format}").exists():
+            rng, mean = random.Random(0), len(" ".join(self._texts).encode()) / len(self._texts)
+            texts = rng.choices(self._texts, k=int((other_megabytes << 20) / mean))
+            long = " ".join(rng.choices(self._texts, k=int(1.1 * size / mean))).encode()
+            escaped = file_format == "jsonl" and sum(map(long[:size].count, (b"\n", b'"', b"\\")))
+            texts.insert(len(texts) // 2, long[: size - escaped].decode(errors="ignore"))
+            if file_format == "parquet":
+                pq.write_table(pa.table({"text": texts}), path)
+            elif file_format == "jsonl":
+                path.write_text("".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts))
+            else:
+                path.write_bytes(b"".join(frame(serialize({"text": text.encode()})) for text in texts))
+        return str(path)
 
     def tokenizer(self, algorithm: str, vocab_size: int = 8192) -> str:
         manifest = headrace.discover(headrace.DataOptions(grain_train_files=self.shards(8, 0.25)))

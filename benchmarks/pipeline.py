@@ -23,7 +23,7 @@ _LATENCY_SECONDS = 0.05
 
 def builder_for(manifest: headrace.Manifest, tokenizer: str, workers: int | None = None, **hosts: int) -> Any:
     builder = headrace.PipelineBuilder(manifest, **hosts).with_tokenization(headrace.load_tokenizer(tokenizer))
-    return builder.with_shuffling().with_shift().with_prefetch(2, workers=workers or usable_cores())
+    return builder.with_shuffling(order_version=2).with_shift().with_prefetch(2, workers=workers or usable_cores())
 
 
 def bare_tokenizer(pattern: str, tokenizer: str) -> Measures:

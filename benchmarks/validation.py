@@ -31,9 +31,10 @@ def with_our_reader(pattern: str) -> Measures:
         {},
     )
     shards = [shard.replace(layout=records.lay_out(shard.file, Cache())) for shard in split.shards]
+    next(records.open(shards[0].layout).read_packed(shards[0].span, split.columns))  # neither side's loading is timed
     with timed(measures):
         measures["records"] = sum(
-            len(part) for each in shards for part in records.open(each.layout).read_all(each.span, split.columns)
+            len(part) for each in shards for part in records.open(each.layout).read_packed(each.span, split.columns)
         )
     return measures
 
@@ -67,10 +68,15 @@ def run(corpus: Corpus) -> Iterator[Figure]:
     yield Figure(
         "Checksums and parsing, bytes a CPU-second, over tf.data's",
         peer["cpu"] / reader["cpu"],
-        at_least=1,
+        at_least=1.5,
         detail=rates,
     )
-    yield Figure("Full validation, CPU time over tf.data's", one["cpu"] / peer["cpu"], at_most=2)
+    yield Figure(
+        "Full validation, CPU time over tf.data's",
+        one["cpu"] / peer["cpu"],
+        at_most=1.2,
+        detail="with loading the compiled loops",
+    )
     yield Figure(
         "Full validation of 1 GiB, 2 cores over 1",
         one["wall"] / two["wall"],
