@@ -64,7 +64,7 @@ class Readers:
         self.counts: collections.Counter[str] = collections.Counter()  # sound `bytes`, and texts with `surrogates`
         self._has_hinted = False
 
-    def _json_text(self, text: str) -> bytes:
+    def _json_text(self, text: str | bytes) -> bytes:
         content = json_records.text_bytes(text)
         self.counts["surrogates"] += b"\xff" in content
         return content.replace(b"\xff", "\ufffd".encode())

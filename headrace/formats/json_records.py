@@ -10,10 +10,13 @@ import pydantic_core
 
 from headrace.formats.interface import Columns, Damage, Documents
 from headrace.formats.lines import LINE_ENDS, Line
+from headrace.formats.long_strings import parse_long
 from headrace.limits import record_too_large
 
 ABSENT = object()
+_LONG_BYTES = 4 << 20
 _BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*")  # files joined with `cat` keep each one's byte-order mark
+_TYPES = {str: "text", bytes: "text", type(None): "empty", dict: "an object", bool: "true or false"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -21,18 +24,22 @@ def is_blank(line: Line) -> bool:
     return line.content is not None and bool(_BLANK.fullmatch(line.content))
 
 
+def _loads(content: bytes | bytearray) -> Any:
+    try:
+        return pydantic_core.from_json(content, cache_strings="keys")
+    except ValueError:  # the slower parser also takes a byte-order mark, a raw tab and text that is not Unicode
+        return json.loads(content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n"), strict=False)
+
+
 def parse(line: Line) -> dict[str, Any] | Damage:
     if line.content is None:
         return Damage("record_too_large", line.offset, line.size, record_too_large(line.size))
     try:
-        try:
-            row = pydantic_core.from_json(line.content, cache_strings="keys")
-        except ValueError:  # the slower parser also takes a byte-order mark, a raw tab and text that is not Unicode
-            row = json.loads(line.content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n"), strict=False)
+        row = parse_long(line.content, _loads, text_bytes) if line.size > _LONG_BYTES else _loads(line.content)
     except (ValueError, RecursionError) as error:
         if not line.content.endswith(LINE_ENDS) and b"{" in line.content:
             return Damage("truncated", line.offset, line.size, "the file is cut off inside this line")
-        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[union-attr]
+        reason = re.sub(r"( at)?: line 1 (column \d+).*", r" at \2", str(error))
         return Damage("not_json", line.offset, line.size, f"the line is not JSON ({reason})")
     if not isinstance(row, dict):
         return Damage("not_json", line.offset, line.size, "the line is not a JSON object")
@@ -52,11 +59,13 @@ def reach(row: Any, name: str) -> Any:
 def type_of(value: Any) -> str:
     if isinstance(value, list):
         return "token ids" if {*map(type, value)} <= {int} and max(map(abs, value), default=0) < 1 << 63 else "a list"
-    return {str: "text", type(None): "empty", dict: "an object", bool: "true or false"}.get(type(value), "a number")
+    return _TYPES.get(type(value), "a number")
 
 
-def text_bytes(text: str) -> bytes:
+def text_bytes(text: str | bytes) -> bytes:
     """Half a surrogate pair becomes one byte that is not UTF-8, so that it is counted and read as those are."""
+    if isinstance(text, bytes):
+        return text
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -43,7 +43,7 @@ def _other_kind(head: bytes) -> str | None:
 
 def require_json_lines(file: File, head: bytes) -> None:
     if other := _other_kind(head):
-        raise UnreadableShardError(file.path, Damage("not_jsonl", None, file.size, f"not JSON Lines. {other}"))
+        raise UnreadableShardError(file.path, Damage("not_jsonl", None, 0, f"not JSON Lines. {other}", 0))
 
 
 def _open_plain(file: File) -> tuple[ReadRange, bool]:

@@ -18,6 +18,7 @@ from headrace.formats.parquet_columns import EXAMPLES, fault_in, holds_examples,
 from headrace.formats.parquet_files import (
     DECODING_ERRORS,
     footer_of,
+    give_memory_back,
     group_bytes,
     group_rows,
     has_checksums,
@@ -106,6 +107,11 @@ class ParquetReader(ShardReader):
             raise DataError(f"{self._layout.file.path}: {error}.") from error
 
     def _read(self, span: Span, groups: range, columns: Columns) -> Documents:
+        documents = self._decoded(span, groups, columns)
+        give_memory_back(max((len(value) for column in documents.columns for value in column), default=0))
+        return documents
+
+    def _decoded(self, span: Span, groups: range, columns: Columns) -> Documents:
         documents = Documents.none_of(columns)
         for held, table in self._tables(groups, columns):
             if not (rows := range(max(held.start, span.start), min(held.stop, span.stop))):

@@ -19,7 +19,7 @@ from headrace.cache import Cache
 from headrace.formats.frames import frame, unframe
 from headrace.formats.interface import Columns, Damage, Layout, UnreadableShardError
 from headrace.formats.parquet_columns import plain_batches
-from headrace.formats.parquet_files import DECODING_ERRORS, STREAMING_BYTES, group_bytes, open_parquet
+from headrace.formats.parquet_files import DECODING_ERRORS, STREAMING_BYTES, give_memory_back, group_bytes, open_parquet
 from headrace.formats.seekable_copy import copy_entry
 from headrace.limits import TOO_INFLATED, inflates_too_far
 from headrace.schema import Stored
@@ -53,6 +53,7 @@ class _ChunkWriter:
         self.index, self.data_bytes = array.array("q", [0, 0]), 0
 
     def _add(self, payload: bytes, rows: int, size: int) -> None:
+        give_memory_back(size)
         self._out.write(frame(payload))
         self.index.extend([self._out.tell(), self.index[-1] + rows] * max(size // self._target, 1))
         self.data_bytes += size
@@ -67,6 +68,7 @@ class _ChunkWriter:
     def _copy_rows(self, group: int, rows: int, before: tuple[int, int]) -> None:
         self._go_back(*before)
         for batch in plain_batches(self._source, group, self._sizes[group], self._columns):
+            give_memory_back(batch.nbytes)
             sizes = np.sum([*map(_row_bytes, batch.columns)], axis=0) + 1
             cuts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // self._target)) + 1
             for start, stop in itertools.pairwise([0, *cuts.tolist(), len(batch)]):
@@ -102,6 +104,7 @@ def chunked_copy(file: File, metadata: Any, columns: Columns, cache: Cache) -> L
         for group in range(metadata.num_row_groups):
             writer.copy_group(group)
         out.write(np.array(writer.index, "<i8").tobytes())
+    give_memory_back(writer.data_bytes)
     sizes = {"extent": writer.index[-1], "data_bytes": writer.data_bytes, "row_groups": len(writer.index) // 2 - 1}
     entry.save(copy := _Copy.model_validate({"layout": {"file": storage.stat(path), "chunked": True, **sizes}}))
     return copy.layout

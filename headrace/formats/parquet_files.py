@@ -21,6 +21,7 @@ DECODING_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)
 STREAMING_BYTES = 1 << 20  # as `buffer_size`; without one, pyarrow reads a row group's whole column at once
 _CACHED_FOOTER_BYTES = 4 << 20  # as they are stored; parsed, they take about ten times that
 _SCHEMA_BYTES = 4 << 10
+_LARGE_BYTES = 16 << 20
 
 
 def _require_small_footer(file: File, read: ReadRange) -> None:
@@ -43,6 +44,12 @@ def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> A
     except DECODING_ERRORS as error:
         message = "not a Parquet file, or cut off or damaged at its end"
         raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message)) from error
+
+
+def give_memory_back(used_bytes: int) -> None:
+    """Arrow keeps what it has freed, and after a long document that is several times the document."""
+    if used_bytes > _LARGE_BYTES:
+        pa.default_memory_pool().release_unused()
 
 
 def group_rows(metadata: Any) -> list[int]:

@@ -163,7 +163,8 @@ class SplitFindings:
             found: Any = {"kind": "not_utf8", "file": shard.file.path, "offset": result.first_not_utf8, "count": count}
             found["line"] = result.lines.get(result.first_not_utf8 or 0)
             if count > statistics.documents / 2:
-                yield Problem(severity="error", message=f"{message}, so the column holds no text", **found)
+                cause = "so the column holds no text, or text in an encoding that `headrace convert` has to be told"
+                yield Problem(severity="error", message=f"{message}, {cause}", **found)
             else:
                 yield Problem(severity="warning", message=f"{message}, whose bad bytes are read as U+FFFD", **found)
         if count := statistics.duplicates or 0:

@@ -8,7 +8,7 @@ import zstandard
 
 import headrace
 from headrace import CheckOptions, DataError, SettingsError
-from headrace.formats import lines
+from headrace.formats import json_records, lines, long_strings
 from tests.support import corpus
 from tests.support.batches import as_bytes, joined
 
@@ -117,6 +117,15 @@ def test_a_line_over_the_limit_costs_only_itself(tmp_path, cache_dir, monkeypatc
     report = headrace.validate(discover(corpus.write_shard(tmp_path / "a.jsonl", texts, "jsonl")), cache_dir=cache_dir)
     assert [(each.kind, each.line) for each in report.errors] == [("record_too_large", 3)]
     assert corpus.texts_of(report.manifest.train, cache_dir, skip_damage=True) == [*texts[:2], "d"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_long_line_gives_in_pieces_what_json_gives(monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(long_strings, "PIECE_BYTES", rng.randrange(4, 20))
+    text = "".join(rng.choices(["a", " ", "\\", '"', "\n", "u", "d", "é", "\U0001f600", "\ufeff"], k=500))
+    line = json.dumps({"n": [1, "b" * 30], "m": {"t": text}}, ensure_ascii=seed % 2).encode()
+    assert long_strings.parse_long(line, json.loads, json_records.text_bytes)["m"] == {"t": text.encode()}
 
 
 def test_a_wrong_column_lists_the_nested_ones_and_a_dotted_name_reaches_them(tmp_path, cache_dir):
