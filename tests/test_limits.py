@@ -34,18 +34,40 @@ def deflated_to_nothing(folder):
     (folder / "a").write_bytes(gzip.compress(frame(corpus.example("a" * (8 << 20)))) * 2000)
 
 
+def long_line(folder):
+    sparse(folder / "a.jsonl", b'{"text": "', 2 << 30)
+
+
 def long_parquet_row(folder):
     corpus.write_shard(folder / "a", ["a" * (129 << 20)], "parquet")
 
 
 @pytest.mark.parametrize(
     ("write", "kind"),
-    [(long_record, "record_too_large"), (deflated_to_nothing, "too_inflated"), (long_parquet_row, "record_too_large")],
+    [
+        (long_record, "record_too_large"),
+        (deflated_to_nothing, "too_inflated"),
+        (long_parquet_row, "record_too_large"),
+        (long_line, "record_too_large"),
+    ],
 )
 def test_a_shard_over_a_limit(tmp_path, write, kind):
     write(tmp_path)
-    report = capped(tmp_path, "validate", "grain_train_files=a").refused(3, "limit")
+    report = capped(tmp_path, "validate", "grain_train_files=a*").refused(3, "limit")
     assert report["problems"][0]["kind"] == kind and not list(tmp_path.glob("runs/.cache/copies/*/*"))
+
+
+@pytest.mark.parametrize("file_format", ["tfrecord", "jsonl"])
+def test_a_long_document_is_tokenized_under_the_cap(tmp_path, tokenizer_path, file_format):
+    text = " ".join(corpus.documents(50)) * 1300 + " \U0001f600"  # about 25 MB
+    corpus.write_shard(tmp_path / f"a.{file_format}", [text], file_format)
+    settings = (
+        f"grain_train_files=a.{file_format}",
+        f"tokenizer_path={tokenizer_path}",
+        "steps=1",
+        "grain_worker_count=0",
+    )
+    assert capped(tmp_path, "batches", "tiny", *settings).ok()["fill"] == 1
 
 
 def test_metadata_over_a_limit(tmp_path):

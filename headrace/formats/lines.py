@@ -1,7 +1,6 @@
 """The lines of a file, from any range of its bytes. A line ends at LF, CR LF or CR, and belongs where it starts."""
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ from headrace.limits import MAX_RECORD_BYTES
 from headrace.storage import ReadRange
 
 LINE_ENDS = (b"\n", b"\r")
-_LINE_END = re.compile(rb"[\r\n]")
 
 
 class Line(NamedTuple):
@@ -22,8 +20,8 @@ class Line(NamedTuple):
 def _long_line(read: ReadRange, offset: int, start: bytes) -> Line:
     content, size = bytearray(start), len(start)
     while more := read(offset + size, CHUNK_BYTES):
-        end = _LINE_END.search(more)
-        size += len(more := more[: end.end()] if end else more)
+        end = min(filter(None, (more.find(each) + 1 for each in LINE_ENDS)), default=None)
+        size += len(more := more[:end])
         if size <= MAX_RECORD_BYTES:
             content += more
         if end:
@@ -35,7 +33,8 @@ def scan_lines(read: ReadRange, start: int, stop: int, *, aligned: bool, chunk: 
     """The lines that start in [start, stop), a chunk at a time. `aligned` says that one starts at `start`."""
     at = start if aligned else start - 1
     while at < stop and (buffer := read(at, size := min(stop - at, chunk) + MARGIN_BYTES)):
-        contents = buffer.splitlines(keepends=True)
+        # Searching is far faster than splitting, which counts inside a very long line.
+        contents = buffer.splitlines(keepends=True) if any(end in buffer for end in LINE_ENDS) else [buffer]
         offsets = itertools.accumulate(map(len, contents), initial=at)
         lines = [Line(offset, len(content), content) for offset, content in zip(offsets, contents, strict=False)]
         goes_on = len(buffer) == size and not buffer.endswith(LINE_ENDS)
