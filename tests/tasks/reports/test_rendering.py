@@ -1,7 +1,11 @@
 import html
+import json
 
 from markdown_it import MarkdownIt
 
+from headrace import storage
+from headrace.stores.run_folder import stream_lines
+from tasks.reports.charts import Curve
 from tasks.reports.description import Description, Table
 from tasks.reports.rendering import text_table, to_markdown
 
@@ -31,3 +35,18 @@ def test_a_markdown_table_shows_its_cells_as_they_are():
     assert all(
         cell in page for cell in (f"<th>{text}</th>", f"<td>{text}</td>", "<td>two lines</td>", "<td>0.1235</td>")
     )
+
+
+def test_a_curve_of_any_length_keeps_few_points_and_their_means():
+    curve = Curve()
+    for step in range(100_003):
+        curve.add(step, float(step))
+    curve.add(100_003, None)
+    assert len(curve.points) <= 400 and curve.points[0] == (255, 127.5) and curve.points[-1][0] == 100_002
+
+
+def test_metrics_are_streamed_across_reads_without_an_unfinished_last_line(tmp_path, emulator):
+    lines = [{"step": step, "note": "x" * 1000} for step in range(2500)]
+    for path in (f"{tmp_path}/metrics.jsonl", f"{emulator.root}/metrics.jsonl"):
+        storage.write(path, "".join(f"{json.dumps(line)}\n" for line in lines).encode() + b'{"step"')
+        assert [*stream_lines(path)] == lines
