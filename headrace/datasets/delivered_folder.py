@@ -9,7 +9,7 @@ from headrace import storage
 from headrace.datasets import file_names, split_names
 from headrace.datasets.dataset_card import chosen_config
 from headrace.datasets.split_names import TEST, TRAIN, VALIDATION
-from headrace.datasets.tfds_folder import ListedShard, ListedSplit, require_one_copy
+from headrace.datasets.tfds_folder import ListedShard, ListedSplit, require_one_copy, split_by_name
 from headrace.errors import SettingsError, listed
 from headrace.formats import format_by_name
 from headrace.formats.interface import FileFormat
@@ -49,7 +49,9 @@ class DeliveredFolder:
         self._is_data, self._config = is_data, chosen_config(path, config)
         self.path = storage.absolute(f"{path}/{self._config.data_dir}") if self._config else path
         self._ignored: set[str] = set()
+        self._data: list[File] = []  # unless a README declares the splits
         self._unnamed: list[File] = []  # beside files that are named as training data
+        self._doubtful: list[File] = []  # held out for a word that is only a part of their name
         declared = self._config.patterns.items() if self._config else ()
         self._patterns = {
             split: [storage.absolute(f"{self.path}/{each}") for each in paths] for split, paths in declared
@@ -75,16 +77,25 @@ class DeliveredFolder:
         files, folders = storage.list_folder(self.path)
         shards = [file for file in files if self._is_data(file) and not file_names.is_side_file(file.name)]
         has_data = any("." in file.name and not file.name.lower().endswith(".json") for file in shards)
-        if not has_data or all(map(_is_part_of_dataset, folders)):
-            return self._data_matching([f"{self.path}/**"])
+        has_only_parts = all(map(_is_part_of_dataset, folders))
+        if not has_data or has_only_parts:
+            data = self._data_matching([f"{self.path}/**"])
+            if has_only_parts or {*data}.isdisjoint(shards):
+                return data
         parts = [*filter(_is_part_of_dataset, folders)]
         data = self._data_matching([f"{self.path}/*", *(f"{self.path}/{name}/**" for name in parts)])
         self._ignored -= {f"{name}/" for name in parts}
         return data
 
+    def _spelled_split(self, file: File) -> str | None:
+        """The split that a file names in full, as a numbered shard does, or one like `wiki.parquet` at the top."""
+        path = self._inside(file.path)
+        return split_names.stated_split(path) or (None if "/" in path else split_by_name(path))
+
     def _by_names(self) -> dict[str, list[File]]:
         """Train, validation and test, and each other name that numbered shards have, like `train_sft`."""
-        paths = {file: self._inside(file.path) for file in self._all_data()}
+        self._data = self._all_data()
+        paths = {file: self._inside(file.path) for file in self._data}
         _require_one_dataset(self.path, [*paths.values()])
         usual: dict[str, list[File]] = collections.defaultdict(list)
         stated: dict[str, list[File]] = collections.defaultdict(list)
@@ -96,7 +107,14 @@ class DeliveredFolder:
         if TRAIN in usual:
             self._unnamed = unnamed
         elif unnamed:
+            held_out = (file for files in usual.values() for file in files)
+            self._doubtful = [file for file in held_out if not split_names.names_a_split_outright(paths[file])]
             usual[TRAIN] = unnamed
+        for split, files in usual.items():
+            if split in (own := [self._spelled_split(file) for file in files]):  # then `train_small` is another split
+                usual[split] = [file for file, name in zip(files, own, strict=True) if name in (split, None)]
+                if split == TRAIN:
+                    self._unnamed = [*self._unnamed, *sorted({*files} - {*usual[split]})]
         return usual | {
             name: files for name, files in stated.items() if name not in usual and files != usual.get(TRAIN)
         }
@@ -122,6 +140,16 @@ class DeliveredFolder:
         notes = file_names.ignored_note(self.path, [name for name in self._ignored if not name.startswith(".git")])
         if names := [self._inside(file.path) for file in self._unnamed]:
             notes.append(f"Left out of the train split of {self.path}, as they are not named so: {listed(names)}.")
+        if names := [self._inside(file.path) for file in self._doubtful]:
+            notes.append(
+                f"Left out of the train split of {self.path}, as they are named like held-out data: {listed(names)}. "
+                "To train on them, give grain_train_files a pattern."
+            )
+        for split, patterns in self._patterns.items():
+            paths = [file.path for file in self._splits[split]]
+            unmatched = [each for each in patterns if not any(name_matches(path, each) for path in paths)]
+            if paths and (names := [name for name in map(self._inside, unmatched) if glob.has_magic(name)]):
+                notes.append(f"No data matches {listed(names)}, which the README of {self.path} gives for {split}.")
         return notes
 
     def others_note(self, split: str) -> list[str]:
@@ -139,6 +167,9 @@ class DeliveredFolder:
         return name
 
     def files(self, split: str) -> list[File]:
+        is_known = split in self._splits or self.usual_name(split)
+        if not is_known and (files := [file for file in self._data if self._spelled_split(file) == split]):
+            return files
         if not (files := self._splits[name := self._own_name(split)]):
             there = [f"{each}/" for each in storage.list_folder(self.path).folders if not each.startswith(".")]
             raise SettingsError(
@@ -150,7 +181,7 @@ class DeliveredFolder:
     def absent(self, split: str, files: list[File]) -> list[str]:
         """Numbered siblings, and files that the README names in full."""
         siblings = file_names.absent_siblings(file.path for file in files)
-        if not (patterns := self._patterns.get(self._own_name(split))):
+        if not (patterns := self._patterns and self._patterns[self._own_name(split)]):
             return siblings
         named = {each for each in patterns if not glob.has_magic(self._inside(each))} - {
             file.path for file in self.files(split)

@@ -59,6 +59,8 @@ def select(folder: TfdsFolder | DeliveredFolder, expression: str, file_format: F
         split = folder.split(term.name, file_format)
         file_format = split.format  # the terms of a union share one format
         selected += _select_term(split, term)
+    if expression.strip() == "all":  # a shard of `train_sft` is also one of `train`
+        selected = [*dict.fromkeys(selected)]
     if not selected or file_format is None:
         raise SettingsError(f"The split {expression} of {folder.path} selects no records.")
     shards = tuple(each for each in selected if isinstance(each, Shard))

@@ -8,10 +8,12 @@ from headrace.errors import listed
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _WORDS = {
     VALIDATION: r"validation|valid|val|dev|held[-_ ]?out|hold[-_ ]?out",
-    TEST: r"tests?|testing|devtest|eval|evaluation",
+    TEST: r"tests?|testing|devtest|evals?|evaluations?",
     TRAIN: r"train|training",
 }
-_PATTERNS = {split: re.compile(rf"(?<![a-z])({words})(set)?(?![a-z])") for split, words in _WORDS.items()}
+_PATTERNS = {
+    split: re.compile(rf"(?<![a-z])({words})([-_ ]?(set|data|split))?(?![a-z])") for split, words in _WORDS.items()
+}
 # As TFDS and the hub name shards: `c4-train.tfrecord-00000-of-01024`, `train_sft-00000-of-00003.parquet`.
 _SHARD = re.compile(r"([^-]+-)?(?P<split>[\w-]+?)(\.\w+)?-\d+-of-\d+")
 _SPLIT_KEYS = ("split", "subset", "set", "fold", "partition")  # in `key=value`
@@ -42,8 +44,17 @@ def folder_split(name: str) -> str | None:
 def split_of(path: str) -> str | None:
     """Train, validation or test. `path` starts inside the dataset's folder."""
     *folders, name = path.split("/")
+    if is_split_name(stem := name.partition(".")[0]) and (own := usual_split(stem)) != TRAIN:
+        return own  # even in a folder like `training_data`
     found = [usual_split(stated_split(name) or ""), *map(folder_split, reversed(folders)), usual_split(name)]
     return next(filter(None, found), None)
+
+
+def names_a_split_outright(path: str) -> bool:
+    """True of `valid.jsonl` and `test/0.parquet`, but not of `software-testing.jsonl`."""
+    *folders, name = path.split("/")
+    parts = [stated_split(name) or name.partition(".")[0], *(folder.rpartition("=")[2] for folder in folders)]
+    return any(map(is_split_name, parts))
 
 
 def _looks_held_out(path: str) -> bool:

@@ -171,9 +171,11 @@ class TfdsFolder:
 
 def require_one_copy(folder: str, names: list[str]) -> None:
     """A shard beside its own compressed copy would be trained on twice."""
-    plain = {name: re.sub(f"{_COMPRESSED_SUFFIX}$", "", name, count=1) for name in names}
-    if doubled := [name for name in names if plain[name] != name and plain[name] in plain]:
-        raise SettingsError(
-            f"{folder} holds both {doubled[0]} and the same name uncompressed. "
-            "Remove one, or give a pattern that matches only one."
-        )
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(re.sub(f"{_COMPRESSED_SUFFIX}$", "", name, count=1), name)) != name:
+            shorter, longer = sorted((name, other), key=len)
+            copy = "the same name uncompressed" if longer.startswith(f"{shorter}.") else shorter
+            raise SettingsError(
+                f"{folder} holds both {longer} and {copy}. Remove one, or give a pattern that matches only one."
+            )

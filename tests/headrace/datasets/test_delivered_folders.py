@@ -122,6 +122,54 @@ def test_other_split_names_can_be_chosen(tmp_path):
     assert "unsupervised" in discover(dataset_path=folder).notes[0]
 
 
+@pytest.mark.parametrize(
+    ("train", "others"),
+    [
+        (["biology.jsonl"], ["software-testing.jsonl"]),
+        (["law/a.jsonl"], ["web-dev/a.jsonl"]),
+        (["train-00000-of-00001.parquet"], ["train_small-00000-of-00001.parquet"]),
+        (["train.parquet"], ["train_small.parquet"]),
+        (["a.json", "b.json"], ["backup/a.json"]),
+        (["000000_0"], ["backup/000000_0"]),
+    ],
+)
+def test_what_a_folder_keeps_out_of_training_on_doubtful_grounds_is_named(tmp_path, train, others):
+    manifest = discover(dataset_path=(folder := lay(tmp_path, *train, *others)))
+    assert names(manifest.train, folder) == train and others[0].split("/")[0] in manifest.notes[0]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["traindata.jsonl", "testdata.jsonl", "valdata.jsonl"],
+        ["shards/0.jsonl", "testdata/0.jsonl", "evals/0.jsonl"],
+        ["training_data/train.jsonl", "training_data/test.jsonl", "training_data/valid.jsonl"],
+    ],
+)
+def test_more_names_of_held_out_data(tmp_path, files):
+    assert names(discover(dataset_path=lay(tmp_path, *files)).train, tmp_path) == files[:1]
+
+
+def test_a_files_name_is_a_split_as_in_the_first_release_and_all_takes_each_shard_once(tmp_path):
+    folder = lay(tmp_path / "a", "wiki.parquet", "books.parquet")
+    manifest = discover(dataset_path=folder, train_split="wiki", eval_split="books")
+    assert [names(split, folder) for _, split in manifest.splits()] == [["wiki.parquet"], ["books.parquet"]]
+    folder = lay(tmp_path / "b", *(f"{split}-00000-of-00001.parquet" for split in ("train_gen", "train_sft", "valid")))
+    assert len(discover(dataset_path=folder, train_split="all").train.shards) == 3
+
+
+def test_a_part_that_the_readme_declares_and_that_is_not_there_is_named(tmp_path):
+    folder = lay(tmp_path, "en/a.parquet")
+    (folder / "README.md").write_text("---\nconfigs:\n- {config_name: all, data_files: [en/*, de/**/*.parquet]}\n---")
+    (note,) = discover(dataset_path=folder).notes
+    assert "de/**/*.parquet" in note and "en/" not in note
+
+
+def test_one_shard_in_two_compressions_is_refused(tmp_path):
+    with pytest.raises(SettingsError, match="both a.jsonl.zst and a.jsonl.gz"):
+        discover(dataset_path=lay(tmp_path, "a.jsonl.gz", "a.jsonl.zst"))
+
+
 def test_an_empty_config_lists_what_exists(tmp_path):
     corpus.write_dataset(tmp_path / "c4/en/1.0.0", {"train": ["a"]}, 1)
     (tmp_path / "c4/de").mkdir()
