@@ -4,13 +4,16 @@ import base64
 import dataclasses
 import itertools
 import json
+import logging
 import math
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config, run_alone
-from headrace.errors import SettingsError, counted
+from headrace.errors import SettingsError, counted, listed
+
+log = logging.getLogger(__name__)
 
 _FromZero = Parameter(validator=validators.Number(gte=0))
 
@@ -154,6 +157,8 @@ def convert(
     patterns = {split: pattern} | ({"validation": (validation,)} if validation else {})
     loose_text = format == "text" or (not format and document == "file")
     files = {part: input_files(given, part, loose_text) for part, given in patterns.items()}
+    if both := [file.path for file in files[split] if validation and file in files["validation"]]:
+        log.warning("%s", f"These files go into both {split} and validation: {listed(both)}.")
     with writing_dataset(storage.absolute(to), name) as writer:
         for part, sources in files.items():
             records = read_records(sources, column or ["text"], format, document, encoding, allowed)

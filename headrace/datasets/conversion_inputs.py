@@ -9,7 +9,7 @@ from headrace.datasets import file_names
 from headrace.datasets.delivered_folder import DeliveredFolder
 from headrace.datasets.file_patterns import absent_matches, is_folder, match_files, unspoken_parts
 from headrace.datasets.split_names import TRAIN, held_out_note
-from headrace.errors import DataError, listed
+from headrace.errors import DataError, SettingsError, listed
 from headrace.formats import COMPRESSED, format_by_name
 from headrace.storage import File
 from headrace.storage.patterns import expand
@@ -33,12 +33,24 @@ def _is_dataset(folder: str, loose_text: bool) -> bool:
     return sum(file.size for file in files if _holds_records(file)) > sum(file.size for file in others)
 
 
+def _require_one_form(folder: str, files: list[File]) -> None:
+    first: dict[str, File] = {}
+    for file in files:
+        stem = re.sub(rf"(?i)\.\w+?{COMPRESSED}?$", "", file.path, count=1)
+        if (other := first.setdefault(stem, file)) != file:
+            raise SettingsError(
+                f"{folder} holds both {other.name} and {file.name}, which look like the same data. "
+                "Give a pattern that matches the files you want."
+            )
+
+
 def _inputs(pattern: str, split: str, loose_text: bool) -> tuple[list[File], list[str]]:
     notes: list[str] = []
     if _is_dataset(pattern, loose_text):
         folder = DeliveredFolder(pattern, is_data=_holds_records)
         chosen = split if folder.usual_name(split) or split in folder.split_names else folder.best_split(split == TRAIN)
         files, applied = folder.files(chosen), f"{pattern}/*"
+        _require_one_form(pattern, files)
         absent, notes = folder.absent(chosen, files), folder.notes() + folder.others_note(chosen)
     else:
         files, applied = match_files(pattern, notes.append, shards=False)

@@ -50,6 +50,14 @@ def _text_documents(path: str, lines: Iterator[str], unit: DocumentUnit) -> Iter
         yield from (_joined(path, group).removesuffix("\n") for _, group in itertools.groupby(lines, str.isspace))
 
 
+def _as_line(content: str) -> Line:
+    return Line(0, len(content), content.encode(errors="replace"))
+
+
+def _is_cut_json(content: str) -> bool:
+    return content.startswith('{"') and isinstance(json_records.parse(_as_line(content)), Damage)
+
+
 def _without_padding(values: Values, masks: Mapping[str, Any]) -> Values | str:
     for name, mask in masks.items():
         if not isinstance(mask, list) or len(mask) != len(values[name]):
@@ -89,8 +97,8 @@ class Readers:
     def json_lines(self, file: File, text: TextFile) -> Iterator[Values | Lost]:
         if b"\0" not in text.head:  # else reading says which encoding to name
             require_json_lines(file, text.head)
-        for number, content in enumerate(text.lines(self._encoding), 1):
-            place, line = f"{file.path}, line {number}", Line(0, len(content), content.encode())
+        for number, content in enumerate(text.lines(self._encoding, _is_cut_json), 1):
+            place, line = f"{file.path}, line {number}", _as_line(content)
             if json_records.is_blank(line):
                 continue
             row = json_records.parse(line)

@@ -2,7 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from headrace import storage
@@ -13,6 +14,7 @@ from headrace.storage import File
 
 _BUFFER_BYTES = 4 << 20
 _HEAD_BYTES = 4096
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 class TextFile(io.RawIOBase):
@@ -33,8 +35,8 @@ class TextFile(io.RawIOBase):
         self._offset += len(content)
         return len(content)
 
-    def lines(self, encoding: str) -> Iterator[str]:
-        """Each ends in LF, whatever it ended in, except perhaps the last."""
+    def lines(self, encoding: str, is_damaged: Callable[[str], bool] = lambda line: False) -> Iterator[str]:
+        """Each ends in LF, whatever it ended in, except perhaps the last. A damaged one may end inside a character."""
         # Undecodable bytes are kept as surrogates, so that the error can name their line.
         text = io.TextIOWrapper(io.BufferedReader(self, _BUFFER_BYTES), encoding, errors="surrogateescape")
         for number in itertools.count(1):
@@ -44,7 +46,8 @@ class TextFile(io.RawIOBase):
                 # How much a broken stream has lost is unknown, so no share of damage can excuse it.
                 if not line.endswith("\n") and self._inflater and (damage := self._inflater.damage):
                     raise DataError(f"{where}: the file is cut off or damaged: {damage.message}.")
-                line.encode()
+                if not line.isascii() and _UNDECODED.search(line) and not is_damaged(line):
+                    raise UnicodeError
             except UnicodeError as error:
                 raise DataError(
                     f"{where}: not {encoding.removesuffix('-sig')} text. "

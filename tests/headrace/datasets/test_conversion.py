@@ -40,6 +40,22 @@ def test_json_lines_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == TEXTS
 
 
+def test_a_line_that_is_cut_inside_a_character_is_damage_and_not_another_encoding(tmp_path):
+    line = '{"text": "日本語"}\n'.encode()
+    (tmp_path / "a.jsonl").write_bytes(line * 200 + line[:-4] + b"\n" + line * 200 + line[:-4])
+    arguments = ("convert", tmp_path / "a.jsonl", "--to", tmp_path / "out", "--name", "a")
+    headrace_in_process(*arguments).refused(3, "line 201: the line is not JSON")
+    assert headrace_in_process(*arguments, on_bad_data="skip").ok()["records"] == 400
+
+
+@pytest.mark.parametrize("other", ["train.csv", "train.jsonl.gz"])
+def test_a_folder_with_the_same_data_in_two_forms_is_refused(tmp_path, other):
+    (tmp_path / "in").mkdir()
+    for name in ("train.jsonl", other):
+        (tmp_path / "in" / name).write_text(LINES)
+    headrace_in_process("convert", tmp_path / "in", "--to", tmp_path / "out", "--name", "a").refused(2, "same data")
+
+
 def test_parquet(tmp_path):
     assert read(tmp_path, "a", corpus.write_shard(tmp_path / "source", TEXTS, "parquet").read_bytes()) == TEXTS
 
