@@ -1,5 +1,5 @@
 from .datasets.discovery import discover
-from .datasets.manifest import Manifest, Shard, Source, Split
+from .datasets.manifest import Lengths, Manifest, RawIds, Shard, Source, Split
 from .datasets.options import DataOptions
 from .datasets.reading import ParsedSequenceExample, read_examples, read_sequence_examples
 from .errors import DataError, HeadraceError, SettingsError, TransientError
@@ -19,9 +19,9 @@ from .validation.report import Problem, SplitStatistics, ValidationReport
 from .validation.validate import validate
 
 __all__ = [
-    "CheckOptions", "Columns", "Damage", "DataError", "DataOptions", "File", "HeadraceError", "Layout", "Manifest",
-    "ParsedSequenceExample", "PipelineBuilder", "Problem", "SettingsError", "Shard", "Source", "Span", "Split",
-    "SplitStatistics", "Step", "Tally", "TfdsPipelineBuilder", "Tokenizer", "TokenizerOptions", "TokenizerReport",
-    "TokenizerType", "TransientError", "ValidationReport", "discover", "load_tokenizer", "read_examples",
-    "read_sequence_examples", "train_tokenizer", "validate",
+    "CheckOptions", "Columns", "Damage", "DataError", "DataOptions", "File", "HeadraceError", "Layout", "Lengths",
+    "Manifest", "ParsedSequenceExample", "PipelineBuilder", "Problem", "RawIds", "SettingsError", "Shard", "Source",
+    "Span", "Split", "SplitStatistics", "Step", "Tally", "TfdsPipelineBuilder", "Tokenizer", "TokenizerOptions",
+    "TokenizerReport", "TokenizerType", "TransientError", "ValidationReport", "discover", "load_tokenizer",
+    "read_examples", "read_sequence_examples", "train_tokenizer", "validate",
 ]  # fmt: skip

@@ -55,6 +55,11 @@ class PipelineBuilder(BaseBuilder):
         if split not in splits:
             raise SettingsError(f"The manifest has no split {split!r}. It has: {', '.join(splits)}.")
         names = [columns] if isinstance(columns, str) else columns or splits[split].columns.names
+        if splits[split].holdout_fraction and tuple(names) != splits[split].columns.names:
+            raise SettingsError(
+                f"The manifest holds documents out by the content of {list(splits[split].columns.names)}, so reading "
+                f"{list(names)} would train on them. Give that as train_data_columns to `discover`."
+            )
         self._split = splits[split].replace(columns=splits[split].columns._replace(names=tuple(names)))
         copies = (each.layout.file for each in self._split.shards if each.layout and each.layout.file != each.file)
         self._cache = cache_of(copy) if not cache_dir and (copy := next(copies, None)) else Cache(cache_dir)

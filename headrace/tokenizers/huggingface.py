@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -29,14 +30,15 @@ def _encode(tokenizer: Any, texts: list[bytes]) -> list[Any]:
 
 def _spellings(tokenizer: Any, special_tokens: dict[str, int]) -> dict[int, list[int]]:
     """Character by character, for the special tokens that the model itself finds in text, as unigram does."""
-    found = _encode(tokenizer, [f"{text} a {text} a".encode() for text in special_tokens])
-    spellings = {
-        id: [token.id for character in text for token in tokenizer.model.tokenize(character)]
-        for (text, id), ids in zip(special_tokens.items(), found, strict=True)
-        if id in ids
-    }
-    unknown = {token.id for token in tokenizer.model.tokenize("\U0010ffff")} if spellings else set()
-    return {id: spelling for id, spelling in spellings.items() if id not in unknown}
+    spellings, unknown = {}, set()
+    # The library raises a bare Exception for a character that a model without an unknown token lacks.
+    with contextlib.suppress(Exception):
+        unknown = {token.id for token in tokenizer.model.tokenize("\U0010ffff")}
+    for text, id in special_tokens.items():
+        with contextlib.suppress(Exception):
+            if id not in unknown and id in _encode(tokenizer, [f"{text} a {text} a".encode()])[0]:
+                spellings[id] = [token.id for character in text for token in tokenizer.model.tokenize(character)]
+    return spellings
 
 
 class HuggingFaceTokenizer(LibraryTokenizer):

@@ -40,6 +40,12 @@ def test_one_rule_holds_for_every_kind_and_is_saved_with_the_tokenizer(path, tmp
     assert parsing.encode(text)[-1] == parsing.eos_id
 
 
+def test_a_unigram_model_needs_no_unknown_token(tmp_path):
+    trainer = tokenizers.trainers.UnigramTrainer(vocab_size=400, special_tokens=["</s>", "\u2603"], show_progress=False)
+    tokenizer = headrace.load_tokenizer(trained(tmp_path, tokenizers.models.Unigram(), trainer))
+    assert tokenizer.eos_id not in tokenizer.encode("the </s>")
+
+
 @pytest.mark.parametrize("pretokenize", [False, True])
 def test_a_run_counts_them_and_follows_the_setting(train, tmp_path, pretokenize):
     texts = [f"{text} </s>" * (at < 7) or text for at, text in enumerate(corpus.documents(60))]

@@ -56,6 +56,12 @@ def test_it_gives_way_to_evaluation_data_and_refuses_to_hold_out_nothing(dataset
         headrace.validate(discover(dataset / "corpus/1.0.0", 1e-9), cache_dir=cache_dir)
 
 
+def test_a_builder_cannot_read_another_column_across_the_holdout(tmp_path):
+    path = corpus.write_shard(tmp_path / "a.jsonl", [{"text": text, "title": "a"} for text in TEXTS], "jsonl")
+    with pytest.raises(SettingsError, match="would train on them"):
+        headrace.PipelineBuilder(discover(path), columns=["title"])
+
+
 def test_damage_is_reported_once(tmp_path, cache_dir):
     corpus.flip(path := corpus.write_shard(tmp_path / "a.tfrecord", TEXTS), 5000)
     assert len(headrace.validate(discover(path), cache_dir=cache_dir).errors) == 1
