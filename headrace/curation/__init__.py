@@ -1,0 +1,1 @@
+"""Decides which training documents are kept, and accounts for the others."""
