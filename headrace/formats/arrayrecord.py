@@ -1,7 +1,7 @@
 """ArrayRecord shards. A block is a range of record numbers; the library verifies its own checksums."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cachetools
@@ -16,6 +16,7 @@ from headrace.formats.interface import (
     Columns,
     Damage,
     Documents,
+    Fields,
     Layout,
     RecordFormat,
     ShardReader,
@@ -125,6 +126,13 @@ class ArrayRecordReader(ShardReader):
         for start in range(span.start, span.stop, step):
             yield self._read(columns, (start, min(start + step, span.stop)))
 
+    def read_fields(self, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+        step = _records_per_block(self._layout, 4 * CHUNK_BYTES)
+        for start in range(span.start, span.stop, step):
+            payloads: dict[int, bytes] = {}
+            self._gather(start, min(start + step, span.stop), payloads, [])
+            yield from examples.fields_of(payloads.values(), payloads, names)
+
     def read_ends(self, span: Span, columns: Columns) -> Documents:
         head = min(span.start + _END_RECORDS, span.stop)
         return self._read(columns, (span.start, head), (max(head, span.stop - _END_RECORDS), span.stop))
@@ -139,6 +147,9 @@ class Format(RecordFormat):
 
     def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
         return Layout(file=file, extent=self.count_records(file), data_bytes=file.size)
+
+    def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+        return ArrayRecordReader(layout).read_fields(span, names)
 
     def count_records(self, file: File) -> int:
         return int(_open(file).num_records())

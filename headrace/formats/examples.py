@@ -1,13 +1,13 @@
 """Columns out of serialized Examples, and Examples out of columns."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from headrace.formats.interface import Columns, Damage, Documents
+from headrace.formats.interface import Columns, Damage, Documents, Fields
 from headrace.formats.messages import Example, Feature, Int64List, JoinedExamples, ShallowExample
 from headrace.formats.varints import decode_varints, encode_varint
 
@@ -19,6 +19,24 @@ _JOINED_BYTES = 16 << 20  # joining makes several copies
 def feature_values(feature: Any) -> Values:
     kind = feature.WhichOneof("kind")
     return list(getattr(feature, kind).value) if kind else []
+
+
+def _single_value(feature: Any) -> Any:
+    values = feature_values(feature)
+    if len(values) != 1:
+        return values or None
+    return np.float32(values[0]) if isinstance(values[0], float) else values[0]
+
+
+def fields_of(payloads: Iterable[bytes], positions: Iterable[int], names: Sequence[str]) -> Iterator[Fields]:
+    for payload, position in zip(payloads, positions, strict=True):
+        try:
+            unparsed = ShallowExample.FromString(payload).features.feature
+            # TFDS joins the names of nested features with a slash.
+            keys = {name: key for name in names for key in (name.replace(".", "/"), name) if key in unparsed}
+            yield position, {name: _single_value(Feature.FromString(unparsed[key])) for name, key in keys.items()}
+        except DecodeError:
+            continue
 
 
 def serialize(features: Mapping[str, bytes | Sequence[int]]) -> bytes:
@@ -38,6 +56,17 @@ def _nested(tags: bytes, size: int) -> bytes:
     for tag in reversed(tags):
         start = bytes([tag]) + encode_varint(size + len(start)) + start
     return start
+
+
+@functools.lru_cache(1 << 16)
+def _before_text(name: str, size: int) -> bytes:
+    entry = _nested(b"\x0a", len(name.encode())) + name.encode() + _nested(b"\x12\x0a\x0a", size)
+    return _nested(b"\x0a\x0a", len(entry) + size) + entry
+
+
+def serialize_text(name: str, text: bytes) -> bytes:
+    """What `serialize` gives for one text, several times as fast."""
+    return _before_text(name, len(text)) + text
 
 
 def serialize_ids(features: Mapping[str, Any]) -> bytes:

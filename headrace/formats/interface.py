@@ -134,6 +134,10 @@ class Documents:
         return dataclasses.replace(self, columns=parts[:-1], positions=parts[-1])
 
 
+# A record's position, and the wanted columns that it has: a number, a text, a date, None, or a list of them.
+Fields = tuple[int, dict[str, Any]]
+
+
 class ShardReader(Protocol):
     """Safe to share between threads."""
 
@@ -168,6 +172,13 @@ class RecordFormat(Protocol):
         return list(records), self.count_records(file)  # right where positions are records
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int: ...
+
+    def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+        """Columns of any type, from each sound record in order. `layout` may have been made for other columns."""
+
+    def field_names(self, file: File, layout: Layout, span: Span) -> list[str]:
+        """All that the first record has."""
+        return [*self.open(layout).column_types(span)]
 
     def lines_at(self, layout: Layout, positions: Iterable[int]) -> dict[int, int]:
         """The number of the line at each position, if the format has lines."""

@@ -16,6 +16,7 @@ from headrace.formats.interface import (
     Columns,
     Damage,
     Documents,
+    Fields,
     Layout,
     RecordFormat,
     ShardReader,
@@ -94,6 +95,13 @@ class Format(RecordFormat):
     def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
         file, lost = seekable_copy(file, cache, "jsonl", inflate_to) if _open_plain(file)[1] else (file, None)
         return Layout(file=file, extent=file.size, data_bytes=file.size, lost=lost)
+
+    def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+        chunks = scan_lines(storage.range_reader(layout.file), *span, aligned=True, chunk=CHUNK_BYTES)
+        for line in itertools.chain.from_iterable(chunks):
+            if isinstance(row := json_records.parse(line), dict):
+                values = {name: json_records.reach(row, name) for name in names}
+                yield line.offset, {name: value for name, value in values.items() if value is not json_records.ABSENT}
 
     def count_records(self, file: File) -> int:
         return self.positions(file, [])[1]

@@ -12,11 +12,20 @@ from numba.extending import intrinsic
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def compiled(function: Function) -> Function:
+def _compile(function: Function, **options: bool) -> Function:
     try:
-        return numba.njit(cache=True, nogil=True)(function)  # type: ignore[no-any-return]
+        return numba.njit(cache=True, nogil=True, **options)(function)  # type: ignore[no-any-return]
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(nogil=True)(function)  # type: ignore[no-any-return]
+        return numba.njit(nogil=True, **options)(function)  # type: ignore[no-any-return]
+
+
+def compiled(function: Function) -> Function:
+    return _compile(function, _nrt=True)
+
+
+def compiled_without_arrays(function: Function) -> Function:
+    """For one that makes no array. It then counts no references to those it is given, which is much of a short call."""
+    return _compile(function, _nrt=False)
 
 
 def _loader(bits: int) -> Any:

@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 from headrace import storage
 from headrace.cache import Cache
 from headrace.errors import DataError
-from headrace.formats import examples, parquet_columns
-from headrace.formats.interface import Columns, Damage, Documents, Layout, RecordFormat, ShardReader, Span
+from headrace.formats import examples, parquet_columns, parquet_fields
+from headrace.formats.interface import Columns, Damage, Documents, Fields, Layout, RecordFormat, ShardReader, Span
 from headrace.formats.parquet_chunks import Chunks, chunked_copy
 from headrace.formats.parquet_columns import EXAMPLES, fault_in, holds_examples, stored_columns
 from headrace.formats.parquet_files import (
@@ -203,6 +203,15 @@ class Format(RecordFormat):
         else:
             layout = _with_all_columns(file, metadata, cache)
         return layout.replace(checksums=has_checksums(file, metadata))
+
+    def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+        return parquet_fields.read_fields(file, span, names)
+
+    def field_names(self, file: File, layout: Layout, span: Span) -> list[str]:
+        schema = open_parquet(file).schema_arrow
+        return [
+            *(self.open(layout).column_types(span) if holds_examples(schema) else parquet_columns.column_types(schema))
+        ]
 
     def count_records(self, file: File) -> int:
         return int(open_parquet(file).metadata.num_rows)

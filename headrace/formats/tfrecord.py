@@ -21,6 +21,7 @@ from headrace.formats.interface import (
     Columns,
     Damage,
     Documents,
+    Fields,
     Layout,
     RecordFormat,
     ShardReader,
@@ -148,6 +149,10 @@ class Format(RecordFormat):
     def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
         file, lost = seekable_copy(file, cache, "tfrecord", inflate_to) if _open_plain(file)[1] else (file, None)
         return Layout(file=file, extent=file.size, data_bytes=file.size, lost=lost)
+
+    def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+        for frames in FrameScanner(storage.range_reader(layout.file), *span):
+            yield from examples.fields_of(frames.payloads, frames.offsets, names)
 
     def count_records(self, file: File) -> int:
         return self.positions(file, [])[1]
