@@ -25,9 +25,20 @@ def map_in_threads(
         return list(pool.map(function, items))
 
 
-def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], processes: int) -> list[Result]:
+def reporting(function: Callable[[Item], Result], on_done: Callable[[Item], None]) -> Callable[[Item], Result]:
+    def call(item: Item) -> Result:
+        result = function(item)
+        on_done(item)
+        return result
+
+    return call
+
+
+def map_in_processes(
+    function: Callable[[Item], Result], items: Sequence[Item], processes: int, on_done: Callable[[Item], None]
+) -> list[Result]:
     if processes == 1 or len(items) <= 1:
-        return [*map(function, items)]
+        return [*map(reporting(function, on_done), items)]
     # Unlike multiprocessing, loky neither forks gcsfs's threads nor runs the caller's script again.
     import loky
 
@@ -42,6 +53,7 @@ def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], 
                 except IndexError:
                     return
                 results[at] = call(item)
+                on_done(item)
         finally:
             pending.clear()  # after an error, the others stop too
 
@@ -64,5 +76,5 @@ def map_in_processes(function: Callable[[Item], Result], items: Sequence[Item], 
 class FanOut(NamedTuple):
     """A way to spread work on shards over processes or machines."""
 
-    map: Callable[[Callable[[Any], Any], Sequence[Any], int], list[Any]] = map_in_processes
+    map: Callable[[Callable[[Any], Any], Sequence[Any], int, Callable[[Any], None]], list[Any]] = map_in_processes
     start_seconds: float = 0.5  # work that takes less is done at once, in this process

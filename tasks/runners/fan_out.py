@@ -52,7 +52,9 @@ def _task_runner(ray_address: str, workers: int) -> Any:
     return RayTaskRunner(ray_address, {"log_to_driver": False, **own_cluster})
 
 
-def _gather(runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[Any]]]) -> list[Any]:
+def _gather(
+    runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[Any]]], on_done: Callable[[int], None]
+) -> list[Any]:
     task = prefect.Task(_run_group, name=f"{name}-shards", cache_policy=NO_CACHE, persist_result=False)
     before = set(multiprocessing.active_children())
     try:
@@ -62,6 +64,7 @@ def _gather(runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[A
         ]
         for future in as_completed(futures):
             future.result()  # the first error ends the stage
+            on_done(futures.index(future))
         return [result for future in futures for result in future.result()]
     except BaseException:
         # The pool would wait for the groups that are running. What they have finished is in the cache.
@@ -71,18 +74,29 @@ def _gather(runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[A
 
 
 def map_in_tasks(
-    name: str, config: RunConfig, function: Callable[[Any], Any], items: Sequence[Any], workers: int
+    name: str,
+    config: RunConfig,
+    function: Callable[[Any], Any],
+    items: Sequence[Any],
+    workers: int,
+    on_done: Callable[[Any], None],
 ) -> list[Any]:
     ray_address, mark = config.compute.ray_address, f"{config.cache_dir}/.shared-{os.urandom(4).hex()}"
     storage.write(mark, b"")
     count = min(len(items), _MOST_GROUPS, _MOST_GROUPS if ray_address else workers * _GROUPS_A_PROCESS)
-    parts = (items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count))
+    parts = [items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count)]
+
+    def on_group_done(group: int) -> None:
+        for item in parts[group]:
+            on_done(item)
+
     # Without the URL of a temporary server, each worker would start one of its own.
     server = PREFECT_API_URL.value() or str(prefect.get_client(sync_client=True).api_url)
     try:
         with temporary_settings({PREFECT_API_URL: server}), _task_runner(ray_address, min(workers, count)) as runner:
             # As a partial, since Prefect would walk through every shard of a plain argument to find futures.
-            return _gather(runner, name, [functools.partial(_work_through, function, part, mark) for part in parts])
+            groups: list[Any] = [functools.partial(_work_through, function, part, mark) for part in parts]
+            return _gather(runner, name, groups, on_group_done)
     except ConnectionError as error:
         raise TransientError(f"No Ray cluster answers at {ray_address}: {error}") from error
     finally:

@@ -1,18 +1,15 @@
 """Makes each stage a Prefect task, with retries for transient faults, an artifact and Prefect's logs."""
 
 import contextlib
-import contextvars
 import functools
 import logging
 import re
-import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 from uuid import UUID
 
 import prefect
-from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
+from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
 from prefect.events import emit_event
@@ -26,12 +23,12 @@ from headrace.parallel import FanOut
 from tasks.reports.description import Description
 from tasks.reports.rendering import to_markdown
 from tasks.runners.fan_out import map_in_tasks
+from tasks.runners.progress_artifact import ProgressArtifact, server_may_fail
 from tasks.runners.stage import Arguments, Result, Stage, StageRunner
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = (2.0, 8.0, 32.0, 128.0, 300.0)  # Prefect repeats the last
-_PROGRESS_SECONDS = 2.0
 _WORKER_START_SECONDS = 3.0
 
 
@@ -75,16 +72,21 @@ class PrefectRunner(StageRunner):
         self.fresh_name = f"{flow_run.scheduled_start_time:%Y%m%d-%H%M%S}-{str(flow_run.id)[-6:]}"
         self._key = re.sub(r"[^a-z0-9]+", "-", config.output.model_name.lower()).strip("-") or "model"
         self._previous: list[State[Any]] = []
-        self._progress: UUID | None = None
-        self._progress_at = 0.0
-        self._sender: threading.Thread | None = None
+        self._progress = self._progress_of("train")
+
+    def _progress_of(self, stage: str) -> ProgressArtifact:
+        if stage in ("train", "evaluate"):  # as the first release named it
+            return ProgressArtifact(f"{self._key}-progress", "Training")
+        return ProgressArtifact(f"{self._key}-{stage}-progress", stage.capitalize())
 
     def run(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call, results = functools.partial(super().run, stage, *args, **kwargs), []
         errors: list[BaseException] = []
+        self._progress = self._progress_of(stage.name)
 
         # Arguments and results bypass Prefect, which would walk through each of 10,000 shards to find futures.
         def attempt() -> State[Any]:
+            self._progress.attach()
             try:
                 results.append(call())
             except BaseException as error:
@@ -115,43 +117,20 @@ class PrefectRunner(StageRunner):
 
     def name_run(self, run_name: str) -> None:
         super().name_run(run_name)
-        with _server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
+        with server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
             client.set_flow_run_name(UUID(flow_run.id), run_name)
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
         emit(event, self.config.output.model_name, details)
 
     def publish(self, name: str, description: Description) -> None:
-        if self._sender:  # this stage has shown its progress
-            self._sender.join()
-            self._sender = None
-            self._send_progress(100.0)
+        self._progress.finish()
         metrics = self.records[name].summary()
-        self.announce("stage.finished", {"stage": name} | metrics)
-        with _server_may_fail("an artifact"):
+        # Examples are the dataset's text, which an event would pass on to whatever an automation notifies.
+        self.announce("stage.finished", {"stage": name} | {key: metrics[key] for key in metrics if key != "examples"})
+        with server_may_fail("an artifact"):
             page = to_markdown(description, metrics)
             create_markdown_artifact(page, key=f"{self._key}-{name}", description=name.capitalize())
 
     def show_progress(self, done: int, planned: int) -> None:
-        # On a thread: the caller watches the job, and must not wait for a server that is down.
-        if time.monotonic() - self._progress_at > _PROGRESS_SECONDS and not (self._sender and self._sender.is_alive()):
-            self._progress_at, percent = time.monotonic(), min(100.0, 100 * done / planned)
-            send = functools.partial(contextvars.copy_context().run, self._send_progress, percent)
-            self._sender = threading.Thread(target=send, daemon=True)
-            self._sender.start()
-
-    def _send_progress(self, percent: float) -> None:
-        with _server_may_fail("the progress"):
-            if self._progress:
-                update_progress_artifact(self._progress, percent)
-            else:
-                self._progress = create_progress_artifact(percent, key=f"{self._key}-progress", description="Training")  # type: ignore[assignment]
-
-
-@contextlib.contextmanager
-def _server_may_fail(what: str) -> Iterator[None]:
-    """A server that is restarting must not end a training job."""
-    try:
-        yield
-    except Exception as error:
-        log.warning("%s", f"Prefect did not take {what}: {error!r}")
+        self._progress.show(min(100.0, 100 * done / planned))

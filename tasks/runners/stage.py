@@ -92,7 +92,7 @@ class StageRunner:
         """Shows a stage's result anywhere beyond the log."""
 
     def show_progress(self, done: int, planned: int) -> None:
-        """Shows how far training is, anywhere beyond the log."""
+        """Shows how far the running stage is, anywhere beyond the log."""
 
 
 def current_runner() -> StageRunner:
