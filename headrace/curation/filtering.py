@@ -1,0 +1,179 @@
+"""The first step: all that can be decided of a document alone. It reads a source shard once, and writes what passes."""
+
+import collections
+import itertools
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from headrace.curation.conditions import Condition
+from headrace.curation.languages import language_of
+from headrace.curation.numbering import numbered_documents
+from headrace.curation.passed import Passed, as_shard, row_type, with_lengths
+from headrace.curation.removals import EXAMPLES_A_REASON, Removals, excerpt, removal_rows
+from headrace.curation.rows import DOCUMENT, new_file, written
+from headrace.curation.rules import Limit
+from headrace.curation.selecting import Selector
+from headrace.datasets.manifest import Lengths
+from headrace.datasets.shard_mapper import ShardJob
+from headrace.datasets.shard_reading import describe_damage
+from headrace.errors import DataError
+from headrace.formats.examples import serialize, serialize_ids, serialize_text
+from headrace.formats.frames import FRAME_BYTES, find_header, frame
+from headrace.formats.interface import Columns, Documents
+
+LANGUAGE = "language"
+_PASSES = -1
+
+
+class Filters(NamedTuple):
+    conditions: tuple[Condition, ...]
+    languages: tuple[str, ...]
+    quality_filters: tuple[str, ...]
+    limits: tuple[Limit, ...]
+    with_minhash: bool
+    skip_damage: bool
+
+    @property
+    def reasons(self) -> dict[str, str]:
+        """Each with its meaning, in the order in which they are asked."""
+        conditions = {f"keep_where:{each}": f"it is not true that {each}" for each in self.conditions}
+        language = {LANGUAGE: f"it is not in {' or '.join(self.languages)}"}
+        return conditions | language | {each.name: each.why for each in self.limits}
+
+
+def _lengths(documents: Documents) -> Any:
+    return sum(np.fromiter(map(len, column), np.int64, len(documents)) for column in documents.columns)
+
+
+class _Judge:
+    def __init__(self, job: ShardJob, filters: Filters) -> None:
+        self._filters, self.figures = filters, collections.Counter[str]()
+        self.selector = Selector(job.shard, job.reading.format, filters.conditions) if filters.conditions else None
+
+    def _judge_quality(self, texts: list[bytes], reasons: Any) -> None:
+        from headrace.curation.measuring import count_unlike_english, measure
+
+        places, limits = np.flatnonzero(reasons == _PASSES), self._filters.limits
+        measured = measure([texts[at] for at in places.tolist()], self._filters.quality_filters)
+        verdicts = np.array([*(each.drops(measured.values) for each in limits), np.ones(len(places), bool)])
+        first = verdicts.argmax(axis=0)
+        passes = first == len(limits)
+        reasons[places] = np.where(passes, _PASSES, len(self._filters.conditions) + 1 + first)
+        scripts, programs = count_unlike_english([texts[at] for at in places[~passes].tolist()])
+        self.figures.update(other_script_documents=scripts, source_code_documents=programs)
+        for at, cleaned in zip(places[passes].tolist(), itertools.compress(measured.texts, passes), strict=True):
+            if cleaned is not texts[at]:
+                self.figures["edited_documents"] += 1
+                self.figures["edited_bytes"] += len(texts[at]) - len(cleaned)
+                texts[at] = cleaned
+
+    def reasons_for(self, documents: Documents) -> Any:
+        """A number for each. It replaces the texts that pass with what the filters leave of them."""
+        filters, texts = self._filters, documents.columns[0]
+        reasons = np.full(len(documents), _PASSES)
+        if self.selector:
+            reasons[:] = [*map(self.selector.first_unmet, documents.positions)]
+        for at in np.flatnonzero(reasons == _PASSES).tolist() if filters.languages else ():
+            if language_of(texts[at]) not in filters.languages:
+                reasons[at] = len(filters.conditions)
+        if filters.quality_filters:
+            self._judge_quality(texts, reasons)
+        return reasons
+
+
+def _payloads(documents: Documents, columns: Columns) -> list[bytes]:
+    if columns.are_one_text:
+        return [serialize_text(columns.names[0], text) for text in documents.columns[0]]
+    records = (dict(zip(columns.names, each, strict=True)) for each in zip(*documents.columns, strict=True))
+    return [*map(serialize_ids if columns.token_ids else serialize, records)]
+
+
+class _PassedWriter:
+    def __init__(self, job: ShardJob, with_minhash: bool, frames: IO[bytes], rows: IO[bytes]) -> None:
+        self._job, self._frames, self._rows = job, frames, rows
+        self.records, self.bands, self.lengths = 0, 0, Lengths(0, 0, 0)
+        self.content, self.listing = xxhash.xxh3_128(), xxhash.xxh3_128()
+        if with_minhash:
+            from headrace.curation.shingles import BANDS
+
+            self.bands = BANDS
+
+    def add(self, numbers: Any, documents: Documents) -> None:
+        payloads = _payloads(documents, self._job.reading.columns)
+        rows = np.zeros(len(payloads), row_type(self.bands))
+        rows["record"], rows["length"] = numbers, _lengths(documents)
+        rows["size"] = np.fromiter(map(len, payloads), np.int64, len(rows)) + FRAME_BYTES
+        rows["offset"] = self._frames.tell() + np.cumsum(rows["size"], dtype=np.int64) - rows["size"]
+        hashes = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, payloads)), "<i8")
+        rows["hash"], rows["second_hash"] = hashes[::2], hashes[1::2]
+        if self.bands:
+            from headrace.curation.shingles import band_keys
+
+            for band, keys in enumerate(band_keys(documents.columns[0]).T):
+                rows[f"band_{band}"] = keys
+        for payload, record in zip(payloads, numbers.tolist(), strict=True):
+            if b"\0\0\0\0" in payload and find_header(payload, 0, len(payload)) is not None:
+                raise DataError(f"{self._job.shard.file.path}: record {record} holds a TFRecord frame, and is no text.")
+        self._frames.write(b"".join(map(frame, payloads)))
+        self._rows.write(rows.tobytes())
+        self.content.update(hashes.tobytes())
+        self.listing.update(rows.tobytes())
+        self.records, self.lengths = self.records + len(rows), with_lengths(self.lengths, rows["length"])
+
+
+class _Dropped:
+    def __init__(self) -> None:
+        self.parts: list[Any] = []
+        self.excerpts: dict[int, str] = {}
+        self._shown = collections.Counter[int]()
+
+    def add(self, numbers: Any, documents: Documents, reasons: Any) -> None:
+        places = np.flatnonzero(reasons != _PASSES)
+        rows = np.zeros(len(places), DOCUMENT)
+        rows["record"], rows["length"] = numbers[places], _lengths(documents)[places]
+        self.parts.append(removal_rows(rows, reasons[places]))
+        for at, reason in zip(places.tolist(), reasons[places].tolist(), strict=True):
+            if self._shown[reason] < EXAMPLES_A_REASON:
+                self._shown[reason] += 1
+                self.excerpts[int(numbers[at])] = excerpt(documents.columns[0][at])
+
+
+def filter_shard(job: ShardJob, filters: Filters) -> Passed:
+    judge, dropped = _Judge(job, filters), _Dropped()
+    frames_path, rows_path = job.entry.unused_path("passed", "tfrecord"), job.entry.unused_path("passed", "rows")
+    with new_file(frames_path) as frames, new_file(rows_path) as rows:
+        writer = _PassedWriter(job, filters.with_minhash, frames, rows)
+        for numbers, documents in numbered_documents(job.shard, job.reading):
+            if documents.damage and not filters.skip_damage:
+                raise DataError(describe_damage(documents.damage[0], job.shard, job.reading.format))
+            for damage in documents.damage:
+                judge.figures.update(skipped_records=damage.records, skipped_bytes=damage.size)
+            if not documents:
+                continue
+            judge.figures.update(documents_in=len(documents), bytes_in=int(_lengths(documents).sum()))
+            reasons = judge.reasons_for(documents)
+            dropped.add(numbers, documents, reasons)
+            writer.add(numbers[reasons == _PASSES], documents.only(reasons == _PASSES))
+        if judge.selector:
+            judge.selector.require_columns()
+            judge.figures["without_value"] = judge.selector.without_value
+    result = Passed(
+        shard=as_shard(written(frames_path), writer.records, writer.content.hexdigest(), writer.lengths),
+        columns=job.reading.columns,
+        rows=written(rows_path),
+        bands=writer.bands,
+        digest=writer.listing.hexdigest(),
+        removals=Removals.write(
+            job.entry, dropped.parts, [*filters.reasons], lambda row: dropped.excerpts[row["record"]]
+        ),
+        figures=dict(judge.figures),
+    )
+    job.entry.save(result)
+    return result
+
+
+def cached_passed(job: ShardJob) -> Passed | None:
+    found = job.entry.load(Passed)
+    return found if found and found.is_intact() else None
