@@ -1,0 +1,51 @@
+"""Finds the documents that may be copies, by grouping on their hashes and on MinHash's bands."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from headrace.curation.grouping import Database
+from headrace.curation.passed import Remainder
+from headrace.curation.rows import document_id
+
+
+class Candidate(NamedTuple):
+    id: int
+    offset: int
+    size: int
+    length: int
+    same_as: int | None  # the first document with exactly its content
+    keys: list[int]  # else those of its bands that another document has too
+
+
+def _columns(remainders: Sequence[Remainder]) -> Iterator[dict[str, Any]]:
+    for number, each in enumerate(remainders):
+        for rows in each.passed.rows_without(each.removed):
+            yield {"id": document_id(number, rows["record"])} | {name: rows[name] for name in rows.dtype.names[1:]}
+
+
+def find_candidates(database: Database, remainders: Sequence[Remainder], first_new: int) -> Iterator[Candidate]:
+    """In order. Of the shards before `first_new`, only the documents that share a band with a later one."""
+    if not database.load("documents", _columns(remainders)):
+        return
+    database.run("""
+        CREATE TABLE copies AS
+        SELECT id, earliest FROM documents JOIN (
+            SELECT hash, second_hash, min(id) AS earliest FROM documents GROUP BY ALL HAVING count(*) > 1
+        ) USING (hash, second_hash) WHERE id > earliest
+    """)
+    database.run("CREATE VIEW distinct_documents AS FROM documents ANTI JOIN copies USING (id)")
+    database.run("CREATE TABLE found AS SELECT id, earliest, NULL::BIGINT AS key FROM copies")
+    for band in range(remainders[0].passed.bands):
+        database.run(f"""
+            INSERT INTO found SELECT id, NULL, band_{band} FROM distinct_documents WHERE band_{band} IN (
+                SELECT band_{band} FROM distinct_documents WHERE band_{band} <> 0
+                GROUP BY ALL HAVING count(*) > 1 AND max(id) >= {document_id(first_new, 0)}
+            )
+        """)
+    rows = database.rows(
+        'SELECT id, "offset", size, length, earliest, key FROM found JOIN documents USING (id) ORDER BY id'
+    )
+    for start, group in itertools.groupby(rows, operator.itemgetter(0, 1, 2, 3, 4)):
+        yield Candidate._make((*start, [row[-1] for row in group if row[-1] is not None]))
