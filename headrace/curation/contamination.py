@@ -1,0 +1,111 @@
+"""The step that removes what the evaluation sets share with the training data, unless that is boilerplate."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from headrace import storage
+from headrace.cache import CacheEntry
+from headrace.curation.eval_index import GRAM_WORDS, EvalIndex, IndexedSets, IndexPart
+from headrace.curation.grouping import scratch_database
+from headrace.curation.matching import MATCH, Matches, cached_matches, match_shard, matcher_for
+from headrace.curation.passed import Remainder, RemainderJob, after
+from headrace.curation.removals import Removals, removal_rows
+from headrace.curation.rows import read_rows
+from headrace.curation.workers import Workers
+from headrace.datasets.shard_mapper import ShardMapper
+from headrace.errors import counted
+from headrace.growth import fingerprint
+from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.schema import Stored
+
+_MOST_SHARING = 10  # different training documents; GPT-3's number
+_BYTES_A_SECOND = 80e6
+_STEP = "contamination"
+
+
+class _Excused(Stored):
+    documents: int  # of the evaluation sets, of which most is boilerplate
+
+
+def reasons_of(sets: IndexedSets) -> dict[str, str]:
+    return {f"contaminated:{name}": f"it shares {GRAM_WORDS} words in a row with the set {name}" for name in sets.names}
+
+
+def _votes(matches: Sequence[Matches]) -> Iterator[dict[str, Any]]:
+    """Copies of an evaluation document do not make it boilerplate, however many there are."""
+    for each in matches:
+        for rows in read_rows(each.file, MATCH):
+            yield {name: rows[name][~rows["is_copy"]] for name in ("gram", "voter")}
+
+
+def _boilerplate(index: EvalIndex, matches: Sequence[Matches]) -> Any:
+    """For each gram, whether it is no evidence."""
+    common = np.zeros(len(index.hashes), bool)
+    with scratch_database(sum(each.file.size for each in matches) // MATCH.itemsize) as database:
+        if database.load("votes", _votes(matches)):
+            query = f"SELECT gram FROM (SELECT DISTINCT * FROM votes) GROUP BY gram HAVING count(*) > {_MOST_SHARING}"
+            common[np.fromiter((gram for (gram,) in database.rows(query)), np.int64)] = True
+    # The end of a licence and the next few words are rare, and still no evidence.
+    places, nearly = np.flatnonzero(common[index.in_order]), common.copy()
+    documents = np.searchsorted(index.starts, places, "right")
+    first, last = index.starts[documents - 1], index.starts[documents] - 1
+    for distance in range(-(GRAM_WORDS // 2), GRAM_WORDS // 2 + 1):
+        nearly[index.in_order[np.clip(places + distance, first, last)]] = True
+    return nearly
+
+
+def _contaminated(remainder: Remainder, matches: Matches, index: EvalIndex, boilerplate: Any) -> Iterator[Any]:
+    parts = (rows[rows["is_copy"] | ~boilerplate[rows["gram"]]] for rows in read_rows(matches.file, MATCH))
+    evidence = np.concatenate([np.empty(0, MATCH), *(rows[np.unique(rows["record"], True)[1]] for rows in parts)])
+    for rows in remainder.passed.rows_without(remainder.removed) if len(evidence) else ():
+        rows = rows[np.isin(rows["record"], evidence["record"])]
+        grams = evidence["gram"][np.searchsorted(evidence["record"], rows["record"])]
+        yield removal_rows(rows, index.sets[index.first_documents[grams]])
+
+
+def _removals(
+    remainders: Sequence[Remainder], part: IndexPart, reasons: list[str], workers: Workers
+) -> tuple[list[Removals], _Excused]:
+    cache, whole = workers.cache, fingerprint(part.digest, [each.identity for each in remainders])
+    threads = IO_THREADS // 2 if storage.in_bucket(cache.folder) else 1
+    entries = [cache.entry("curation/contaminated", 1, whole, each.identity) for each in remainders]
+    of_all = cache.entry("curation/contaminated", 1, whole)
+    if (excused := of_all.load(_Excused)) and all(cached := map_in_threads(Removals.cached, entries, threads)):
+        return [*filter(None, cached)], excused
+    jobs = [RemainderJob(each, cache.entry("curation/matches", 1, part.digest, each.identity)) for each in remainders]
+    mapper = ShardMapper(cached_matches, functools.partial(match_shard, index=part.file), _BYTES_A_SECOND)
+    matches, index = workers.map(_STEP, mapper, jobs), matcher_for(part.file).index
+    matcher_for.cache_clear()
+    boilerplate = _boilerplate(index, matches)
+    common = np.add.reduceat(boilerplate[index.in_order], index.starts[:-1], dtype=np.int64)
+    of_all.save(excused := _Excused(documents=int(np.count_nonzero(2 * common > np.diff(index.starts)))))
+
+    def decide(work: tuple[Remainder, Matches, CacheEntry]) -> Removals:
+        remainder, its_matches, entry = work
+        rows = _contaminated(remainder, its_matches, index, boilerplate)
+        entry.save(removals := Removals.write(entry, rows, reasons, remainder.passed.excerpt_of))
+        return removals
+
+    return map_in_threads(decide, [*zip(remainders, matches, entries, strict=True)], threads), excused
+
+
+def without_contamination(
+    remainders: Sequence[Remainder], sets: IndexedSets, workers: Workers
+) -> tuple[list[Remainder], list[str]]:
+    """And warnings of what may be left."""
+    excused, warnings = 0, []
+    for part in sets.parts:
+        removed, of_part = _removals(remainders, part, [*reasons_of(sets)], workers)
+        remainders, excused = after(remainders, removed), excused + of_part.documents
+    if sets.short_documents:
+        short = counted(sets.short_documents, "evaluation document")
+        warnings.append(f"Under {GRAM_WORDS} words, only a whole copy is found. That is so for {short}.")
+    if excused:
+        warnings.append(
+            f"Most of the text of {counted(excused, 'evaluation document')} stays in training, as boilerplate: "
+            f"over {_MOST_SHARING} different documents hold it."
+        )
+    return list(remainders), warnings

@@ -1,0 +1,107 @@
+"""The 13-grams of the evaluation sets, in parts that each fit into memory."""
+
+import io
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from headrace import storage
+from headrace.cache import Cache
+from headrace.curation.rows import are_intact, new_file, written
+from headrace.datasets.blocks import laid_out
+from headrace.datasets.manifest import Split
+from headrace.datasets.shard_reading import OpenShard, Reading
+from headrace.schema import Frozen, Stored
+from headrace.storage import File
+
+GRAM_WORDS = 13
+PART_GRAMS = 8_000_000
+
+
+class EvalIndex(NamedTuple):
+    hashes: Any  # distinct and sorted; a gram's number is its place here
+    first_documents: Any  # of each gram
+    in_order: Any  # the numbers of the documents' grams
+    starts: Any  # of each document among those, and the end of the last
+    sets: Any  # of each document
+
+    @classmethod
+    def of(cls, documents: list[Any], sets: list[int]) -> "EvalIndex":
+        hashes, firsts, in_order = np.unique(np.concatenate(documents), return_index=True, return_inverse=True)
+        starts = np.cumsum([0, *map(len, documents)])
+        first_documents = (np.searchsorted(starts, firsts, "right") - 1).astype(np.int32)
+        return cls(hashes, first_documents, in_order.astype(np.int32), starts, np.array(sets, np.int32))
+
+    @classmethod
+    def load(cls, file: File) -> "EvalIndex":
+        return cls(**np.load(io.BytesIO(storage.read(file.path))))
+
+
+class IndexPart(Frozen):
+    file: File
+    digest: str
+
+
+class IndexedSets(Stored):
+    names: tuple[str, ...]
+    parts: tuple[IndexPart, ...]
+    short_documents: int  # of fewer words than a gram has
+
+
+def _texts(split: Split, also_edited: bool) -> Iterator[list[bytes]]:
+    for source in split.sources:
+        for shard in source.shards:
+            for documents in OpenShard(shard, Reading.of(source, split)).read_all():
+                yield from documents.columns
+                if also_edited:
+                    from headrace.curation.measuring import as_c4_leaves_them
+
+                    yield from map(as_c4_leaves_them, documents.columns)
+
+
+def _distinct_documents(sets: Mapping[str, Split], also_edited: bool, cache: Cache) -> Iterator[tuple[int, Any, int]]:
+    """Each one's set, grams and number of words."""
+    from headrace.curation.shingles import runs_of
+
+    seen = set()
+    for number, split in enumerate(sets.values()):
+        for texts in _texts(laid_out(split, cache), also_edited):
+            for runs, ends, lengths, _ in runs_of(texts, GRAM_WORDS, numbers_alike=False):
+                for grams, words in zip(np.split(runs.copy(), ends[1:-1]), lengths.tolist(), strict=True):
+                    if words and (key := xxhash.xxh3_64_intdigest(grams.data)) not in seen:
+                        seen.add(key)
+                        yield number, grams, words
+
+
+def index_sets(sets: Mapping[str, Split], also_edited: bool, cache: Cache) -> IndexedSets:
+    """`also_edited` adds each document as the filter `c4` would leave a copy of it."""
+    content = [(name, split.content_fingerprint) for name, split in sets.items()]
+    entry = cache.entry("curation/eval-grams", 1, content, also_edited, PART_GRAMS)
+    if (found := entry.load(IndexedSets)) and are_intact(*(part.file for part in found.parts)):
+        return found
+    parts: list[IndexPart] = []
+    documents: list[Any] = []
+    numbers: list[int] = []
+    size = short = 0
+
+    def write_part() -> None:
+        index, digest = EvalIndex.of(documents, numbers), xxhash.xxh3_128(str([*sets][: numbers[-1] + 1]).encode())
+        for each in index:
+            digest.update(each)
+        with new_file(path := entry.unused_path("grams", "npz")) as out:
+            np.savez(out, **index._asdict())
+        parts.append(IndexPart(file=written(path), digest=digest.hexdigest()))
+
+    for number, grams, words in _distinct_documents(sets, also_edited, cache):
+        documents.append(grams)
+        numbers.append(number)
+        size, short = size + len(grams) + GRAM_WORDS, short + (words < GRAM_WORDS)
+        if size >= PART_GRAMS:
+            write_part()
+            documents, numbers, size = [], [], 0
+    if documents:
+        write_part()
+    entry.save(found := IndexedSets(names=tuple(sets), parts=tuple(parts), short_documents=short))
+    return found
