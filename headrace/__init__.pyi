@@ -1,3 +1,7 @@
+from .curation.curate import curate
+from .curation.options import CurationOptions
+from .curation.report import CurationReport, DocumentPlace, Removal, RemovedByRule
+from .curation.rules import Rule
 from .datasets.discovery import discover
 from .datasets.manifest import Lengths, Manifest, RawIds, Shard, Source, Split
 from .datasets.options import DataOptions
@@ -19,9 +23,10 @@ from .validation.report import Problem, SplitStatistics, ValidationReport
 from .validation.validate import validate
 
 __all__ = [
-    "CheckOptions", "Columns", "Damage", "DataError", "DataOptions", "File", "HeadraceError", "Layout", "Lengths",
-    "Manifest", "ParsedSequenceExample", "PipelineBuilder", "Problem", "RawIds", "SettingsError", "Shard", "Source",
+    "CheckOptions", "Columns", "CurationOptions", "CurationReport", "Damage", "DataError", "DataOptions",
+    "DocumentPlace", "File", "HeadraceError", "Layout", "Lengths", "Manifest", "ParsedSequenceExample",
+    "PipelineBuilder", "Problem", "RawIds", "Removal", "RemovedByRule", "Rule", "SettingsError", "Shard", "Source",
     "Span", "Split", "SplitStatistics", "Step", "Tally", "TfdsPipelineBuilder", "Tokenizer", "TokenizerOptions",
-    "TokenizerReport", "TokenizerType", "TransientError", "ValidationReport", "discover", "load_tokenizer",
+    "TokenizerReport", "TokenizerType", "TransientError", "ValidationReport", "curate", "discover", "load_tokenizer",
     "read_examples", "read_sequence_examples", "train_tokenizer", "validate",
 ]  # fmt: skip

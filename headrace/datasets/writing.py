@@ -46,6 +46,9 @@ class _Name(NamedTuple):
             )
         return cls(match["name"], match["config"], match["version"] or "1.0.0")
 
+    def folder_in(self, root: str) -> str:
+        return "/".join(filter(None, (root, *self)))
+
 
 class DatasetWriter:
     """Collects splits in a scratch folder. No shard appears in `folder` until `finish`, and the metadata last."""
@@ -59,7 +62,11 @@ class DatasetWriter:
 
     def add_split(self, split: str, records: Iterable[Record]) -> None:
         if split == "all" or not re.fullmatch(r"\w[\w-]*", split, re.ASCII):
-            raise SettingsError(f"{split!r} cannot name a split. Use letters, digits, underscores and hyphens.")
+            raise SettingsError(
+                f"{split!r} cannot name a split. Use letters, digits, underscores and hyphens, and not `all`."
+            )
+        if split in self.shard_lengths:
+            raise SettingsError(f"Two splits would be named {split}. Rename one.")
         lengths: list[int] = []
         total, out = 0, None
         with contextlib.ExitStack() as current:
@@ -114,18 +121,23 @@ class DatasetWriter:
         storage.remove(listing)
 
 
+def require_unwritten(root: str, name: str) -> None:
+    parsed = _Name.parse(name)
+    if storage.stat(f"{parsed.folder_in(root)}/{METADATA_FILE}"):
+        raise DatasetExistsError(
+            f"{parsed.folder_in(root)} already holds a dataset. Give a new version, like {parsed.dataset}:2.0.0."
+        )
+
+
 @contextlib.contextmanager
 def writing_dataset(
     root: str, name: str, shard_bytes: int = SHARD_BYTES, *, wait: bool = False
 ) -> Iterator[DatasetWriter]:
     """A second writer of the same name is refused, or with `wait` finds the dataset there."""
     parsed = _Name.parse(name)
-    folder = "/".join(filter(None, (root, *parsed)))
+    folder = parsed.folder_in(root)
     with scratch_folder(root, folder, wait) as scratch, claimed(folder, wait) as require_claim:
-        if storage.stat(f"{folder}/{METADATA_FILE}"):
-            raise DatasetExistsError(
-                f"{folder} already holds a dataset. Give a new version, like {parsed.dataset}:2.0.0."
-            )
+        require_unwritten(root, name)
         writer = DatasetWriter(folder, parsed, scratch, shard_bytes)
         yield writer
         writer.finish(require_claim)

@@ -1,0 +1,174 @@
+"""The steps of curation in their order, and the account of them."""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+
+from headrace.cache import Cache, CacheEntry
+from headrace.curation import contamination, duplicates, languages
+from headrace.curation.conditions import Condition
+from headrace.curation.eval_index import index_sets
+from headrace.curation.filtering import Filters, cached_passed, filter_shard
+from headrace.curation.judging import refusal_of, warnings_of
+from headrace.curation.kept import write_kept
+from headrace.curation.options import CurationOptions
+from headrace.curation.own_rules import apply_rules
+from headrace.curation.passed import Remainder, after
+from headrace.curation.report import CurationReport, by_rule
+from headrace.curation.rules import Rule, limits_of
+from headrace.curation.selecting import partition_values
+from headrace.curation.workers import Workers
+from headrace.datasets.blocks import laid_out
+from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.datasets.shard_mapper import ShardMapper, shard_jobs
+from headrace.datasets.shard_reading import Reading
+from headrace.errors import DataError, SettingsError, counted
+from headrace.parallel import FanOut
+
+FILTER_STEP = "filters"
+_BYTES_A_SECOND = 25e6  # less than the filters do, as a process takes long to load them
+
+
+def require_curatable(manifest: Manifest, options: CurationOptions, has_own_rules: bool = False) -> None:
+    """What can be refused before any data is read."""
+    of_text = {
+        "quality_filters": options.quality_filters,
+        "languages": options.languages,
+        "deduplicate=near": options.deduplicate == "near",
+        "decontaminate": options.decontaminate,
+        "A rule of your own": has_own_rules,
+    }
+    if not manifest.train.columns.are_one_text and (name := next(filter(of_text.get, of_text), None)):
+        held = "token ids" if manifest.train.columns.token_ids else "preference pairs"
+        raise SettingsError(f"{name} needs one column of text. On {held}, keep_where and deduplicate=exact work.")
+    if options.languages:
+        languages.require_known(options.languages)
+    if options.decontaminate and not manifest.eval_sets:
+        raise SettingsError(
+            "decontaminate needs evaluation data. Give grain_eval_files, eval_sets or holdout_fraction."
+        )
+    if options.decontaminate and any(split.columns.token_ids for split in manifest.eval_sets.values()):
+        raise SettingsError("decontaminate compares words, but the evaluation data holds token ids.")
+
+
+def _filtered(split: Split, filters: Filters, workers: Workers) -> list[Remainder]:
+    def entry(shard: Shard, reading: Reading) -> CacheEntry:
+        # A digest survives a copy, but covers only the columns that are trained on.
+        content = (shard.digest, shard.slice) if shard.digest and not filters.conditions else shard.version
+        partitions = partition_values(shard.file.path, filters.conditions)
+        return workers.cache.entry("curation/filtered", 1, content, reading, filters, partitions)
+
+    mapper = ShardMapper(cached_passed, functools.partial(filter_shard, filters=filters), _BYTES_A_SECOND)
+    return [*map(Remainder, workers.map(FILTER_STEP, mapper, shard_jobs(split, entry)))]
+
+
+def _kept_split(split: Split, shards: list[Shard | None]) -> Split:
+    in_order = iter(shards)
+    parts = ([next(in_order) for _ in source.shards] for source in split.sources)
+    sources = tuple(
+        Source(format="tfrecord", weight=source.weight, shards=tuple(filter(None, part)))
+        for source, part in zip(split.sources, parts, strict=True)
+    )
+    return split.replace(sources=sources, holdout_fraction=0.0)
+
+
+def _require_own_names(rules: Sequence[Rule], taken: Mapping[str, str]) -> None:
+    names = [rule.name for rule in rules]
+    for name in names:
+        if not name or name in taken or name.startswith("contaminated:") or names.count(name) > 1:
+            raise SettingsError(f"A rule needs a name of its own, and {name!r} is none.")
+
+
+def _require_tolerable_damage(manifest: Manifest, split: Split, figures: Mapping[str, int]) -> None:
+    """Quick validation leaves most damage to be found by whoever first reads all the data."""
+    limit, share = manifest.max_bad_fraction, figures["skipped_bytes"] / max(split.data_bytes, 1)
+    if limit is not None and share > limit:
+        raise DataError(
+            f"{counted(figures['skipped_records'], 'damaged record')} make up {share:.3%} of the data, over "
+            f"max_bad_fraction={limit:g}. `headrace validate` lists them."
+        )
+
+
+def curate_on(
+    workers: Workers,
+    manifest: Manifest,
+    options: CurationOptions,
+    rules: Sequence[Rule] = (),
+    thresholds: Mapping[str, float | None] | None = None,
+    also_against: Mapping[str, Split] | None = None,
+) -> CurationReport:
+    """`also_against` are more sets for `decontaminate`. The caller has to call `require_ok`."""
+    require_curatable(manifest, options, bool(rules))
+    filters = Filters(
+        conditions=tuple({str(each): each for each in map(Condition.parse, options.keep_where)}.values()),
+        languages=options.languages,
+        quality_filters=options.quality_filters,
+        limits=limits_of(options.quality_filters, thresholds or {}),
+        with_minhash=options.deduplicate == "near",
+        skip_damage=manifest.max_bad_fraction is not None,
+    )
+    _require_own_names(rules, filters.reasons | duplicates.REASONS)
+    manifest = manifest.with_splits({name: laid_out(split, workers.cache) for name, split in manifest.splits()})
+    source, notes = manifest.train, list[str]()
+    reasons = filters.reasons | dict.fromkeys((rule.name for rule in rules), "a rule of your own")
+
+    left = _filtered(source, filters, workers)
+    figures = sum((collections.Counter(each.passed.figures) for each in left), collections.Counter[str]())
+    _require_tolerable_damage(manifest, source, figures)
+    if rules:
+        left = after(left, apply_rules(left, rules, workers))
+    if options.decontaminate:
+        against = manifest.eval_sets | dict(also_against or {})
+        sets = index_sets(against, "c4" in options.quality_filters, workers.cache)
+        left, notes = contamination.without_contamination(left, sets, workers)
+        reasons |= contamination.reasons_of(sets)
+    if options.deduplicate != "none":  # last, so that a copy goes only for a document that stays
+        left, reasons = after(left, duplicates.find_duplicates(left, workers)), reasons | duplicates.REASONS
+    kept = _kept_split(source, write_kept(left, workers))
+
+    paths = (shard.file.path for shard in source.shards)
+    removed = [(path, (each.passed.removals, *each.removed)) for path, each in zip(paths, left, strict=True)]
+    rules_that_took = by_rule(removed, reasons)
+    return CurationReport(
+        manifest=manifest.replace(train=kept),
+        rules=rules_that_took,
+        documents_in=figures["documents_in"],
+        documents_out=kept.records or 0,
+        bytes_in=figures["bytes_in"],
+        bytes_out=sum(shard.lengths.total for shard in kept.shards if shard.lengths),
+        edited_documents=figures["edited_documents"],
+        edited_bytes=figures["edited_bytes"],
+        skipped_records=figures["skipped_records"],
+        warnings=(*warnings_of(figures, options, rules_that_took), *notes),
+        shards_read=workers.computed[FILTER_STEP],
+        _shards=removed,
+        _refusal=refusal_of(source, kept, removed, options.max_removed_fraction),
+    )
+
+
+def curate(
+    manifest: Manifest,
+    options: CurationOptions | None = None,
+    *,
+    rules: Sequence[Rule] = (),
+    thresholds: Mapping[str, float | None] | None = None,
+    workers: int | None = None,
+    cache_dir: str | None = None,
+) -> CurationReport:
+    """Removes documents from the training split, and accounts for each. The source is never changed.
+
+    `rules` are asked after the quality filters. `thresholds` changes those of the filters' rules, by name; None turns
+    one off. `workers` is the number of processes, by default one a core. Results are cached for each shard in
+    `cache_dir`. Removing more than `max_removed_fraction` raises `DataError`.
+
+    >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
+    >>> report = headrace.curate(manifest, rules=[headrace.Rule("short", lambda text: len(text) < 80)])
+    >>> list(report.removed), report.manifest.train.records == report.documents_out
+    (['short'], True)
+    """
+    if workers is not None and workers < 1:
+        raise SettingsError(f"workers is {workers}. Give at least 1, or leave it out.")
+    where = Workers(Cache(cache_dir), FanOut(), workers)
+    report = curate_on(where, manifest, options or CurationOptions(), tuple(rules), thresholds)
+    report.require_ok()
+    return report

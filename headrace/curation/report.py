@@ -1,0 +1,124 @@
+"""What curation gives: the data that is kept, and an account of every other document."""
+
+import dataclasses
+import heapq
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from headrace import storage
+from headrace.curation.removals import EXAMPLES_A_REASON, Removals
+from headrace.curation.rows import new_file, shard_and_record
+from headrace.curation.writing import write_splits
+from headrace.datasets.manifest import Manifest
+from headrace.datasets.writing import writing_dataset
+from headrace.errors import DataError
+
+
+class DocumentPlace(NamedTuple):
+    file: str
+    record: int  # from 0
+
+
+class Removal(NamedTuple):
+    file: str
+    record: int
+    reason: str
+    duplicate_of: DocumentPlace | None  # a document that is kept
+
+
+class RemovedByRule(NamedTuple):
+    why: str
+    documents: int
+    bytes: int
+    examples: tuple[tuple[DocumentPlace, str], ...]  # each with its start
+
+
+ShardRemovals = Sequence[tuple[str, Sequence[Removals]]]  # each source shard's path, and what each step took of it
+
+
+def by_rule(shards: ShardRemovals, reasons: dict[str, str]) -> dict[str, RemovedByRule]:
+    found = {name: RemovedByRule(why, 0, 0, ()) for name, why in reasons.items()}
+    for path, steps in shards:
+        for name, count in (each for step in steps for each in step.counts.items()):
+            why, documents, size, examples = found[name]
+            examples += tuple((DocumentPlace(path, record), start) for record, start in count.examples)
+            found[name] = RemovedByRule(
+                why, documents + count.documents, size + count.length, examples[:EXAMPLES_A_REASON]
+            )
+    return {name: each for name, each in found.items() if each.documents}
+
+
+def _listed(step: Removals) -> Iterator[tuple[int, str, int]]:
+    names = {count.number: name for name, count in step.counts.items()}
+    return ((int(row["record"]), names[row["reason"]], int(row["kept"])) for row in step.rows())
+
+
+@dataclasses.dataclass(frozen=True)
+class CurationReport:
+    """Bytes are those of the text, or the number of ids. `bytes_in` is the sum of `bytes_out`, `edited_bytes` and the
+    bytes of each rule.
+
+    >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
+    >>> report = headrace.curate(manifest, headrace.CurationOptions(deduplicate="exact"))
+    >>> report.documents_in == report.documents_out + sum(report.removed.values())
+    True
+    """
+
+    manifest: Manifest
+    """Its training split holds what is kept, as shards in the cache. The evaluation sets are as they were."""
+    rules: dict[str, RemovedByRule]
+    """Those that removed anything, in the order in which they were asked."""
+    documents_in: int
+    documents_out: int
+    bytes_in: int
+    bytes_out: int
+    edited_documents: int
+    """Those that lost lines or citations to the filter `c4`."""
+    edited_bytes: int
+    skipped_records: int
+    """Damaged ones, under `on_bad_data=skip`. They are not among `documents_in`."""
+    warnings: tuple[str, ...]
+    shards_read: int
+    """Source shards whose result was not in the cache."""
+    _shards: ShardRemovals = dataclasses.field(repr=False)
+    _refusal: str | None = None
+
+    @property
+    def removed(self) -> dict[str, int]:
+        return {name: each.documents for name, each in self.rules.items()}
+
+    @property
+    def ok(self) -> bool:
+        return not self._refusal
+
+    def require_ok(self) -> Manifest:
+        """Raises `DataError` if too much was removed."""
+        if self._refusal:
+            raise DataError(self._refusal)
+        return self.manifest
+
+    def removals(self) -> Iterator[Removal]:
+        """Every removed document, in the order of the data."""
+        for path, steps in self._shards:
+            for record, reason, kept in heapq.merge(*map(_listed, steps)):
+                shard, its_record = shard_and_record(kept)
+                original = DocumentPlace(self._shards[shard][0], its_record) if kept >= 0 else None
+                yield Removal(path, record, reason, original)
+
+    def write_removals(self, path: str | os.PathLike[str]) -> None:
+        """A line of JSON for each, on disk or on gs://."""
+        with new_file(storage.absolute(os.fspath(path))) as out:
+            for each in self.removals():
+                line: dict[str, Any] = each._asdict() | {
+                    "duplicate_of": each.duplicate_of and each.duplicate_of._asdict()
+                }
+                out.write(f"{json.dumps(line)}\n".encode())
+
+    def write_dataset(self, to: str | os.PathLike[str], name: str) -> str:
+        """What is kept as the split `train` of a TFDS dataset, beside the evaluation sets. Returns its folder."""
+        manifest = self.require_ok()
+        with writing_dataset(storage.absolute(os.fspath(to)), name) as writer:
+            write_splits(writer, manifest)
+        return writer.folder

@@ -1,0 +1,38 @@
+"""Curated data as the splits of a TFDS dataset."""
+
+import logging
+from collections.abc import Iterator
+
+from headrace.datasets.manifest import EVAL, Manifest, Split
+from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
+from headrace.datasets.split_names import VALIDATION
+from headrace.datasets.writing import DatasetWriter, Record
+from headrace.errors import DataError
+
+log = logging.getLogger(__name__)
+
+
+def _records(split: Split, names: tuple[str, ...], skip_damage: bool) -> Iterator[Record]:
+    for source, shard in ((each, its) for each in split.sources for its in each.shards):
+        for documents in OpenShard(shard, Reading.of(source, split)).read_all():
+            if documents.damage and not skip_damage:
+                raise DataError(describe_damage(documents.damage[0], shard, source.format))
+            for values in zip(*documents.columns, strict=True):
+                yield dict(
+                    zip(names, [ids.tolist() for ids in values] if split.columns.token_ids else values, strict=True)
+                )
+
+
+def write_splits(writer: DatasetWriter, manifest: Manifest) -> None:
+    columns = manifest.train.columns
+    if len(manifest.train.sources) > 1:
+        log.warning("The mixture's sources are written as one split, so their weights are lost.")
+    writer.add_split("train", _records(manifest.train, columns.names, skip_damage=False))
+    for name, split in manifest.eval_sets.items():
+        if (len(split.columns.names), split.columns.token_ids) != (len(columns.names), columns.token_ids):
+            log.warning(
+                "%s", f"The set {name} is not written: its columns are of another kind than the training data's."
+            )
+            continue
+        own = VALIDATION if name == EVAL and VALIDATION not in manifest.eval_sets else name.replace(".", "_")
+        writer.add_split(own, _records(split, columns.names, manifest.max_bad_fraction is not None))
