@@ -49,8 +49,9 @@ lint: install-dev
 	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers accelerate lm-eval
 	touch $@
 
-test-slow: install-dev .peers/torch/ready
-	HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch/bin/python $(BIN)/pytest -m slow
+test-slow: install-dev .peers/torch/ready .peers/datatrove/ready
+	DATATROVE_PYTHON=$(CURDIR)/.peers/datatrove/bin/python HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch/bin/python \
+		$(BIN)/pytest -m slow
 
 PYTHON312 ?= python3.12
 .peers/maxtext/ready: .tools/bin/uv
@@ -58,5 +59,10 @@ PYTHON312 ?= python3.12
 	$(UV) pip install --python .peers/maxtext --compile-bytecode -r benchmarks/maxtext-requirements.txt
 	touch $@
 
-bench: install-dev .peers/maxtext/ready
+.peers/datatrove/ready: .tools/bin/uv
+	$(UV) venv --clear --python .tools/bin/python .peers/datatrove
+	$(UV) pip install --python .peers/datatrove 'datatrove[processing]==0.10.1' orjson spacy
+	touch $@
+
+bench: install-dev .peers/maxtext/ready .peers/datatrove/ready
 	$(BIN)/python -m benchmarks $(ARGS)
