@@ -35,6 +35,10 @@ deployments:
 
   - <<: *shared
     name: ad-hoc
+    entrypoint: flows.definitions.curate
+
+  - <<: *shared
+    name: ad-hoc
     entrypoint: flows.definitions.evaluate
 
   - <<: *shared

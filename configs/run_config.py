@@ -10,6 +10,7 @@ from configs.cloud import CloudOptions
 from configs.groups import ComputeOptions, ModelOptions, OutputOptions, PipelineOptions, TrainingOptions
 from configs.retraining import RetrainingOptions
 from headrace import model_files, storage
+from headrace.curation.options import CurationOptions
 from headrace.datasets.options import DataOptions
 from headrace.growth import added_fields, first_default
 from headrace.roles import Role, names_with
@@ -27,6 +28,7 @@ class RunConfig(Options):
 
     data: DataOptions = pydantic.Field(default_factory=DataOptions)
     checks: CheckOptions = pydantic.Field(default_factory=CheckOptions)
+    curation: CurationOptions = pydantic.Field(default_factory=CurationOptions)
     tokenizer: TokenizerOptions = pydantic.Field(default_factory=TokenizerOptions)
     pipeline: PipelineOptions = pydantic.Field(default_factory=PipelineOptions)
     model: ModelOptions = pydantic.Field(default_factory=ModelOptions)

@@ -3,8 +3,11 @@
 import logging
 
 from configs.run_config import RunConfig
-from headrace.datasets.manifest import Manifest
+from headrace import storage
+from headrace.curation.curate import require_curatable
+from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import SettingsError
+from headrace.validation.report import ValidationReport
 from tasks.evaluation.settings import for_scoring
 from tasks.planning.earlier_work import look_up_by_stamps, look_up_work, require_retrainable
 from tasks.planning.job import PreparedData
@@ -12,6 +15,7 @@ from tasks.planning.starting_point import data_rules
 from tasks.reports.summary import SummaryFields, of_result, of_skipped
 from tasks.runners.stage import named
 from tasks.stages.compile import compile_step
+from tasks.stages.curate import curate_documents
 from tasks.stages.discover import discover_dataset, discover_sets
 from tasks.stages.drift import measure_drift
 from tasks.stages.evaluate import evaluate_model, require_known_tasks
@@ -33,15 +37,20 @@ def train(config: RunConfig) -> SummaryFields:
     _check_tasks(config)
     _check_launcher(config)
     _check_memory(config)
-    manifest = discover_dataset(config)
-    checked = validate_shards(config, manifest)
-    data = prepare_tokens(config, checked.manifest)
+    checked = _checked(config, discover_dataset(config))
+    data = prepare_tokens(config, _curated(config, checked.manifest))
     return _with_further_scores(config, checked.manifest, of_result(train_model(config, data)))
 
 
 def check(config: RunConfig) -> SummaryFields:
-    checked_manifest(named(config, prefix="check-"))
+    config = named(config, prefix="check-")
+    validate_shards(config, discover_dataset(config))
     return {}
+
+
+def checked_for_curation(config: RunConfig) -> Manifest:
+    """What comes before the curate stage, when it runs alone."""
+    return _checked(config, discover_dataset(config)).manifest
 
 
 def retrain(config: RunConfig) -> SummaryFields:
@@ -52,11 +61,12 @@ def retrain(config: RunConfig) -> SummaryFields:
     config = config.replace(run_name=by_stamps.run_name)
     _check_tasks(config)
     _check_launcher(config)
-    checked = validate_shards(config, manifest.with_rules(data_rules(config)))
-    # Files that were only copied or touched have new stamps.
-    if (by_content := look_up_work(config, checked.manifest.content_fingerprint)).finished:
+    checked = _checked(config, manifest.with_rules(data_rules(config)))
+    curated = _curated(config, checked.manifest, _gate_to_avoid(config))
+    # Files that were only copied or touched have new stamps, and a new one may hold nothing that is kept.
+    if (by_content := look_up_work(config, curated.content_fingerprint)).finished:
         return of_skipped(by_content.finished)
-    start = choose_start(named(config, by_stamps.run_name), checked.manifest)
+    start = choose_start(named(config, by_stamps.run_name), curated)
     _check_memory(start.config)
     data = prepare_tokens(start.config, start.manifest)._replace(gate=start.gate_split)
     profile = measure_drift(start.config, checked, data)
@@ -91,8 +101,23 @@ def _check_tasks(config: RunConfig) -> None:
     require_known_tasks(config)
 
 
-def checked_manifest(config: RunConfig) -> Manifest:
-    return validate_shards(config, discover_dataset(config)).manifest
+def _checked(config: RunConfig, manifest: Manifest) -> ValidationReport:
+    require_curatable(manifest, config.curation)
+    return validate_shards(config, manifest)
+
+
+def _curated(config: RunConfig, checked: Manifest, gate: Split | None = None) -> Manifest:
+    return curate_documents(config, checked, gate).manifest if config.curation.is_wanted else checked
+
+
+def _gate_to_avoid(config: RunConfig) -> Split | None:
+    gate = config.registry.read().gate if config.curation.decontaminate else None
+    return gate.split(config.registry.folder) if gate else None
+
+
+def manifest_to_train_on(config: RunConfig) -> Manifest:
+    is_retraining = config.output.run_name and storage.stat(config.run_folder.retraining)
+    return _curated(config, checked_for_curation(config), _gate_to_avoid(config) if is_retraining else None)
 
 
 def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:

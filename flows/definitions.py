@@ -24,6 +24,7 @@ from tasks.evaluation.settings import scoring_configs
 from tasks.reports.summary import SummaryFields
 from tasks.runners.prefect_runner import PrefectRunner, emit, logs_in_prefect
 from tasks.runners.stage import named
+from tasks.stages.curate import Outputs, curate_to
 from tasks.stages.evaluate import evaluate_model
 from tasks.stages.sweep import sweep_slices
 
@@ -49,6 +50,12 @@ def _settings(config: RunConfig, overrides: list[str]) -> RunConfig:
     if (output := config.output.base_output_directory).startswith(f"{storage.absolute('.')}/"):
         raise SettingsError(f"base_output_directory is {output}, in the worker's temporary folder. Give a full path.")
     return config
+
+
+def _require_full_paths(**paths: str) -> None:
+    for name, path in paths.items():
+        if path.strip() and not path.strip().startswith(("/", "~", "gs://")):
+            raise SettingsError(f"{name} is {path}, in the worker's temporary folder. Give a full path.")
 
 
 @contextlib.contextmanager
@@ -91,6 +98,31 @@ def retrain(*, overrides: Overrides = [], config: Settings) -> State[Any]:
 def check_data(*, overrides: Overrides = [], config: Settings) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing. Only the settings of data and checks matter."""
     return _execute(chain.check, config, overrides)
+
+
+@flow(name="curate", persist_result=False, on_crashed=[restore_cancellation])
+def curate(
+    *, to: str = "", name: str = "", removed: str = "", overrides: Overrides = [], config: Settings
+) -> State[Any]:
+    """Discovers, validates and curates the dataset, and trains nothing.
+
+    Args:
+        to: A folder in which what is kept is written as a TFDS dataset. Empty: it is only cached.
+        name: That dataset's name, as name[/config][:version].
+        removed: A file for a line of JSON about each removed document.
+    """
+
+    def stages(config: RunConfig) -> SummaryFields:
+        config = named(config, prefix="curate-")
+        if deployment.id and WORKING_FOLDER not in os.environ:
+            _require_full_paths(to=to, removed=removed)
+        with contextlib.chdir(os.environ.get(WORKING_FOLDER, started_in)):
+            outputs = Outputs.checked(to, name, removed)
+        curate_to(config, chain.checked_for_curation(config), outputs)
+        return {}
+
+    started_in = os.getcwd()
+    return _execute(stages, config, overrides)
 
 
 @flow(name="evaluate", persist_result=False, on_crashed=[restore_cancellation])

@@ -45,6 +45,7 @@ def _deployments(config: RunConfig, suffix: str) -> list[Any]:
         _deployment(definitions.train, config, suffix),
         _deployment(definitions.retrain, config, suffix, config.retraining.cron if has_data else ""),
         _deployment(definitions.check_data, config, suffix),
+        _deployment(definitions.curate, config, suffix),
         _deployment(definitions.evaluate, config, suffix),
         _deployment(definitions.sweep, config, suffix, config.retraining.sweep_cron if has_slices else ""),
     ]

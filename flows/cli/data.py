@@ -45,13 +45,35 @@ def validate(*settings: Settings) -> Output:
     return Output(fields | report.model_dump(mode="json", exclude={"manifest"}), tables[-1], report.require_ok)
 
 
+def curate(*settings: Settings, to: str | None = None, name: str | None = None, removed: str | None = None) -> Output:
+    """Remove junk, copies and what the evaluation sets hold, and account for each document.
+
+    Args:
+        to: A folder in which what is kept is written as a TFDS dataset, on disk or on gs://.
+        name: That dataset's name, as `name[/config][:version]`.
+        removed: A file for a line of JSON about each removed document.
+    """
+    from flows.chain import checked_for_curation
+    from tasks.reports.rendering import text_table
+    from tasks.runners.stage import StageRunner
+    from tasks.stages.curate import Outputs, curate_to
+
+    config, outputs = load_config(settings), Outputs.checked(to or "", name or "", removed or "")
+    stage, runner = dataclasses.replace(curate_to, require=None), StageRunner(config)
+    report = runner.run(stage, config, checked_for_curation(config), outputs)
+    description = runner.records[stage.name].description
+    lines = [*text_table(description.tables[0]), *([f"Wrote {path}"] if (path := description.counts["path"]) else [])]
+    fields = description.counts | {"cached": description.cached, "warnings": description.warnings}
+    return Output(fields, lines, report.require_ok)
+
+
 def tokenizer(*settings: Settings) -> Output:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
-    from flows.chain import checked_manifest
+    from flows.chain import manifest_to_train_on
     from tasks.stages.tokenizer import prepare_tokenizer
 
     config = load_config(settings)
-    report, tables = run_alone(prepare_tokenizer, config, checked_manifest(config))
+    report, tables = run_alone(prepare_tokenizer, config, manifest_to_train_on(config))
     return Output(report.model_dump(mode="json"), tables[0])
 
 
@@ -65,12 +87,12 @@ def batches(
         out: A .npz file for the arrays, as [step, row, position].
         text: Also decode each row, and name its source, files and offsets.
     """
-    from flows.chain import checked_manifest, prepare_tokens
+    from flows.chain import manifest_to_train_on, prepare_tokens
     from tasks.replay import as_the_run_read_it, replay
 
     config = load_config(settings)
     fields = replay(
-        config, prepare_tokens(config, as_the_run_read_it(config, checked_manifest(config))), start, out, text
+        config, prepare_tokens(config, as_the_run_read_it(config, manifest_to_train_on(config))), start, out, text
     )
     steps, documents = counted(fields["steps"], "step"), counted(fields["documents"], "document")
     seen = f"{steps}, {documents}, {fields['tokens']:,} tokens"

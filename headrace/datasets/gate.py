@@ -1,5 +1,7 @@
 """The gate set: held-out documents, copied once, on which every candidate for promotion is scored."""
 
+from collections.abc import Callable
+
 import xxhash
 
 from headrace import storage
@@ -9,7 +11,7 @@ from headrace.errors import DataError
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
 from headrace.formats.hashing import document_hashes
-from headrace.formats.interface import Columns, Layout
+from headrace.formats.interface import Columns, Documents, Layout
 from headrace.permutation import shuffled_order
 from headrace.schema import Frozen
 
@@ -62,8 +64,10 @@ class Gate(Frozen):
         return Split(name="the gate set", sources=(Source(format="tfrecord", shards=(shard,)),), columns=_COLUMNS)
 
 
-def withholding(manifest: Manifest, gate: Split) -> Manifest:
-    """The same data, but with training leaving out the gate's documents."""
+def withholding(manifest: Manifest, gate: Split, edit: Callable[[list[bytes]], list[bytes]] | None = None) -> Manifest:
+    """The same data, but with training leaving out the gate's documents, also as `edit` has left them."""
     (source,) = block_sources(gate, skip_damage=False)
-    hashes = (each for part in source.read(range(len(source))) for each in document_hashes(part, False).tolist())
+    texts = [text for part in source.read(range(len(source))) for text in part.columns[0]]
+    texts = [*{*texts, *edit(texts)}] if edit else texts
+    hashes = document_hashes(Documents([texts], [0] * len(texts), []), False).tolist()
     return manifest.replace(train=manifest.train.replace(withheld=tuple(sorted(hashes))))

@@ -20,4 +20,4 @@ class CheckOptions(Options):
     max_bad_fraction: Annotated[float, Role.DATA] = pydantic.Field(default=0.01, ge=0, le=1)
     """Under `skip`, the share of a split's bytes that may be damaged before it is refused."""
     validation_workers: Annotated[int | None, Role.EXECUTION] = pydantic.Field(default=None, ge=1)
-    """Processes for full validation and pretokenizing. Unset: one a core, if the data is worth starting them."""
+    """Processes for full validation, curation and pretokenizing. Unset: one a core, if there is enough data."""

@@ -3,6 +3,7 @@
 import math
 
 from configs.groups import TrainingOptions
+from headrace.curation.options import CurationOptions
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
 from headrace.roles import Role
@@ -18,9 +19,14 @@ from tpu_jobs.records.run_record import START_ANEW, RunRecord, require_same_data
 from tpu_jobs.records.spec import JobResult, JobSpec
 
 
+def _curation_changes(folder: RunFolder, spec: JobSpec) -> list[str]:
+    changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), Role.DATA)
+    return [changes[name] for name in CurationOptions.model_fields if name in changes]
+
+
 def _require_continuable(folder: RunFolder, spec: JobSpec, data: PreparedData, plan: Plan, roles: Role) -> None:
     action = f"{'resume' if folder.path == spec.config.run_folder.path else 'branch from'} {folder.path}"
-    require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action)
+    require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action, _curation_changes(folder, spec))
     changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), roles, plan)
     if objective_for(
         spec.config

@@ -40,7 +40,9 @@ def text_table(table: Table) -> list[str]:
 
 
 def to_markdown(description: Description, metrics: dict[str, object]) -> str:
-    single = {name: value for name, value in metrics.items() if not isinstance(value, list)}  # those have a table
+    single = {
+        name: value for name, value in metrics.items() if not isinstance(value, list | dict)
+    }  # those have a table
     rows = [(name, f"{value:.4g}" if isinstance(value, float) else value) for name, value in single.items()]
     blocks = [f"**{_markdown_text(description.headline)}**"]
     blocks += [f"> {_markdown_text(warning)}" for warning in description.warnings]

@@ -45,6 +45,14 @@ def _overruled(config: RunConfig, parent: str) -> list[str]:
     return changed
 
 
+def _without_gate(config: RunConfig, manifest: Manifest, gate: Split) -> Manifest:
+    if "c4" not in config.curation.quality_filters:
+        return withholding(manifest, gate)
+    from headrace.curation.measuring import as_c4_leaves_them
+
+    return withholding(manifest, gate, as_c4_leaves_them)
+
+
 def _describe(start: Start, overruled: list[str]) -> Description:
     parent, documents = start.config.model.load_parameters_path, start.gate.documents if start.gate else 0
     warnings = []
@@ -73,5 +81,5 @@ def choose_start(config: RunConfig, manifest: Manifest) -> tuple[Start, Descript
     start = Start(config, manifest, None, None)
     if choices.gate and manifest.train.columns.are_one_text:
         split = choices.gate.split(registry.folder)
-        start = Start(config, withholding(manifest, split), choices.gate, split)
+        start = Start(config, _without_gate(config, manifest, split), choices.gate, split)
     return start, _describe(start, overruled)

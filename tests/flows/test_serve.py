@@ -26,7 +26,7 @@ def served(micro, tmp_path_factory):
     home = {"PREFECT_HOME": str(folder / "home")}
     with Started("serve", "tiny", "--port", port, **settings, cwd=folder, env=home) as command:
         api = PrefectApi(port)
-        command.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 5, 0.5)
+        command.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 6, 0.5)
         api.command, api.folder = command, folder
         yield api
         command.process.terminate()
@@ -54,6 +54,22 @@ def test_a_run_from_the_shell_takes_serve_s_settings_and_its_own_overrides(serve
         served.ended(served.run_named("shell"))["state_name"] == "Completed"
         and len(metrics(served.folder / "runs/shell")) == 4
     )
+
+
+def test_the_curate_deployment_writes_where_serve_was_started(served):
+    overrides = f"overrides={json.dumps(['quality_filters=gopher_quality', 'max_removed_fraction=1'])}"
+    parameters = (word for each in (overrides, "to=clean", "name=docs", "removed=gone.jsonl") for word in ("-p", each))
+    served.command_line("deployment", "run", "curate/ad-hoc", *parameters)
+    (flow_run,) = served.find("flow_runs", flows={"name": {"any_": ["curate"]}})
+    assert served.ended(flow_run)["state_name"] == "Completed", served.logs(flow_run)
+    removed = json.loads(next(served.folder.glob("runs/curate-*/summary.json")).read_text())["stages"]["curate"][
+        "removed"
+    ]
+    assert len((served.folder / "gone.jsonl").read_text().splitlines()) == sum(removed.values()) > 0
+    assert (served.folder / "clean/docs/1.0.0/dataset_info.json").exists()
+    artifacts = served.artifacts(flow_run)
+    assert artifacts["default-curate-progress"] == 100 and "under 50 words" in artifacts["default-curate"]
+    assert "Its start" in artifacts["default-curate"]
 
 
 def test_the_schedule_retrains_in_its_time_zone(served):

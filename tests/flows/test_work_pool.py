@@ -20,6 +20,10 @@ def test_a_worker_runs_the_same_deployments_with_the_pool_s_config_beneath_the_o
     server.command_line("--no-prompt", "deploy", "--all", cwd=tmp_path, HEADRACE_CONFIG=str(tmp_path / "model.yaml"))
     names = ("train/ad-hoc", "retrain/scheduled", "check-data/ad-hoc", "sweep/scheduled", "evaluate/ad-hoc")
     assert [len(server.get(f"deployments/name/{name}")["schedules"]) for name in names] == [0, 1, 0, 1, 0]
+    assert server.get("deployments/name/curate/ad-hoc")["parameter_openapi_schema"]["properties"].keys() > {
+        "to",
+        "name",
+    }
     flow_run = server.start_run("check-data/ad-hoc", "validation=quick")
     server.command_line("worker", "start", "--pool", "headrace", "--run-once", cwd=tmp_path)
     assert server.ended(flow_run)["state_name"] == "Completed", server.logs(flow_run)

@@ -108,6 +108,8 @@ def _data_changes(before: Split, now: Split) -> Iterator[str]:
         yield from (f"{new.file.path} holds other records" for old, new in pairs if not _same_content(old, new))
 
 
-def require_same_data(before: Split, now: Split, action: str) -> None:
+def require_same_data(before: Split, now: Split, action: str, causes: list[str]) -> None:
+    """`causes` are changed settings, which say more than the shards that they lead to."""
     if changes := list(_data_changes(before, now)):
+        changes = causes or changes
         raise DataError(f"Cannot {action}, as the training data has changed: {listed(changes, 5)}. {START_ANEW}")

@@ -1,4 +1,4 @@
-"""Validation through Prefect's task runners gives what one process gives."""
+"""Validation and curation through Prefect's task runners give what one process gives."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import headrace
-from tests.support import corpus
+from tests.support import corpus, pages
 
 _CHECK = """if __name__ == "__main__":
     import sys, prefect
@@ -26,6 +26,33 @@ _CHECK = """if __name__ == "__main__":
 
     check()
 """
+
+
+_CURATE = """if __name__ == "__main__":
+    import sys
+    from configs.loader import load_config
+    from flows import definitions
+
+    definitions.curate(removed=sys.argv[1], config=load_config(sys.argv[2:]))
+"""
+
+
+@pytest.fixture
+def curate(tmp_path):
+    def curate(setting, before=(), environment=None):
+        shards = {name: ["Short.", *(f"{name} {pages.prose(at + ord(name))}" for at in range(5))] for name in "abc"}
+        options = {"quality_filters": "gopher_quality", "deduplicate": "near", "decontaminate": True}
+        pages.curated(tmp_path, shards, sets={"eval": [pages.prose(99)]}, **options).write_removals(tmp_path / "alone")
+        options |= {"grain_train_files": tmp_path / "in", "grain_eval_files": tmp_path / "eval.jsonl"}
+        settings = [*(f"{key}={value}" for key, value in options.items()), f"base_output_directory={tmp_path}/runs"]
+        command = [*before, sys.executable, "-c", _CURATE, tmp_path / "spread", *settings, setting]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert (removed := (tmp_path / "spread").read_text()) == (tmp_path / "alone").read_text()
+        assert all(reason in removed for reason in ("too_few_words", "contaminated", "near_duplicate"))
+        return done.stderr
+
+    return curate
 
 
 @pytest.fixture
@@ -51,7 +78,13 @@ def test_many_shards_make_few_task_runs_in_local_processes(check, server):
 
 
 @pytest.mark.drill
-def test_a_real_ray_cluster_gives_the_same_report(check):
+def test_curation_in_local_processes(curate, server):
+    curate("validation_workers=2", environment=server.environment)
+    assert "curate 3/3" in server.tasks(server.last_flow_run(), 14)
+
+
+@pytest.mark.drill
+def test_a_real_ray_cluster_gives_the_same_results(check, curate):
     # Ray listens on all interfaces and looks for a cloud, so it gets a network that has only loopback.
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     if subprocess.run(["env", *isolated, "true"], capture_output=True).returncode:
@@ -61,3 +94,4 @@ def test_a_real_ray_cluster_gives_the_same_report(check):
         "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
     }
     assert "Using Ray cluster with 1 nodes" in check(6, "ray_address=local", isolated, temporary_server)
+    assert "Using Ray cluster" in curate("ray_address=local", isolated, temporary_server)
