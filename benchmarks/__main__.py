@@ -8,13 +8,15 @@ from tests.support.offline import stay_offline
 
 stay_offline()
 
-from benchmarks import data, deliveries, guards, pipeline, scale, training, validation  # noqa: E402
+from benchmarks import curation, curation_gain, data, deliveries, guards, pipeline, scale, training, validation  # noqa: E402
 
 SUITES = {
     "validation": validation.run,
     "pipeline": pipeline.run,
     "scale": scale.run,
     "deliveries": deliveries.run,
+    "curation": curation.run,
+    "curation-gain": curation_gain.run,
     "training": training.run,
     "guards": guards.run,
 }
@@ -24,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--documents", help="TFRecord files whose `text` is repeated; by default, Python's own docs")
-    parser.add_argument("--work", help="a folder that keeps the generated data (2 GB) for the next run")
+    parser.add_argument("--work", help="a folder that keeps the generated data (10 GB) for the next run")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         corpus = data.Corpus(pathlib.Path(arguments.work or scratch).absolute(), arguments.documents)

@@ -22,7 +22,7 @@ class Corpus:
         self.folder, self._pattern = folder, documents
 
     @functools.cached_property
-    def _texts(self) -> list[str]:
+    def texts(self) -> list[str]:
         if self._pattern:
             return [
                 example["text"][0].decode()
@@ -42,7 +42,7 @@ class Corpus:
         rng = random.Random(seed)
         while True:
             name = f"{rng.getrandbits(40):x}"
-            text = f"{name} {rng.choice(self._texts)}".encode()
+            text = f"{name} {rng.choice(self.texts)}".encode()
             page = {"url": f"https://example.com/{name}".encode(), "timestamp": b"2019-04-25T12:57:54Z"}
             yield frame(
                 serialize({"text": text, "content-length": b"%d" % len(text), "content-type": b"text/plain"} | page)
@@ -85,7 +85,7 @@ class Corpus:
         """Links to one Parquet shard of 3,000 documents, with FineWeb-Edu's columns and groups of 1,000 rows."""
         if not (real := self.folder / "fineweb.parquet").exists():
             rng = random.Random(0)
-            texts = [" ".join(rng.choices(self._texts, k=rng.randint(1, 4))) for _ in range(3000)]
+            texts = [" ".join(rng.choices(self.texts, k=rng.randint(1, 4))) for _ in range(3000)]
             names = {name: [f"{name}/{rng.getrandbits(200):x}" for _ in texts] for name in ("id", "url", "file_path")}
             scores = {name: [rng.random() for _ in texts] for name in ("language_score", "score")}
             counts = {name: [rng.randrange(5000) for _ in texts] for name in ("token_count", "int_score")}
@@ -100,9 +100,9 @@ class Corpus:
     def with_long_document(self, size: int, other_megabytes: int, file_format: str) -> str:
         """One document whose record has about `size` bytes, amid ordinary ones."""
         if not (path := self.folder / f"long-{size}-{other_megabytes}.{file_format}").exists():
-            rng, mean = random.Random(0), len(" ".join(self._texts).encode()) / len(self._texts)
-            texts = rng.choices(self._texts, k=int((other_megabytes << 20) / mean))
-            long = " ".join(rng.choices(self._texts, k=int(1.1 * size / mean))).encode()
+            rng, mean = random.Random(0), len(" ".join(self.texts).encode()) / len(self.texts)
+            texts = rng.choices(self.texts, k=int((other_megabytes << 20) / mean))
+            long = " ".join(rng.choices(self.texts, k=int(1.1 * size / mean))).encode()
             escaped = file_format == "jsonl" and sum(map(long[:size].count, (b"\n", b'"', b"\\")))
             texts.insert(len(texts) // 2, long[: size - escaped].decode(errors="ignore"))
             if file_format == "parquet":
