@@ -17,11 +17,16 @@ class Line(NamedTuple):
     content: bytes | bytearray | None  # with its end; None if it is over the limit
 
 
+def _with_whole_end(read: ReadRange, offset: int, content: bytes) -> bytes:
+    """CR LF is one line end, wherever a read has stopped."""
+    return content + b"\n" if content.endswith(b"\r") and read(offset + len(content), 1) == b"\n" else content
+
+
 def _long_line(read: ReadRange, offset: int, start: bytes) -> Line:
     content, size = bytearray(start), len(start)
     while more := read(offset + size, CHUNK_BYTES):
         end = min(filter(None, (more.find(each) + 1 for each in LINE_ENDS)), default=None)
-        size += len(more := more[:end])
+        size += len(more := _with_whole_end(read, offset + size, more[:end]))
         if size <= MAX_RECORD_BYTES:
             content += more
         if end:
@@ -33,6 +38,7 @@ def scan_lines(read: ReadRange, start: int, stop: int, *, aligned: bool, chunk: 
     """The lines that start in [start, stop), a chunk at a time. `aligned` says that one starts at `start`."""
     at = start if aligned else start - 1
     while at < stop and (buffer := read(at, size := min(stop - at, chunk) + MARGIN_BYTES)):
+        buffer = _with_whole_end(read, at, buffer)
         # Searching is far faster than splitting, which counts inside a very long line.
         contents = buffer.splitlines(keepends=True) if any(end in buffer for end in LINE_ENDS) else [buffer]
         offsets = itertools.accumulate(map(len, contents), initial=at)

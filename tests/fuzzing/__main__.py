@@ -6,7 +6,10 @@ import tempfile
 
 import atheris
 
-with atheris.instrument_imports(include=["headrace"]):
+# numba cannot compile what atheris has instrumented.
+COMPILED = ["headrace.formats.compiled_records", "headrace.formats.machine"]
+
+with atheris.instrument_imports(include=["headrace"], exclude=COMPILED):
     from tests.fuzzing.targets import SEEDS, TARGETS
 
 if __name__ == "__main__":

@@ -129,6 +129,9 @@ SEEDS = {
         b"\xff\xfe".join(examples.serialize({"s": [7], "t": value, "u": b"x"}) for value in values)
         for values in (["é€😀 and some plain text after it".encode(), b"b" * 200], [[1, 1 << 62], [300, 2], [-1]])
     ],
-    "jsonl_reader": [b'\x20{"t": "a\\u00e9\\n", "u": [1]}\r\n\n{"t": "\xfe\xfe\xfe"}\r{"t": null}\n{"t": "\\ud83d"}'],
+    "jsonl_reader": [
+        b'\x20{"t": "\xfe\xfe\xfe\r\n\n{"t": "a"}',
+        b'\x20{"t": "a\\u00e9\\n", "u": [1]}\r\n\n{"t": "\xfe\xfe\xfe"}\r{"t": null}\n{"t": "\\ud83d"}',
+    ],
     "split_parser": [b"train[:10%]+all", b"train[-1shard]", b"test[1_000:-5]", b"train[.5%:2.%]"],
 }
