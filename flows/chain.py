@@ -48,8 +48,7 @@ def check(config: RunConfig) -> SummaryFields:
     return {}
 
 
-def checked_for_curation(config: RunConfig) -> Manifest:
-    """What comes before the curate stage, when it runs alone."""
+def checked_manifest(config: RunConfig) -> Manifest:
     return _checked(config, discover_dataset(config)).manifest
 
 
@@ -117,7 +116,7 @@ def _gate_to_avoid(config: RunConfig) -> Split | None:
 
 def manifest_to_train_on(config: RunConfig) -> Manifest:
     is_retraining = config.output.run_name and storage.stat(config.run_folder.retraining)
-    return _curated(config, checked_for_curation(config), _gate_to_avoid(config) if is_retraining else None)
+    return _curated(config, checked_manifest(config), _gate_to_avoid(config) if is_retraining else None)
 
 
 def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:

@@ -118,7 +118,7 @@ def curate(
             _require_full_paths(to=to, removed=removed)
         with contextlib.chdir(os.environ.get(WORKING_FOLDER, started_in)):
             outputs = Outputs.checked(to, name, removed)
-        curate_to(config, chain.checked_for_curation(config), outputs)
+        curate_to(config, chain.checked_manifest(config), outputs)
         return {}
 
     started_in = os.getcwd()

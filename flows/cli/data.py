@@ -53,14 +53,14 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
         name: That dataset's name, as `name[/config][:version]`.
         removed: A file for a line of JSON about each removed document.
     """
-    from flows.chain import checked_for_curation
+    from flows.chain import checked_manifest
     from tasks.reports.rendering import text_table
     from tasks.runners.stage import StageRunner
     from tasks.stages.curate import Outputs, curate_to
 
     config, outputs = load_config(settings), Outputs.checked(to or "", name or "", removed or "")
     stage, runner = dataclasses.replace(curate_to, require=None), StageRunner(config)
-    report = runner.run(stage, config, checked_for_curation(config), outputs)
+    report = runner.run(stage, config, checked_manifest(config), outputs)
     description = runner.records[stage.name].description
     lines = [*text_table(description.tables[0]), *([f"Wrote {path}"] if (path := description.counts["path"]) else [])]
     fields = description.counts | {"cached": description.cached, "warnings": description.warnings}

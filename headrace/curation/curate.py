@@ -162,7 +162,7 @@ def curate(
     `cache_dir`. Removing more than `max_removed_fraction` raises `DataError`.
 
     >>> manifest = headrace.discover(headrace.DataOptions(dataset_path="builtin:python"))
-    >>> report = headrace.curate(manifest, rules=[headrace.Rule("short", lambda text: len(text) < 80)])
+    >>> report = headrace.curate(manifest, rules=[headrace.Rule("short", lambda text: len(text) < 150)])
     >>> list(report.removed), report.manifest.train.records == report.documents_out
     (['short'], True)
     """
