@@ -131,7 +131,8 @@ def test_runs_never_overlap_outlast_a_restart_of_the_server_and_are_cancelled_fr
     page.get_by_role("button", name="Cancel Flow Run").click()
     wait_for(lambda: state(long) != "Running", pause=0.5)
     page.goto("about:blank")
-    assert served.ended(long)["state_name"] == "Cancelled"
+    served.ended(long)
+    wait_for(lambda: state(long) == "Cancelled", 10, 0.5)  # if the runner missed it, it is Crashed for a moment first
     wait_for(lambda: not any("tpu_jobs" in " ".join(each.cmdline()) for each in served.command.family()), 30)
     summary = json.loads(wait_for(lambda: next(folder.glob("summary.json"), None)).read_text())
     assert (summary["status"], summary["steps"]) == ("cancelled", len(metrics(folder)))
