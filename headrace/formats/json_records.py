@@ -28,6 +28,8 @@ def _loads(content: bytes | bytearray) -> Any:
     try:
         return pydantic_core.from_json(content, cache_strings="keys")
     except ValueError:  # the slower parser also takes a byte-order mark, a raw tab and text that is not Unicode
+        if b"\0" in content:  # a block that a crash has zeroed would join the lines at its ends into one document
+            raise ValueError("it holds bytes that are zero") from None
         return json.loads(content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n"), strict=False)
 
 

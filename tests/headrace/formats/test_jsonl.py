@@ -85,6 +85,12 @@ def test_each_fault_has_its_file_and_line_and_costs_only_that_line(tmp_path, cac
     assert skipping.train.records == len(TEXTS) - 4
 
 
+def test_a_zeroed_block_from_inside_one_text_to_inside_another_is_damage(tmp_path, cache_dir):
+    content = b'{"text": "the first' + bytes(4096) + b'the ninth"}\n{"text": "a\ttab and \\u0000"}\n'
+    report = check(tmp_path / "a.jsonl", content, cache_dir)
+    assert [(each.kind, each.line) for each in report.problems] == [("not_json", 1)]
+
+
 def test_a_fault_that_quick_validation_leaves_is_named_by_its_line_when_it_is_read(tmp_path, cache_dir):
     written = CLEAN.split("\n")
     written[150] = written[150][:-9]
