@@ -64,10 +64,13 @@ def _filtered(split: Split, filters: Filters, workers: Workers) -> list[Remainde
 
 def _kept_split(split: Split, shards: list[Shard | None]) -> Split:
     in_order = iter(shards)
-    parts = ([next(in_order) for _ in source.shards] for source in split.sources)
+    parts = (
+        tuple(kept.replace(origin=shard.file.path) for shard in source.shards if (kept := next(in_order)))
+        for source in split.sources
+    )
     sources = tuple(
-        Source(format="tfrecord", weight=source.weight, shards=tuple(filter(None, part)))
-        for source, part in zip(split.sources, parts, strict=True)
+        Source(format="tfrecord", weight=source.weight, part=source.part, shards=kept)
+        for source, kept in zip(split.sources, parts, strict=True)
     )
     return split.replace(sources=sources, holdout_fraction=0.0)
 

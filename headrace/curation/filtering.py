@@ -83,7 +83,7 @@ class _Judge:
         return reasons
 
 
-def _payloads(documents: Documents, columns: Columns) -> list[bytes]:
+def payloads_of(documents: Documents, columns: Columns) -> list[bytes]:
     if columns.are_one_text:
         return [serialize_text(columns.names[0], text) for text in documents.columns[0]]
     records = (dict(zip(columns.names, each, strict=True)) for each in zip(*documents.columns, strict=True))
@@ -101,7 +101,7 @@ class _PassedWriter:
             self.bands = BANDS
 
     def add(self, numbers: Any, documents: Documents) -> None:
-        payloads = _payloads(documents, self._job.reading.columns)
+        payloads = payloads_of(documents, self._job.reading.columns)
         rows = np.zeros(len(payloads), row_type(self.bands))
         rows["record"], rows["length"] = numbers, _lengths(documents)
         rows["size"] = np.fromiter(map(len, payloads), np.int64, len(rows)) + FRAME_BYTES

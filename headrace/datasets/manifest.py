@@ -48,6 +48,8 @@ class Shard(Frozen):
     """On disk, in nanoseconds, if it is not the time of the last write. No program can set it back."""
     lengths: Annotated[Lengths | None, Added(None)] = None
     """Known after full validation."""
+    origin: Annotated[str, Added("")] = ""
+    """If it is a copy, as curation makes them: the path of the shard that its documents come from."""
 
     @property
     def version(self) -> tuple[object, ...]:
@@ -77,6 +79,8 @@ class Source(Frozen):
     missing: tuple[str, ...] = ()
     """Shards that the metadata or the names promise, but that are not there."""
     raw_ids: Annotated[tuple[RawIds, ...], Added(())] = ()
+    part: Annotated[int | None, Added(None)] = None
+    """Its place in the mixture, if an earlier part may have been left out."""
 
 
 class Split(Frozen):
@@ -124,6 +128,16 @@ class Split(Frozen):
     def with_shards(self, change: Callable[[Source, Shard], Shard]) -> "Split":
         sources = (each.replace(shards=tuple(change(each, shard) for shard in each.shards)) for each in self.sources)
         return self.replace(sources=tuple(sources))
+
+    def with_sources(self, sources: Iterable[Source]) -> "Split":
+        """Takes one for each of its own, and drops those that have no shards."""
+        parts = (each.replace(part=at) if each.part is None else each for at, each in enumerate(sources))
+        return self.replace(sources=tuple(each for each in parts if each.shards or each.missing))
+
+    def only(self, is_kept: Callable[[Shard], bool]) -> "Split":
+        if all(map(is_kept, self.shards)):
+            return self
+        return self.with_sources(each.replace(shards=tuple(filter(is_kept, each.shards))) for each in self.sources)
 
     def identity(self, of_shard: Callable[[Shard], object]) -> list[object]:
         parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]

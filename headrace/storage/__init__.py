@@ -56,6 +56,11 @@ def change_time(file: File) -> int | None:
     return None if in_bucket(file.path) else Disk().change_time(file.path)
 
 
+def written_at(file: File) -> float:
+    """When it was last written, in seconds since 1970."""
+    return _backend(file.path).written_at(file)
+
+
 def read(path: str) -> bytes:
     return _backend(path).read(path)
 

@@ -3,6 +3,7 @@ the conditional writes."""
 
 import base64
 import contextlib
+import datetime
 import functools
 import logging
 import os
@@ -129,6 +130,11 @@ class Bucket:
 
     def stat(self, path: str) -> File | None:
         return self._describe(path)[0]
+
+    def written_at(self, file: File) -> float:
+        with translating_errors(file.path):
+            item = _client().call("GET", "b/{}/o/{}", *_split(file.path), json_out=True)
+        return datetime.datetime.fromisoformat(item["timeCreated"]).timestamp()  # `updated` also moves with metadata
 
     @_repeat_read
     def read(self, path: str) -> bytes:

@@ -42,6 +42,9 @@ class Disk:
             return None if status.st_ctime_ns == status.st_mtime_ns else status.st_ctime_ns
         return None
 
+    def written_at(self, file: File) -> float:
+        return os.stat(file.path).st_mtime
+
     def checksum(self, path: str) -> str:
         crc = google_crc32c.Checksum()
         with open(path, "rb") as file:

@@ -26,6 +26,7 @@ class RunFolder:
         self.checkpoints = f"{path}/checkpoints"
         self.pinned = f"{path}/pinned"
         self.retraining = f"{path}/retraining.json"
+        self.data = f"{path}/data"  # a night's new documents and its replay
         self.rollbacks = f"{path}/rollbacks.json"
         self.scores = f"{path}/scores"
         self.metrics = f"{path}/metrics.jsonl"

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from configs.run_config import RunConfig
-from headrace.datasets.manifest import EVAL
+from headrace import storage
+from headrace.datasets.manifest import EVAL, Manifest
 from headrace.datasets.options import parse_mixture
 from headrace.stores.run_folder import stream_lines
 from tasks.reports.charts import Curve, line_chart
@@ -52,11 +53,13 @@ def sets_table(sets: dict[str, dict[str, Any]]) -> Table:
 
 def source_names(config: RunConfig) -> list[str]:
     files = config.data.grain_train_files
-    return (
-        [part.pattern for part in parse_mixture(files)]
-        if files
-        else [f"{config.data.dataset_path} ({config.data.train_split})"]
-    )
+    if not files:
+        return [f"{config.data.dataset_path} ({config.data.train_split})"]
+    names = [part.pattern for part in parse_mixture(files)]
+    is_retraining = len(names) > 1 and config.output.run_name and storage.stat(config.run_folder.retraining)
+    if not is_retraining or not (read := Manifest.load_if_present(config.run_folder.manifest)):
+        return names
+    return [names[at if each.part is None else each.part] for at, each in enumerate(read.train.sources)]
 
 
 def _source_parts(line: dict[str, Any]) -> Iterator[tuple[int, float, int]]:
