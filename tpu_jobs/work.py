@@ -10,4 +10,4 @@ from tpu_jobs.training.this_host import Host
 
 def do_work(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     """None if the job was asked to stop."""
-    return score(spec, job, host) if spec.only_scores else Job(spec, objective_for(spec.config), host).run()
+    return score(spec, job, host) if spec.only_scores else Job(spec, objective_for(spec.config), job, host).run()

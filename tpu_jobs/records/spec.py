@@ -33,6 +33,7 @@ class JobSpec(Stored):
     tokenizer_fingerprint: str | None
     gate: Split | None = None
     """The documents on which a candidate for promotion is scored."""
+    other_gates: Annotated[tuple[Split, ...], Added(())] = ()
     only_scores: Annotated[bool, Added(False)] = False
     """It trains nothing, and scores the model at `load_parameters_path` on the sets and `eval_tasks`."""
 
@@ -40,7 +41,10 @@ class JobSpec(Stored):
     def work(self) -> str:
         """Equal for two jobs with the same result, wherever they run."""
         inputs = self.data_fingerprint, self.tokenizer_fingerprint, self.gate and self.gate.content_fingerprint
-        return fingerprint(self.config.settings_with(Role.TRAINED_MODEL | Role.OUTPUTS), self.architecture, *inputs)
+        settings = self.config.settings_with(Role.TRAINED_MODEL | Role.OUTPUTS)
+        return fingerprint(
+            settings, self.architecture, *inputs, *(each.content_fingerprint for each in self.other_gates)
+        )
 
 
 def placement_of(job: JobFolder) -> RunConfig:

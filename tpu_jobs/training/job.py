@@ -23,8 +23,10 @@ from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
 from tpu_jobs.model.weights import TrainState, Weights, initial_weights
 from tpu_jobs.objectives import Objective
+from tpu_jobs.records import document_scores
 from tpu_jobs.records.health import Health, Rollbacks
 from tpu_jobs.records.history import finished_steps
+from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.plan import Plan
 from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.spec import JobResult, JobSpec
@@ -43,9 +45,10 @@ _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
 
 
 class Job:
-    def __init__(self, spec: JobSpec, objective: Objective, host: Host) -> None:
+    def __init__(self, spec: JobSpec, objective: Objective, job: JobFolder, host: Host) -> None:
         self._config, self._folder, self._host = spec.config, spec.config.run_folder, host
-        self._manifest, self._gate = Manifest.load(spec.manifest_path), spec.gate
+        self._manifest, self._job = Manifest.load(spec.manifest_path), job
+        self._gates = (spec.gate, *spec.other_gates) if spec.gate else ()
         tokenizer = load_tokenizer(self._folder.tokenizer) if spec.tokenizer_fingerprint else None
         found = Manifest.load(self._folder.manifest).content_fingerprint, tokenizer and tokenizer.fingerprint
         if found != (spec.data_fingerprint, spec.tokenizer_fingerprint):
@@ -145,7 +148,19 @@ class Job:
 
     def _score_gate(self, state: TrainState) -> Scores | None:
         # All of the gate set, whatever the run's own evaluation leaves out: scores of different runs are compared.
-        return self._evaluator(state, EvalSet(self._gate)) if self._gate else {}
+        return self._evaluator(state, EvalSet(self._gates[0])) if self._gates else {}
+
+    def _score_gates(self, state: TrainState) -> Scores | None:
+        """Leaves each document's score in the job's folder, and returns the figures of the first gate set."""
+        figures = []
+        for number, gate in enumerate(self._gates):
+            documents = document_scores.DocumentScores(gate)
+            if (scores := self._evaluator(state, EvalSet(gate), documents)) is None:
+                return None
+            path = self._job.document_scores(number, jax.process_index())
+            document_scores.save(document_scores.merged(documents.parts), path)
+            figures.append(scores)
+        return figures[0] if figures else {}
 
     def _train(self, loop: Loop) -> StopReason:
         if self._config.model.starting_model and loop.progress.steps == loop.progress.first_step:
@@ -181,7 +196,7 @@ class Job:
 
     def _result(self, loop: Loop, reason: StopReason) -> JobResult | None:
         scored = reason != "stop_request" and loop.evaluate() is not None
-        gate, progress = self._score_gate(loop.state) if scored else None, loop.progress
+        gate, progress = self._score_gates(loop.state) if scored else None, loop.progress
         loop.checkpoints.wait()
         if gate is None or reason not in ("steps", "end_of_data"):
             log.info(f"Stopped on request after {counted(progress.steps, 'step')}.")

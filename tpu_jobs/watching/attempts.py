@@ -82,7 +82,7 @@ def _follow(job: JobFolder, prepare: Callable[[], None], on_progress: OnProgress
     return record
 
 
-def _is_live(job: JobFolder) -> bool:
+def is_live(job: JobFolder) -> bool:
     if storage.stat(job.outcome):
         return False
     launcher = launcher_for(placement_of(job))
@@ -106,7 +106,7 @@ def _next_job(work: Work, followed: set[str]) -> JobFolder | JobResult:
     spec, folder = work.spec, work.spec.config.run_folder
     while True:
         last = last_job(folder)
-        if last and _is_live(last):
+        if last and is_live(last):
             if JobSpec.load(last.spec).work != spec.work:
                 raise SettingsError(
                     f"{folder.path} has a live job with other settings or data. "
