@@ -1,13 +1,44 @@
 """Results of stages, shared by runs and machines through a folder."""
 
+import contextlib
 import os
-from typing import TypeVar
+import re
+import typing
+from collections.abc import Iterator
+from typing import Literal, TypeVar
 
 from headrace import storage
 from headrace.growth import fingerprint
 from headrace.schema import DamagedFileError, Stored
 
 Result = TypeVar("Result", bound=Stored)
+
+# Named here, so that pruning removes nothing else from a folder that may be shared.
+Kind = Literal[
+    "builtin", "checksums", "chosen", "copies", "fit", "replay", "scores", "scoring-jobs", "shard-checks",
+    "special-tokens", "surveys", "tokenizer", "tokens", "validation", "curation/contaminated", "curation/duplicates",
+    "curation/eval-grams", "curation/filtered", "curation/kept", "curation/matches", "curation/rules",
+]  # fmt: skip
+_ENTRY_NAME = re.compile(f"(?:{'|'.join(typing.get_args(Kind))})/[0-9a-f]{{32}}")
+_WATCHERS: list[set[str]] = []
+
+
+def entries_named_in(text: str) -> set[str]:
+    return set(_ENTRY_NAME.findall(text))
+
+
+@contextlib.contextmanager
+def watching_entries() -> Iterator[set[str]]:
+    """Collects the name of each entry that this process asks for, on any thread."""
+    _WATCHERS.append(names := set[str]())
+    try:
+        yield names
+    finally:
+        _WATCHERS[:] = [each for each in _WATCHERS if each is not names]
+
+
+def is_watched() -> bool:
+    return bool(_WATCHERS)
 
 
 class CacheEntry:
@@ -38,6 +69,14 @@ class Cache:
         user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self.folder = storage.absolute(os.fspath(folder or f"{user_cache}/headrace"))
 
-    def entry(self, stage: str, version: int, *inputs: object) -> CacheEntry:
+    def entry(self, kind: Kind, version: int, *inputs: object) -> CacheEntry:
         """`inputs` are the stage's settings and the stamps or hashes of what it reads."""
-        return CacheEntry(f"{self.folder}/{stage}/{fingerprint(version, *inputs)}")
+        name = f"{kind}/{fingerprint(version, *inputs)}"
+        for names in _WATCHERS:
+            names.add(name)
+        return CacheEntry(f"{self.folder}/{name}")
+
+    def entry_names(self) -> list[str]:
+        kinds = typing.get_args(Kind)
+        found = (f"{kind}/{name}" for kind in kinds for name in storage.list_folder(f"{self.folder}/{kind}").folders)
+        return [*filter(_ENTRY_NAME.fullmatch, found)]

@@ -6,7 +6,7 @@ import math
 import statistics
 
 from headrace import storage
-from headrace.cache import Cache, CacheEntry
+from headrace.cache import Cache, CacheEntry, is_watched
 from headrace.datasets.blocks import MAX_BLOCK_BYTES
 from headrace.datasets.manifest import FIRST_RULES, Lengths, Manifest, Shard, Source, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
@@ -93,17 +93,20 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
     return split.with_shards(complete)
 
 
-def _validate(
-    manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache, fan_out: FanOut
-) -> ValidationReport:
-    full, splits = options.validation == "full", dict(manifest.splits())
-
+def _jobs(split: Split, full: bool, cache: Cache) -> list[ShardJob]:
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
         return cache.entry(
             "shard-checks", 1, reading.format, *shard.version, reading.columns, full, *reading.cache_marks
         )
 
-    jobs = {name: shard_jobs(split, entry) for name, split in splits.items()}
+    return shard_jobs(split, entry)
+
+
+def _validate(
+    manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache, fan_out: FanOut
+) -> ValidationReport:
+    full, splits = options.validation == "full", dict(manifest.splits())
+    jobs = {name: _jobs(split, full, cache) for name, split in splits.items()}
     checked, shards_read = _check_shards(jobs, options, cache, fan_out)
     problems: list[Problem] = []
     for name, split in dict(splits).items():
@@ -120,7 +123,7 @@ def _validate(
             splits[name], jobs[name], checked[name] = split.replace(sources=()), [], []
         else:
             splits[name] = _held_out_copy(split, checked[name])
-            jobs[name] = shard_jobs(splits[name], entry)
+            jobs[name] = _jobs(splits[name], full, cache)
             checked |= _check_shards({name: jobs[name]}, options, cache, fan_out)[0]
 
     duplicates = Duplicates({}, {})
@@ -191,6 +194,8 @@ def validate_on(
         splits = {name: done[name].replace(name=split.name) for name, split in manifest.splits()}
         renamed = report.manifest.with_splits(splits).replace(notes=manifest.notes)
         report = report.replace(manifest=renamed, shards_read=0)
+        for _, split in manifest.splits() if is_watched() else ():  # the next delivery will need each shard's result
+            _jobs(split, options.validation == "full", cache)
     else:
         report = _validate(manifest, options, vocab_size, cache, fan_out)
         if report.ok:
