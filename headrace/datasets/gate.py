@@ -1,6 +1,4 @@
-"""The gate set: held-out documents, copied once, on which every candidate for promotion is scored."""
-
-from collections.abc import Callable
+"""A gate set: held-out documents, copied once, on which every candidate for promotion is scored."""
 
 import xxhash
 
@@ -10,8 +8,7 @@ from headrace.datasets.manifest import EVAL, Manifest, Shard, Source, Split
 from headrace.errors import DataError
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
-from headrace.formats.hashing import document_hashes
-from headrace.formats.interface import Columns, Documents, Layout
+from headrace.formats.interface import Columns, Layout
 from headrace.permutation import shuffled_order
 from headrace.schema import Frozen
 
@@ -52,7 +49,7 @@ class Gate(Frozen):
         storage.create(gate._path(folder), content)
         return gate
 
-    def split(self, folder: str) -> Split:
+    def split(self, folder: str, name: str = EVAL) -> Split:
         file = storage.stat(self._path(folder))
         if not file or xxhash.xxh3_64_hexdigest(storage.read(file.path)) != self.digest:
             raise DataError(
@@ -61,13 +58,11 @@ class Gate(Frozen):
             )
         layout = Layout(file=file, extent=file.size, data_bytes=file.size)
         shard = Shard(file=file, records=self.documents, layout=layout, digest=self.digest)
-        return Split(name="the gate set", sources=(Source(format="tfrecord", shards=(shard,)),), columns=_COLUMNS)
+        return Split(
+            name=f"the gate set {name}", sources=(Source(format="tfrecord", shards=(shard,)),), columns=_COLUMNS
+        )
 
 
-def withholding(manifest: Manifest, gate: Split, edit: Callable[[list[bytes]], list[bytes]] | None = None) -> Manifest:
-    """The same data, but with training leaving out the gate's documents, also as `edit` has left them."""
+def texts_of(gate: Split) -> list[bytes]:
     (source,) = block_sources(gate, skip_damage=False)
-    texts = [text for part in source.read(range(len(source))) for text in part.columns[0]]
-    texts = [*{*texts, *edit(texts)}] if edit else texts
-    hashes = document_hashes(Documents([texts], [0] * len(texts), []), False).tolist()
-    return manifest.replace(train=manifest.train.replace(withheld=tuple(sorted(hashes))))
+    return [text for part in source.read(range(len(source))) for text in part.columns[0]]

@@ -4,7 +4,9 @@ import pytest
 
 import headrace
 from headrace.cache import Cache
-from headrace.datasets.gate import Gate, withholding
+from headrace.datasets.gate import Gate
+from headrace.formats.hashing import document_hashes
+from headrace.formats.interface import Documents
 from headrace.pipeline.pretokenize import pretokenize
 from tests.support import corpus
 
@@ -18,7 +20,9 @@ def test_training_leaves_out_and_counts_exactly_the_gate_s_documents(tmp_path, c
     manifest = headrace.validate(found, cache_dir=cache_dir).require_ok()
     assert Gate.draw(manifest, 100, str(tmp_path)).documents == 30
     split = Gate.draw(manifest, 12, str(tmp_path)).split(str(tmp_path))
-    pinned, manifest = corpus.texts_of(split, cache_dir), withholding(manifest, split)
+    pinned = corpus.texts_of(split, cache_dir)
+    hashes = document_hashes(Documents([[text.encode() for text in pinned]], [0] * 12, []), False)
+    manifest = manifest.replace(train=manifest.train.replace(withheld=tuple(hashes.tolist())))
     assert corpus.texts_of(manifest.train, cache_dir) == [text for text in splits["train"] if text not in pinned]
 
     builder = headrace.PipelineBuilder(manifest).with_tokenization(headrace.load_tokenizer(tokenizer_path))
