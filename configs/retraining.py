@@ -1,13 +1,15 @@
 """The settings of scheduled retraining."""
 
 import datetime
+import re
 import zoneinfo
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 from cronsim import CronSim, CronSimError
 from pydantic import Field
 
+from headrace.growth import Added
 from headrace.roles import Role
 from headrace.schema import Options
 
@@ -15,14 +17,24 @@ from headrace.schema import Options
 class RetrainingOptions(Options):
     """When retraining runs, what it starts from, and what it promotes."""
 
+    retrain_on: Annotated[Literal["new", "all"] | None, Role.EXECUTION, Added(None)] = None
+    """Only new documents with some replay, or all. Unset: `new`, but `all` for a model of the first release."""
+    replay_fraction: Annotated[float, Role.EXECUTION, Added(0.25)] = Field(default=0.25, ge=0, lt=1)
+    """Under `retrain_on=new`, the share of a night's text that is drawn from documents trained on before."""
     from_scratch: Annotated[bool, Role.EXECUTION] = False
     """Start from new weights and a new tokenizer, and not from the promoted model."""
     force_retraining: Annotated[bool, Role.EXECUTION] = False
     """Train even if the data and settings are those of a finished run."""
     promotion_tolerance: Annotated[float, Role.EXECUTION] = Field(default=0.005, ge=0)
-    """A candidate's bits per byte may exceed the best promoted score by this share."""
+    """On each gate set, a candidate's bits per byte may exceed the best promoted score by this share."""
     gate_documents: Annotated[int, Role.EXECUTION] = Field(default=2000, ge=1, le=100_000)
-    """The most held-out documents that the first promotion pins as the gate set."""
+    """The most documents of each evaluation set that are pinned as a gate set."""
+    max_data_age_hours: Annotated[float | None, Role.EXECUTION, Added(None)] = Field(default=None, gt=0)
+    """Retraining fails once no new data has come for this long. Unset: it goes on skipping."""
+    keep_runs: Annotated[int | None, Role.EXECUTION, Added(None)] = Field(default=None, ge=1)
+    """After each night, remove the model's retraining runs but for this many, and unused cache. Unset: keep all."""
+    alert_block: Annotated[str, Role.EXECUTION, Added("")] = ""
+    """A Prefect notification block, like `slack-webhook/ml`, that is told of failures, rejections and quarantines."""
     cron: Annotated[str, Role.EXECUTION] = "0 3 * * *"
     """When `headrace serve` retrains. Empty: only when asked."""
     timezone: Annotated[str, Role.EXECUTION] = "UTC"
@@ -42,6 +54,13 @@ class RetrainingOptions(Options):
         except CronSimError as error:
             raise ValueError(f"{str(error).lower()}; the fields are minute, hour, day, month and weekday") from error
         return cron
+
+    @pydantic.field_validator("alert_block")
+    @classmethod
+    def _names_a_block(cls, slug: str) -> str:
+        if slug and not re.fullmatch(r"[\w-]+/[\w-]+", slug):
+            raise ValueError("write the block's type and name, like slack-webhook/ml; `prefect block ls` lists them")
+        return slug
 
     @pydantic.field_validator("timezone")
     @classmethod

@@ -14,8 +14,10 @@ class _Checksum(Stored):
     value: str
 
 
-def _checksum(file: storage.File, cache: Cache) -> str:
-    """Remembered, since a model's files on disk may be many gigabytes."""
+def file_checksum(file: storage.File, cache: Cache) -> str:
+    """Remembered, since a file on disk may be many gigabytes."""
+    if storage.in_bucket(file.path):
+        return storage.checksum(file)
     entry = cache.entry("checksums", 1, file, storage.change_time(file))
     if not (known := entry.load(_Checksum)):
         entry.save(known := _Checksum(value=storage.checksum(file)))
@@ -28,7 +30,7 @@ def model_content(location: str, cache: Cache) -> str:
         items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer", "progress"}
         files = (file for item in sorted(items) for file in storage.files_under(f"{run.checkpoint}/{item}"))
         return fingerprint([(file.path.removeprefix(run.checkpoint), storage.checksum(file)) for file in files])
-    return fingerprint([_checksum(file, cache) for file in map(storage.stat, weight_files(location)) if file])
+    return fingerprint([file_checksum(file, cache) for file in map(storage.stat, weight_files(location)) if file])
 
 
 def tasks_content(folder: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from headrace import storage
 from headrace.datasets.manifest import Split
 from headrace.schema import Stored
-from headrace.stores.registry import now
+from headrace.stores.candidates import now
 from tasks.evaluation.scores import SetScores
 from tasks.reports.summary import RunSummary
 from tpu_jobs.exchange.sources import SavedRun

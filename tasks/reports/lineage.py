@@ -1,7 +1,7 @@
 """Where a run's model came from, as its folder tells."""
 
 from headrace.datasets.manifest import Manifest
-from headrace.stores.registry import Lineage
+from headrace.stores.candidates import Lineage
 from headrace.stores.run_folder import RunFolder
 from tpu_jobs.records.run_record import RunRecord
 

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from headrace.growth import Added
 from headrace.schema import Stored
-from headrace.stores.registry import Candidate
 from tpu_jobs.records.health import Rollback
 from tpu_jobs.records.spec import JobResult
 
@@ -32,6 +31,11 @@ class RunSummary(Stored):
     """The registry's decision on a retraining run."""
     reason: str | None = None
     """For that decision, or for skipping."""
+    new_documents: Annotated[int | None, Added(None)] = None
+    """Of a retraining run: those that the champion's line had not seen."""
+    replayed_documents: Annotated[int | None, Added(None)] = None
+    quarantined: Annotated[tuple[str, ...], Added(())] = ()
+    """Every path that was in the model's quarantine when a retraining run ended."""
     attempts: int = 0
     chip_hours: float = 0
     goodput: float | None = None
@@ -70,7 +74,3 @@ def of_result(result: JobResult) -> SummaryFields:
     scores = {"eval_loss": evaluation.get("loss"), "eval_bits_per_byte": evaluation.get("bits_per_byte")}
     scores["evaluations"] = evaluations_of(result)
     return scores | result.model_dump(include={"steps", "stopped_by", "train_loss", "sample", "gate_bits_per_byte"})
-
-
-def of_skipped(earlier: Candidate) -> SummaryFields:
-    return {"status": "skipped", "reason": f"The data and settings are those of {earlier.run_name}."}

@@ -34,7 +34,7 @@ ADDITIONS = [
         "sliding_window: Annotated[int | None, Added(None)] = None",
     ),
     ("tpu_jobs/records/plan.py", "data_lanes: int", "remat: Annotated[str, Added('full')]"),
-    ("headrace/stores/registry.py", "lineage: Lineage", "quarantined: Annotated[tuple[str, ...], Added(())]"),
+    ("headrace/stores/candidates.py", "lineage: Lineage", "quarantined: Annotated[tuple[str, ...], Added(())]"),
 ]
 IMPORTS = "import os\nfrom typing import Annotated\nfrom headrace.growth import Added\n"
 STOPPED = f"{ROOT}/runs/stopped/settings.yaml"
