@@ -1,0 +1,116 @@
+"""Writes a night's documents as shards of their own, so that its job reads nothing else."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from headrace.cache import Cache, CacheEntry
+from headrace.curation.filtering import payloads_of
+from headrace.curation.passed import as_shard, with_lengths
+from headrace.curation.rows import are_intact, new_file, written
+from headrace.curation.workers import Workers
+from headrace.datasets.manifest import Lengths, Shard, Source, Split
+from headrace.datasets.shard_mapper import ShardJob, ShardMapper
+from headrace.datasets.shard_reading import Reading
+from headrace.formats.frames import frame
+from headrace.formats.hashing import document_hashes
+from headrace.formats.interface import Columns, Documents
+from headrace.retraining.gate_copies import GateSets, are_gate_copies, index_of
+from headrace.retraining.hash_files import are_among
+from headrace.retraining.sampling import drawn
+from headrace.retraining.survey import content_id, lengths_of, sound_documents
+from headrace.schema import Stored
+
+_BYTES_A_SECOND = 100e6
+_MOST_READ = 20  # times the replay's size, where few documents are of use
+
+
+class _Copy(Stored):
+    shard: Shard
+
+
+class Choice(NamedTuple):
+    """Some of a shard's documents."""
+
+    shard: Shard
+    reading: Reading
+    hashes: Any  # sorted
+    are_wanted: bool  # or else all others are
+
+
+class _CopyJob(NamedTuple):
+    choice: Choice
+    entry: CacheEntry
+
+    @property
+    def shard(self) -> Shard:
+        return self.choice.shard
+
+
+def _cached(entry: CacheEntry) -> _Copy | None:
+    found = entry.load(_Copy)
+    return found if found and are_intact(found.shard.file) else None
+
+
+def _write(entry: CacheEntry, parts: Iterable[Documents], columns: Columns) -> _Copy:
+    lengths, digest, records = Lengths(0, 0, 0), xxhash.xxh3_128(), 0
+    with new_file(path := entry.unused_path("documents", "tfrecord")) as out:
+        for documents in filter(None, parts):
+            out.write(content := b"".join(map(frame, payloads_of(documents, columns))))
+            digest.update(content)
+            lengths, records = with_lengths(lengths, lengths_of(documents)), records + len(documents)
+    entry.save(copy := _Copy(shard=as_shard(written(path), records, digest.hexdigest(), lengths)))
+    return copy
+
+
+def _copy(job: _CopyJob, skip_damage: bool) -> _Copy:
+    shard, reading, hashes, are_wanted = job.choice
+    parts = (
+        each.only(are_among(document_hashes(each, reading.columns.token_ids), hashes) == are_wanted)
+        for each in sound_documents(ShardJob(shard, reading, job.entry), skip_damage)
+    )
+    return _write(job.entry, parts, reading.columns)
+
+
+def _digest(hashes: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(hashes.tobytes())
+
+
+def copy_choices(choices: list[Choice], folder: str, skip_damage: bool, workers: Workers) -> list[Shard]:
+    def entry(each: Choice) -> CacheEntry:
+        return Cache(folder).entry("chosen", 1, content_id(*each[:2]), _digest(each.hashes), each.are_wanted)
+
+    copy = functools.partial(_copy, skip_damage=skip_damage)
+    mapper = ShardMapper[_CopyJob, _Copy](lambda job: _cached(job.entry), copy, _BYTES_A_SECOND)
+    copies = workers.map("copying", mapper, [_CopyJob(each, entry(each)) for each in choices])
+    return [
+        copy.shard.replace(origin=each.shard.origin or each.shard.file.path)
+        for copy, each in zip(copies, choices, strict=True)
+    ]
+
+
+def _up_to(parts: Iterator[Documents], size: int, gates: GateSets) -> Iterator[Documents]:
+    left, may_read = size, _MOST_READ * size
+    for documents in filter(None, parts):
+        lengths = lengths_of(documents)
+        is_taken = (lengths > 0) & (lengths <= size)  # one long document must not be many times the replay
+        if gates.splits:
+            kinships = index_of(gates).kinships(documents.columns[0])
+            is_taken &= ~are_gate_copies(kinships, document_hashes(documents, False))
+        taken = lengths * is_taken
+        fits = np.cumsum(taken) - taken / 2 <= left
+        yield documents.only(is_taken & fits)
+        left, may_read = left - int(taken.sum()), may_read - int(lengths.sum())
+        if left <= 0 or may_read <= 0:
+            return
+
+
+def copy_replay(source: Source, split: Split, size: int, unseen: Any, gates: GateSets, folder: str, seed: int) -> Shard:
+    """About `size` bytes or ids of the source's documents, less those whose hashes are among `unseen`."""
+    inputs = split.replace(sources=(source,)).content_fingerprint, size, _digest(unseen), gates.digest, seed
+    entry = Cache(folder).entry("replay", 1, *inputs)
+    parts = drawn(source, split, lambda hashes: ~are_among(hashes, unseen), seed)
+    return (_cached(entry) or _write(entry, _up_to(parts, size, gates), split.columns)).shard

@@ -1,0 +1,62 @@
+"""The registry's files of document hashes: eight bytes a document, and read a bounded part at a time."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace import storage
+from headrace.curation.rows import new_file
+from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.stores.quarantine import HashRange
+
+HASH = np.dtype("<u8")
+_PART_DOCUMENTS = 1 << 17
+
+
+def joined(parts: Iterable[Any]) -> Any:
+    return np.concatenate([np.empty(0, HASH), *parts])
+
+
+def are_among(hashes: Any, ordered: Any) -> Any:
+    if not len(ordered):
+        return np.zeros(len(hashes), bool)
+    return ordered[np.minimum(np.searchsorted(ordered, hashes), len(ordered) - 1)] == hashes
+
+
+def found_in(ordered: Any, parts: Iterable[Any]) -> Any:
+    """For each of these distinct, sorted hashes, whether any part holds it."""
+    found = np.zeros(len(ordered), bool)
+    for part in parts if len(ordered) else ():
+        found[np.searchsorted(ordered, part[are_among(part, ordered)])] = True
+    return found
+
+
+class HashFiles:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._files = {file.name.removesuffix(".u64"): file for file in storage.list_folder(folder).files}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def whole(self, names: Iterable[str]) -> list[HashRange]:
+        return [HashRange(name, 0, self._files[name].size // HASH.itemsize) for name in names if name in self]
+
+    def _read(self, part: HashRange) -> Any:
+        read = storage.range_reader(self._files[part.name])
+        return np.frombuffer(read(part.start * HASH.itemsize, part.documents * HASH.itemsize), HASH)
+
+    def read(self, ranges: Iterable[HashRange]) -> Iterator[Any]:
+        parts = [
+            HashRange(name, start + done, min(_PART_DOCUMENTS, documents - done))
+            for name, start, documents in ranges
+            for done in range(0, documents if name in self else 0, _PART_DOCUMENTS)
+        ]
+        threads = IO_THREADS if storage.in_bucket(self._folder) else 1
+        for at in range(0, len(parts), IO_THREADS):
+            yield joined(map_in_threads(self._read, parts[at : at + IO_THREADS], threads))
+
+    def write(self, name: str, parts: Iterable[Any]) -> None:
+        with new_file(f"{self._folder}/{name}.u64") as out:
+            out.writelines(np.ascontiguousarray(part, HASH).tobytes() for part in parts)

@@ -1,0 +1,91 @@
+"""Reads a shard once, and notes of each document its hash, its length, and whether it gives the gate away."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from headrace import storage
+from headrace.cache import CacheEntry
+from headrace.curation.numbering import numbered_documents
+from headrace.curation.rows import are_intact, written
+from headrace.curation.workers import Workers
+from headrace.datasets.manifest import Shard, Split
+from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
+from headrace.datasets.shard_reading import Reading, describe_damage
+from headrace.errors import DataError
+from headrace.formats.hashing import document_hashes
+from headrace.formats.interface import Documents
+from headrace.growth import fingerprint
+from headrace.retraining.gate_copies import UNRELATED, GateSets, are_gate_copies, index_of
+from headrace.schema import Stored
+from headrace.storage import File
+
+SURVEY_STEP = "survey"
+_ROW = np.dtype([("hash", "<u8"), ("length", "<i4"), ("is_gate_copy", "?")])
+_BYTES_A_SECOND = 30e6
+
+
+class Survey(Stored):
+    file: File
+    documents: int
+    gate_copies: tuple[int, ...]  # their hashes, one for each
+    skipped_bytes: int  # of damaged records
+
+    def rows(self) -> Any:
+        return np.frombuffer(storage.read(self.file.path), _ROW)
+
+
+def content_id(shard: Shard, reading: Reading) -> str:
+    """After full validation it survives a copy or a `touch`."""
+    return shard.digest or fingerprint(shard.version, reading)
+
+
+def content_ids(split: Split) -> list[str]:
+    return [content_id(shard, Reading.of(source, split)) for source in split.sources for shard in source.shards]
+
+
+def lengths_of(documents: Documents) -> Any:
+    return sum(np.fromiter(map(len, column), np.int64, len(documents)) for column in documents.columns)
+
+
+def sound_documents(job: ShardJob, skip_damage: bool) -> Iterator[Documents]:
+    for _, documents in numbered_documents(job.shard, job.reading):
+        if documents.damage and not skip_damage:
+            raise DataError(describe_damage(documents.damage[0], job.shard, job.reading.format))
+        yield documents
+
+
+def _survey(job: ShardJob, gates: GateSets, skip_damage: bool) -> Survey:
+    parts, kinships, skipped = [], [], 0
+    for documents in sound_documents(job, skip_damage):
+        parts.append(part := np.zeros(len(documents), _ROW))
+        part["hash"], part["length"] = document_hashes(documents, job.reading.columns.token_ids), lengths_of(documents)
+        skipped += sum(each.size for each in documents.damage)
+        if gates.splits:
+            kinships.append(index_of(gates).kinships(documents.columns[0]))
+        else:
+            kinships.append(np.full(len(documents), UNRELATED))
+    rows = np.concatenate(parts)
+    rows["is_gate_copy"] = are_gate_copies(np.concatenate(kinships), rows["hash"])
+    storage.write(path := job.entry.unused_path("documents", "rows"), rows.tobytes())
+    copies = tuple(rows["hash"][rows["is_gate_copy"]].tolist())
+    job.entry.save(survey := Survey(file=written(path), documents=len(rows), gate_copies=copies, skipped_bytes=skipped))
+    return survey
+
+
+def _cached(job: ShardJob) -> Survey | None:
+    found = job.entry.load(Survey)
+    return found if found and are_intact(found.file) else None
+
+
+def survey(split: Split, gates: GateSets, skip_damage: bool, workers: Workers) -> list[Survey]:
+    """One for each shard."""
+    of_gates = gates.digest
+
+    def entry(shard: Shard, reading: Reading) -> CacheEntry:
+        return workers.cache.entry("surveys", 1, content_id(shard, reading), of_gates, skip_damage)
+
+    mapper = ShardMapper(_cached, functools.partial(_survey, gates=gates, skip_damage=skip_damage), _BYTES_A_SECOND)
+    return workers.map(SURVEY_STEP, mapper, shard_jobs(split, entry))
