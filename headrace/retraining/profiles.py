@@ -1,0 +1,116 @@
+"""A few statistics of a shard's text, by which junk is told from what a model has trained on."""
+
+import itertools
+import math
+import statistics
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from headrace.formats.interface import Documents
+from headrace.tokenizers.tokenizer import Tokenizer
+
+_SAMPLE_BYTES, _START_BYTES = 64 << 10, 2 << 10  # of all documents together, and of each
+_CHUNK_BYTES, _LEAST_BYTES = 16 << 10, 2 << 10
+
+# Junk is far beyond the distance between prose, source code and a dictionary.
+_MOST_COMPRESSION = 3.0
+_NOISE_COMPRESSION, _NOISE_BYTES_A_TOKEN = 0.75, 0.7
+_LEAST_COMPRESSION_OF_TEXT = 1.7
+# How far each statistic differs between shards of one kind of text, as a factor.
+_USUAL_SPREAD = {"compression": 1.25, "bytes_per_token": 1.15, "median_length": 3.0, "familiar_pairs": 1.6}
+_LABELS = {
+    "compression": "compression",
+    "bytes_per_token": "bytes a token",
+    "median_length": "median length",
+    "familiar_pairs": "share of word pairs that the gate sets hold too",
+}
+
+WordPairs = frozenset[tuple[bytes, bytes]]
+
+
+def word_pairs(texts: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
+    return [pair for text in texts for pair in itertools.pairwise(text[:_START_BYTES].lower().split())]
+
+
+class Profile(NamedTuple):
+    size: int  # of the sample
+    compression: float
+    bytes_per_token: float
+    median_length: float
+    familiar_pairs: float
+
+    @classmethod
+    def of(cls, parts: Iterable[Documents], tokenizer: Tokenizer, familiar: WordPairs) -> "Profile | None":
+        """Of the starts of the first documents. None if there is no text."""
+        starts: list[bytes] = []
+        lengths, size = [], 0
+        for text in filter(None, (text for each in parts for text in each.columns[0])):
+            starts.append(text[:_START_BYTES].decode(errors="ignore").encode() or b"?")
+            lengths.append(len(text))
+            if (size := size + len(starts[-1])) >= _SAMPLE_BYTES:
+                break
+        if not starts:
+            return None
+        # In chunks of one size, since more text always compresses better.
+        whole, pairs = b"\n".join(starts), word_pairs(starts)
+        packed = sum(len(zlib.compress(whole[at : at + _CHUNK_BYTES])) for at in range(0, len(whole), _CHUNK_BYTES))
+        tokens = max(sum(map(len, tokenizer.encode_batch(starts))), 1)
+        known = (sum(pair in familiar for pair in pairs) + 1) / (len(pairs) + 1)
+        return cls(size, len(whole) / packed, size / tokens, statistics.median(lengths), known)
+
+
+def _junk_beside(profile: Profile, usual: Profile) -> str | None:
+    if profile.compression > _MOST_COMPRESSION * usual.compression:
+        return (
+            f"it repeats itself: it compresses {profile.compression:.1f} times, "
+            f"and the champion's data {usual.compression:.1f} times"
+        )
+    is_dense = profile.compression < min(_NOISE_COMPRESSION * usual.compression, _LEAST_COMPRESSION_OF_TEXT)
+    if (
+        profile.size >= _LEAST_BYTES
+        and is_dense
+        and profile.bytes_per_token < _NOISE_BYTES_A_TOKEN * usual.bytes_per_token
+    ):
+        return (
+            f"it looks like noise: it hardly compresses, and has {profile.bytes_per_token:.1f} bytes a token, "
+            f"where the champion's data has {usual.bytes_per_token:.1f}"
+        )
+    return None
+
+
+def plain_junk(profile: Profile, usual: Iterable[Profile]) -> str | None:
+    """Why it is junk, if it is so beside each of the usual ones. It takes no more of them than it needs."""
+    reason = None
+    for each in (each for each in usual if each.size >= _LEAST_BYTES):
+        if not (found := _junk_beside(profile, each)):
+            return None
+        reason = reason or found
+    return reason
+
+
+class Oddity(NamedTuple):
+    distance: float  # above 1 is unusual
+    reason: str
+
+
+def oddity(profile: Profile, usual: Sequence[Profile]) -> Oddity:
+    """The statistic in which it differs most from the usual profile that is nearest."""
+
+    def beside(other: Profile) -> Oddity:
+        values = {name: (getattr(profile, name), getattr(other, name)) for name in _USUAL_SPREAD}
+        return max(
+            Oddity(
+                abs(math.log(mine / theirs, _USUAL_SPREAD[name])),
+                f"its {_LABELS[name]} is {mine:,.3g}, against {theirs:,.3g} in the champion's data",
+            )
+            for name, (mine, theirs) in values.items()
+        )
+
+    return min(map(beside, usual), default=Oddity(0, ""))
+
+
+def stand_out(oddities: Sequence[Oddity]) -> list[bool]:
+    """Which of the shards that arrived together are clearly odder than the most ordinary of them."""
+    limit = max(1.0, 1.5 * min((each.distance for each in oddities), default=0))
+    return [each.distance > limit for each in oddities]

@@ -1,0 +1,57 @@
+"""`retraining.json`: what a night starts from, trains on and is judged on. An interrupted night goes on by it."""
+
+from typing import Annotated
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.datasets.gate import Gate
+from headrace.datasets.manifest import EVAL, Split
+from headrace.growth import Added
+from headrace.retraining.gate_copies import GateSets
+from headrace.schema import Frozen, Stored
+from headrace.stores.candidates import RetrainOn
+from headrace.stores.quarantine import Quarantined
+from headrace.stores.run_folder import RunFolder
+from tpu_jobs.records.history import last_job
+
+
+class Selection(Frozen):
+    trained_on: RetrainOn
+    train: Split
+    new_documents: int
+    replayed_documents: int
+    data_fingerprint: str
+    """Of all the data that it was chosen from."""
+    to_blame: tuple[Quarantined, ...] = ()
+    """What goes into quarantine if the candidate is rejected."""
+    seen_shards: tuple[str, ...] = ()
+    """By content: those of which the candidate's line has seen every document, so that none is looked up again."""
+
+    @property
+    def is_intact(self) -> bool:
+        files = (shard.layout.file if shard.layout else shard.file for shard in self.train.shards)
+        return all(file == storage.stat(file.path) for file in files)
+
+
+class NightPlan(Stored):
+    parent: str
+    gate: Gate | None
+    gate_sets: Annotated[dict[str, Gate], Added({})] = {}
+    selection: Annotated[Selection | None, Added(None)] = None
+
+    @property
+    def gates(self) -> dict[str, Gate]:
+        return self.gate_sets or ({EVAL: self.gate} if self.gate else {})
+
+    def gate_splits(self, config: RunConfig) -> dict[str, Split]:
+        return {name: gate.split(config.registry.folder, name) for name, gate in self.gates.items()}
+
+    def to_avoid(self, config: RunConfig) -> GateSets:
+        return GateSets(tuple(self.gate_splits(config).values()), "c4" in config.curation.quality_filters)
+
+
+def plan_if_begun(folder: RunFolder) -> NightPlan | None:
+    """An interrupted run goes on as it began, whatever has been promoted or quarantined since."""
+    job = last_job(folder)
+    begun = folder.checkpoint_steps() or (job and not storage.stat(job.outcome))
+    return NightPlan.load_if_present(folder.retraining) if begun else None
