@@ -8,6 +8,8 @@ from headrace.validation.report import ValidationReport
 from headrace.validation.validate import validate_on
 from tasks.planning.starting_point import vocab_size_for_ids
 from tasks.reports.description import Description, Table
+from tasks.retraining import quarantine
+from tasks.retraining.damage import failing_shards
 from tasks.runners.stage import current_runner, stage
 
 _LISTED_PROBLEMS = 100
@@ -49,10 +51,27 @@ def _describe(report: ValidationReport) -> Description:
     return Description(headline, counts, not report.shards_read, tables, logged)
 
 
+def _vocab_size(config: RunConfig, manifest: Manifest) -> int | None:
+    return vocab_size_for_ids(config) if any(split.columns.token_ids for _, split in manifest.splits()) else None
+
+
 @stage("validate", ValidationReport.require_ok)
 def validate_shards(config: RunConfig, manifest: Manifest) -> tuple[ValidationReport, Description]:
-    has_ids = any(split.columns.token_ids for _, split in manifest.splits())
-    vocab_size = vocab_size_for_ids(config) if has_ids else None
     fan_out = current_runner().fan_out("validate", config)
-    report = validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
+    report = validate_on(fan_out, manifest, config.checks, _vocab_size(config, manifest), Cache(config.cache_dir))
     return report, _describe(report)
+
+
+@stage("validate", ValidationReport.require_ok)
+def validate_delivery(config: RunConfig, manifest: Manifest) -> tuple[ValidationReport, Description]:
+    """For retraining: a shard that fails goes into quarantine if `on_bad_data` allows, unless no other is left."""
+    report, description = validate_shards.function(config, manifest)
+    failing = failing_shards(config, manifest, report, _vocab_size(config, manifest))
+    rest = quarantine.without_paths(manifest, {each.path for each in failing})
+    if not failing or not rest.train.shards:
+        return report, description
+    quarantine.add(config, failing)
+    of_rest, _ = validate_shards.function(config, rest)
+    description = _describe(of_rest := of_rest.replace(shards_read=report.shards_read + of_rest.shards_read))
+    warnings = [f"{each.path} goes into quarantine: {each.reason}." for each in failing[:_LOGGED_WARNINGS]]
+    return of_rest, description._replace(warnings=[*warnings, *description.warnings])
