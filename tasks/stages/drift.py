@@ -1,8 +1,8 @@
-"""Stage: how the training data differs from that of the last finished retraining run."""
+"""Stage: how the training data differs from the champion's."""
 
 from configs.run_config import RunConfig
 from headrace.datasets.blocks import preview
-from headrace.stores.registry import Candidate
+from headrace.stores.candidates import Candidate
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import measure
 from headrace.validation.report import ValidationReport
@@ -35,14 +35,14 @@ def _describe(profile: Profile, last: Candidate | None) -> Description:
         for name, value in profile.items()
     ]
     warnings = [
-        f"{_FIGURES[name][0]}: {change:+.0%} since the last run."
+        f"{_FIGURES[name][0]}: {change:+.0%} since the champion."
         for name, change in changes.items()
         if not _FIGURES[name][1] <= change <= _FIGURES[name][2]
     ]
     return Description(
-        f"{changes.get('bytes', 0):+.1%} of data since {last.run_name}" if last else "no earlier run",
+        f"{changes.get('bytes', 0):+.1%} of data since {last.run_name}" if last else "no champion to compare with",
         profile | {f"{name}_change": change for name, change in changes.items()},
-        tables=[Table(("", "Last run", "Now", "Change"), rows)],
+        tables=[Table(("", "Champion", "Now", "Change"), rows)],
         warnings=warnings,
     )
 
@@ -56,5 +56,5 @@ def measure_drift(config: RunConfig, checked: ValidationReport, data: PreparedDa
         texts = preview(train, _PREVIEW_CHARS, skip_damage=True)
         figures["bytes_per_token"] = measure(load_tokenizer(data.tokenizer.path), texts)["bytes_per_token"]
     profile = {name: value for name, value in figures.items() if value}
-    earlier = [each for each in config.registry.read().candidates if each.data_profile]
-    return profile, _describe(profile, earlier[-1] if earlier else None)
+    champion = config.registry.read().champion
+    return profile, _describe(profile, champion if champion and champion.data_profile else None)

@@ -1,32 +1,37 @@
 """Stage: enter a retrained model in the registry, which promotes it if it passes the gate."""
 
 import math
+from typing import Any, NamedTuple
 
 from configs.loader import load_config
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import GATE
 from headrace.errors import SettingsError
-from headrace.growth import fingerprint
-from headrace.stores.registry import Candidate, Records, Registry
-from headrace.tokenizers.report import TokenizerReport
+from headrace.pipeline.tally import Tally
+from headrace.stores.candidates import Candidate, Effort
+from headrace.stores.records import Records
+from headrace.stores.registry import Registry
 from tasks.reports.description import Description, Table
 from tasks.reports.lineage import lineage_of
+from tasks.retraining import gate_scores
+from tasks.retraining.judging import Comparison, GateJudge, paired
+from tasks.retraining.plan import NightPlan, Selection
 from tasks.runners.stage import stage
 from tasks.stages.drift import Profile
-from tasks.stages.start import Start
 from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.records.history import outcomes
 from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.records.spec import JobResult
 
 _LISTED_CANDIDATES = 10
-_LOSSLESS_ROUND_TRIP = 0.9  # SentencePiece's own U+2581 spoils a few documents
 
 
-def _scoring(config: RunConfig) -> str:
-    """BOS and EOS add or remove predictions, and a tokenizer that loses text leaves less to predict."""
-    tokenizer = TokenizerReport.load_if_present(config.run_folder.tokenizer_report)
-    lossy = tokenizer.fingerprint if tokenizer and tokenizer.round_trip < _LOSSLESS_ROUND_TRIP else None
-    return fingerprint(config.pipeline.add_bos, config.pipeline.add_eos, lossy)
+class Entry(NamedTuple):
+    """What later nights need to know of this one's input."""
+
+    work: tuple[str, ...]
+    settings_key: str
+    data_profile: Profile
 
 
 def _start_bits_per_byte(config: RunConfig, result: JobResult) -> float | None:
@@ -49,34 +54,66 @@ def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
     return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
 
 
-def _describe(candidate: Candidate, records: Records) -> Description:
+def _effort(config: RunConfig, selection: Selection, result: JobResult) -> Effort:
+    ended = outcomes(config.run_folder).values()
+    return Effort(
+        **selection.model_dump(include={"trained_on", "new_documents", "replayed_documents"}),
+        tokens=Tally(**result.tally).tokens - result.skipped_tokens,
+        seconds=sum(each.seconds for each in ended),
+        chip_hours=sum(each.chip_hours for each in ended),
+    )
+
+
+def _beside_start(config: RunConfig, plan: NightPlan, scores: dict[str, Any]) -> list[Comparison]:
+    """For a first candidate, on the sets that its job did not score the starting model on."""
+    others, start = dict([*plan.gates.items()][1:]), config.model.starting_model
+    if not others or not start or config.registry.read().champion:
+        return []
+    theirs = gate_scores.score_model(config, start, others)
+    return [paired(name, "its starting model's", scores[name], theirs[name]) for name in others]
+
+
+def _describe(candidate: Candidate, records: Records, compared: list[Comparison]) -> Description:
     rows = []
     for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
         score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
         rows.append((each.run_name, records.standing(each), score, each.reason))
+    tables = [Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)]
+    if compared:
+        sets = [(each.name, f"{each.score:.4f}", f"{each.rival} {each.theirs:.4f}", each.change) for each in compared]
+        tables.insert(0, Table(("Set", "Bits per byte", "Against", "Change, with its 95% interval"), sets))
+    counts = {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None}
+    scores = {name: candidate.score_on(gate) for name, gate in records.gates.items()}
     kept = "The model is kept. `headrace promote` promotes it anyway."
     return Description(
         f"{candidate.decision}: {candidate.reason}",
-        {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None},
-        tables=[Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)],
+        counts | {"gate_scores": scores},
+        tables=tables,
         warnings=[] if candidate.decision == "promoted" else [kept],
     )
 
 
 @stage("promote")
-def submit_candidate(start: Start, result: JobResult, data: Profile, *work: str) -> tuple[Candidate, Description]:
-    config = start.config
+def submit_candidate(
+    config: RunConfig, plan: NightPlan, result: JobResult, entry: Entry
+) -> tuple[Candidate, Description]:
+    assert plan.selection is not None
+    registry, gates = config.registry, plan.gates
     candidate = Candidate(
         run_name=config.output.run_name,
         step=result.steps,
         lineage=lineage_of(config.run_folder),
-        gate=start.gate,
+        gate=plan.gate,
         gate_bits_per_byte=result.gate_bits_per_byte,
         start_bits_per_byte=_start_bits_per_byte(config, result),
-        scoring=_scoring(config),
-        work=work,
-        data_profile=data,
+        scoring=gate_scores.scoring_of(config, config.run_folder),
+        effort=_effort(config, plan.selection, result),
+        **entry._asdict(),
     )
-    records = config.registry.submit(candidate, config.retraining.promotion_tolerance)
+    scores = gate_scores.scores_of_run(config, result.steps, gates) if result.gate_bits_per_byte else {}
+    candidate = gate_scores.keep(config, candidate, gates, scores)
+    tolerance = config.retraining.promotion_tolerance
+    judge = GateJudge(registry, candidate, gates, scores, tolerance, _beside_start(config, plan, scores))
+    records = registry.submit(candidate, judge, gates, plan.selection.to_blame)
     decided = records.find(candidate.id) or candidate
-    return decided, _describe(decided, records)
+    return decided, _describe(decided, records, judge.compared)

@@ -1,13 +1,17 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from headrace import storage
 from headrace.datasets.gate import Gate
 from headrace.errors import HeadraceError, SettingsError
-from headrace.stores.registry import Candidate, Lineage, Registry
+from headrace.stores.candidates import Candidate, Lineage
+from headrace.stores.registry import Registry
 from headrace.stores.run_folder import PROGRESS_FILE, RunFolder
+from tasks.retraining.judging import GateJudge
+from tpu_jobs.records.document_scores import SCORE
 
 GATE = Gate(digest="a", documents=1)
 LINEAGE = Lineage(data="d", data_fingerprint="", tokenizer_fingerprint="", code_version="", parent="", settings={})
@@ -22,8 +26,10 @@ def registry(tmp_path):
     return Registry(str(tmp_path), "m")
 
 
-def decision(registry, entry):
-    return registry.submit(entry, 0.01).find(entry.id).decision
+def decision(registry, entry, tolerance=0.01):
+    """On one document, so that there is no interval."""
+    gates, scores = {"eval": entry.gate}, {"eval": np.array([(0, 0, 1, 1, entry.gate_bits_per_byte or 0)], SCORE)}
+    return registry.submit(entry, GateJudge(registry, entry, gates, scores, tolerance), gates).find(entry.id).decision
 
 
 def decisions(registry, **scores):
@@ -75,7 +81,7 @@ def test_rolling_back_withdraws_later_scores_and_children(registry, tmp_path):
 def test_promotions_at_once_lose_nothing(tmp_path, emulator, in_bucket):
     registry = Registry(emulator.root if in_bucket else str(tmp_path), "m")
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda at: registry.submit(candidate(f"r{at}", 2 - at / 10), 0), range(6)))
+        list(pool.map(lambda at: decision(registry, candidate(f"r{at}", 2 - at / 10), 0), range(6)))
     records = registry.read()
     promoted = [records.find(id).gate_bits_per_byte for id in records.promotions]
     assert len(records.candidates) == 6 and records.champion.run_name == "r5" and promoted == sorted(promoted)[::-1]

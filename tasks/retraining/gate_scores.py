@@ -1,0 +1,90 @@
+"""A model's score on each document of the gate sets, kept in the registry to pair later candidates with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.datasets.gate import Gate
+from headrace.datasets.manifest import Manifest, Split
+from headrace.growth import fingerprint
+from headrace.stores.candidates import Candidate
+from headrace.stores.records import Records
+from headrace.stores.run_folder import RunFolder
+from headrace.tokenizers.report import TokenizerReport
+from tasks.evaluation.scores import scores_of
+from tasks.evaluation.settings import for_scoring
+from tpu_jobs.launchers import launcher_for
+from tpu_jobs.records import document_scores
+from tpu_jobs.records.history import last_job
+from tpu_jobs.records.spec import placement_of
+
+_LOSSLESS_ROUND_TRIP = 0.9  # SentencePiece's own U+2581 spoils a few documents
+
+
+def scoring_of(config: RunConfig, folder: RunFolder) -> str:
+    """BOS and EOS add or remove predictions, and a tokenizer that loses text leaves less to predict."""
+    tokenizer = TokenizerReport.load_if_present(folder.tokenizer_report)
+    lossy = tokenizer.fingerprint if tokenizer and tokenizer.round_trip < _LOSSLESS_ROUND_TRIP else None
+    return fingerprint(config.pipeline.add_bos, config.pipeline.add_eos, lossy)
+
+
+def bits_per_byte(documents: Any) -> float:
+    return float(documents["bits"].sum() / documents["bytes"].sum())
+
+
+def score_model(config: RunConfig, location: str, gates: Mapping[str, Gate]) -> dict[str, Any]:
+    """In a job of its own, unless the cache has the scores."""
+    splits = {name: gate.split(config.registry.folder, name) for name, gate in gates.items()}
+    nothing = Split(name="", sources=(), columns=next(iter(splits.values())).columns)
+    scoring = for_scoring(config, location).replace(eval_tasks=())
+    scores = scores_of(scoring, Manifest(train=nothing).with_splits(splits))
+    return {name: each.documents() for name, each in scores.sets.items()}
+
+
+def scores_of_run(config: RunConfig, step: int, gates: Mapping[str, Gate]) -> dict[str, Any]:
+    """As its job left them. A job of the first release left none."""
+    job = last_job(config.run_folder)
+    assert job is not None
+    hosts = range(launcher_for(placement_of(job)).hosts)
+    paths = {name: [job.document_scores(at, host) for host in hosts] for at, name in enumerate(gates)}
+    if not all(storage.stat(path) for each in paths.values() for path in each):
+        return score_model(config, config.run_folder.checkpoint(step), gates)
+    return {name: document_scores.merged(map(document_scores.load, each)) for name, each in paths.items()}
+
+
+def keep(config: RunConfig, candidate: Candidate, gates: Mapping[str, Gate], scores: Mapping[str, Any]) -> Candidate:
+    for name, documents in scores.items():
+        document_scores.save(documents, config.registry.scores_path(candidate, gates[name]))
+    figures = {gates[name].digest: bits_per_byte(documents) for name, documents in scores.items()}
+    return candidate.replace(gate_scores=candidate.gate_scores | figures)
+
+
+def unscored(config: RunConfig, champion: Candidate, gates: Mapping[str, Gate]) -> dict[str, Gate]:
+    """The sets on which it has to be scored before a candidate can be compared with it."""
+    registry, folder = config.registry, config.registry.run_folder(champion)
+    if champion.scoring not in ("", scoring_of(config, folder)) or champion.step not in folder.checkpoint_steps():
+        return {}
+    if not storage.stat(folder.tokenizer_report):
+        return {}
+    return {
+        name: gate
+        for name, gate in gates.items()
+        if gate.digest not in champion.gate_scores or not storage.stat(registry.scores_path(champion, gate))
+    }
+
+
+def score_champion(
+    config: RunConfig, champion: Candidate, gates: Mapping[str, Gate], missing: Mapping[str, Gate]
+) -> Candidate:
+    """That pins the sets whose names are new."""
+    registry = config.registry
+    scored = keep(config, champion, missing, score_model(config, registry.checkpoint(champion), missing))
+    added = {"gate_scores": scored.gate_scores, "scoring": scoring_of(config, registry.run_folder(champion))}
+
+    def with_scores(records: Records) -> Records:
+        candidates = (each.replace(**added) if each.id == champion.id else each for each in records.candidates)
+        return records.replace(candidates=tuple(candidates)).with_gates(gates)
+
+    registry.change(with_scores)
+    return scored
