@@ -14,7 +14,6 @@ import numpy as np
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
 from headrace.pipeline.batches import State, Step, rows_of
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
@@ -41,12 +40,6 @@ def _devices(config: RunConfig) -> int:
     import jax
 
     return jax.local_device_count() * config.compute.hosts
-
-
-def as_the_run_read_it(config: RunConfig, checked: Manifest) -> Manifest:
-    """A retraining run left its gate set out."""
-    stored = Manifest.load_if_present(config.run_folder.manifest) if config.output.run_name else None
-    return checked.replace(train=checked.train.replace(withheld=stored.train.withheld)) if stored else checked
 
 
 def _epochs_by_step(config: RunConfig, is_run: bool) -> dict[int, int | None]:

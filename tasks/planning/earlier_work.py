@@ -3,16 +3,19 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from configs.run_config import RunConfig
+from configs.run_config import RunConfig, added_settings, setting_names
 from headrace import storage
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
 from headrace.growth import fingerprint
 from headrace.roles import Role
-from headrace.stores.registry import Candidate, Records
+from headrace.stores.candidates import Candidate
+from headrace.stores.records import Records
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.reports.summary import RunSummary
 from tpu_jobs.records.run_record import RunRecord
+
+_FOLLOW_THE_CHAMPION = ("load_parameters_path", "tokenizer_path", "tokenizer_type", "vocab_size")
 
 
 def require_retrainable(config: RunConfig) -> None:
@@ -53,7 +56,10 @@ def look_up_by_stamps(config: RunConfig, manifest: Manifest) -> Work:
     """The first release knew no change times. Its work still counts if no file has changed since."""
     splits = dict(manifest.splits())
     plain = {name: each.with_shards(lambda _, shard: shard.replace(change_time=None)) for name, each in splits.items()}
-    work, then = (look_up_work(config, each.fingerprint) for each in (manifest, manifest.with_splits(plain)))
+    stamps = [each.fingerprint for each in (manifest, manifest.with_splits(plain))]
+    if edits := config.registry.read().quarantine_edits:
+        return look_up_work(config, fingerprint(stamps[0], edits))
+    work, then = (look_up_work(config, each) for each in stamps)
     changed = max((shard.change_time or 0 for split in splits.values() for shard in split.shards), default=0) / 1e9
     if not work.finished and then.finished and datetime.fromisoformat(then.finished.decided_at).timestamp() > changed:
         return then
@@ -70,6 +76,31 @@ def look_up_work(config: RunConfig, data_fingerprint: str) -> Work:
     summary = RunSummary.load_if_present(folder.summary)
     if storage.stat(folder.record) and not (summary and summary.status == "completed"):
         return Work(key, last.run_name, None)  # it was cut off just after the decision; only its report is left to do
-    # What a withdrawn model's child scored says nothing about this data.
-    outdated = last.decision in ("rejected", "undecided") and records.has_withdrawn_parent(last)
-    return Work(key, f"{name}-{len(same) + 1}", None if outdated or config.retraining.force_retraining else last)
+    again = config.retraining.force_retraining or _is_outdated(config, last, records)
+    return Work(key, f"{name}-{len(same) + 1}", None if again else last)
+
+
+def _is_outdated(config: RunConfig, last: Candidate, records: Records) -> bool:
+    if last.decision in ("rejected", "undecided") and records.has_withdrawn_parent(last):
+        return True  # what a withdrawn model's child scored says nothing about this data
+    if not last.effort:
+        return False
+    if last.decision == "rejected":  # some of its new shards may have been spared, or released since
+        return bool(records.champion and last.effort.new_documents)
+    return last.decision == "promoted" and last.effort.trained_on == "new" and config.retraining.retrain_on == "all"
+
+
+def settings_key(config: RunConfig) -> str:
+    return fingerprint(config.settings_with(Role.TRAINED_MODEL))
+
+
+def _had_settings(candidate: Candidate, config: RunConfig) -> bool:
+    if candidate.settings_key:
+        return candidate.settings_key == settings_key(config)
+    then, now = added_settings() | candidate.lineage.settings, config.flat()
+    return all(then[key] == now[key] for key in setting_names(Role.TRAINED_MODEL) if key not in _FOLLOW_THE_CHAMPION)
+
+
+def has_untried_settings(config: RunConfig, champion: Candidate) -> bool:
+    """Whether neither the champion nor any candidate after it had them."""
+    return not any(_had_settings(each, config) for each in config.registry.read().since(champion))

@@ -14,7 +14,7 @@ class PreparedData(NamedTuple):
     checked: Manifest
     to_read: Manifest  # the same, or its token shards
     tokenizer: TokenizerReport | None
-    gate: Split | None = None
+    gates: tuple[Split, ...] = ()
     left_out: Tally = Tally()  # while pretokenizing, so that the job never sees it
 
 
@@ -26,5 +26,6 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
         manifest_path=folder.manifest if data.to_read is data.checked else folder.token_manifest,
         data_fingerprint=data.checked.content_fingerprint,
         tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
-        gate=data.gate,
+        gate=data.gates[0] if data.gates else None,
+        other_gates=data.gates[1:],
     )

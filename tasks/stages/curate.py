@@ -1,5 +1,6 @@
 """Stage: remove junk, copies and what the evaluation sets hold from the training data."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from configs.run_config import RunConfig
@@ -8,7 +9,7 @@ from headrace.cache import Cache
 from headrace.curation.curate import curate_on
 from headrace.curation.report import CurationReport
 from headrace.curation.workers import Workers
-from headrace.datasets.manifest import GATE, Manifest, Split
+from headrace.datasets.manifest import EVAL, GATE, Manifest, Split
 from headrace.datasets.writing import require_unwritten
 from headrace.errors import SettingsError, counted
 from tasks.reports.description import Description, Table
@@ -53,14 +54,15 @@ def _describe(report: CurationReport, config: RunConfig, cached: bool) -> Descri
 
 @stage("curate", CurationReport.require_ok)
 def curate_documents(
-    config: RunConfig, checked: Manifest, gate: Split | None = None
+    config: RunConfig, checked: Manifest, gates: Mapping[str, Split] = {}
 ) -> tuple[CurationReport, Description]:
-    """`gate` is one more set for `decontaminate`."""
+    """`gates` are more sets for `decontaminate`."""
     runner = current_runner()
     with progress_bars("curate", runner.show_progress) as progress:
         fan_out = runner.fan_out("curate", config)
         workers = Workers(Cache(config.cache_dir), fan_out, config.checks.validation_workers, progress)
-        report = curate_on(workers, checked, config.curation, also_against={GATE: gate} if gate else {})
+        against = {GATE if name == EVAL else f"{GATE}:{name}": split for name, split in gates.items()}
+        report = curate_on(workers, checked, config.curation, also_against=against)
     return report, _describe(report, config, cached=not any(workers.computed.values()))
 
 

@@ -1,38 +1,16 @@
 """Stage: fix what a retraining run starts from, and what it is judged on."""
 
-from typing import NamedTuple
-
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.datasets.gate import Gate, withholding
-from headrace.datasets.manifest import Manifest, Split
+from headrace.datasets.gate import Gate
+from headrace.datasets.manifest import Manifest
 from headrace.errors import counted, listed
-from headrace.schema import Stored
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.reports.description import Description
+from tasks.retraining.plan import NightPlan, plan_if_begun
+from tasks.retraining.schedule import for_continuing
 from tasks.runners.stage import current_runner, stage
 from tpu_jobs.exchange.sources import open_run
-from tpu_jobs.records.history import last_job
-
-
-class _Choices(Stored):
-    parent: str
-    gate: Gate | None
-
-
-class Start(NamedTuple):
-    config: RunConfig
-    manifest: Manifest  # without the gate's documents
-    gate: Gate | None
-    gate_split: Split | None
-
-
-def _earlier_choices(config: RunConfig) -> _Choices | None:
-    """An interrupted run goes on as it began, whatever has been promoted since."""
-    folder = config.run_folder
-    job = last_job(folder)
-    begun = folder.checkpoint_steps() or (job and not storage.stat(job.outcome))
-    return _Choices.load_if_present(folder.retraining) if begun else None
 
 
 def _overruled(config: RunConfig, parent: str) -> list[str]:
@@ -45,41 +23,50 @@ def _overruled(config: RunConfig, parent: str) -> list[str]:
     return changed
 
 
-def _without_gate(config: RunConfig, manifest: Manifest, gate: Split) -> Manifest:
-    if "c4" not in config.curation.quality_filters:
-        return withholding(manifest, gate)
-    from headrace.curation.measuring import as_c4_leaves_them
+def _gates(config: RunConfig, manifest: Manifest) -> dict[str, Gate]:
+    """The pinned sets, and one for each evaluation set whose name is new."""
+    registry, count = config.registry, config.retraining.gate_documents
+    if not manifest.train.columns.are_one_text:
+        return {}
+    pinned = registry.read().gates
+    drawn = {
+        name: Gate.draw(manifest, count, registry.folder, name) for name in manifest.eval_sets if name not in pinned
+    }
+    return pinned | {name: gate for name, gate in drawn.items() if gate}
 
-    return withholding(manifest, gate, as_c4_leaves_them)
 
-
-def _describe(start: Start, overruled: list[str]) -> Description:
-    parent, documents = start.config.model.load_parameters_path, start.gate.documents if start.gate else 0
+def _describe(config: RunConfig, plan: NightPlan) -> Description:
+    parent, documents = (
+        plan.parent or config.model.load_parameters_path,
+        sum(each.documents for each in plan.gates.values()),
+    )
     warnings = []
-    if not start.gate:
+    if not plan.gates:
         warnings.append("There is no held-out text to score the model on, so it will not be promoted.")
-    if overruled:
+    if overruled := _overruled(config, plan.parent) if plan.parent else []:
         warnings.append(f"The promoted model keeps its own {listed(overruled)}. To change it, set from_scratch=true.")
-    headline = f"from {parent or 'new weights'}, with a gate set of {counted(documents, 'document')}"
-    return Description(headline, {"parent": parent, "gate_documents": documents}, warnings=warnings)
+    gate = f"{counted(documents, 'document')} in {counted(len(plan.gates), 'gate set')}"
+    headline = f"from {parent or 'new weights'}, with {gate}"
+    counts = {"parent": parent, "gate_documents": documents, "gate_sets": [*plan.gates]}
+    return Description(headline, counts, warnings=warnings)
 
 
 @stage("start")
-def choose_start(config: RunConfig, manifest: Manifest) -> tuple[Start, Description]:
-    registry, options = config.registry, config.retraining
-    if not (choices := _earlier_choices(config)):
-        records = registry.read()
-        choices = _Choices(
-            parent=registry.checkpoint(records.champion) if records.champion and not options.from_scratch else "",
-            gate=records.gate or Gate.draw(manifest, options.gate_documents, registry.folder),
+def choose_start(config: RunConfig, manifest: Manifest) -> tuple[NightPlan, Description]:
+    if not (plan := plan_if_begun(config.run_folder)):
+        champion, gates = config.registry.read().champion, _gates(config, manifest)
+        parent = config.registry.checkpoint(champion) if champion and not config.retraining.from_scratch else ""
+        plan = NightPlan(parent=parent, gate=next(iter(gates.values()), None), gate_sets=gates)
+    return plan, _describe(config, plan)
+
+
+def as_planned(config: RunConfig, plan: NightPlan) -> RunConfig:
+    """The settings that the night trains with, which the runner reports from now on."""
+    if plan.parent:
+        config = config.replace(
+            load_parameters_path=plan.parent, tokenizer_path="", tokenizer_type=None, vocab_size=None
         )
-        choices.save(config.run_folder.retraining)
-    overruled = _overruled(config, choices.parent) if choices.parent else []
-    if choices.parent:
-        its_tokenizer = {"tokenizer_path": "", "tokenizer_type": None, "vocab_size": None}
-        config = current_runner().config = config.replace(load_parameters_path=choices.parent, **its_tokenizer)
-    start = Start(config, manifest, None, None)
-    if choices.gate and manifest.train.columns.are_one_text:
-        split = choices.gate.split(registry.folder)
-        start = Start(config, _without_gate(config, manifest, split), choices.gate, split)
-    return start, _describe(start, overruled)
+    if plan.selection and plan.selection.trained_on == "new":
+        config = for_continuing(config)
+    current_runner().config = config
+    return config
