@@ -41,8 +41,7 @@ def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
     return [step * count for count in range(first, max(math.ceil(high / step), first + 1) + 1)]
 
 
-def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = False) -> str:
-    """Values by step."""
+def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = False, unit: str = "step") -> str:
     drawn = {name: points for name, points in series.items() if points}
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
     x_ticks, y_ticks = _ticks(0, max(xs), 1), _ticks(0 if from_zero else min(ys), max(ys))
@@ -59,7 +58,7 @@ def line_chart(title: str, series: Mapping[str, Points], *, from_zero: bool = Fa
         parts.append(f'<path d="M{_LEFT} {top(y)}H{_WIDTH - _RIGHT}" stroke="#e5e7eb"/>')
         parts.append(f'<text x="{_LEFT - 8}" y="{top(y) + 4}" text-anchor="end">{y:,.9g}</text>')
     parts += [f'<text x="{left(x)}" y="{_HEIGHT - 22}" text-anchor="middle">{x:,.0f}</text>' for x in x_ticks]
-    parts.append(f'<text x="{left(x_ticks[-1] / 2)}" y="{_HEIGHT - 5}" text-anchor="middle">step</text>')
+    parts.append(f'<text x="{left(x_ticks[-1] / 2)}" y="{_HEIGHT - 5}" text-anchor="middle">{unit}</text>')
     for at, ((name, points), colour) in enumerate(zip(drawn.items(), _COLOURS, strict=False)):
         line = " ".join(f"{left(x)},{top(y)}" for x, y in points)
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')

@@ -7,7 +7,7 @@ import jinja2
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.stores.registry import Lineage
+from headrace.stores.candidates import Lineage
 from tasks.reports.description import Description, StageRecord, Table
 from tasks.reports.lineage import lineage_of
 from tasks.reports.rendering import cell_text
@@ -15,8 +15,8 @@ from tasks.reports.summary import RunSummary
 from tasks.reports.training import attempts_table, curves, rollbacks
 from tpu_jobs.records.run_record import RunRecord
 
-_PAGES = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-_PAGES.filters["text"] = cell_text
+PAGES = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+PAGES.filters["text"] = cell_text
 # Read now: an upgrade during a long run must not give this code another release's template.
 _TEMPLATE = importlib.resources.files(__package__).joinpath("report.html").read_text()
 
@@ -66,4 +66,4 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
             )
     stored = storage.read_from(folder.settings, 0).decode()  # what it was trained with, whoever writes this page
     page = {"summary": summary, "figures": _figures(summary), "records": records, "sections": sections}
-    return _PAGES.from_string(_TEMPLATE).render(page, settings=stored or config.to_yaml())
+    return PAGES.from_string(_TEMPLATE).render(page, settings=stored or config.to_yaml())

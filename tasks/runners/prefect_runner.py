@@ -128,8 +128,13 @@ class PrefectRunner(StageRunner):
         metrics = self.records[name].summary()
         # Examples are the dataset's text, which an event would pass on to whatever an automation notifies.
         self.announce("stage.finished", {"stage": name} | {key: metrics[key] for key in metrics if key != "examples"})
+        self._create_artifact(name, to_markdown(description, metrics))
+
+    def show_page(self, name: str, description: Description) -> None:
+        self._create_artifact(name, to_markdown(description, description.counts))
+
+    def _create_artifact(self, name: str, page: str) -> None:
         with server_may_fail("an artifact"):
-            page = to_markdown(description, metrics)
             create_markdown_artifact(page, key=f"{self._key}-{name}", description=name.capitalize())
 
     def show_progress(self, done: int, planned: int) -> None:

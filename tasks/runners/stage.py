@@ -91,6 +91,9 @@ class StageRunner:
     def publish(self, name: str, description: Description) -> None:
         """Shows a stage's result anywhere beyond the log."""
 
+    def show_page(self, name: str, description: Description) -> None:
+        """Shows something that is no stage's result, where there is a place for it."""
+
     def show_progress(self, done: int, planned: int) -> None:
         """Shows how far the running stage is, anywhere beyond the log."""
 

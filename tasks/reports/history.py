@@ -1,0 +1,138 @@
+"""`history.html`: one page about a model over all its nights."""
+
+import importlib.resources
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from headrace import storage
+from headrace.errors import counted
+from headrace.schema import Frozen, Stored
+from headrace.stores.candidates import Candidate
+from headrace.stores.quarantine import Quarantined
+from headrace.stores.records import Records
+from headrace.stores.registry import Registry
+from tasks.reports.charts import line_chart
+from tasks.reports.description import Description, Table
+from tasks.reports.report import PAGES
+from tasks.reports.summary import RunSummary
+
+_TEMPLATE = importlib.resources.files(__package__).joinpath("history.html").read_text()
+_NIGHTS_IN_THE_ARTIFACT, _LONGEST_REASON = 30, 1000
+
+
+class _OtherNight(Frozen):
+    """One that gave no candidate, or several in a row that ended alike."""
+
+    run_name: str
+    started_at: str
+    status: str
+    reason: str
+    chip_hours: float
+    count: int = 1
+    candidates_before: int
+
+
+class _OtherNights(Stored):
+    nights: tuple[_OtherNight, ...] = ()
+
+
+def note_night(registry: Registry, summary: RunSummary) -> None:
+    """Its folder may be pruned, and the registry holds only candidates."""
+    if summary.promotion:
+        return
+    night = _OtherNight(
+        **summary.model_dump(include={"run_name", "started_at", "status", "chip_hours"}),
+        reason=(summary.reason or summary.error or "")[:_LONGEST_REASON],
+        candidates_before=len(registry.read().candidates),
+    )
+
+    def with_night(content: bytes | None) -> bytes:
+        nights, alike = (
+            _OtherNights.parse(content, registry.nights).nights if content else (),
+            {"status", "reason", "candidates_before"},
+        )
+        if nights and nights[-1].model_dump(include=alike) == night.model_dump(include=alike):
+            nights = (*nights[:-1], night.replace(count=nights[-1].count + 1))
+        else:
+            nights = (*nights, night)
+        return _OtherNights(nights=nights).model_dump_json().encode()
+
+    storage.update(registry.nights, with_night)
+
+
+class _Row(NamedTuple):
+    when: str
+    run_name: str
+    outcome: str
+    figures: list[object]
+    reason: str
+
+
+def _minute(time: str) -> str:
+    return time[:16].replace("T", " ")
+
+
+def quarantine_table(held: Mapping[str, Quarantined]) -> Table:
+    return Table(
+        ("Shard", "Since (UTC)", "Why"), [(path, _minute(each.since), each.reason) for path, each in held.items()]
+    )
+
+
+def _row(candidate: Candidate, records: Records) -> _Row:
+    figures: list[object] = [score and f"{score:.4f}" for score in map(candidate.score_on, records.gates.values())]
+    if effort := candidate.effort:
+        figures += [effort.new_documents, effort.replayed_documents, effort.tokens]
+        figures += [f"{effort.seconds / 60:,.1f}", f"{effort.chip_hours:,.2f}"]
+    else:
+        figures += [None] * 5
+    when = _minute(candidate.trained_at or candidate.decided_at)
+    return _Row(when, candidate.run_name, records.standing(candidate), figures, candidate.reason)
+
+
+def _rows(registry: Registry, records: Records) -> list[_Row]:
+    """The latest first."""
+    placed = [((at, 1), _row(each, records)) for at, each in enumerate(records.candidates)]
+    for each in (_OtherNights.load_if_present(registry.nights) or _OtherNights()).nights:
+        figures: list[object] = [None] * (len(records.gates) + 4) + [
+            f"{each.chip_hours:,.2f}" if each.chip_hours else None
+        ]
+        reason = each.reason if each.count == 1 else f"{each.count:,} times in a row: {each.reason}"
+        placed.append(
+            ((each.candidates_before, 0), _Row(_minute(each.started_at), each.run_name, each.status, figures, reason))
+        )
+    return [row for _, row in sorted(placed, key=lambda each: each[0])][::-1]
+
+
+def _charts(records: Records) -> list[str]:
+    numbered, charts = [*enumerate(records.candidates, 1)], []
+    for name, gate in records.gates.items():
+        # Only these, since one ruined candidate would flatten the whole curve.
+        promoted = [
+            (at, score) for at, each in numbered if each.decision == "promoted" and (score := each.score_on(gate))
+        ]
+        if promoted:
+            charts.append(line_chart(f"Bits per byte on {name}", {"promoted": promoted}, unit="candidate"))
+    if tokens := [(at, each.effort.tokens / 1e6) for at, each in numbered if each.effort]:
+        charts.append(line_chart("Millions of tokens", {"trained on": tokens}, from_zero=True, unit="candidate"))
+    return charts
+
+
+def write_page(registry: Registry) -> Description:
+    """And returns the same for an artifact, with the latest nights only."""
+    records = registry.read()
+    efforts = [each.effort for each in records.candidates if each.effort]
+    rows, charts, held = _rows(registry, records), _charts(records), quarantine_table(records.quarantined)
+    champion = f"The champion is {records.champion.run_name}" if records.champion else "There is no champion yet"
+    tokens, chip_hours = sum(each.tokens for each in efforts), sum(each.chip_hours for each in efforts)
+    headline = (
+        f"{champion}, after {counted(len(records.candidates), 'candidate')}, {tokens:,} tokens and "
+        f"{chip_hours:,.2f} chip-hours. In quarantine: {counted(len(held.rows), 'shard')}."
+    )
+    header = ("UTC", "Run", "Outcome", *records.gates, "New", "Replayed", "Tokens", "Minutes", "Chip-hours", "Why")
+    kept = {*storage.list_folder(registry.base).folders}
+    page = {"headline": headline, "charts": charts, "held": held, "header": header, "rows": rows, "kept": kept}
+    storage.write(registry.history, PAGES.from_string(_TEMPLATE).render(page, model=registry.model_name).encode())
+    latest = Table(header, [(*row[:3], *row.figures, row.reason) for row in rows[:_NIGHTS_IN_THE_ARTIFACT]])
+    return Description(
+        headline, {"page": registry.history}, tables=[held, latest] if held.rows else [latest], charts=charts
+    )
