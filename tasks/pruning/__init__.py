@@ -1,0 +1,1 @@
+"""Which runs, registry files and cache entries are no longer needed."""

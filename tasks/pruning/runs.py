@@ -1,0 +1,76 @@
+"""Which of a model's retraining runs may go."""
+
+import datetime
+import re
+from collections.abc import Iterable
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.errors import HeadraceError
+from headrace.parallel import map_in_threads
+from headrace.schema import DamagedFileError
+from headrace.stores.registry import Registry
+from headrace.stores.run_folder import RunFolder
+from tasks.reports.summary import RunSummary
+from tpu_jobs.records.history import last_job
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.watching.attempts import is_live, release_unwatched
+
+
+def folders_in(base: str) -> list[RunFolder]:
+    return [RunFolder(f"{base}/{name}") for name in storage.list_folder(base).folders if not name.startswith(".")]
+
+
+def live_job(folder: RunFolder) -> JobFolder | None:
+    if not (job := last_job(folder)):
+        return None
+    try:
+        return job if is_live(job) else None
+    except HeadraceError:  # nobody can tell, so it stays
+        return job
+
+
+def _started_at(folder: RunFolder, model_name: str) -> float | None:
+    """None unless retraining made it for this model: a run that somebody named is never removed."""
+    name = folder.path.rpartition("/")[2]
+    if not re.fullmatch(rf"{re.escape(model_name)}-([0-9a-f]{{12}}(-\d+)?|\d{{8}}-\d{{6}}-[0-9a-f]{{6}})", name):
+        return None
+    mark = storage.stat(folder.retraining) or next(storage.files_under(folder.data), None)
+    try:
+        summary = RunSummary.load_if_present(folder.summary)
+    except DamagedFileError:
+        summary = None
+    if summary and (mark or not storage.stat(folder.record)) and summary.model_name == model_name:
+        return datetime.datetime.fromisoformat(summary.started_at).timestamp()
+    return storage.written_at(mark) if mark else None
+
+
+def _needed_by_registries(base: str) -> set[str]:
+    """Each model's champion, and the one that a rollback goes to."""
+    models = storage.list_folder(f"{base}/.registry").folders
+    return {f"{base}/{id.partition('/')[0]}" for model in models for id in Registry(base, model).read().promotions[-2:]}
+
+
+def old_runs(config: RunConfig, folders: list[RunFolder], in_use: Iterable[str]) -> list[RunFolder]:
+    """`in_use` are the paths that live runs read or write."""
+    if not (keep := config.retraining.keep_runs):
+        return []
+    times = map_in_threads(lambda folder: _started_at(folder, config.output.model_name), folders)
+    own = sorted(((time, folder.path) for time, folder in zip(times, folders, strict=True) if time), reverse=True)
+    needed, named = _needed_by_registries(config.output.base_output_directory), "\n".join([*in_use, ""])
+    decided = {config.registry.run_folder(each).path for each in config.registry.read().candidates}
+    last_to_train = next((path for _, path in own if storage.stat(RunFolder(path).retraining)), None)
+    if last_to_train and last_to_train not in decided:  # the next night may resume it
+        needed.add(last_to_train)
+    old = (path for _, path in own[keep:] if path not in needed)
+    return [RunFolder(path) for path in old if f"{path}/" not in named and f"{path}\n" not in named]
+
+
+def remove_run(folder: RunFolder) -> None:
+    """In an order that a kill cannot spoil: first it stops being a run, and last it stops being known as ours."""
+    if (job := last_job(folder)) and not storage.stat(job.outcome):
+        release_unwatched(job)
+    storage.remove(folder.record)
+    for name in storage.list_folder(folder.path).folders:
+        storage.remove(f"{folder.path}/{name}")
+    storage.remove(folder.path)
