@@ -53,9 +53,10 @@ def stopping_if_cancelled() -> Iterator[None]:
         done.set()
 
 
-def restore_cancellation(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
-    """A hook for crashes, which is what Prefect takes that signal for."""
+def restore_cancellation(flow_run: FlowRun) -> bool:
+    """For a crash, which is what Prefect takes that signal for. Says whether it was a cancellation."""
     with prefect.get_client(sync_client=True) as client:
         earlier = [each for each in client.read_flow_run_states(flow_run.id) if not each.is_crashed()]
-        if _is_cancellation(max(earlier, key=lambda each: each.timestamp)):
+        if was_cancelled := _is_cancellation(max(earlier, key=lambda each: each.timestamp)):
             client.set_flow_run_state(flow_run.id, Cancelled(), force=True)
+        return was_cancelled

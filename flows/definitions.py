@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from prefect import flow
-from prefect.client.schemas import State
+from prefect.client.schemas import FlowRun, State
 from prefect.runtime import deployment
 from prefect.states import Completed
 from pydantic import Field
 
 from configs.loader import build, given_settings, load_config
 from configs.run_config import RunConfig
-from flows import chain
+from flows import alerts, chain, retraining
 from flows.cancellation import restore_cancellation, stopping_if_cancelled
 from flows.run import Chain, Run
 from headrace import storage
-from headrace.errors import SettingsError
+from headrace.errors import HeadraceError, SettingsError
 from tasks.evaluation.settings import scoring_configs
 from tasks.reports.summary import SummaryFields
 from tasks.runners.prefect_runner import PrefectRunner, emit, logs_in_prefect
@@ -73,34 +73,44 @@ def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
                 model = config.output.model_name
                 details = {"status": "failed", "model_name": model, "run_name": None, "error": str(error)}
                 emit("run.failed", model, details)
+                alerts.send_failure(config, str(error))
             raise
 
 
-def _execute(stages: Chain, config: RunConfig, overrides: list[str]) -> State[Any]:
+def _execute(stages: Chain, config: RunConfig, overrides: list[str], run: type[Run] = Run) -> State[Any]:
     with _resolved(config, overrides) as config, stopping_if_cancelled():
-        summary = Run(PrefectRunner(config)).execute(stages)
+        summary = run(PrefectRunner(config)).execute(stages)
     return Completed(name=(summary.promotion or summary.status).capitalize(), message=summary.reason, data=summary)
 
 
-@flow(name="train", persist_result=False, on_crashed=[restore_cancellation])
+def _on_crash(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+    """A process that was killed could not tell anybody, so whoever started it does."""
+    if not restore_cancellation(flow_run):
+        with contextlib.suppress(HeadraceError, ValueError):
+            given = flow_run.parameters
+            config = _settings(RunConfig.model_validate(given["config"]), given.get("overrides", []))
+            alerts.send_failure(config, f"Its process ended unexpectedly: {state.message}", str(flow_run.id))
+
+
+@flow(name="train", persist_result=False, on_crashed=[_on_crash])
 def train(*, overrides: Overrides = [], config: Settings) -> State[Any]:
     """Discovers and validates the dataset, trains a tokenizer, then trains and evaluates the model."""
     return _execute(chain.train, config, overrides)
 
 
-@flow(name="retrain", persist_result=False, on_crashed=[restore_cancellation])
+@flow(name="retrain", persist_result=False, on_crashed=[_on_crash])
 def retrain(*, overrides: Overrides = [], config: Settings) -> State[Any]:
     """Continues the promoted model on the newest data, if anything changed, and promotes it if it is no worse."""
-    return _execute(chain.retrain, config, overrides)
+    return _execute(retraining.retrain, config, overrides, retraining.Night)
 
 
-@flow(name="check-data", persist_result=False, on_crashed=[restore_cancellation])
+@flow(name="check-data", persist_result=False, on_crashed=[_on_crash])
 def check_data(*, overrides: Overrides = [], config: Settings) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing. Only the settings of data and checks matter."""
     return _execute(chain.check, config, overrides)
 
 
-@flow(name="curate", persist_result=False, on_crashed=[restore_cancellation])
+@flow(name="curate", persist_result=False, on_crashed=[_on_crash])
 def curate(
     *, to: str = "", name: str = "", removed: str = "", overrides: Overrides = [], config: Settings
 ) -> State[Any]:
@@ -125,7 +135,7 @@ def curate(
     return _execute(stages, config, overrides)
 
 
-@flow(name="evaluate", persist_result=False, on_crashed=[restore_cancellation])
+@flow(name="evaluate", persist_result=False, on_crashed=[_on_crash])
 def evaluate(*, model: str = "", against: str = "", overrides: Overrides = [], config: Settings) -> State[Any]:
     """Scores a model on evaluation sets and lm-eval's tasks.
 

@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable
 
 from configs.run_config import RunConfig
+from flows import alerts
 from headrace import storage
 from headrace.errors import HeadraceError
-from headrace.stores.registry import now
+from headrace.stores.candidates import now
 from headrace.stores.run_folder import RunFolder
+from tasks.pruning import cache_use
 from tasks.reports.report import render_report
 from tasks.reports.summary import RunSummary, SummaryFields
 from tasks.runners.stage import StageRunner
@@ -27,13 +29,18 @@ _SECONDS_FOR_A_LIVE_FLOW = 3
 
 
 class Run:
+    is_retraining = False
+
     def __init__(self, runner: StageRunner) -> None:
         self._runner, self._started_at = runner, now()
 
+    def _require_name(self) -> None:
+        if not (runner := self._runner).is_named:  # a retraining run is named after its work, and this one found none
+            runner.name_run(f"{runner.config.output.model_name}-{runner.fresh_name}")
+
     def _summary(self, fields: SummaryFields) -> RunSummary:
+        self._require_name()
         runner, model_name = self._runner, self._runner.config.output.model_name
-        if not runner.is_named:  # a retraining run is named after its work, and this one has found none
-            runner.name_run(f"{model_name}-{runner.fresh_name}")
         fields = fields | {"run_name": runner.config.output.run_name, "run_dir": runner.config.run_folder.path}
         stages = {name: record.summary() for name, record in runner.records.items()}
         return RunSummary(model_name=model_name, started_at=self._started_at, stages=stages, **fields)
@@ -74,12 +81,20 @@ class Run:
         self._runner.announce(f"run.{summary.status}", details)
         if summary.promotion:
             self._runner.announce(f"model.{summary.promotion}", details)
+        alerts.send(self._runner.config, summary, self.is_retraining)
+        self._afterwards(summary)
+
+    def _afterwards(self, summary: RunSummary) -> None:
+        """For what must not change how the run has ended."""
 
     def execute(self, chain: Chain) -> RunSummary:
         """An error that ends the run is raised again, and carries the summary."""
         try:
-            with self._runner.in_use():
-                summary = self._saved(self._summary({"status": "completed"} | chain(self._runner.config)))
+            with self._runner.in_use(), cache_use.noted(self._runner):
+                try:
+                    summary = self._saved(self._summary({"status": "completed"} | chain(self._runner.config)))
+                finally:
+                    self._require_name()
         except BaseException as error:
             error.summary = summary = self.failure(error)  # type: ignore[attr-defined]
             self._announce(summary)

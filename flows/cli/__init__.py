@@ -24,7 +24,8 @@ app = cyclopts.App(
 )
 _COMMANDS: tuple[tuple[Callable[..., Output], ...], ...] = (
     (running.run, running.train, running.retrain, running.serve),
-    (operating.runs, operating.logs, operating.cancel, operating.promote, operating.sweep),
+    (operating.runs, operating.logs, operating.cancel, operating.sweep),
+    (operating.promote, operating.quarantine, operating.prune),
     (data.discover, data.validate, data.curate, data.tokenizer, data.batches, data.inspect, data.convert),
     (model.evaluate, model.compile, model.generate, model.export),
     (settings.config, settings.migrate),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, load_config, run_alone
+from flows.cli.output import Output, Settings, guarded_from_pruning, load_config, run_alone
 from headrace.errors import SettingsError, counted, listed
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ def validate(*settings: Settings) -> Output:
     from tasks.stages.validate import validate_shards
 
     config = load_config(settings)
-    report, tables = run_alone(dataclasses.replace(validate_shards, require=None), config, discover_dataset(config))
+    with guarded_from_pruning(config):
+        report, tables = run_alone(dataclasses.replace(validate_shards, require=None), config, discover_dataset(config))
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
     return Output(fields | report.model_dump(mode="json", exclude={"manifest"}), tables[-1], report.require_ok)
 
@@ -60,7 +61,8 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
 
     config, outputs = load_config(settings), Outputs.checked(to or "", name or "", removed or "")
     stage, runner = dataclasses.replace(curate_to, require=None), StageRunner(config)
-    report = runner.run(stage, config, checked_manifest(config), outputs)
+    with guarded_from_pruning(config):
+        report = runner.run(stage, config, checked_manifest(config), outputs)
     description = runner.records[stage.name].description
     lines = [*text_table(description.tables[0]), *([f"Wrote {path}"] if (path := description.counts["path"]) else [])]
     fields = description.counts | {"cached": description.cached, "warnings": description.warnings}
@@ -69,11 +71,12 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
 
 def tokenizer(*settings: Settings) -> Output:
     """Train a tokenizer, or load the given one, and check it on held-out text."""
-    from flows.chain import manifest_to_train_on
+    from flows.retraining import manifest_to_train_on
     from tasks.stages.tokenizer import prepare_tokenizer
 
     config = load_config(settings)
-    report, tables = run_alone(prepare_tokenizer, config, manifest_to_train_on(config))
+    with guarded_from_pruning(config):
+        report, tables = run_alone(prepare_tokenizer, config, manifest_to_train_on(config))
     return Output(report.model_dump(mode="json"), tables[0])
 
 
@@ -87,13 +90,13 @@ def batches(
         out: A .npz file for the arrays, as [step, row, position].
         text: Also decode each row, and name its source, files and offsets.
     """
-    from flows.chain import manifest_to_train_on, prepare_tokens
-    from tasks.replay import as_the_run_read_it, replay
+    from flows.chain import prepare_tokens
+    from flows.retraining import manifest_to_train_on
+    from tasks.replay import replay
 
     config = load_config(settings)
-    fields = replay(
-        config, prepare_tokens(config, as_the_run_read_it(config, manifest_to_train_on(config))), start, out, text
-    )
+    with guarded_from_pruning(config):
+        fields = replay(config, prepare_tokens(config, manifest_to_train_on(config)), start, out, text)
     steps, documents = counted(fields["steps"], "step"), counted(fields["documents"], "document")
     seen = f"{steps}, {documents}, {fields['tokens']:,} tokens"
     lines = []

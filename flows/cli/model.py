@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from flows.cli.output import Output, Settings, load_config, run_alone
+from flows.cli.output import Output, Settings, guarded_from_pruning, load_config, run_alone
 
 
 def compile(*settings: Settings) -> Output:
@@ -30,7 +30,8 @@ def evaluate(model: str, /, *settings: Settings, against: str = "") -> Output:
     from tasks.stages.evaluate import evaluate_model
 
     mine, theirs = scoring_configs(model, against, load_config(settings), given_settings(settings))
-    evaluation, tables = run_alone(evaluate_model, mine, sets_to_score(mine), theirs)
+    with guarded_from_pruning(mine):
+        evaluation, tables = run_alone(evaluate_model, mine, sets_to_score(mine), theirs)
     fields = {"model": mine.model.load_parameters_path, **evaluation._asdict()}
     del fields["recorded"]
     return Output(fields, [line for table in tables for line in table])

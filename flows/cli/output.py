@@ -38,6 +38,14 @@ def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) ->
     return result, [text_table(table) for table in runner.records[stage.name].description.tables]
 
 
+def guarded_from_pruning(config: "RunConfig") -> contextlib.AbstractContextManager[None]:
+    """For a command that works in the cache without being a run."""
+    from tasks.pruning import cache_use
+    from tasks.runners.stage import StageRunner
+
+    return cache_use.noted(StageRunner(config))
+
+
 class Output(NamedTuple):
     fields: dict[str, Any]  # for --json; a value may be an iterator, which is only read then
     text: str | Iterable[str]

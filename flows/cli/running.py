@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config, printable
 from flows.prefect_settings import apply_defaults
-from headrace.errors import HeadraceError
+from headrace.errors import HeadraceError, listed
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
@@ -30,6 +30,10 @@ def _output(summary: "RunSummary") -> Output:
     lines = [f"Run {summary.run_name} {summary.status}{f' after {summary.steps:,} steps' if summary.steps else ''}."]
     if summary.reason:
         lines.append(f"The model is {summary.promotion}: {summary.reason}." if summary.promotion else summary.reason)
+    if summary.new_documents is not None and summary.steps:
+        lines.append(f"  {'Documents':<17}{summary.new_documents:,} new, {summary.replayed_documents:,} replayed")
+    if summary.quarantined:
+        lines.append(f"  {'In quarantine':<17}{printable(listed([*summary.quarantined], 3))}")
     lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items()]
     if summary.evaluations.keys() - {EVAL} or any("start_loss" in each for each in summary.evaluations.values()):
         lines += [f"  {line}" for line in text_table(sets_table(summary.evaluations))]
@@ -108,11 +112,10 @@ def train(*settings: Settings, dry_run: DryRun = False) -> Output:
 
 def retrain(*settings: Settings) -> Output:
     """Retrain once, without Prefect: skip if nothing changed, and promote the model if it is no worse."""
-    from flows import chain
-    from flows.run import Run
+    from flows import retraining
     from tasks.runners.stage import StageRunner
 
-    return _output(Run(StageRunner(load_config(settings))).execute(chain.retrain))
+    return _output(retraining.Night(StageRunner(load_config(settings))).execute(retraining.retrain))
 
 
 def serve(

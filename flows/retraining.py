@@ -1,0 +1,142 @@
+"""The order of a night's stages, and what follows every night however it ends."""
+
+import logging
+
+from configs.run_config import RunConfig
+from flows import chain
+from flows.run import Run
+from headrace.curation.curate import require_curatable
+from headrace.datasets.manifest import Manifest, Split
+from headrace.errors import HeadraceError
+from headrace.stores.candidates import Candidate
+from headrace.validation.report import ValidationReport
+from tasks.planning.earlier_work import look_up_by_stamps, look_up_work, require_retrainable, settings_key
+from tasks.planning.starting_point import data_rules
+from tasks.pruning.prune import prune
+from tasks.reports import history
+from tasks.reports.summary import RunSummary, SummaryFields, of_result
+from tasks.retraining.freshness import require_fresh
+from tasks.retraining.plan import NightPlan, plan_if_begun
+from tasks.retraining.quarantine import without_quarantined
+from tasks.runners.stage import named
+from tasks.stages.discover import discover_dataset
+from tasks.stages.drift import measure_drift
+from tasks.stages.gate import complete_champion
+from tasks.stages.promote import Entry, submit_candidate
+from tasks.stages.quarantine import list_quarantine
+from tasks.stages.select import NothingToTrain, select_documents
+from tasks.stages.start import as_planned, choose_start
+from tasks.stages.train import train_model
+from tasks.stages.validate import validate_delivery
+
+log = logging.getLogger(__name__)
+
+
+def retrain(config: RunConfig) -> SummaryFields:
+    require_retrainable(config)
+    _remember_retrain_on(config)
+    fields = _train_if_needed(config)
+    if config.registry.read().quarantined:
+        list_quarantine(config)
+    return fields
+
+
+def _train_if_needed(config: RunConfig) -> SummaryFields:
+    delivered = discover_dataset(config)
+    by_stamps = look_up_by_stamps(config, delivered)
+    config = config.replace(run_name=by_stamps.run_name)
+    is_begun = bool(plan_if_begun(config.run_folder))
+    usable = without_quarantined(config, delivered, except_by=by_stamps.run_name if is_begun else "")
+    if by_stamps.finished or not usable.train.sources:
+        return _unchanged(config, usable, by_stamps.finished)
+    chain.check_tasks(config)
+    chain.check_launcher(config)
+    require_curatable(usable, config.curation)
+    checked = validate_delivery(config, usable.with_rules(data_rules(config)))
+    curated = chain.curated(config, checked.manifest, _gates_to_avoid(config))
+    # Files that were only copied or touched have new stamps, and a new one may hold nothing that is kept.
+    if not is_begun and (finished := look_up_work(config, curated.content_fingerprint).finished):
+        return _unchanged(config, checked.manifest, finished)
+    plan = choose_start(config, curated)
+    selection = select_documents(config, plan, checked.manifest, curated)
+    if isinstance(selection, NothingToTrain):
+        return _skipped(selection.reason)
+    work = by_stamps.key, look_up_work(config, selection.data_fingerprint).key
+    night = curated.replace(train=selection.train)
+    fields = _train_and_judge(
+        named(config, by_stamps.run_name), plan.replace(selection=selection), checked, night, work
+    )
+    return fields | selection.model_dump(include={"new_documents", "replayed_documents"})
+
+
+def _train_and_judge(
+    given: RunConfig, plan: NightPlan, checked: ValidationReport, night: Manifest, work: tuple[str, ...]
+) -> SummaryFields:
+    config = as_planned(given, plan)
+    chain.check_memory(config)
+    data = chain.prepare_tokens(config, night)._replace(gates=tuple(plan.gate_splits(config).values()))
+    profile = measure_drift(config, checked, data)
+    complete_champion(config, plan.gates)
+    result = train_model(config, data)
+    fields = chain.with_further_scores(config, checked.manifest, of_result(result))
+    candidate = submit_candidate(config, plan, result, Entry(work, settings_key(given), profile))
+    return fields | {"promotion": candidate.decision, "reason": candidate.reason}
+
+
+def _skipped(reason: str) -> SummaryFields:
+    return {"status": "skipped", "reason": reason, "new_documents": 0, "replayed_documents": 0}
+
+
+def _unchanged(config: RunConfig, usable: Manifest, finished: Candidate | None) -> SummaryFields:
+    require_fresh(config, usable)
+    if not finished:
+        return _skipped("All of the training data is in quarantine.")
+    outside = " outside quarantine" if config.registry.read().quarantined else ""
+    return _skipped(f"The data{outside} and settings are those of {finished.run_name}.")
+
+
+def _remember_retrain_on(config: RunConfig) -> None:
+    """A model of the first release trains on all of the data until it is once told otherwise."""
+    if config.retraining.retrain_on == "new" and config.registry.read().retrain_on == "all":
+        config.registry.change(lambda records: records.replace(retrain_on="new"))
+
+
+def _gates_to_avoid(config: RunConfig) -> dict[str, Split]:
+    gates = config.registry.read().gates if config.curation.decontaminate else {}
+    return {name: gate.split(config.registry.folder, name) for name, gate in gates.items()}
+
+
+def manifest_to_train_on(config: RunConfig) -> Manifest:
+    """For the settings of a retraining run, what that night chose."""
+    folder = config.run_folder
+    if not (plan := NightPlan.load_if_present(folder.retraining) if config.output.run_name else None):
+        return chain.curated(config, chain.checked_manifest(config))
+    read = Manifest.load_if_present(folder.manifest)
+    if read and plan.selection and plan.selection.is_intact:
+        return read
+    again = chain.curated(config, chain.checked_manifest(config), _gates_to_avoid(config))
+    return again.replace(train=again.train.replace(withheld=read.train.withheld)) if read else again
+
+
+class Night(Run):
+    is_retraining = True
+
+    def _summary(self, fields: SummaryFields) -> RunSummary:
+        try:
+            quarantined = tuple(self._runner.config.registry.read().quarantined)
+        except (HeadraceError, OSError):  # the night has failed of the same fault, and names it
+            quarantined = ()
+        return super()._summary(fields | {"quarantined": quarantined})
+
+    def _afterwards(self, summary: RunSummary) -> None:
+        config = self._runner.config
+        try:
+            if config.retraining.keep_runs and summary.status != "cancelled":  # which leaves only seconds
+                log.info("%s", prune(config).headline)
+        except (HeadraceError, OSError) as error:
+            log.warning("%s", f"Pruning did not finish, and goes on after the next run: {error}")
+        try:
+            history.note_night(config.registry, summary)
+            self._runner.show_page("history", history.write_page(config.registry))
+        except (HeadraceError, OSError) as error:
+            log.warning("%s", f"The model's history could not be written: {error}")

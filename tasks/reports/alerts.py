@@ -1,0 +1,72 @@
+"""What somebody should be told about a model, in plain words."""
+
+import urllib.parse
+from collections.abc import Collection
+from typing import NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.errors import counted
+from headrace.growth import fingerprint
+from headrace.stores.quarantine import Quarantined
+from headrace.stores.records import Records
+
+_LISTED_SHARDS, _LONGEST_ERROR = 10, 1500
+FAILURE = "failed:"  # how the key of one starts
+
+
+class Alert(NamedTuple):
+    keys: tuple[str, ...]  # of the events that it tells of
+    subject: str
+    body: str
+
+
+def link_to(path: str) -> str:
+    if storage.in_bucket(path):
+        return f"https://storage.cloud.google.com/{urllib.parse.quote(path.removeprefix('gs://'))}"
+    return f"file://{urllib.parse.quote(path)}"
+
+
+def of_failure(config: RunConfig, error: str, report: str = "") -> Alert:
+    model = config.output.model_name
+    lines = [f"A run of the model {model} failed. {error[:_LONGEST_ERROR]}"]
+    if report:
+        lines.append(f"Its report: {link_to(report)}")
+    return Alert((FAILURE + fingerprint(error),), f"Headrace: a run of {model} failed", "\n".join(lines))
+
+
+def _key(shard: Quarantined) -> str:
+    return f"quarantined:{fingerprint(shard.path, shard.since)}"
+
+
+def _shard_lines(config: RunConfig, shards: list[Quarantined]) -> list[str]:
+    lines = [f"{each.path} is in quarantine: {each.reason}." for each in shards[:_LISTED_SHARDS]]
+    if len(shards) > len(lines):
+        lines.append(f"So are {len(shards) - len(lines):,} more.")
+    if shards:
+        lines.append(
+            "Later nights leave it out, until its content changes or `headrace quarantine --release` frees it."
+        )
+    return [*lines, f"The model's history: {link_to(config.registry.history)}"]
+
+
+def of_registry(config: RunConfig, records: Records, told: Collection[str]) -> list[Alert]:
+    """From what is stored, so that an alert which a kill or an outage has prevented goes out with the next run."""
+    model, alerts = config.output.model_name, []
+    shards = [each for each in records.quarantined.values() if each.cause != "by_hand" and _key(each) not in told]
+    for each in records.candidates:
+        if each.decision != "rejected" or not each.lineage.settings.get("alert_block") or f"rejected:{each.id}" in told:
+            continue
+        blamed = [shard for shard in shards if (shard.cause, shard.run_name) == ("rejected", each.run_name)]
+        shards = [shard for shard in shards if shard not in blamed]
+        stays = f"{records.champion.run_name} stays the champion." if records.champion else "There is no champion yet."
+        lines = [f"The candidate {each.run_name} of the model {model} was rejected: {each.reason}. {stays}"]
+        lines += _shard_lines(
+            config, [shard.replace(reason=shard.reason.partition(". The rejection")[0]) for shard in blamed]
+        )
+        keys = (f"rejected:{each.id}", *map(_key, blamed))
+        alerts.append(Alert(keys, f"Headrace: a candidate for {model} was rejected", "\n".join(lines)))
+    if shards:
+        subject = f"Headrace: {model} has put {counted(len(shards), 'shard')} into quarantine"
+        alerts.append(Alert(tuple(map(_key, shards)), subject, "\n".join(_shard_lines(config, shards))))
+    return alerts
