@@ -19,6 +19,7 @@ from tests.support import corpus  # noqa: E402
 from tests.support.bucket import Emulator  # noqa: E402
 from tests.support.clock import Clock  # noqa: E402
 from tests.support.in_process import headrace_in_process  # noqa: E402
+from tests.support.nights import Model  # noqa: E402
 from tests.support.prefect_server import PrefectServer  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -138,6 +139,12 @@ def server(tmp_path_factory):
     server = PrefectServer(tmp_path_factory.mktemp("prefect"))
     yield server
     server.stop()
+
+
+@pytest.fixture
+def model(tmp_path, tokenizer_path):
+    """Its training is stood in for."""
+    return Model(tmp_path, tokenizer_path)
 
 
 @pytest.fixture

@@ -43,12 +43,12 @@ def jobs_in_process():
     return mock.patch.dict(LAUNCHERS, local=_InProcessLauncher)
 
 
-def headrace_in_process(*arguments, as_json=True, **settings):
+def headrace_in_process(*arguments, as_json=True, jobs=jobs_in_process, **settings):
     stdout, stderr = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO()
     with contextlib.ExitStack() as stack:
         for name in ("headrace", "tpu_jobs", "tasks", "flows"):  # the command sets up logging and signals for good
             stack.enter_context(mock.patch.multiple(logging.getLogger(name), handlers=[], propagate=True))
         stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
-        with jobs_in_process(), contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        with jobs(), contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
             code = run_command(app, command_words(arguments, settings, as_json))
     return Result(code, stdout.buffer.getvalue().decode(), stderr.getvalue())

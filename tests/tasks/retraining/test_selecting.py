@@ -1,0 +1,186 @@
+"""What each night trains on."""
+
+import json
+import os
+import pathlib
+import random
+from unittest import mock
+
+import pytest
+import yaml
+
+from headrace.formats.jsonl import JsonLinesReader
+from headrace.retraining import novelty
+from tests.support import corpus
+from tests.support.nights import Model, feeds_of, texts, trained_on
+
+
+def test_equal_deliveries_cost_the_same_each_night_and_replay_a_seeded_share_of_the_old(model):
+    nights = [model.night(name) for name in "abcdef"]
+    assert [(each["outcome"], each["new_documents"]) for each in nights] == [("promoted", 20)] * 6
+    assert [each["replayed_documents"] for each in nights] == [0, *[pytest.approx(7, abs=1)] * 5]
+    for name, night in zip("bcdef", nights[1:]):
+        assert {*texts(name)} < {*trained_on(night)} and len({*trained_on(night)}) == 20 + night["replayed_documents"]
+    assert len({old for name, night in zip("bcdef", nights[1:]) for old in feeds_of(night) - {name}}) > 1
+    half = model.night("g", replay_fraction=0.5)
+    assert (half["replayed_documents"], model.night("h", replay_fraction=0)["replayed_documents"]) == (20, 0)
+
+
+def test_the_same_history_replays_the_same_documents_and_another_seed_others(tmp_path, tokenizer_path):
+    def replayed(folder, seed):
+        model = Model(tmp_path / folder, tokenizer_path)
+        model.night(*"abcdefgh", data_shuffle_seed=seed)
+        return trained_on(model.night("z", data_shuffle_seed=seed))
+
+    assert replayed("one", 0) == replayed("two", 0) != replayed("three", 1)
+
+
+def test_a_night_continues_on_a_schedule_of_its_own_and_all_of_the_data_on_the_given_one(model):
+    def schedule(night):
+        training = yaml.safe_load(pathlib.Path(night["run_dir"], "settings.yaml").read_text())["training"]
+        return training["lr_schedule_type"], training["learning_rate_schedule_steps"], training["steps"]
+
+    given = {"learning_rate_schedule_steps": 5000, "steps": 30}
+    assert schedule(model.night("a", **given)) == ("cosine", 5000, 30)
+    assert schedule(model.night("b", **given)) == ("wsd", None, 30)
+    assert model.night(**given)["outcome"] == "skipped"
+    assert schedule(model.night(**given, force_retraining=True)) == ("cosine", 5000, 30)
+
+
+def test_with_nothing_new_only_a_changed_setting_or_force_trains_and_then_on_everything(model):
+    model.night("a"), model.night("b")
+    for changes in ({"force_retraining": True}, {"learning_rate": 0.01}):
+        night = model.night(**changes)
+        assert (night["new_documents"], night["replayed_documents"], len(trained_on(night))) == (0, 40, 40)
+    model.deliver("again", texts("a")[::-1])
+    assert model.night(learning_rate=0.01, replay_fraction=0.1)["outcome"] == "skipped"
+    assert model.night("c", learning_rate=0.02)["replayed_documents"] < 10
+    everything = model.night(learning_rate=0.02, retrain_on="all")
+    assert (
+        len(trained_on(everything)) == 80 and model.night(learning_rate=0.02, retrain_on="all")["outcome"] == "skipped"
+    )
+
+
+def test_late_replaced_removed_and_repeated_shards_and_missed_nights(model):
+    model.night("b"), model.night("c")
+    assert model.night("a")["new_documents"] == 20  # late, and first by name
+    model.deliver("b", [*texts("b")[:5], *texts("mended")])
+    replaced = model.night(replay_fraction=0.9)
+    assert replaced["new_documents"] == 20 and {*trained_on(replaced)} & {*texts("b")} == {*texts("b")[:5]}
+    os.remove(f"{model.root}/data/c.jsonl")
+    assert model.night()["outcome"] == "skipped"
+    model.deliver("twice", texts("d"))
+    missed = model.night("d", "e", "f", replay_fraction=0.9)
+    assert missed["new_documents"] == 60 and "c" not in feeds_of(missed)
+    assert len(trained_on(missed)) == len({*trained_on(missed)})
+    model.deliver("c-again", texts("c"))  # what is gone is still known
+    assert model.night()["outcome"] == "skipped"
+
+
+@pytest.mark.parametrize("file_format", corpus.FORMATS)
+def test_a_new_tfds_version_is_new_only_in_what_it_adds(model, tmp_path, file_format, monkeypatch):
+    monkeypatch.setattr(novelty, "_DOCUMENTS_AT_ONCE", 30)
+    model.settings |= {"grain_train_files": "", "dataset_path": tmp_path / "tfds"}
+    old, added = texts("old", 100), texts("added")
+    corpus.write_dataset(tmp_path / "tfds/corpus/1.0.0", {"train": old})
+    model.night()
+    mixed = random.Random(0).sample(old + added, 120)
+    corpus.write_dataset(tmp_path / "tfds/corpus/1.1.0", {"train": mixed}, shards=7, file_format=file_format)
+    night = model.night()
+    assert night["new_documents"] == 20 and {*added} < {*trained_on(night)}
+    assert len(trained_on(night)) == len({*trained_on(night)}) == 20 + night["replayed_documents"] < 30
+    corpus.write_dataset(tmp_path / "tfds/corpus/1.2.0", {"train": mixed[::-1]})
+    assert model.night()["outcome"] == "skipped"
+
+
+def test_a_delivery_too_small_for_a_batch_waits_for_the_next(model):
+    model.night("a")
+    model.deliver("few", texts("few", 1))
+    waiting = model.night()
+    assert waiting["outcome"] == "skipped" and "waits for the next delivery: 1 document" in waiting["reason"]
+    assert model.night("b")["new_documents"] == 21
+
+
+def test_a_rollback_is_not_undone_overnight_and_its_documents_come_back_with_the_next_delivery(model):
+    first = model.night("a")
+    model.night("b")
+    assert model.command("promote", "--rollback").ok()["champion"] == first["run_name"]
+    assert model.night()["outcome"] == "skipped"
+    os.utime(f"{model.root}/data/b.jsonl")
+    model.deliver("again", texts("a"))
+    assert "rolled back waits" in model.night()["reason"]
+    night = model.night("c")
+    assert night["new_documents"] == 40 and night["stages"]["start"]["parent"].startswith(first["run_dir"])
+
+
+def test_old_shards_are_not_read_again_but_for_the_replay(model):
+    model.night("a", "b")
+    with mock.patch.object(JsonLinesReader, "read_all", autospec=True, side_effect=JsonLinesReader.read_all) as reading:
+        night = model.night("c")
+    assert night["stages"]["select"]["shards_read"] == 1 and reading.call_count == 3  # to check, survey and copy it
+
+
+def test_a_model_of_the_first_release_trains_on_all_until_it_is_told_otherwise(model):
+    model.night("a")
+    registry = model.config.registry
+    stored = json.loads((path := pathlib.Path(registry.folder, "registry.json")).read_text())
+    stored = {key: stored[key] for key in ("format_version", "candidates", "promotions", "gate")}
+    for key in ("gate_scores", "settings_key", "effort", "trained_at"):
+        del stored["candidates"][0][key]
+    path.write_text(json.dumps(stored))
+    for file in (*pathlib.Path(registry.hashes).iterdir(), *pathlib.Path(registry.scores).iterdir()):
+        file.unlink()
+    model.deliver("again", texts("a")[::-1])
+    assert model.night(retrain_on="new")["outcome"] == "skipped"
+    path.write_text(json.dumps(stored))
+    night = model.night("b")
+    assert (night["new_documents"], len(trained_on(night)), night["stages"]["gate"]["sets"]) == (20, 60, ["eval"])
+    assert len(trained_on(model.night("c", retrain_on="new"))) < 30 > len(trained_on(model.night("d")))
+
+
+def test_a_run_that_is_promoted_by_hand_is_continued_on_what_it_has_not_seen(model):
+    model.deliver("a")
+    model.command("promote", model.command("train", "tiny", run_name="base").ok()["run_dir"]).ok()
+    assert [(each["outcome"], each["new_documents"]) for each in (model.night("b"), model.night("c"))] == [
+        ("promoted", 20)
+    ] * 2
+    model.deliver("again", texts("a")[::-1])
+    assert model.night()["outcome"] == "skipped"
+
+
+def test_from_scratch_starts_a_line_that_knows_only_its_own_data(model):
+    model.night("a"), model.night("b")
+    os.remove(f"{model.root}/data/a.jsonl")
+    assert feeds_of(model.night("c", from_scratch=True)) == {"b", "c"}
+    model.deliver("again", texts("b")[::-1])
+    assert model.night("a")["new_documents"] == 20
+
+
+def test_a_mixture_keeps_its_weights_among_the_new_and_among_the_replayed(model):
+    for part in "xyz":
+        model.write(f"{part}/1.jsonl", texts(part, 60))
+    model.settings["grain_train_files"] = f"{model.root}/x,1;{model.root}/y,1;{model.root}/z,2"
+    model.night()
+    model.write("y/2.jsonl", texts("new", 40))
+    night = model.night(replay_fraction=0.5)
+    assert [sum(text.startswith(f"{part} ") for text in trained_on(night)) for part in "xyz"] == [10, 10, 20]
+    sources = json.loads(pathlib.Path(night["run_dir"], "manifest.json").read_text())["train"]["sources"]
+    assert [each["weight"] for each in sources] == [0.125, 0.625, 0.25]
+    model.write("z/2.jsonl", texts("last"))
+    assert feeds_of(model.night(replay_fraction=0)) == {"last"}
+
+
+@pytest.mark.parametrize("settings", [{"deduplicate": "near"}, {"validation": "quick"}])
+def test_it_is_the_same_after_curation_and_after_quick_validation(model, settings):
+    model.night("a", **settings)
+    model.deliver("b", [*texts("a")[:5], *texts("b")])
+    assert model.night(**settings)["new_documents"] == 20
+    os.utime(f"{model.root}/data/a.jsonl")
+    assert model.night(**settings)["outcome"] == "skipped"
+
+
+def test_held_out_documents_are_never_trained_on_nor_replayed(model):
+    model.settings |= {"grain_eval_files": "", "holdout_fraction": 0.3, "replay_fraction": 0.9}
+    first, second = model.night("a", "b"), model.night("c")
+    assert 20 < first["new_documents"] < 36 and 8 < second["new_documents"] < 20
+    assert {text for text in trained_on(second) if not text.startswith("c")} == {*trained_on(first)}
