@@ -1,0 +1,73 @@
+"""A real notification block on a real Prefect server. Training is stood in for."""
+
+import os
+
+import pytest
+from prefect.blocks.system import Secret
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from flows import definitions
+from headrace import SettingsError
+from tests.support.nights import error_pages, texts
+from tests.support.stand_in import training_stood_in
+from tests.support.webhook import Webhook
+
+
+@pytest.fixture
+def webhook(server, model):
+    with Webhook() as webhook, temporary_settings({PREFECT_API_URL: server.url}):
+        model.settings["alert_block"] = webhook.save_block(server.url, "team")
+        yield webhook
+
+
+def test_each_rejection_quarantine_and_failure_is_told_once(model, webhook):
+    model.night("a"), model.night()
+    assert not webhook.news()
+
+    bad = model.deliver("bad", [f"{text} HARM 5" for text in texts("bad")])
+    rejected = model.night()
+    (message,) = webhook.news()
+    assert "rejected" in message["subject"] and all(
+        words in message["body"] for words in (rejected["run_name"], "on the set eval", bad, "file://", "history.html")
+    )
+    junk = model.deliver("junk {{token}}", error_pages())
+    model.night("b"), model.night()
+    (message,) = webhook.news()
+    assert "quarantine" in message["subject"] and "repeats itself" in message["body"] and bad not in message["body"]
+    assert junk.replace("{{", "{ {") in message["body"] and "s3cret" not in message["body"]
+
+    for _ in range(2):
+        failures = [model.command("retrain", "tiny", max_data_age_hours=1e-9).refused(3) for _ in range(2)]
+        (message,) = webhook.news()
+        assert "stale" in message["body"] and f"{failures[0]['run_dir']}/report.html" in message["body"]
+        model.night()
+
+
+def test_an_alert_that_fails_fails_no_run_and_goes_out_with_the_next(model, webhook):
+    model.night("a")
+    model.deliver("junk", error_pages())
+    webhook.status = 500
+    Secret(value="x").save("mute", overwrite=True)
+    for block, words in (
+        ("custom-webhook/team", "500"),
+        ("custom-webhook/gone", "gone"),
+        ("secret/mute", "no notification"),
+    ):
+        night = model.command("retrain", "tiny", alert_block=block)
+        assert night.ok()["status"] == "skipped" and words in night.stderr and "s3cret" not in night.stderr
+    webhook.status = 200
+    model.night(), model.night()
+    assert len(webhook.news()) == 1
+    model.command("retrain", "tiny", alert_block="team").refused(2, "slack-webhook/")
+
+
+def test_a_flow_links_to_its_run_and_tells_of_settings_that_it_cannot_use(model, webhook, server):
+    model.deliver("a")
+    with training_stood_in():
+        definitions.retrain(config=model.config)
+        assert "The champion is" in server.artifacts(server.last_flow_run())["default-history"]
+        for overrides in (["steps=many"], [f"grain_train_files={os.devnull}/none"]):
+            with pytest.raises(SettingsError):
+                definitions.retrain(config=model.config, overrides=overrides)
+            (message,) = webhook.news()
+            assert f"/runs/flow-run/{server.last_flow_run()['id']}" in message["body"]

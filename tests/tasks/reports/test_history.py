@@ -1,0 +1,38 @@
+import html
+import pathlib
+import re
+
+from tests.support.nights import error_pages, texts
+
+
+def test_the_page_has_every_night_even_after_its_folder_is_gone(model):
+    model.settings |= {"keep_runs": 1, "eval_sets": f"code={model.write('code.jsonl', texts('code'))}"}
+    nights = [model.night(name) for name in "abc"]
+    model.deliver("bad", [f"{text} HARM 5 code" for text in texts("bad")])
+    rejected = model.night()
+    junk = model.deliver("<img src=x>", error_pages())
+    model.night(), model.night(), model.night()
+    model.command("retrain", "tiny", max_data_age_hours=1e-9).refused(3)
+    model.command("promote", "--rollback").ok()
+
+    page = (path := pathlib.Path(model.config.registry.history)).read_text()
+    rows = [
+        [*map(html.unescape, re.findall(r"<td[^>]*>(.*?)</td>", row))]
+        for row in page.partition("<h2>Nights")[2].split("<tr>")[2:]
+    ]
+    outcomes = ["failed", "skipped", "skipped", "rejected", "rolled back", "champion", "promoted"]
+    assert [row[2] for row in rows] == outcomes and rows[1][-1].startswith("2 times in a row")
+    assert rows[3][-1] == rejected["reason"] and rows[-1][1] == nights[0]["run_name"]
+    assert rows[-1][3:-1] == [
+        "1.9980",
+        "1.9980",
+        "20",
+        "0",
+        f"{nights[0]['stages']['train']['tokens']:,}",
+        "1.0",
+        "0.07",
+    ]
+    assert "Bits per byte on eval" in page and "Bits per byte on code" in page and "0.27 chip-hours" in page
+    assert html.escape(junk) in page and "<img" not in page and "repeats itself" in page
+    links = re.findall(r'href="([^"]+)"', page)
+    assert len(links) == 3 and all((path.parent / each).exists() for each in links)
