@@ -8,7 +8,19 @@ from tests.support.offline import stay_offline
 
 stay_offline()
 
-from benchmarks import curation, curation_gain, data, deliveries, guards, pipeline, scale, training, validation  # noqa: E402
+from benchmarks import (  # noqa: E402
+    curation,
+    curation_gain,
+    data,
+    deliveries,
+    guards,
+    nights,
+    pipeline,
+    scale,
+    training,
+    validation,
+    year,
+)
 
 SUITES = {
     "validation": validation.run,
@@ -19,6 +31,8 @@ SUITES = {
     "curation-gain": curation_gain.run,
     "training": training.run,
     "guards": guards.run,
+    "nights": nights.run,
+    "year": year.run,
 }
 
 

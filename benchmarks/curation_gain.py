@@ -11,21 +11,21 @@ from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, measure
 
-_DICTIONARY = pathlib.Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
+DICTIONARY = pathlib.Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
 _PAGES, _HELD_OUT, _PAGE_CHARS, _STEPS, _SEEDS = 4000, 300, 1500, 600, 3
 # Not gopher_quality: a dictionary has so much punctuation that it would go too.
 _RECIPE = ("quality_filters=gopher_repetition,c4,fineweb", "deduplicate=near")
 _MARKUP = re.compile(r"\[[^\]]*\]|\\[^\\]*\\|--[A-Z][\w. ]*|[{}]")
 
 
-def _pages() -> list[str]:
+def dictionary_pages(count: int) -> list[str]:
     """The definitions, without pronunciations, etymologies and sources."""
     pages = [""]
-    for paragraph in gzip.decompress(_DICTIONARY.read_bytes()).decode(errors="replace").split("\n\n")[1000:]:
+    for paragraph in gzip.decompress(DICTIONARY.read_bytes()).decode(errors="replace").split("\n\n")[1000:]:
         if len(pages[-1]) > _PAGE_CHARS:
             pages.append("")
         pages[-1] += re.sub(r" (?=[,.;])", "", " ".join(_MARKUP.sub("", paragraph).split())) + "\n"
-    return random.Random(0).sample([page.strip() for page in pages], _PAGES + _HELD_OUT)
+    return random.Random(0).sample([page.strip() for page in pages], count)
 
 
 def _junk(pages: list[str], rng: random.Random) -> Iterator[str]:
@@ -39,11 +39,11 @@ def _junk(pages: list[str], rng: random.Random) -> Iterator[str]:
 
 
 def run(corpus: Corpus) -> Iterator[Figure]:
-    if not _DICTIONARY.exists():
+    if not DICTIONARY.exists():
         print("  Left out: it needs the package dict-gcide.")
         return
     (folder := pathlib.Path(corpus.empty_folder("gcide"))).mkdir(parents=True)
-    pages, rng = _pages(), random.Random(0)
+    pages, rng = dictionary_pages(_PAGES + _HELD_OUT), random.Random(0)
     mixed = [*pages[_HELD_OUT:], *_junk(pages[_HELD_OUT:], rng)]
     for name, texts in (("train", rng.sample(mixed, len(mixed))), ("validation", pages[:_HELD_OUT])):
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps({'text': text})}\n" for text in texts))

@@ -19,7 +19,7 @@ from headrace.formats.frames import frame
 
 class Corpus:
     def __init__(self, folder: pathlib.Path, documents: str | None) -> None:
-        self.folder, self._pattern = folder, documents
+        self.folder, self._pattern, self.has_own_documents = folder, documents, bool(documents)
 
     @functools.cached_property
     def texts(self) -> list[str]:
