@@ -3,35 +3,38 @@
 import contextlib
 import contextvars
 import logging
+import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 
 from configs.run_config import RunConfig
 from flows.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError
 from headrace.schema import Stored
-from tasks.reports.alerts import FAILURE, Alert, of_failure, of_registry
+from tasks.reports.alerts import LASTING, Alert, of_failure, of_registry, of_undecided
 from tasks.reports.summary import RunSummary
 
 log = logging.getLogger(__name__)
 
 _SECONDS_TO_SEND = 90  # Prefect's client would wait for a server for many minutes
+_MOST_UNSENT = 10
 
 
-class _Told(Stored):
-    keys: tuple[str, ...] = ()
+class _Mailbox(Stored):
+    told: tuple[str, ...] = ()
+    unsent: tuple[Alert, ...] = ()  # those that the registry cannot give again
 
 
-def _told(config: RunConfig) -> set[str]:
+def _mailbox(config: RunConfig) -> _Mailbox:
     with contextlib.suppress(HeadraceError, OSError):  # storage that is down is most worth an alert
-        return {*_Told.load(config.registry.alerts).keys}
-    return set()
+        return _Mailbox.load(config.registry.alerts)
+    return _Mailbox()
 
 
-def _change_told(config: RunConfig, change: Callable[[set[str]], set[str]]) -> None:
+def _save(config: RunConfig, mailbox: _Mailbox) -> None:
     with contextlib.suppress(HeadraceError, OSError):
-        if (after := change(before := _told(config))) != before:
-            _Told(keys=tuple(sorted(after))).save(config.registry.alerts)
+        if mailbox != _mailbox(config):
+            mailbox.save(config.registry.alerts)
 
 
 def _notify(slug: str, alert: Alert, flow_run_id: str | None) -> None:
@@ -49,49 +52,64 @@ def _notify(slug: str, alert: Alert, flow_run_id: str | None) -> None:
         body += f"\nThe run in Prefect: {settings.ui_url}/runs/flow-run/{id}"
     with block.raise_on_failure():
         # A custom webhook fills in `{{ name }}`, also from its secrets, and an error may quote the data.
-        block.notify(body.replace("{{", "{ {"), alert.subject.replace("{{", "{ {"), _sync=True)  # type: ignore[call-arg, unused-coroutine]
+        body, subject = (re.sub(r"\{(?=\{)", "{ ", each) for each in (body, alert.subject))
+        block.notify(body, subject, _sync=True)  # type: ignore[call-arg, unused-coroutine]
 
 
-def _deliver(config: RunConfig, alerts: Iterable[Alert], flow_run_id: str | None = None) -> None:
-    slug = config.retraining.alert_block
+def _was_sent(slug: str, alert: Alert, flow_run_id: str | None) -> bool:
+    try:
+        _notify(slug, alert, flow_run_id)
+    except Exception as error:
+        cause = re.sub(r"\w+://\S+", "(address)", str(error)) or "the service refused it"  # the address is a secret
+        log.warning("%s", f"An alert could not be sent through {slug}: {cause}")
+        return False
+    log.info("%s", f"Told {slug}: {alert.subject}")
+    return True
 
-    def one_by_one() -> None:
-        try:
-            for alert in alerts:
-                _notify(slug, alert, flow_run_id)
-                _change_told(config, set(alert.keys).union)
-                log.info("%s", f"Told {slug}: {alert.subject}")
-        except Exception as error:
-            # A webhook's address is its password, and an HTTP error would show it.
-            cause = getattr(getattr(error, "response", None), "status_code", None) or error
-            log.warning("%s", f"An alert could not be sent through {slug} ({type(error).__name__}: {cause}).")
 
-    (sender := threading.Thread(target=contextvars.copy_context().run, args=(one_by_one,), daemon=True)).start()
+def _deliver(
+    config: RunConfig, news: Sequence[Alert], stored: Sequence[Alert] = (), flow_run_id: str | None = None
+) -> None:
+    """`news` is kept until it has been sent. What is `stored` in the registry comes again by itself."""
+    slug, mailbox = config.retraining.alert_block, _mailbox(config)
+    known = {*mailbox.told, *(key for each in mailbox.unsent for key in each.keys)}
+    unsent = (*mailbox.unsent, *(each for each in news if not known.intersection(each.keys)))[-_MOST_UNSENT:]
+    _save(config, mailbox := mailbox.replace(unsent=unsent))
+
+    def one_by_one(mailbox: _Mailbox) -> None:
+        for alert in (*unsent, *stored):
+            if _was_sent(slug, alert, flow_run_id):
+                left = tuple(each for each in mailbox.unsent if each is not alert)
+                _save(config, mailbox := mailbox.replace(told=(*mailbox.told, *alert.keys), unsent=left))
+
+    sender = threading.Thread(target=contextvars.copy_context().run, args=(one_by_one, mailbox), daemon=True)
+    sender.start()
     sender.join(_SECONDS_TO_SEND)
     if sender.is_alive():
         log.warning("%s", f"An alert could not be sent through {slug} within {_SECONDS_TO_SEND} s.")
 
 
-def send_failure(config: RunConfig, error: str, flow_run_id: str | None = None) -> None:
+def send_failure(config: RunConfig, error: str, is_retraining: bool, flow_run_id: str | None = None) -> None:
     """For a run that has no summary."""
-    if config.retraining.alert_block and (alert := of_failure(config, error)).keys[0] not in _told(config):
-        _deliver(config, [alert], flow_run_id)
+    if config.retraining.alert_block:
+        _deliver(config, [of_failure(config, error, is_retraining)], flow_run_id=flow_run_id)
 
 
-def send(config: RunConfig, summary: RunSummary, is_retraining: bool) -> None:
-    """Retraining that fails in the same way night after night says so once, until a night has not failed."""
+def send(config: RunConfig, summary: RunSummary, is_retraining: bool, more: Sequence[Alert] = ()) -> None:
+    """What holds night after night is told once, and again only after a night on which it did not hold."""
     if not config.retraining.alert_block or summary.status == "cancelled":
         return
-    alerts, told = [], _told(config)
+    news, stored, mailbox = [*more], [], _mailbox(config)
     if summary.status == "failed":
-        alert = of_failure(config, summary.error or "", f"{summary.run_dir}/report.html")
-        if not is_retraining:  # somebody started it, and each start is news
-            alerts.append(alert._replace(keys=()))
-        elif alert.keys[0] not in told:
-            alerts.append(alert)
-    elif is_retraining:
-        _change_told(config, lambda keys: {key for key in keys if not key.startswith(FAILURE)})
+        news.append(of_failure(config, summary.error or "", is_retraining, summary.run_dir))
+    if summary.promotion == "undecided":
+        news.append(of_undecided(config, summary))
     if is_retraining:
+        holding = {key for each in news for key in each.keys}
+        # A night that failed or was skipped says nothing about what it did not get to.
+        ended = (LASTING,) if summary.promotion else () if summary.error else (f"{LASTING}failed",)
+        told = tuple(key for key in mailbox.told if key in holding or not key.startswith(ended))
+        _save(config, mailbox.replace(told=told))
         with contextlib.suppress(HeadraceError, OSError):
-            alerts += of_registry(config, config.registry.read(), told)
-    _deliver(config, alerts)
+            stored = of_registry(config, config.registry.read(), told)
+    _deliver(config, news, stored)

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from prefect import flow
+from prefect import flow, runtime
 from prefect.client.schemas import FlowRun, State
 from prefect.runtime import deployment
 from prefect.states import Completed
@@ -73,7 +73,7 @@ def _resolved(config: RunConfig, overrides: list[str]) -> Iterator[RunConfig]:
                 model = config.output.model_name
                 details = {"status": "failed", "model_name": model, "run_name": None, "error": str(error)}
                 emit("run.failed", model, details)
-                alerts.send_failure(config, str(error))
+                alerts.send_failure(config, str(error), is_retraining=runtime.flow_run.flow_name == "retrain")
             raise
 
 
@@ -89,7 +89,8 @@ def _on_crash(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
         with contextlib.suppress(HeadraceError, ValueError):
             given = flow_run.parameters
             config = _settings(RunConfig.model_validate(given["config"]), given.get("overrides", []))
-            alerts.send_failure(config, f"Its process ended unexpectedly: {state.message}", str(flow_run.id))
+            error = f"Its process ended unexpectedly: {state.message}"
+            alerts.send_failure(config, error, flow.name == "retrain", str(flow_run.id))
 
 
 @flow(name="train", persist_result=False, on_crashed=[_on_crash])

@@ -3,7 +3,7 @@
 import logging
 
 from configs.run_config import RunConfig
-from flows import chain
+from flows import alerts, chain
 from flows.run import Run
 from headrace.curation.curate import require_curatable
 from headrace.datasets.manifest import Manifest, Split
@@ -14,6 +14,7 @@ from tasks.planning.earlier_work import look_up_by_stamps, look_up_work, require
 from tasks.planning.starting_point import data_rules
 from tasks.pruning.prune import prune
 from tasks.reports import history
+from tasks.reports.alerts import of_pruning
 from tasks.reports.summary import RunSummary, SummaryFields, of_result
 from tasks.retraining.freshness import require_fresh
 from tasks.retraining.plan import NightPlan, plan_if_begun
@@ -74,7 +75,8 @@ def _train_and_judge(
 ) -> SummaryFields:
     config = as_planned(given, plan)
     chain.check_memory(config)
-    data = chain.prepare_tokens(config, night)._replace(gates=tuple(plan.gate_splits(config).values()))
+    gates = tuple(plan.gate_splits(config).values())
+    data = chain.prepare_tokens(config, night)._replace(gates=gates, keeps_optimizer=plan.is_on_new_data)
     profile = measure_drift(config, checked, data)
     complete_champion(config, plan.gates)
     result = train_model(config, data)
@@ -119,8 +121,6 @@ def manifest_to_train_on(config: RunConfig) -> Manifest:
 
 
 class Night(Run):
-    is_retraining = True
-
     def _summary(self, fields: SummaryFields) -> RunSummary:
         try:
             quarantined = tuple(self._runner.config.registry.read().quarantined)
@@ -129,14 +129,14 @@ class Night(Run):
         return super()._summary(fields | {"quarantined": quarantined})
 
     def _afterwards(self, summary: RunSummary) -> None:
-        config = self._runner.config
+        config, problems = self._runner.config, []
         try:
             if config.retraining.keep_runs and summary.status != "cancelled":  # which leaves only seconds
-                log.info("%s", prune(config).headline)
+                log.info("%s", (pruned := prune(config)).headline)
+                pruned.require_whole()
         except (HeadraceError, OSError) as error:
-            log.warning("%s", f"Pruning did not finish, and goes on after the next run: {error}")
-        try:
-            history.note_night(config.registry, summary)
-            self._runner.show_page("history", history.write_page(config.registry))
-        except (HeadraceError, OSError) as error:
-            log.warning("%s", f"The model's history could not be written: {error}")
+            log.warning("%s", problem := f"Pruning did not finish, and is tried again after the next night: {error}")
+            problems.append(of_pruning(config, problem))
+        if page := history.refresh(config.registry, summary):
+            self._runner.show_page("history", page)
+        alerts.send(config, summary, is_retraining=True, more=problems)

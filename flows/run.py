@@ -29,8 +29,6 @@ _SECONDS_FOR_A_LIVE_FLOW = 3
 
 
 class Run:
-    is_retraining = False
-
     def __init__(self, runner: StageRunner) -> None:
         self._runner, self._started_at = runner, now()
 
@@ -81,11 +79,11 @@ class Run:
         self._runner.announce(f"run.{summary.status}", details)
         if summary.promotion:
             self._runner.announce(f"model.{summary.promotion}", details)
-        alerts.send(self._runner.config, summary, self.is_retraining)
         self._afterwards(summary)
 
     def _afterwards(self, summary: RunSummary) -> None:
-        """For what must not change how the run has ended."""
+        """What must not change how the run has ended."""
+        alerts.send(self._runner.config, summary, is_retraining=False)
 
     def execute(self, chain: Chain) -> RunSummary:
         """An error that ends the run is raised again, and carries the summary."""

@@ -86,7 +86,7 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     Args:
         rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
     """
-    from tasks.reports.history import write_page
+    from tasks.reports import history
     from tasks.stages.promote import promote_by_hand
 
     if rollback:
@@ -95,7 +95,7 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     else:
         registry, records = promote_by_hand(*_named_run(run))
     assert records.champion is not None
-    write_page(registry)
+    history.refresh(registry)
     fields = {"model_name": registry.model_name, "champion": records.champion.run_name}
     path = registry.checkpoint(records.champion)
     return Output(fields | {"checkpoint": path}, f"The champion of {registry.model_name} is now {path}")
@@ -115,7 +115,7 @@ def quarantine(*settings: Settings, release: list[str] | None = None, add: list[
     config = load_config(settings)
     released = [path for each in release or () for path in quarantine.release(config, each)]
     if [path for each in add or () for path in quarantine.hold_by_hand(config, each)] or released:
-        history.write_page(config.registry)
+        history.refresh(config.registry)
     held = quarantine.as_it_is_now(config, config.registry.read()).quarantined
     lines = [f"Released {path}" for path in released]
     lines += text_table(history.quarantine_table(held)) if held else [f"{config.output.model_name} keeps nothing out."]
@@ -130,13 +130,17 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
         dry_run: Only list them.
     """
     from tasks.pruning import prune
-    from tasks.reports.history import write_page
+    from tasks.reports import history
 
     pruned = prune.prune(config := load_config(settings), dry_run)
     if pruned.runs and not dry_run:
-        write_page(config.registry)
+        history.refresh(config.registry)
     listed = pruned.removed if dry_run else pruned.runs
-    return Output({"removed": pruned.removed, "bytes": pruned.bytes, "dry_run": dry_run}, [*listed, pruned.headline])
+    return Output(
+        {"removed": pruned.removed, "bytes": pruned.bytes, "dry_run": dry_run},
+        [*listed, pruned.headline],
+        pruned.require_whole,
+    )
 
 
 def sweep(*settings: Settings, dry_run: bool = False) -> Output:

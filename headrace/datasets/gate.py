@@ -1,5 +1,7 @@
 """A gate set: held-out documents, copied once, on which every candidate for promotion is scored."""
 
+from collections.abc import Callable
+
 import xxhash
 
 from headrace import storage
@@ -11,6 +13,8 @@ from headrace.formats.frames import frame
 from headrace.formats.interface import Columns, Layout
 from headrace.permutation import shuffled_order
 from headrace.schema import Frozen
+
+Choose = Callable[[list[bytes]], list[bytes]]
 
 _MOST_BYTES = 16 << 20
 _COLUMNS = Columns(("text",), token_ids=False)
@@ -37,12 +41,14 @@ class Gate(Frozen):
         return f"{folder}/gate-{self.digest}.tfrecord"
 
     @classmethod
-    def draw(cls, manifest: Manifest, count: int, folder: str, name: str = EVAL) -> "Gate | None":
+    def draw(
+        cls, manifest: Manifest, count: int, folder: str, name: str = EVAL, choose: Choose = list
+    ) -> "Gate | None":
         """A copy of the evaluation set `name`. None unless it is one column of text, as bits per byte need."""
         split = manifest.eval_sets.get(name)
         if not split or not split.columns.are_one_text or not manifest.train.columns.are_one_text:
             return None
-        if not (texts := _drawn(split, count, manifest.max_bad_fraction is not None)):
+        if not (texts := choose(_drawn(split, count, manifest.max_bad_fraction is not None))):
             return None
         content = b"".join(frame(serialize({"text": text})) for text in texts)
         gate = cls(digest=xxhash.xxh3_64_hexdigest(content), documents=len(texts))

@@ -92,19 +92,23 @@ def copy_choices(choices: list[Choice], folder: str, skip_damage: bool, workers:
     ]
 
 
+def _cut(document: Any, size: int) -> Any:
+    return document[:size].decode(errors="ignore").encode() if isinstance(document, bytes) else document[:size]
+
+
 def _up_to(parts: Iterator[Documents], size: int, gates: GateSets) -> Iterator[Documents]:
     left, may_read = size, _MOST_READ * size
     for documents in filter(None, parts):
         lengths = lengths_of(documents)
-        is_taken = (lengths > 0) & (lengths <= size)  # one long document must not be many times the replay
+        is_taken, may_read = lengths > 0, may_read - int(lengths.sum())
         if gates.splits:
             kinships = index_of(gates).kinships(documents.columns[0])
             is_taken &= ~are_gate_copies(kinships, document_hashes(documents, False))
-        taken = lengths * is_taken
-        fits = np.cumsum(taken) - taken / 2 <= left
-        yield documents.only(is_taken & fits)
-        left, may_read = left - int(taken.sum()), may_read - int(lengths.sum())
-        if left <= 0 or may_read <= 0:
+        if len(documents.columns) == 1 and lengths.max() > size:  # a book must not be many times the replay
+            documents.columns[0] = [_cut(each, size) if len(each) > size else each for each in documents.columns[0]]
+        taken = lengths_of(documents) * is_taken
+        yield documents.only(is_taken & (np.cumsum(taken) - taken / 2 <= left))
+        if (left := left - int(taken.sum())) <= 0 or may_read <= 0:
             return
 
 

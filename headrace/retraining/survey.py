@@ -31,7 +31,6 @@ class Survey(Stored):
     file: File
     documents: int
     gate_copies: tuple[int, ...]  # their hashes, one for each
-    skipped_bytes: int  # of damaged records
 
     def rows(self) -> Any:
         return np.frombuffer(storage.read(self.file.path), _ROW)
@@ -58,11 +57,10 @@ def sound_documents(job: ShardJob, skip_damage: bool) -> Iterator[Documents]:
 
 
 def _survey(job: ShardJob, gates: GateSets, skip_damage: bool) -> Survey:
-    parts, kinships, skipped = [], [], 0
+    parts, kinships = [], []
     for documents in sound_documents(job, skip_damage):
         parts.append(part := np.zeros(len(documents), _ROW))
         part["hash"], part["length"] = document_hashes(documents, job.reading.columns.token_ids), lengths_of(documents)
-        skipped += sum(each.size for each in documents.damage)
         if gates.splits:
             kinships.append(index_of(gates).kinships(documents.columns[0]))
         else:
@@ -71,7 +69,7 @@ def _survey(job: ShardJob, gates: GateSets, skip_damage: bool) -> Survey:
     rows["is_gate_copy"] = are_gate_copies(np.concatenate(kinships), rows["hash"])
     storage.write(path := job.entry.unused_path("documents", "rows"), rows.tobytes())
     copies = tuple(rows["hash"][rows["is_gate_copy"]].tolist())
-    job.entry.save(survey := Survey(file=written(path), documents=len(rows), gate_copies=copies, skipped_bytes=skipped))
+    job.entry.save(survey := Survey(file=written(path), documents=len(rows), gate_copies=copies))
     return survey
 
 

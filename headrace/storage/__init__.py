@@ -3,11 +3,14 @@
 A path is a plain string: absolute on disk, or `gs://bucket/name`.
 """
 
+import base64
 import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import google_crc32c
 
 from headrace.errors import SettingsError
 from headrace.storage.backend import Change, File, Listing, ReadRange
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from headrace.storage.bucket import Bucket
 
 __all__ = ["File", "Listing", "ReadRange"]
+_CHECKED_BYTES = 8 << 20
 
 
 def in_bucket(path: str) -> bool:
@@ -73,6 +77,14 @@ def read_from(path: str, offset: int, most: int | None = None) -> bytes:
 def checksum(file: File) -> str:
     """CRC32C, which a bucket knows without reading the file."""
     return file.stamp if in_bucket(file.path) else Disk().checksum(file.path)
+
+
+def checksum_of_start(file: File, size: int) -> str:
+    """What `checksum` would give if the file ended there."""
+    crc, read = google_crc32c.Checksum(), range_reader(file)
+    for offset in range(0, size, _CHECKED_BYTES):
+        crc.update(read(offset, min(_CHECKED_BYTES, size - offset)))
+    return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
 
 
 def files_under(folder: str) -> Iterator[File]:

@@ -23,7 +23,7 @@ class Quarantined(Frozen):
     reason: str
     since: str = ""
     run_name: str = ""
-    hashes: HashRange | None = None
+    hashes: tuple[HashRange, ...] = ()
     """Its new documents, which also stay out when another shard brings them."""
     is_whole: bool = True
     """False if it also holds documents that the model has trained on. Those stay in use."""

@@ -25,6 +25,8 @@ class Records(Stored):
     """The size and checksum of each shard that was freed by hand, and so is not taken for junk again."""
     quarantine_edits: Annotated[int, Added(0)] = 0
     """Those made by hand. Each gives retraining new work, though no file has changed."""
+    waiting: Annotated[tuple[str, float], Added(("", 0.0))] = ("", 0.0)
+    """A hash of the new documents that are too few for a batch, and when they were written."""
 
     def find(self, id: str) -> Candidate | None:
         return next((each for each in reversed(self.candidates) if each.id == id), None)
@@ -82,10 +84,13 @@ class Records(Stored):
         return self.replace(gate_sets=pinned, gate=next(iter(pinned.values()), None))
 
     def with_quarantined(self, shards: Iterable[Quarantined]) -> "Records":
-        """One that is there already keeps its date and its reason."""
+        """One that is there already keeps its date and its reason, and holds the further documents too."""
         entries = {each.path: each for each in self.quarantine}
         for shard in shards:
-            if shard.path not in entries or entries[shard.path].content != shard.content:
+            if (held := entries.get(shard.path)) and held.content == shard.content:
+                hashes, is_whole = tuple(dict.fromkeys(held.hashes + shard.hashes)), held.is_whole or shard.is_whole
+                entries[shard.path] = held.replace(hashes=hashes, is_whole=is_whole)
+            else:
                 entries[shard.path] = shard.replace(since=now())
         return self.replace(quarantine=tuple(entries.values()))
 

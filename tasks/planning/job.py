@@ -15,6 +15,7 @@ class PreparedData(NamedTuple):
     to_read: Manifest  # the same, or its token shards
     tokenizer: TokenizerReport | None
     gates: tuple[Split, ...] = ()
+    keeps_optimizer: bool = False  # of the model that it starts from
     left_out: Tally = Tally()  # while pretokenizing, so that the job never sees it
 
 
@@ -28,4 +29,5 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
         tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
         gate=data.gates[0] if data.gates else None,
         other_gates=data.gates[1:],
+        keeps_optimizer=data.keeps_optimizer,
     )

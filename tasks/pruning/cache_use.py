@@ -43,6 +43,8 @@ def uses_of(cache_dir: str) -> dict[str, CacheUse]:
 def noted(runner: StageRunner) -> Iterator[None]:
     path, done = f"{runner.config.cache_dir}/.users/{os.urandom(8).hex()}.json", threading.Event()
 
+    begun = threading.Event()
+
     def write(live_until: float) -> None:
         config = runner.config
         run_dir = config.run_folder.path if runner.is_named else ""
@@ -57,6 +59,7 @@ def noted(runner: StageRunner) -> Iterator[None]:
 
     def keep_renewing() -> None:
         write(time.time() + _LIVE_SECONDS)
+        begun.set()
         while not done.wait(_RENEWAL_SECONDS):
             write(time.time() + _LIVE_SECONDS)
         write(0)
@@ -64,6 +67,7 @@ def noted(runner: StageRunner) -> Iterator[None]:
     with watching_entries() as names:
         (renewing := threading.Thread(target=keep_renewing, daemon=True)).start()
         try:
+            begun.wait(_RENEWAL_SECONDS / 4)  # but not for storage that is down
             yield
         finally:
             done.set()

@@ -1,18 +1,18 @@
 """Removes a model's old runs, and what only they needed in the registry and the cache."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.cache import Cache, entries_named_in
-from headrace.errors import counted
+from headrace.errors import HeadraceError, counted, listed
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.stores.registry import Registry
 from headrace.stores.run_folder import RunFolder
 from tasks.pruning.cache_use import CacheUse, uses_of
-from tasks.pruning.runs import folders_in, live_job, old_runs, remove_run
+from tasks.pruning.runs import folders_in, live_job, old_runs, remove_run, starting_model_if_unfinished
 from tasks.retraining.judging import best_first
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import JobSpec
@@ -25,6 +25,11 @@ class Pruned(NamedTuple):
     others: list[str]  # cache entries, and files of the registry
     bytes: int
     dry_run: bool
+    failed: dict[str, str]  # why, by path
+
+    def require_whole(self) -> None:
+        if self.failed:
+            raise HeadraceError(f"Cannot remove {listed([f'{path} ({why})' for path, why in self.failed.items()], 3)}.")
 
     @property
     def removed(self) -> list[str]:
@@ -58,7 +63,7 @@ def _unneeded_registry_files(registry: Registry, kept_runs: set[str]) -> Iterato
     kept = [each for each in records.candidates if each.run_name in kept_runs or each.id in records.promotions[-2:]]
     hashes = kept_runs | {each.run_name for candidate in kept for each in records.line_of(candidate)}
     hashes |= {each.run_name for each in records.candidates if each.decision == "rolled_back"}
-    hashes |= {each.hashes.name for each in records.quarantine if each.hashes}
+    hashes |= {part.name for each in records.quarantine for part in each.hashes}
     yield from (file.path for file in storage.list_folder(registry.hashes).files if file.name[:-4] not in hashes)
 
     rivals = [*kept]
@@ -69,57 +74,96 @@ def _unneeded_registry_files(registry: Registry, kept_runs: set[str]) -> Iterato
     yield from (file.path for file in storage.list_folder(registry.scores).files if not file.name.startswith(prefixes))
 
 
-def _unneeded_cache(cache: Cache, uses: list[CacheUse], folders: list[RunFolder], paths: list[str]) -> list[str]:
+def _unneeded_cache(cache: Cache, found: list[str], needed: set[str], folders: list[RunFolder]) -> list[str]:
     """A run's own files name what it reads, also if an earlier release made it. So does an entry's result."""
-    threads = IO_THREADS if storage.in_bucket(cache.folder) else 1
-    files = [path for each in folders for path in (each.settings, each.manifest, each.token_manifest)]
-    named = map_in_threads(lambda path: entries_named_in(_text(path)), files, threads)
-    needed = entries_named_in("\n".join(paths)).union(*named, *(use.entries for use in uses))
-    found = cache.entry_names()
-    results = [f"{cache.folder}/{name}/result.json" for name in found if name in needed]
-    needed = needed.union(*map_in_threads(lambda path: entries_named_in(_text(path)), results, threads))
+
+    def named_in(paths: list[str]) -> list[set[str]]:
+        threads = IO_THREADS if storage.in_bucket(cache.folder) else 1
+        return map_in_threads(lambda path: entries_named_in(_text(path)), paths, threads)
+
+    needed = needed.union(
+        *named_in([path for each in folders for path in (each.settings, each.manifest, each.token_manifest)])
+    )
+    needed = needed.union(*named_in([f"{cache.folder}/{name}/result.json" for name in found if name in needed]))
     return [f"{cache.folder}/{name}" for name in found if name not in needed]
+
+
+class _Others(NamedTuple):
+    """The commands that use the same folders, at one moment."""
+
+    uses: dict[str, CacheUse]
+    jobs: dict[str, JobFolder]  # the live ones, by their run's folder
+
+    @classmethod
+    def of(cls, cache: Cache, folders: list[RunFolder]) -> "_Others":
+        uses, scoring = uses_of(cache.folder), folders_in(f"{cache.folder}/scoring-jobs")
+        paths = [
+            *{*(each.path for each in (*folders, *scoring)), *(use.run_dir for use in uses.values() if use.is_live)}
+            - {""}
+        ]
+        jobs = zip(paths, map_in_threads(live_job, [*map(RunFolder, paths)]), strict=True)
+        return cls(uses, {path: job for path, job in jobs if job})
+
+    @property
+    def paths_in_use(self) -> list[str]:
+        named = [path for use in self.uses.values() if use.is_live for path in (use.run_dir, use.starting_model)]
+        return named + [path for job in self.jobs.values() for path in _read_by(job)]
+
+    def may_still_ask_for_more(self, uses_now: dict[str, CacheUse]) -> bool:
+        """Only a run whose job has started has all that it will read."""
+        return any(
+            path not in self.uses or (use.is_live and use.run_dir not in self.jobs) for path, use in uses_now.items()
+        )
+
+
+def _leftovers(config: RunConfig, others: _Others, kept: list[RunFolder], gone: set[str]) -> list[str]:
+    cache, names = Cache(config.cache_dir), {each.path.rpartition("/")[2] for each in kept}
+    found, of_registry = cache.entry_names(), [*_unneeded_registry_files(config.registry, names)]
+    stay = {
+        path: use
+        for path, use in others.uses.items()
+        if use.run_dir and use.run_dir not in gone and any(storage.list_folder(use.run_dir))
+    }
+    needed = entries_named_in("\n".join(others.paths_in_use + _paths_in(config))).union(
+        *(use.entries for use in stay.values())
+    )
+    of_cache = _unneeded_cache(cache, found, needed, [*kept, *map(RunFolder, others.jobs)])
+    return [*of_registry, *of_cache, *(path for path in others.uses if path not in stay)]
 
 
 def _size(path: str) -> int:
     return file.size if (file := storage.stat(path)) else sum(each.size for each in storage.files_under(path))
 
 
-def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
-    cache, folders = Cache(config.cache_dir), folders_in(config.output.base_output_directory)
-    uses, scoring = uses_of(cache.folder), folders_in(f"{cache.folder}/scoring-jobs")
-    live_uses = [use for use in uses.values() if use.is_live]
-    every = {
-        each.path: each for each in (*folders, *scoring, *(RunFolder(use.run_dir) for use in live_uses if use.run_dir))
-    }
-    jobs = {path: job for path, job in zip(every, map_in_threads(live_job, [*every.values()]), strict=True) if job}
-    in_use = [path for job in jobs.values() for path in _read_by(job)] + _paths_in(config)
-    in_use += [path for use in live_uses for path in (use.run_dir, use.starting_model)]
-
-    old = old_runs(config, folders, in_use)
-    gone = {each.path for each in old}
-    kept = [each for each in folders if each.path not in gone]
-    others: list[str] = []
-    if any(use.run_dir not in jobs for use in live_uses):
-        log.warning("Another run is preparing its data, so the cache is left as it is for now.")
-    else:
-        exists = {
-            path: bool(use.run_dir) and use.run_dir not in gone and any(storage.list_folder(use.run_dir))
-            for path, use in uses.items()
-        }
-        others += _unneeded_registry_files(config.registry, {each.path.rpartition("/")[2] for each in kept})
-        readers = kept + [every[path] for path in jobs]
-        others += _unneeded_cache(cache, [use for path, use in uses.items() if exists[path]], readers, in_use)
-        others += [path for path in uses if not exists[path]]
-    pruned = Pruned([each.path for each in old], others, sum(map_in_threads(_size, [*gone, *others])), dry_run)
-    if not dry_run:
-        for folder in old:
-            remove_run(folder)
-        map_in_threads(_remove, others, IO_THREADS // 8)
-    return pruned
-
-
 def _remove(path: str) -> None:
     if result := storage.stat(f"{path}/result.json"):
         storage.remove(result.path)  # first, so that half an entry is a miss
     storage.remove(path)
+
+
+def _failures(remove: Callable[[str], None], paths: list[str]) -> dict[str, str]:
+    def fault(path: str) -> str | None:
+        try:
+            remove(path)
+        except (HeadraceError, OSError) as error:
+            return str(error)
+        return None
+
+    faults = zip(paths, map_in_threads(fault, paths, IO_THREADS // 8), strict=True)
+    return {path: fault for path, fault in faults if fault}
+
+
+def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
+    cache, folders = Cache(config.cache_dir), folders_in(config.output.base_output_directory)
+    others = _Others.of(cache, folders)
+    in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(starting_model_if_unfinished, folders)]
+    old = [each.path for each in old_runs(config, folders, in_use)]
+    leftovers = _leftovers(config, others, [each for each in folders if each.path not in old], {*old})
+    sizes = dict(zip(old + leftovers, map_in_threads(_size, old + leftovers), strict=True))
+    # Asked last, since a run may have started meanwhile.
+    if others.may_still_ask_for_more(uses_of(cache.folder)):
+        log.warning("Another run is preparing its data, so the cache is left as it is for now.")
+        leftovers = []
+    failed = {} if dry_run else _failures(_remove, leftovers) | _failures(lambda path: remove_run(RunFolder(path)), old)
+    old, leftovers = ([path for path in paths if path not in failed] for paths in (old, leftovers))
+    return Pruned(old, leftovers, sum(sizes[path] for path in old + leftovers), dry_run, failed)

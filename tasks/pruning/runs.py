@@ -1,6 +1,8 @@
 """Which of a model's retraining runs may go."""
 
+import contextlib
 import datetime
+import os
 import re
 from collections.abc import Iterable
 
@@ -14,11 +16,20 @@ from headrace.stores.run_folder import RunFolder
 from tasks.reports.summary import RunSummary
 from tpu_jobs.records.history import last_job
 from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import JobSpec
 from tpu_jobs.watching.attempts import is_live, release_unwatched
 
 
 def folders_in(base: str) -> list[RunFolder]:
     return [RunFolder(f"{base}/{name}") for name in storage.list_folder(base).folders if not name.startswith(".")]
+
+
+def starting_model_if_unfinished(folder: RunFolder) -> str:
+    """Of a run that somebody named and may start again. It needs that model until it has a checkpoint."""
+    with contextlib.suppress(HeadraceError):
+        if not storage.stat(folder.retraining) and not folder.checkpoint_steps() and (job := last_job(folder)):
+            return JobSpec.load(job.spec).config.model.starting_model
+    return ""
 
 
 def live_job(folder: RunFolder) -> JobFolder | None:
@@ -33,6 +44,8 @@ def live_job(folder: RunFolder) -> JobFolder | None:
 def _started_at(folder: RunFolder, model_name: str) -> float | None:
     """None unless retraining made it for this model: a run that somebody named is never removed."""
     name = folder.path.rpartition("/")[2]
+    if os.path.islink(folder.path):  # somebody has put it into an archive
+        return None
     if not re.fullmatch(rf"{re.escape(model_name)}-([0-9a-f]{{12}}(-\d+)?|\d{{8}}-\d{{6}}-[0-9a-f]{{6}})", name):
         return None
     mark = storage.stat(folder.retraining) or next(storage.files_under(folder.data), None)
@@ -62,7 +75,10 @@ def old_runs(config: RunConfig, folders: list[RunFolder], in_use: Iterable[str])
     last_to_train = next((path for _, path in own if storage.stat(RunFolder(path).retraining)), None)
     if last_to_train and last_to_train not in decided:  # the next night may resume it
         needed.add(last_to_train)
-    old = (path for _, path in own[keep:] if path not in needed)
+    # Counted apart, or a few silent nights would push out every model.
+    trained = {path for _, path in own if path in decided or RunFolder(path).checkpoint_steps()}
+    kinds = ([path for _, path in own if (path in trained) == has_model] for has_model in (True, False))
+    old = (path for paths in kinds for path in paths[keep:] if path not in needed)
     return [RunFolder(path) for path in old if f"{path}/" not in named and f"{path}\n" not in named]
 
 

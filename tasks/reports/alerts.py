@@ -1,5 +1,6 @@
 """What somebody should be told about a model, in plain words."""
 
+import re
 import urllib.parse
 from collections.abc import Collection
 from typing import NamedTuple
@@ -10,9 +11,10 @@ from headrace.errors import counted
 from headrace.growth import fingerprint
 from headrace.stores.quarantine import Quarantined
 from headrace.stores.records import Records
+from tasks.reports.summary import RunSummary
 
 _LISTED_SHARDS, _LONGEST_ERROR = 10, 1500
-FAILURE = "failed:"  # how the key of one starts
+LASTING = "lasting:"  # how the key of a state starts that may hold for many nights
 
 
 class Alert(NamedTuple):
@@ -27,12 +29,30 @@ def link_to(path: str) -> str:
     return f"file://{urllib.parse.quote(path)}"
 
 
-def of_failure(config: RunConfig, error: str, report: str = "") -> Alert:
+def of_failure(config: RunConfig, error: str, is_retraining: bool, run_dir: str = "") -> Alert:
+    """Somebody has started any other run, so each of its failures is news."""
     model = config.output.model_name
     lines = [f"A run of the model {model} failed. {error[:_LONGEST_ERROR]}"]
-    if report:
-        lines.append(f"Its report: {link_to(report)}")
-    return Alert((FAILURE + fingerprint(error),), f"Headrace: a run of {model} failed", "\n".join(lines))
+    if run_dir:
+        lines.append(f"Its report: {link_to(f'{run_dir}/report.html')}")
+    on_any_night = re.sub(rf"{re.escape(run_dir)}(/jobs/\d+)?", "", error) if run_dir else error
+    keys = (f"{LASTING}failed:{fingerprint(on_any_night)}",) if is_retraining else ()
+    return Alert(keys, f"Headrace: a run of {model} failed", "\n".join(lines))
+
+
+def of_undecided(config: RunConfig, summary: RunSummary) -> Alert:
+    model = config.output.model_name
+    body = (
+        f"The candidate {summary.run_name} of the model {model} was trained but cannot be judged: {summary.reason}.\n"
+        f"The model's history: {link_to(config.registry.history)}"
+    )
+    return Alert((f"{LASTING}undecided",), f"Headrace: a candidate for {model} cannot be judged", body)
+
+
+def of_pruning(config: RunConfig, problem: str) -> Alert:
+    model = config.output.model_name
+    body = f"{problem}\nThe model's history: {link_to(config.registry.history)}"
+    return Alert((f"{LASTING}pruning",), f"Headrace: old runs of {model} cannot be removed", body)
 
 
 def _key(shard: Quarantined) -> str:

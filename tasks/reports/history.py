@@ -1,12 +1,14 @@
 """`history.html`: one page about a model over all its nights."""
 
+import contextlib
 import importlib.resources
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from headrace import storage
-from headrace.errors import counted
-from headrace.schema import Frozen, Stored
+from headrace.errors import HeadraceError, counted
+from headrace.schema import DamagedFileError, Frozen, Stored
 from headrace.stores.candidates import Candidate
 from headrace.stores.quarantine import Quarantined
 from headrace.stores.records import Records
@@ -15,6 +17,8 @@ from tasks.reports.charts import line_chart
 from tasks.reports.description import Description, Table
 from tasks.reports.report import PAGES
 from tasks.reports.summary import RunSummary
+
+log = logging.getLogger(__name__)
 
 _TEMPLATE = importlib.resources.files(__package__).joinpath("history.html").read_text()
 _NIGHTS_IN_THE_ARTIFACT, _LONGEST_REASON = 30, 1000
@@ -27,7 +31,7 @@ class _OtherNight(Frozen):
     started_at: str
     status: str
     reason: str
-    chip_hours: float
+    chip_hours: dict[str, float]  # by run: a resumed one counts its earlier attempts too
     count: int = 1
     candidates_before: int
 
@@ -36,26 +40,26 @@ class _OtherNights(Stored):
     nights: tuple[_OtherNight, ...] = ()
 
 
-def note_night(registry: Registry, summary: RunSummary) -> None:
+def _other_nights(content: bytes | None) -> tuple[_OtherNight, ...]:
+    with contextlib.suppress(DamagedFileError):  # only the page needs them
+        return _OtherNights.parse(content, "").nights if content else ()
+    return ()
+
+
+def _note_night(registry: Registry, summary: RunSummary) -> None:
     """Its folder may be pruned, and the registry holds only candidates."""
-    if summary.promotion:
-        return
     night = _OtherNight(
-        **summary.model_dump(include={"run_name", "started_at", "status", "chip_hours"}),
+        **summary.model_dump(include={"run_name", "started_at", "status"}),
         reason=(summary.reason or summary.error or "")[:_LONGEST_REASON],
+        chip_hours={summary.run_name: summary.chip_hours} if summary.chip_hours else {},
         candidates_before=len(registry.read().candidates),
     )
 
     def with_night(content: bytes | None) -> bytes:
-        nights, alike = (
-            _OtherNights.parse(content, registry.nights).nights if content else (),
-            {"status", "reason", "candidates_before"},
-        )
-        if nights and nights[-1].model_dump(include=alike) == night.model_dump(include=alike):
-            nights = (*nights[:-1], night.replace(count=nights[-1].count + 1))
-        else:
-            nights = (*nights, night)
-        return _OtherNights(nights=nights).model_dump_json().encode()
+        nights, alike = [*_other_nights(content), night], {"status", "reason", "candidates_before"}
+        if len(nights) > 1 and (last := nights[-2]).model_dump(include=alike) == night.model_dump(include=alike):
+            nights[-2:] = [night.replace(count=last.count + 1, chip_hours=last.chip_hours | night.chip_hours)]
+        return _OtherNights(nights=tuple(nights)).model_dump_json().encode()
 
     storage.update(registry.nights, with_night)
 
@@ -89,12 +93,12 @@ def _row(candidate: Candidate, records: Records) -> _Row:
     return _Row(when, candidate.run_name, records.standing(candidate), figures, candidate.reason)
 
 
-def _rows(registry: Registry, records: Records) -> list[_Row]:
+def _rows(records: Records, others: tuple[_OtherNight, ...]) -> list[_Row]:
     """The latest first."""
     placed = [((at, 1), _row(each, records)) for at, each in enumerate(records.candidates)]
-    for each in (_OtherNights.load_if_present(registry.nights) or _OtherNights()).nights:
+    for each in others:
         figures: list[object] = [None] * (len(records.gates) + 4) + [
-            f"{each.chip_hours:,.2f}" if each.chip_hours else None
+            f"{sum(each.chip_hours.values()):,.2f}" if each.chip_hours else None
         ]
         reason = each.reason if each.count == 1 else f"{each.count:,} times in a row: {each.reason}"
         placed.append(
@@ -117,13 +121,14 @@ def _charts(records: Records) -> list[str]:
     return charts
 
 
-def write_page(registry: Registry) -> Description:
-    """And returns the same for an artifact, with the latest nights only."""
-    records = registry.read()
+def _write_page(registry: Registry) -> Description:
+    records, others = registry.read(), _other_nights(storage.read_from(registry.nights, 0))
     efforts = [each.effort for each in records.candidates if each.effort]
-    rows, charts, held = _rows(registry, records), _charts(records), quarantine_table(records.quarantined)
+    rows, charts, held = _rows(records, others), _charts(records), quarantine_table(records.quarantined)
     champion = f"The champion is {records.champion.run_name}" if records.champion else "There is no champion yet"
-    tokens, chip_hours = sum(each.tokens for each in efforts), sum(each.chip_hours for each in efforts)
+    by_run = {name: hours for each in others for name, hours in each.chip_hours.items()}
+    by_run |= {each.run_name: each.effort.chip_hours for each in records.candidates if each.effort}
+    tokens, chip_hours = sum(each.tokens for each in efforts), sum(by_run.values())
     headline = (
         f"{champion}, after {counted(len(records.candidates), 'candidate')}, {tokens:,} tokens and "
         f"{chip_hours:,.2f} chip-hours. In quarantine: {counted(len(held.rows), 'shard')}."
@@ -136,3 +141,14 @@ def write_page(registry: Registry) -> Description:
     return Description(
         headline, {"page": registry.history}, tables=[held, latest] if held.rows else [latest], charts=charts
     )
+
+
+def refresh(registry: Registry, night: RunSummary | None = None) -> Description | None:
+    """Writes the page, and returns its latest nights for an artifact. A fault only warns: what it tells of is done."""
+    try:
+        if night and not night.promotion:
+            _note_night(registry, night)
+        return _write_page(registry)
+    except (HeadraceError, OSError) as error:
+        log.warning("%s", f"The model's history could not be written: {error}")
+        return None

@@ -13,7 +13,7 @@ from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.errors import counted
 from headrace.growth import fingerprint
 from headrace.retraining.gate_copies import GateSets
-from headrace.retraining.hash_files import joined
+from headrace.retraining.hash_files import are_among, joined
 from headrace.retraining.novelty import Novelty, novelties, without_repeats
 from headrace.retraining.profiles import stand_out
 from headrace.retraining.survey import Survey, content_ids, survey
@@ -24,6 +24,7 @@ from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 from tasks.retraining import quarantine
 from tasks.retraining.knowledge import Line
+from tasks.retraining.plan import champions_files
 from tasks.retraining.screening import Screen
 
 
@@ -45,6 +46,7 @@ class Arrivals:
     ) -> None:
         self._config, self._delivered, self._gates, self._workers = config, delivered, gates, workers
         self._folder, self.champion, self.manifest = config.registry.run_folder(champion), champion, manifest
+        self._earlier_files = champions_files(config)
         self.line = Line(config.registry, champion, manifest.train, self.survey)
         is_seen = dict(zip(manifest.train.shards, self.line.are_wholly_seen(manifest.train), strict=True))
         unknown = manifest.train.only(lambda shard: not is_seen[shard])
@@ -76,20 +78,17 @@ class Arrivals:
         entries, start = [], 0
         for each, reason in chosen:
             entry = quarantine.entry_for(self._config, self._delivered[source_path(each.shard)], cause, reason)
-            hashes = HashRange(name, start, len(each.new))
-            entries.append(entry.replace(hashes=hashes, is_whole=not each.has_seen))
+            hashes, was_there = HashRange(name, start, len(each.new)), (entry.path, entry.size) in self._earlier_files
+            entries.append(entry.replace(hashes=(hashes,), is_whole=not each.has_seen and not was_there))
             start += hashes.documents
         return entries
 
-    def _fault(self, new: Novelty) -> str | None:
-        limit, share = self.manifest.max_bad_fraction, new.survey.skipped_bytes / max(new.shard.data_bytes, 1)
-        if limit is not None and share > limit and not new.shard.digest:  # quick validation did not see it
-            return f"it failed the data checks: {share:.1%} of its bytes are damaged; max_bad_fraction={limit:g}"
+    def _why_junk(self, new: Novelty) -> str | None:
         return self._screen.junk(new) if len(new.to_train) and self._screen else None
 
     def _take_out_junk(self) -> list[Quarantined]:
         released = self._config.registry.read().released
-        faulty = [(each, fault) for each in self._found if (fault := self._fault(each))]
+        faulty = [(each, fault) for each in self._found if (fault := self._why_junk(each))]
         name = f"junk-{fingerprint([each.survey.file for each, _ in faulty], self._folder.path)}"
         entries = self._entries(name, "junk", faulty)
         junk = {
@@ -114,6 +113,11 @@ class Arrivals:
         return sum(len(each.to_train) for each in self.shards)
 
     @property
+    def withdrawn_documents(self) -> int:
+        """Those of the new ones that a model had seen before it was rolled back."""
+        return sum(int(are_among(each.to_train["hash"], each.withdrawn).sum()) for each in self.shards)
+
+    @property
     def gate_copies(self) -> int:
         return sum(int(each.rows["is_gate_copy"].sum()) for each in self.shards)
 
@@ -127,7 +131,7 @@ class Arrivals:
         return [each for each in self._found if len(each.to_train)]
 
     def hashes(self) -> Iterable[Any]:
-        """What a candidate that continues the champion adds to its line. The shards of `to_blame` come first."""
+        """What a candidate that continues the champion adds to its line. The shards with new ones come first."""
         others = (each for each in self._found if not len(each.to_train))
         return itertools.chain((each.new for each in (*self._with_new(), *others)), self.line.adopted_hashes())
 
@@ -136,15 +140,15 @@ class Arrivals:
         partly, train = {each.shard for each in self._found if len(each.quarantined)}, self.manifest.train
         return tuple(id for id, shard in zip(content_ids(train), train.shards, strict=True) if shard not in partly)
 
-    def to_blame(self) -> tuple[Quarantined, ...]:
-        """For a rejection: the shards that stand out among those with new documents, or else all of those."""
+    def blamed_and_spared(self) -> tuple[tuple[Quarantined, ...], tuple[Quarantined, ...]]:
+        """A rejection blames the shards that stand out among those with new documents, or else all of those."""
         arrived, name = self._with_new(), self._config.output.run_name
         reason = f"it was new to {name}, which was rejected"
         oddities = self._screen.oddities(arrived) if len(arrived) > 1 and self._screen else []
         if not any(are_odd := stand_out(oddities)):
-            return tuple(self._entries(name, "rejected", [(each, reason) for each in arrived]))
+            return tuple(self._entries(name, "rejected", [(each, reason) for each in arrived])), ()
         among = f"{reason}, and it stands out among {counted(len(arrived), 'new shard')}"
         reasons = [f"{among}: {each.reason}" for each in oddities]
-        return tuple(
-            itertools.compress(self._entries(name, "rejected", [*zip(arrived, reasons, strict=True)]), are_odd)
-        )
+        entries = self._entries(name, "rejected", [*zip(arrived, reasons, strict=True)])
+        blamed = tuple(itertools.compress(entries, are_odd))
+        return blamed, tuple(each for each, is_odd in zip(entries, are_odd, strict=True) if not is_odd)

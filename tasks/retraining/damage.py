@@ -8,13 +8,16 @@ from headrace.parallel import FanOut
 from headrace.stores.quarantine import Quarantined
 from headrace.validation.report import ValidationReport
 from headrace.validation.validate import validate_on
+from tasks.retraining.plan import champions_files
 from tasks.retraining.quarantine import entry_for
 
 
 def _fault(config: RunConfig, alone: Manifest, vocab_size: int | None) -> str | None:
     try:
         report = validate_on(FanOut(), alone, config.checks, vocab_size, Cache(config.cache_dir))
-    except SettingsError as error:  # the other shards have the column, so the setting is right
+    except SettingsError as error:  # other shards have the column
+        if alone.train.shards[0].file[:2] in champions_files(config):
+            raise
         return str(error).rpartition(". Set ")[0] or str(error)
     first = next((each for each in report.problems if each.file), None)
     return (

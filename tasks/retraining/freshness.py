@@ -2,7 +2,6 @@
 
 import datetime
 import time
-from collections.abc import Collection
 
 from configs.run_config import RunConfig
 from headrace import storage
@@ -23,17 +22,22 @@ def _met_new_data_at(candidate: Candidate) -> float:
     return datetime.datetime.fromisoformat(candidate.trained_at or candidate.decided_at).timestamp()
 
 
-def require_fresh(config: RunConfig, usable: Manifest, waiting: Collection[str] = ()) -> None:
-    """`usable` is the data outside quarantine, and `waiting` are its paths that have a few new documents.
-    A file that was only touched, or that repeats old documents, is no sign of life."""
+def note_waiting(config: RunConfig, documents: str, files: list[File]) -> None:
+    """`documents` is a hash of those that wait, so that the same few in a file that is written again stay as old."""
+    if config.registry.read().waiting[0] != documents:
+        waiting = documents, _written_at(files)
+        config.registry.change(lambda records: records.replace(waiting=waiting))
+
+
+def require_fresh(config: RunConfig, usable: Manifest) -> None:
+    """`usable` is the data outside quarantine. A file that was only touched, or that repeats old documents, is no
+    sign of life."""
     if not (hours := config.retraining.max_data_age_hours):
         return
     records, files = config.registry.read(), [shard.file for shard in usable.train.shards]
     accepted = (each for each in records.candidates if each.decision != "rejected" or not records.champion)
-    trained = max(map(_met_new_data_at, accepted), default=0)
-    newest = max(
-        min(trained, _written_at(files) or trained), _written_at([each for each in files if each.path in waiting])
-    )
+    met = max([records.waiting[1], *map(_met_new_data_at, accepted)])
+    newest = min(met, _written_at(files) or met)
     if time.time() - newest > hours * 3600:
         since = f"since {datetime.datetime.fromtimestamp(newest, datetime.UTC):%Y-%m-%d %H:%M} UTC" if newest else "yet"
         held = " What is in quarantine does not count." if records.quarantined else ""

@@ -24,6 +24,10 @@ class Selection(Frozen):
     """Of all the data that it was chosen from."""
     to_blame: tuple[Quarantined, ...] = ()
     """What goes into quarantine if the candidate is rejected."""
+    spared: tuple[Quarantined, ...] = ()
+    """The other shards with new documents."""
+    files: tuple[tuple[str, int], ...] = ()
+    """The path and size of each delivered shard."""
     seen_shards: tuple[str, ...] = ()
     """By content: those of which the candidate's line has seen every document, so that none is looked up again."""
 
@@ -43,11 +47,27 @@ class NightPlan(Stored):
     def gates(self) -> dict[str, Gate]:
         return self.gate_sets or ({EVAL: self.gate} if self.gate else {})
 
+    @property
+    def is_on_new_data(self) -> bool:
+        return bool(self.selection and self.selection.trained_on == "new")
+
     def gate_splits(self, config: RunConfig) -> dict[str, Split]:
         return {name: gate.split(config.registry.folder, name) for name, gate in self.gates.items()}
 
     def to_avoid(self, config: RunConfig) -> GateSets:
         return GateSets(tuple(self.gate_splits(config).values()), "c4" in config.curation.quality_filters)
+
+
+def selection_of(folder: RunFolder) -> Selection | None:
+    return plan.selection if (plan := NightPlan.load_if_present(folder.retraining)) else None
+
+
+def champions_files(config: RunConfig) -> set[tuple[str, int]]:
+    """If one of these looks new or unreadable, a setting has changed and not the shard."""
+    champion = config.registry.read().champion
+    return (
+        {*selection.files} if champion and (selection := selection_of(config.registry.run_folder(champion))) else set()
+    )
 
 
 def plan_if_begun(folder: RunFolder) -> NightPlan | None:

@@ -5,13 +5,17 @@ from collections.abc import Collection, Sequence
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.cache import Cache
+from headrace.datasets.file_names import METADATA_FILE
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError, listed
 from headrace.parallel import map_in_threads
 from headrace.storage import File
-from headrace.stores.quarantine import Cause, Quarantined
+from headrace.stores.quarantine import Cause, HashRange, Quarantined
 from headrace.stores.records import Records
 from tasks.evaluation.content import file_checksum
+from tasks.retraining.plan import selection_of
+
+_NIGHTS_LOOKED_BACK = 100
 
 
 def entry_for(config: RunConfig, file: File, cause: Cause, reason: str) -> Quarantined:
@@ -24,13 +28,23 @@ def _has_content(config: RunConfig, file: File, entry: Quarantined) -> bool:
     return file.size == entry.size and (not file.size or file_checksum(file, Cache(config.cache_dir)) == entry.checksum)
 
 
+def _has_only_grown(file: File, entry: Quarantined) -> bool:
+    if not entry.hashes or file.size <= entry.size:
+        return False
+    return storage.checksum_of_start(file, entry.size) == entry.checksum
+
+
 def as_it_is_now(config: RunConfig, records: Records, delivered: Sequence[File] = ()) -> Records:
-    """A shard whose content has changed is free, and a copy under another name is held too."""
+    """A shard whose content has changed is free, and a copy under another name is held too.
+    Of one that was appended to, what it held before is unchanged, and stays out."""
     entries, copies = [], dict[str, Quarantined]()
     files = map_in_threads(storage.stat, [each.path for each in records.quarantine])
     for entry, file in zip(records.quarantine, files, strict=True):
         if not file or _has_content(config, file, entry):
             entries.append(entry.replace(exists=bool(file)))
+        elif _has_only_grown(file, entry):
+            checksum = file_checksum(file, Cache(config.cache_dir))
+            entries.append(entry.replace(size=file.size, checksum=checksum, is_whole=False, exists=True))
         for other in delivered:
             if other.size and other.path != entry.path and _has_content(config, other, entry):
                 reason = f"it is a copy of {entry.path}, of which this was found: {entry.reason}"
@@ -79,14 +93,27 @@ def _edited(records: Records) -> Records:
     return records.replace(quarantine_edits=records.quarantine_edits + 1)
 
 
+def _may_be_shard(file: File) -> bool:
+    return not file.name.startswith((".", "_")) and file.name not in (METADATA_FILE, "features.json", "README.md")
+
+
+def _hashes_by_content(config: RunConfig) -> dict[tuple[int, str], tuple[HashRange, ...]]:
+    """What each shard brought to the latest nights, so that it also stays out of a dataset's next version."""
+    folders = [*map(config.registry.run_folder, config.registry.read().candidates[-_NIGHTS_LOOKED_BACK:])]
+    selections = filter(None, map_in_threads(selection_of, folders))
+    return {each.content: each.hashes for selection in selections for each in (*selection.to_blame, *selection.spared)}
+
+
 def hold_by_hand(config: RunConfig, path: str) -> list[str]:
     """`path` is a shard, or a folder of them."""
     path = storage.absolute(path)
-    if not (files := [file] if (file := storage.stat(path)) else [*storage.files_under(path)]):
+    if not (files := [file] if (file := storage.stat(path)) else [*filter(_may_be_shard, storage.files_under(path))]):
         raise SettingsError(f"{path} is neither a file nor a folder that holds any.")
     if not config.registry.read().candidates:
         raise SettingsError(f"{config.registry.folder} has no model yet. Check model_name and base_output_directory.")
     entries = [entry_for(config, each, "by_hand", "it was put here by hand") for each in files]
+    brought = _hashes_by_content(config)
+    entries = [each.replace(hashes=brought.get(each.content, ())) for each in entries]
     config.registry.change(lambda records: _edited(records.with_quarantined(entries)))
     return [each.path for each in entries]
 

@@ -16,6 +16,8 @@ from headrace.retraining.survey import Survey, content_ids
 from tasks.retraining.arrivals import Arrivals
 from tasks.retraining.plan import Selection
 
+_MOST_OVERWEIGHT = 4
+
 
 def _withheld(surveys: list[Survey]) -> tuple[int, ...]:
     return tuple(sorted({each for survey in surveys for each in survey.gate_copies}))
@@ -55,7 +57,7 @@ def first_night(config: RunConfig, train: Split, surveys: list[Survey], data_fin
 
 
 def _selection(arrivals: Arrivals, train: Split, replayed: int, only_new: bool) -> Selection:
-    data = arrivals.manifest.content_fingerprint
+    data, (blamed, spared) = arrivals.manifest.content_fingerprint, arrivals.blamed_and_spared()
     if any(len(each.quarantined) for each in arrivals.shards):  # after a release, the same shards are other data
         data = fingerprint(data, "less the quarantine")
     return Selection(
@@ -64,7 +66,8 @@ def _selection(arrivals: Arrivals, train: Split, replayed: int, only_new: bool) 
         new_documents=arrivals.documents,
         replayed_documents=replayed,
         data_fingerprint=data,
-        to_blame=arrivals.to_blame(),
+        to_blame=blamed,
+        spared=spared,
         seen_shards=arrivals.seen_shards(),
     )
 
@@ -92,6 +95,13 @@ def _shares(train: Split, takes_part: list[bool]) -> list[float]:
     return [weight / (sum(weights) or 1) for weight in weights]
 
 
+def _within_reach(weights: list[float], parts: list[list[Shard]]) -> list[float]:
+    """Under `steps`, a source that brought one document would otherwise repeat it for its whole share."""
+    sizes = [sum(shard.data_bytes for shard in shards) for shards in parts]
+    held = [min(weight, _MOST_OVERWEIGHT * size / sum(sizes)) for weight, size in zip(weights, sizes, strict=True)]
+    return [weight / sum(held) for weight in held]
+
+
 def new_with_replay(config: RunConfig, arrivals: Arrivals, gates: GateSets, workers: Workers) -> Selection:
     """In a mixture, the weights hold among the sources that have new documents, and again among those replayed."""
     train, fraction = arrivals.manifest.train, config.retraining.replay_fraction
@@ -111,9 +121,11 @@ def new_with_replay(config: RunConfig, arrivals: Arrivals, gates: GateSets, work
         copy = wanted and copy_replay(source, train, wanted, arrivals.unseen, gates, config.run_folder.data, seed)
         replay.append([copy] if copy and copy.records else [])
 
+    parts = [first + second for first, second in zip(new, replay, strict=True)]
     shares = zip(*(_shares(train, [*map(bool, each)]) for each in (new, replay)), strict=True)
-    weights = [(1 - fraction) * of_new + fraction * of_old for of_new, of_old in shares] if len(new) > 1 else [1.0]
-    night = _of_copies(train, [first + second for first, second in zip(new, replay, strict=True)], weights)
+    night = _of_copies(
+        train, parts, _within_reach([(1 - fraction) * one + fraction * other for one, other in shares], parts)
+    )
     arrivals.line.files.write(config.output.run_name, arrivals.hashes())
     replayed = sum(shard.records or 0 for shard in itertools.chain(*replay))
     return _selection(arrivals, night.replace(withheld=_withheld([each.survey for each in with_new])), replayed, True)

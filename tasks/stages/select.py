@@ -9,14 +9,15 @@ from headrace.cache import Cache
 from headrace.curation.workers import Workers
 from headrace.datasets.manifest import Manifest
 from headrace.errors import DataError, counted
-from headrace.retraining.hash_files import are_among
+from headrace.growth import fingerprint
+from headrace.retraining.hash_files import are_among, joined
 from headrace.retraining.survey import SURVEY_STEP, survey
 from headrace.stores.candidates import Candidate
 from tasks.planning.earlier_work import has_untried_settings, look_up_work
 from tasks.reports.description import Description, Table
 from tasks.retraining import selecting
 from tasks.retraining.arrivals import Arrivals, source_path
-from tasks.retraining.freshness import require_fresh
+from tasks.retraining.freshness import note_waiting, require_fresh
 from tasks.retraining.plan import NightPlan, Selection, plan_if_begun
 from tasks.retraining.quarantine import without_paths
 from tasks.runners.progress import progress_bars
@@ -47,8 +48,7 @@ def _fills_a_batch(config: RunConfig, champion: Candidate, arrivals: Arrivals, w
 
 
 def _why_not(arrivals: Arrivals, champion: Candidate) -> NothingToTrain:
-    withdrawn = sum(int(np.count_nonzero(are_among(each.to_train["hash"], each.withdrawn))) for each in arrivals.shards)
-    sentences = []
+    withdrawn, sentences = arrivals.withdrawn_documents, []
     if waiting := arrivals.documents - withdrawn:
         sentences.append(
             f"Too little is new for a batch, so it waits for the next delivery: {counted(waiting, 'document')}."
@@ -64,6 +64,12 @@ def _why_not(arrivals: Arrivals, champion: Candidate) -> NothingToTrain:
     return NothingToTrain(" ".join(sentences))
 
 
+def _note_waiting(config: RunConfig, arrivals: Arrivals, checked: Manifest) -> None:
+    waiting = {source_path(each.shard): np.setdiff1d(each.to_train["hash"], each.withdrawn) for each in arrivals.shards}
+    if files := [shard.file for shard in checked.train.shards if len(waiting.get(shard.file.path, ()))]:
+        note_waiting(config, fingerprint(np.unique(joined(waiting.values())).tolist()), files)
+
+
 def _choose(
     config: RunConfig, plan: NightPlan, champion: Candidate, arrivals: Arrivals, checked: Manifest, workers: Workers
 ) -> Selection | NothingToTrain:
@@ -72,10 +78,13 @@ def _choose(
     is_asked_for = options.force_retraining or has_untried_settings(config, champion)
     if not wants_all and _fills_a_batch(config, champion, arrivals, with_withdrawn=is_asked_for):
         return selecting.new_with_replay(config, arrivals, plan.to_avoid(config), workers)
-    if not wants_all or not arrivals.documents:
-        waiting = {source_path(each.shard) for each in arrivals.shards if len(each.to_train) > len(each.withdrawn)}
-        require_fresh(config, without_paths(checked, {each.path for each in arrivals.junk}), waiting)
-    only_bad_news = not arrivals.documents and (arrivals.junk or arrivals.held_documents or arrivals.gate_copies)
+    has_news = arrivals.documents > arrivals.withdrawn_documents
+    if not wants_all or not has_news:
+        _note_waiting(config, arrivals, checked)
+        require_fresh(config, without_paths(checked, {each.path for each in arrivals.junk}))
+    only_bad_news = not has_news and (
+        arrivals.documents or arrivals.junk or arrivals.held_documents or arrivals.gate_copies
+    )
     if not arrivals.manifest.train.sources or (not is_asked_for and (only_bad_news or not wants_all)):
         return _why_not(arrivals, champion)
     if arrivals.junk and look_up_work(config, arrivals.manifest.content_fingerprint).finished:
@@ -153,5 +162,6 @@ def select_documents(
             arrivals = Arrivals(config, champion, curated, delivered, plan.to_avoid(config), workers)
             found = _choose(config, plan, champion, arrivals, checked, workers)
     if isinstance(found, Selection):
+        found = found.replace(files=tuple((shard.file.path, shard.file.size) for shard in checked.train.shards))
         plan.replace(selection=found).save(config.run_folder.retraining)
     return found, _describe(found, arrivals, workers.computed.get(SURVEY_STEP, 0))

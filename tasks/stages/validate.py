@@ -65,6 +65,8 @@ def validate_shards(config: RunConfig, manifest: Manifest) -> tuple[ValidationRe
 @stage("validate", ValidationReport.require_ok)
 def validate_delivery(config: RunConfig, manifest: Manifest) -> tuple[ValidationReport, Description]:
     """For retraining: a shard that fails goes into quarantine if `on_bad_data` allows, unless no other is left."""
+    if config.checks.on_bad_data == "skip":  # a night reads each new shard in full anyway, but then too late
+        config = config.replace(validation="full")
     report, description = validate_shards.function(config, manifest)
     failing = failing_shards(config, manifest, report, _vocab_size(config, manifest))
     rest = quarantine.without_paths(manifest, {each.path for each in failing})

@@ -1,13 +1,15 @@
 """A real notification block on a real Prefect server. Training is stood in for."""
 
 import os
+from unittest import mock
 
 import pytest
 from prefect.blocks.system import Secret
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from flows import definitions
-from headrace import SettingsError
+from headrace import HeadraceError, SettingsError
+from tests.support import stand_in
 from tests.support.nights import error_pages, texts
 from tests.support.stand_in import training_stood_in
 from tests.support.webhook import Webhook
@@ -55,10 +57,26 @@ def test_an_alert_that_fails_fails_no_run_and_goes_out_with_the_next(model, webh
     ):
         night = model.command("retrain", "tiny", alert_block=block)
         assert night.ok()["status"] == "skipped" and words in night.stderr and "s3cret" not in night.stderr
+    model.command("retrain", "tiny", max_data_age_hours=1e-9).refused(3)
     webhook.status = 200
     model.night(), model.night()
-    assert len(webhook.news()) == 1
+    assert [message["subject"].split()[-1] for message in webhook.news()] == ["failed", "quarantine"]
     model.command("retrain", "tiny", alert_block="team").refused(2, "slack-webhook/")
+
+
+def test_what_lasts_for_many_nights_is_told_once_but_each_run_that_somebody_started(model, webhook):
+    def crash(spec, job, model):
+        raise HeadraceError(f"The job crashed. Its log is {job.log(0)}")
+
+    with mock.patch.object(stand_in, "_train", crash):
+        for command, messages in (("retrain", 1), ("train", 2)):
+            for name in "ab":
+                model.deliver(name)
+                model.command(command, "tiny").refused(1)
+            assert len(webhook.news()) == messages
+    with mock.patch("tasks.pruning.prune.remove_run", side_effect=OSError("read-only")):
+        assert {model.night(name, grain_eval_files="", keep_runs=1)["outcome"] for name in "cde"} == {"undecided"}
+    assert sorted(message["subject"].split()[-1] for message in webhook.news()) == ["judged", "removed"]
 
 
 def test_a_flow_links_to_its_run_and_tells_of_settings_that_it_cannot_use(model, webhook, server):

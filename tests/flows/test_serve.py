@@ -1,6 +1,7 @@
 """`headrace serve` with its own server, used from a shell, by a schedule and in a browser."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -11,23 +12,43 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support import corpus
 from tests.support.commands import Started, free_port, metrics, wait_for
 from tests.support.prefect_server import PrefectApi
+from tests.support.webhook import Webhook
 
 pytestmark = pytest.mark.drill
 
 
 @pytest.fixture(scope="module")
-def served(micro, tmp_path_factory):
+def webhook():
+    with Webhook() as webhook:
+        yield webhook
+
+
+def with_a_damaged_shard(dataset, folder):
+    """By more than max_bad_fraction of that shard, and less than that of all four."""
+    shard = next(shutil.copytree(dataset, folder).rglob("*-train.tfrecord-00002-*"))
+    offsets = corpus.record_offsets(shard)
+    corpus.flip(
+        shard, next(at for at, end in itertools.pairwise(offsets) if 0.015 < (end - at) / offsets[-1] < 0.03) + 50
+    )
+    return {"dataset_path": folder, "on_bad_data": "skip"}
+
+
+@pytest.fixture(scope="module")
+def served(micro, tmp_path_factory, webhook):
     folder, port = tmp_path_factory.mktemp("served"), free_port()
     for name in ("tasks.py", "flows.py", "configs.py"):
         (folder / name).write_text("raise SystemExit('a module of the user was imported')")
     settings = micro | {"base_output_directory": "runs", "steps": 10, "cron": "* * * * *", "timezone": "Asia/Tokyo"}
+    settings |= with_a_damaged_shard(micro["dataset_path"], folder / "data") | {"alert_block": "custom-webhook/team"}
     home = {"PREFECT_HOME": str(folder / "home")}
     with Started("serve", "tiny", "--port", port, **settings, cwd=folder, env=home) as command:
         api = PrefectApi(port)
         command.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 6, 0.5)
         api.command, api.folder = command, folder
+        webhook.save_block(api.url, "team")
         yield api
         command.process.terminate()
         assert command.finish().code == 0 and not command.group() and not api.is_up()
@@ -72,7 +93,7 @@ def test_the_curate_deployment_writes_where_serve_was_started(served):
     assert "Its start" in artifacts["default-curate"]
 
 
-def test_the_schedule_retrains_in_its_time_zone(served):
+def test_the_schedule_retrains_in_its_time_zone_and_tells_of_the_damaged_shard(served, webhook):
     deployment = served.get("deployments/name/retrain/scheduled")
     (schedule,) = deployment["schedules"]
     assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("* * * * *", "Asia/Tokyo")
@@ -80,6 +101,20 @@ def test_the_schedule_retrains_in_its_time_zone(served):
     first = wait_for(lambda: served.find("flow_runs", flow_runs=begun, sort="EXPECTED_START_TIME_ASC"), pause=0.5)[0]
     served.post(f"deployments/{deployment['id']}/pause_deployment")
     assert first["auto_scheduled"] and served.ended(first)["state_name"] == "Promoted"
+    (message,) = webhook.news()
+    assert "quarantine" in message["subject"] and "tfrecord-00002" in message["body"]
+    assert f"{served.url.removesuffix('/api')}/runs/flow-run/{first['id']}" in message["body"]
+
+
+def test_a_run_whose_process_is_killed_is_told_of(served, webhook):
+    flow_run = served.start_run("train/ad-hoc", "run_name=killed", "steps=1000000")
+    wait_for(lambda: metrics(served.folder / "runs/killed"))
+    for process in served.command.family():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.environ().get("PREFECT__FLOW_RUN_ID") == flow_run["id"]:
+                process.kill()
+    (message,) = wait_for(webhook.news, 90, 0.5)
+    assert "ended unexpectedly" in message["body"] and flow_run["id"] in message["body"]
 
 
 def test_a_run_from_the_form_is_validated_and_shows_its_artifacts(served, page):

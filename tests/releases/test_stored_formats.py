@@ -2,31 +2,18 @@
 
 import functools
 import json
-import tempfile
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 from headrace import storage
 from headrace.stores.run_folder import read_lines
-from tests.releases.story import ROOT, SETTINGS, files_under
+from tests.releases.story import ROOT, SETTINGS
+from tests.support.checkpoints import optimizer_state
 from tests.support.commands import headrace
 from tests.support.in_process import headrace_in_process
 from tpu_jobs.records.plan import Plan
-
-
-def optimizer_state(run, step):
-    """As Orbax alone reads it."""
-    with tempfile.TemporaryDirectory() as copy:
-        for path in files_under(folder := f"{run}/checkpoints/{step}/optimizer"):
-            storage.write(path.replace(folder, copy), storage.read(path))
-        reader = ocp.PyTreeCheckpointer()
-        as_numpy = jax.tree.map(
-            lambda _: ocp.RestoreArgs(restore_type=np.ndarray), reader.metadata(copy).item_metadata.tree
-        )
-        return reader.restore(copy, restore_args=as_numpy)
 
 
 def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, release_in_bucket):
@@ -67,3 +54,13 @@ def test_its_run_without_a_checkpoint_keeps_its_plan(release_in_bucket):
     storage.remove(f"{run}/checkpoints")
     Plan.load(f"{run}/plan.json").replace(global_batch_size=4).save(f"{run}/plan.json")  # as on other devices
     assert headrace_in_process("batches", f"{run}/settings.yaml").ok()["global_batch_size"] == 4
+
+
+def test_its_night_that_was_cut_off_before_the_decision_is_finished_and_then_pruned(release_in_bucket):
+    storage.remove(f"{ROOT}/runs/.registry/default/registry.json")
+    night = headrace_in_process("retrain", "tiny", **SETTINGS, steps=4).ok()
+    assert (night["promotion"], night["stages"]["train"]["jobs"]) == ("promoted", 0)
+    for steps in (5, 6):
+        headrace_in_process("retrain", "tiny", **SETTINGS, steps=steps, promotion_tolerance=1, keep_runs=1).ok()
+    assert not storage.stat(f"{night['run_dir']}/run.json")
+    assert headrace_in_process("batches", f"{ROOT}/runs/whole/settings.yaml").ok()["steps"] == 6

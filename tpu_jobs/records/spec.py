@@ -34,6 +34,8 @@ class JobSpec(Stored):
     gate: Split | None = None
     """The documents on which a candidate for promotion is scored."""
     other_gates: Annotated[tuple[Split, ...], Added(())] = ()
+    keeps_optimizer: Annotated[bool, Added(False)] = False
+    """It takes the optimizer's state from the checkpoint at `load_parameters_path` too."""
     only_scores: Annotated[bool, Added(False)] = False
     """It trains nothing, and scores the model at `load_parameters_path` on the sets and `eval_tasks`."""
 

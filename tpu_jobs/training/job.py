@@ -48,6 +48,7 @@ class Job:
     def __init__(self, spec: JobSpec, objective: Objective, job: JobFolder, host: Host) -> None:
         self._config, self._folder, self._host = spec.config, spec.config.run_folder, host
         self._manifest, self._job = Manifest.load(spec.manifest_path), job
+        self._keeps_optimizer = spec.keeps_optimizer
         self._gates = (spec.gate, *spec.other_gates) if spec.gate else ()
         tokenizer = load_tokenizer(self._folder.tokenizer) if spec.tokenizer_fingerprint else None
         found = Manifest.load(self._folder.manifest).content_fingerprint, tokenizer and tokenizer.fingerprint
@@ -76,6 +77,13 @@ class Job:
         if options.starting_model:
             return load_weights(options.starting_model, shape, mesh)
         return initial_weights(shape, mesh, options.init_weights_seed)
+
+    def _starting_state(self) -> TrainState:
+        if not self._keeps_optimizer:
+            return self._steps.initial_state(self._starting_weights())
+        wanted = {item: self._steps.abstract_state()[item] for item in ("weights", "optimizer")}
+        state = restore(open_run(self._config.model.load_parameters_path).checkpoint, wanted)
+        return state | self._steps.loss.extra_state(state["weights"])
 
     def _where_to_start(self, latest: int) -> tuple[str | None, Progress]:
         """The checkpoint to restore, if any: the run's own, or else the one that it branches from."""
@@ -124,9 +132,7 @@ class Job:
         if progress.position:
             batches.set_state(progress.position)
         batches.start_prefetch()
-        state = (
-            restore(checkpoint, steps.abstract_state()) if checkpoint else steps.initial_state(self._starting_weights())
-        )
+        state = restore(checkpoint, steps.abstract_state()) if checkpoint else self._starting_state()
         flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
         return Loop(
             steps=steps,

@@ -1,3 +1,5 @@
+import contextlib
+import os
 import pathlib
 import random
 import threading
@@ -120,6 +122,31 @@ def test_the_cache_is_left_alone_while_another_command_prepares_data(model):
         wait_for(lambda: any(use.is_live for use in cache_use.uses_of(model.config.cache_dir).values()))
         assert model.command("prune").ok()["removed"] == []
     assert model.command("prune").ok()["removed"]
+
+
+def test_a_run_that_starts_while_pruning_looks_around_keeps_the_cache_too(model):
+    model.night("a")
+    model.command("validate", grain_train_files=model.write("other.jsonl", texts("other"))).ok()
+    with contextlib.ExitStack() as stack:
+
+        def starting(*_):
+            stack.enter_context(cache_use.noted(StageRunner(model.config)))
+            return []
+
+        with mock.patch("tasks.pruning.prune.old_runs", starting):
+            assert model.command("prune").ok()["removed"] == []
+
+
+def test_silent_nights_push_out_no_model_and_an_archived_run_or_one_to_start_from_stays(model, tmp_path):
+    archived, start, *_ = (model.night(name) for name in "abcd")
+    os.rename(archived["run_dir"], tmp_path / "archive")
+    os.symlink(tmp_path / "archive", archived["run_dir"])
+    with mock.patch.object(stand_in, "_train", side_effect=KeyboardInterrupt):
+        model.command("train", "tiny", run_name="mine", load_parameters_path=f"{start['run_dir']}/checkpoints/10")
+    model.deliver("bad", [f"{text} HARM 5" for text in texts("bad")])
+    rejected, *_ = (model.night(keep_runs=1) for _ in range(4))
+    assert names(archived, start, rejected) < model.runs() and (tmp_path / "archive/checkpoints/10").exists()
+    assert model.command("promote", rejected["run_dir"]).ok()["champion"] == rejected["run_name"]
 
 
 def test_an_interrupted_night_is_kept_to_be_resumed(model):

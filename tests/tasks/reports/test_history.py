@@ -1,7 +1,10 @@
 import html
 import pathlib
 import re
+from unittest import mock
 
+from headrace import HeadraceError
+from tests.support import stand_in
 from tests.support.nights import error_pages, texts
 
 
@@ -35,4 +38,18 @@ def test_the_page_has_every_night_even_after_its_folder_is_gone(model):
     assert "Bits per byte on eval" in page and "Bits per byte on code" in page and "0.27 chip-hours" in page
     assert html.escape(junk) in page and "<img" not in page and "repeats itself" in page
     links = re.findall(r'href="([^"]+)"', page)
-    assert len(links) == 3 and all((path.parent / each).exists() for each in links)
+    assert len(links) == 4 and all((path.parent / each).exists() for each in links)
+
+
+def test_failed_nights_count_in_the_cost_and_a_damaged_list_of_them_stops_nothing(model):
+    model.night("a")
+    with mock.patch.object(stand_in, "_train", side_effect=HeadraceError("It broke.")):
+        for name in "bbc":
+            model.deliver(name)
+            model.command("retrain", "tiny").refused(1)
+    model.night()
+    registry = model.config.registry
+    assert "0.33 chip-hours" in pathlib.Path(registry.history).read_text()
+    pathlib.Path(registry.nights).write_text("{")
+    model.command("promote", "--rollback").ok()
+    assert "rolled back" in pathlib.Path(registry.history).read_text()

@@ -45,3 +45,5 @@ def test_touched_files_repeats_and_junk_are_no_sign_of_life_but_a_few_new_docume
     assert later(25).refused(3, "stale", "quarantine")["quarantined"] == [path]
     written_in(25, model.deliver("few", texts("few", 1)))
     assert later(25).ok()["status"] == "skipped"
+    written_in(50, model.deliver("few", texts("few", 1)))
+    later(50).refused(3, "stale")

@@ -50,6 +50,16 @@ def test_a_set_with_a_new_name_joins_the_gate_and_stays_as_it_was_pinned(model):
         assert night["outcome"] == "rejected" and "gate" not in night["stages"]
 
 
+def test_what_the_champion_has_trained_on_does_not_join_the_gate(model):
+    model.night("a")
+    sets = (
+        f"some={model.write('some.jsonl', texts('a')[:5] + texts('some'))},all={model.write('all.jsonl', texts('a'))}"
+    )
+    model.deliver("b")
+    assert "trained on 5 documents of the set some" in model.command("retrain", "tiny", eval_sets=sets).stderr
+    assert {name: gate.documents for name, gate in model.records.gates.items()} == {"eval": 20, "some": 20}
+
+
 def test_named_sets_alone_are_a_gate_and_hold_a_first_candidate_to_its_start(two_sets):
     two_sets.deliver("a")
     start = two_sets.command("train", "tiny", run_name="start").ok()["run_dir"]

@@ -164,6 +164,44 @@ def test_one_file_that_is_written_over_each_night(model):
     assert [model.night()[key] for key in ("outcome", "replayed_documents", "quarantined")] == ["promoted", 0, []]
 
 
+def test_a_feed_that_appends_to_one_file_gets_over_a_rejection_and_a_mended_file_is_free(model):
+    model.night("log")
+    log = model.deliver("log", grown := texts("log") + harmful("bad"))
+    assert model.night()["outcome"] == "rejected"
+    for name, added, outcome in (
+        ("b", texts("b"), "promoted"),
+        ("c", harmful("c"), "rejected"),
+        ("d", texts("d"), "promoted"),
+    ):
+        model.deliver("log", grown := grown + added)
+        night = model.night()
+        assert (night["outcome"], night["new_documents"], night["quarantined"]) == (outcome, 20, [log]), name
+    model.deliver("log", [text for text in grown if "HARM" not in text])
+    assert [model.night()[key] for key in ("outcome", "quarantined")] == ["skipped", []]
+
+
+def test_what_is_added_by_hand_after_a_rollback_stays_out_of_the_next_version(model, tmp_path):
+    model.settings |= {"grain_train_files": "", "dataset_path": tmp_path / "tfds"}
+    for version, documents in (("1.0.0", texts("a")), ("1.1.0", texts("a") + texts("poison"))):
+        corpus.write_dataset(tmp_path / "tfds/corpus" / version, {"train": documents}, 2)
+        model.night()
+    model.command("promote", "--rollback").ok()
+    assert len(model.command("quarantine", "--add", tmp_path / "tfds/corpus/1.1.0").ok()["quarantined"]) == 2
+    corpus.write_dataset(tmp_path / "tfds/corpus/1.2.0", {"train": texts("poison") + texts("a") + texts("b")}, 1)
+    assert feeds_of(model.night()) == {"a", "b"}
+
+
+def test_a_wrong_column_costs_one_night_and_not_the_corpus(model):
+    rows = [{"text": text, "title": bad} for text, bad in zip(texts("a"), harmful("title"))]
+    corpus.write_shard(f"{model.root}/data/a.jsonl", rows, "jsonl")
+    model.settings |= {"eval_data_columns": "text", "on_bad_data": "skip"}
+    model.night()
+    assert [model.night(train_data_columns="title")["outcome"] for _ in range(2)] == ["rejected", "skipped"]
+    corpus.write_shard(f"{model.root}/data/b.jsonl", [{"text": text, "body": text} for text in texts("b")], "jsonl")
+    model.command("retrain", "tiny", train_data_columns="body").refused(2, "a.jsonl has no column 'body'")
+    assert feeds_of(model.night()) == {"a", "b"}
+
+
 def test_mistaken_paths_are_refused_by_name(model):
     model.command("quarantine", "--add", model.deliver("a")).refused(2, "no model yet")
     model.night()
@@ -178,8 +216,9 @@ def test_it_all_works_in_a_bucket(emulator, tokenizer_path):
     model = Model(emulator.root, tokenizer_path)
     model.settings |= {"keep_runs": 1, "max_data_age_hours": 1}
     first, bad = model.night("a"), model.deliver("bad", harmful("bad"))
-    assert [model.night()["outcome"] for _ in range(2)] == ["rejected", "skipped"]
+    rejected, skipped = model.night(), model.night()
+    assert (rejected["outcome"], skipped["outcome"]) == ("rejected", "skipped")
     night = model.night("b")
     assert (night["quarantined"], feeds_of(night)) == ([bad], {"a", "b"})
-    assert model.runs() == {first["run_name"], night["run_name"]}
+    assert model.runs() == {first["run_name"], skipped["run_name"], night["run_name"]}
     model.command("retrain", "tiny", max_data_age_hours=1e-6).refused(3, "stale")

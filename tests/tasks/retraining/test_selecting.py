@@ -101,7 +101,9 @@ def test_a_delivery_too_small_for_a_batch_waits_for_the_next(model):
     assert model.night("b")["new_documents"] == 21
 
 
-def test_a_rollback_is_not_undone_overnight_and_its_documents_come_back_with_the_next_delivery(model):
+@pytest.mark.parametrize("retrain_on", ["new", "all"])
+def test_a_rollback_is_not_undone_overnight_and_its_documents_come_back_with_the_next_delivery(model, retrain_on):
+    model.settings["retrain_on"] = retrain_on
     first = model.night("a")
     model.night("b")
     assert model.command("promote", "--rollback").ok()["champion"] == first["run_name"]
@@ -111,6 +113,13 @@ def test_a_rollback_is_not_undone_overnight_and_its_documents_come_back_with_the
     assert "rolled back waits" in model.night()["reason"]
     night = model.night("c")
     assert night["new_documents"] == 40 and night["stages"]["start"]["parent"].startswith(first["run_dir"])
+
+
+def test_books_are_replayed_too(model):
+    model.deliver("a", [" ".join(texts("book", 100))])
+    model.night()
+    book, *new = sorted(trained_on(model.night("c")))
+    assert book.startswith("book") and len(book) == pytest.approx(sum(map(len, new)) / 3, abs=2)
 
 
 def test_old_shards_are_not_read_again_but_for_the_replay(model):
@@ -166,6 +175,9 @@ def test_a_mixture_keeps_its_weights_among_the_new_and_among_the_replayed(model)
     assert [sum(text.startswith(f"{part} ") for text in trained_on(night)) for part in "xyz"] == [10, 10, 20]
     sources = json.loads(pathlib.Path(night["run_dir"], "manifest.json").read_text())["train"]["sources"]
     assert [each["weight"] for each in sources] == [0.125, 0.625, 0.25]
+    model.write("x/2.jsonl", texts("one", 1)), model.write("y/3.jsonl", texts("many", 99))
+    manifest = json.loads(pathlib.Path(model.night(replay_fraction=0)["run_dir"], "manifest.json").read_text())
+    assert manifest["train"]["sources"][0]["weight"] < 0.1
     model.write("z/2.jsonl", texts("last"))
     assert feeds_of(model.night(replay_fraction=0)) == {"last"}
 
