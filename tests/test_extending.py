@@ -20,6 +20,7 @@ from tasks.runners.stage import StageRunner, named, stage
 from tests.support.commands import metrics
 from tpu_jobs.objectives import Objective
 from tpu_jobs.objectives.loss import Loss, token_losses
+from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.training.job import Job
 from tpu_jobs.training.this_host import Host
 
@@ -57,7 +58,7 @@ class AnchoredLoss(Loss):
 def train_toy(config, data):
     prepare_folder(spec := job_spec(config, data), data)
     objective = Objective(EvenTokenRows, f"{__name__}:AnchoredLoss")
-    result = Job(spec, objective, Host()).run()
+    result = Job(spec, objective, JobFolder.of_attempt(config.run_folder, 1), Host()).run()
     moved = result.evaluation["moved"]
     return result, Description("a toy was trained", {"moved": moved}, tables=[Table(("Moved by",), [(moved,)])])
 

@@ -10,6 +10,7 @@ from tasks.planning.folder import prepare_folder
 from tasks.planning.job import job_spec
 from tests.support import corpus
 from tpu_jobs.objectives import NEXT_TOKEN
+from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.training.job import Job
 from tpu_jobs.training.this_host import Host
 
@@ -30,9 +31,9 @@ def test_each_named_set_is_checked_and_scored_and_a_gate_is_a_copy_of_one(micro,
     assert [*renamed.statistics] == ["train", "eval", "renamed"] and not renamed.shards_read
 
     gate = Gate.draw(report.manifest, 1000, str(tmp_path), "other").split(str(tmp_path))
-    data = prepare_tokens(config, report.manifest)._replace(gate=gate)
+    data = prepare_tokens(config, report.manifest)._replace(gates=(gate,))
     prepare_folder(spec := job_spec(config, data), data)
-    result = Job(spec, NEXT_TOKEN, Host()).run()
+    result = Job(spec, NEXT_TOKEN, JobFolder.of_attempt(config.run_folder, 1), Host()).run()
     lines = read_lines(config.run_folder.evaluations)
     assert [(line["step"], line["set"]) for line in lines] == [(1, "eval"), (1, "other"), (3, "eval"), (3, "other")]
     assert result.evaluations == {"eval": lines[2], "other": lines[3]} and result.evaluation == lines[2]
