@@ -1,4 +1,4 @@
-"""The settings of a TPU slice on Google Cloud."""
+"""The settings of a TPU slice on Google Cloud or in a Kubernetes cluster."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
+from headrace.growth import Added
 from headrace.roles import Role
 from headrace.schema import Options
 
@@ -15,28 +16,30 @@ _ResourceName = Annotated[str, Field(pattern=r"^[\w./:@-]*$")]
 
 
 class CloudOptions(Options):
-    """The TPU slice, for the launchers `queued_resource` and `compute_engine`."""
+    """The TPU slice, for every launcher but `local`."""
 
     project: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = Field(default="", pattern=r"^[a-z0-9.:-]*$")
     """The Google Cloud project's id."""
     zones: Annotated[tuple[str, ...], Role.EXECUTION | Role.PLACEMENT] = ()
     """Tried in turn while there is no capacity or quota."""
-    provisioning_model: Annotated[Literal["on_demand", "spot", "reserved"], Role.EXECUTION] = "on_demand"
-    """How the slice is paid for."""
+    provisioning_model: Annotated[Literal["on_demand", "spot", "reserved", "flex_start"], Role.EXECUTION] = "on_demand"
+    """How the slice is paid for. `flex_start` waits for a discounted slice that lasts up to seven days."""
     reservation: Annotated[_ResourceName, Role.EXECUTION] = ""
-    """The reservation's name. Compute Engine needs it for `reserved`."""
+    """The reservation's name. Compute Engine and Kubernetes need it for `reserved`."""
     network: Annotated[_ResourceName, Role.EXECUTION] = "default"
     """A VPC network's name, or its path in a shared VPC."""
     subnetwork: Annotated[_ResourceName, Role.EXECUTION] = ""
-    """A subnetwork's name or path. Unset: the network's own in the zone's region."""
+    """A subnetwork's name or path. Unset: the one named `default`, or on Compute Engine an auto network's own."""
     external_ips: Annotated[bool, Role.EXECUTION] = True
     """Without them, the hosts need Cloud NAT to install the job."""
     service_account: Annotated[_ResourceName, Role.EXECUTION] = ""
-    """The address of the account that the hosts run as. Unset: the project's default."""
+    """The account that the hosts run as: its address, or on Kubernetes its name. Unset: the default one."""
     labels: Annotated[tuple[str, ...], Role.EXECUTION] = ()
     """Each as `key=value`."""
     runtime_version: Annotated[_ResourceName, Role.EXECUTION] = ""
     """The TPU runtime, or for Compute Engine an image's path. Unset: the one for the TPU's generation."""
+    libtpu_flags: Annotated[str, Role.EXECUTION | Role.COMPILED, Added("none")] = ""
+    """Flags for the TPU compiler, which add to and override those for the TPU's generation. `none` drops those."""
     zone_wait_seconds: Annotated[float, Role.EXECUTION] = Field(default=600, gt=0)
     """How long a request waits in one zone before the next is tried."""
     capacity_wait_seconds: Annotated[float, Role.EXECUTION] = Field(default=6 * 3600, gt=0)
@@ -54,6 +57,17 @@ class CloudOptions(Options):
         if wrong := next((zone for zone in zones if not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z][a-z0-9]*", zone)), None):
             raise ValueError(f"{wrong!r} is not a zone such as us-east5-a")
         return tuple(dict.fromkeys(filter(None, zones)))
+
+    @pydantic.field_validator("libtpu_flags", mode="before")
+    @classmethod
+    def _are_flags(cls, flags: Any) -> Any:
+        if not isinstance(flags, str | list | tuple):
+            return flags
+        text = flags if isinstance(flags, str) else " ".join(map(str, flags))
+        words = [word.rstrip(",") for word in text.replace(",--", " --").split() if word != "\\"]
+        if wrong := next((word for word in words if not word.startswith("--") and word != "none"), None):
+            raise ValueError(f"{wrong!r} is not a flag such as --xla_tpu_scoped_vmem_limit_kib=65536")
+        return " ".join(words)
 
     @pydantic.field_validator("labels", mode="before")
     @classmethod

@@ -220,7 +220,7 @@ class ComputeOptions(Options):
     max_retries: Annotated[int, Role.EXECUTION] = Field(default=3, ge=0)
     """How often a flow tries a stage again after a storage or network fault."""
     max_preemptions: Annotated[int, Role.EXECUTION] = Field(default=10, ge=0)
-    """How often a job that was preempted, killed or hung is resumed."""
+    """How often a job that was preempted, killed or hung is resumed. A new checkpoint starts the count anew."""
     stall_timeout_seconds: Annotated[float, Role.EXECUTION] = Field(default=1800, gt=0)
     """A job that shows no progress for this long counts as hung."""
     heartbeat_timeout_seconds: Annotated[float, Role.EXECUTION] = Field(default=180, gt=0)

@@ -1,9 +1,11 @@
 """TPU slices by name, and the peak rates that MFU is measured against."""
 
 import math
+import os
 import re
 from typing import NamedTuple
 
+from configs.run_config import RunConfig
 from headrace.errors import SettingsError
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -21,13 +23,27 @@ class Generation(NamedTuple):
     topologies: dict[int, str]  # by chips
     runtime_version: str  # in the Cloud TPU API
     machine_family: str | None  # in Compute Engine, which offers only some
+    gke_name: str
+    libtpu_flags: tuple[str, ...]
 
+
+# They overlap the gathering of sharded weights with computation. v5p's compiler refuses the fused kind.
+_ASYNC = ("--xla_enable_async_all_gather=true",)
+_OVERLAPPED = (*_ASYNC, "--xla_tpu_overlap_compute_collective_tc=true")
+_FUSED = (
+    *_OVERLAPPED,
+    "--xla_tpu_enable_async_collective_fusion=true",
+    "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true",
+    "--xla_tpu_enable_async_collective_fusion_multiple_steps=true",
+)
+_UNFUSED = (*_OVERLAPPED, "--xla_tpu_enable_async_collective_fusion=false")
+_FUSED_WITH_ROOM = (*_FUSED, "--xla_tpu_scoped_vmem_limit_kib=98304")
 
 _GENERATIONS = (
-    Generation("v4", "v4", 2, 32 << 30, _CUBIC, "tpu-ubuntu2204-base", None),
-    Generation("v5e", "v5litepod", 1, 16 << 30, _FLAT, "v2-alpha-tpuv5-lite", None),
-    Generation("v5p", "v5p", 2, 95 << 30, _CUBIC, "v2-alpha-tpuv5", "ct5p-hightpu"),
-    Generation("v6e", "v6e", 1, 32 << 30, _FLAT, "v2-alpha-tpuv6e", "ct6e-standard"),
+    Generation("v4", "v4", 2, 32 << 30, _CUBIC, "tpu-ubuntu2204-base", None, "tpu-v4-podslice", _ASYNC),
+    Generation("v5e", "v5litepod", 1, 16 << 30, _FLAT, "v2-alpha-tpuv5-lite", None, "tpu-v5-lite-podslice", _FUSED),
+    Generation("v5p", "v5p", 2, 95 << 30, _CUBIC, "v2-alpha-tpuv5", "ct5p-hightpu", "tpu-v5p-slice", _UNFUSED),
+    Generation("v6e", "v6e", 1, 32 << 30, _FLAT, "v2-alpha-tpuv6e", "ct6e-standard", "tpu-v6e-slice", _FUSED_WITH_ROOM),
 )
 # Dense bfloat16, as the makers publish it, by JAX's `device_kind`. The first match wins.
 _PEAK_TFLOPS = {
@@ -71,6 +87,14 @@ def parse_slice(accelerator_type: str) -> Slice:
     if int(match[2]) not in sizes:
         raise SettingsError(f"accelerator_type={accelerator_type}: {match[1]} comes in {', '.join(map(str, sizes))}.")
     return Slice(generation, int(match[2]) // generation.cores_per_chip)
+
+
+def libtpu_environment(config: RunConfig) -> dict[str, str]:
+    """The generation's flags, then the variable's own, then the setting's. Of two with one name, the later stays."""
+    chosen, tpu = config.cloud.libtpu_flags.split(), config.compute.accelerator_type
+    defaults = parse_slice(tpu).generation.libtpu_flags if tpu and "none" not in chosen else ()
+    flags = [*defaults, *os.environ.get("LIBTPU_INIT_ARGS", "").split(), *(each for each in chosen if each != "none")]
+    return {"LIBTPU_INIT_ARGS": " ".join({flag.partition("=")[0]: flag for flag in flags}.values())}
 
 
 def peak_flops(device_kind: str) -> float | None:

@@ -10,7 +10,7 @@ import loky
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, SettingsError
 from headrace.schema import Stored
-from tpu_jobs.accelerators import parse_slice
+from tpu_jobs.accelerators import libtpu_environment, parse_slice
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.objectives import objective_for
 
@@ -96,7 +96,7 @@ def check_memory(config: RunConfig, shape: Architecture) -> MemoryUse:
     tpu = parse_slice(config.compute.accelerator_type)
     if not has_libtpu():
         raise HeadraceError("Compiling for a TPU needs libtpu. Install Headrace with its `tpu` extra (Linux, x86-64).")
-    environment = _WITHOUT_HARDWARE | {"TPU_ACCELERATOR_TYPE": tpu.name}
+    environment = _WITHOUT_HARDWARE | libtpu_environment(config) | {"TPU_ACCELERATOR_TYPE": tpu.name}
     with tempfile.NamedTemporaryFile("r", errors="replace") as output:
         process = loky.ProcessPoolExecutor(1, initializer=_write_output_to, initargs=(output.name,), env=environment)
         try:

@@ -8,6 +8,7 @@ from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.records.history import chip_hours_used
 
 _SECONDS_WORTH_A_SLICE = 120  # a new one needs longer than this to install the job
+_FLEX_START_HOURS = 7 * 24 - 0.25  # Google's limit, less the time to boot and to save
 
 
 class OutOfChipHours(HeadraceError):
@@ -21,7 +22,10 @@ def _seconds_left(config: RunConfig, chip_hours: float) -> float:
 
 def slice_seconds(config: RunConfig, chip_hours: float) -> int:
     """The next slice's deadline, when the run has used `chip_hours`."""
-    return max(math.ceil(min(_seconds_left(config, chip_hours), config.cloud.max_slice_hours * 3600)), 1)
+    hours = config.cloud.max_slice_hours
+    if config.cloud.provisioning_model == "flex_start":
+        hours = min(hours, _FLEX_START_HOURS)
+    return max(math.ceil(min(_seconds_left(config, chip_hours), hours * 3600)), 1)
 
 
 def require_chip_hours_left(config: RunConfig) -> None:

@@ -53,15 +53,20 @@ class Launcher(abc.ABC):
     def poll(self, job: JobFolder, fresh: bool = False) -> Status:
         """Starts nothing, unless this launcher has submitted the job. Unless `fresh`, it may be seconds old."""
 
+    def explain(self, job: JobFolder, host: int, record: ExitRecord) -> ExitRecord:
+        """What a host's own record means on these machines."""
+        return record
+
     @abc.abstractmethod
     def release(self, job: JobFolder) -> Usage:
         """Ends whatever still runs and gives the machines back. Safe to call again."""
 
 
-def never_reported(job: JobFolder) -> ExitRecord:
-    """Another slice would fare no better."""
+def never_reported(job: JobFolder, may_be_chance: bool = False) -> ExitRecord:
+    """Unless the hosts of an earlier attempt could write, another slice would fare no better."""
+    may_be_chance = may_be_chance or any(each.hosts_have_reported() for each in job.earlier())
     return ExitRecord(
-        kind="failed",
+        kind="lost" if may_be_chance else "failed",
         message=f"The slice ran, but its hosts never wrote to {job.path}. Check that their service account may read "
         "and write there, and that their network reaches Cloud Storage.",
     )

@@ -15,6 +15,7 @@ class Usage(NamedTuple):
     place: str = "local"
     seconds: float = 0.0
     chips: int = 0  # that are paid for by the hour
+    since: float | None = None  # by the wall clock
 
 
 class Outcome(Stored):

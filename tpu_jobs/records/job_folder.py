@@ -29,6 +29,11 @@ class JobFolder:
     def attempt(self) -> int:
         return int(self.path.rpartition("/")[2])
 
+    def earlier(self) -> list[Self]:
+        """The run's attempts before this one, latest first."""
+        jobs = self.path.rpartition("/")[0]
+        return [type(self)(f"{jobs}/{attempt:04d}") for attempt in range(self.attempt - 1, 0, -1)]
+
     def hosts_have_reported(self) -> bool:
         return any(file.name.startswith("host-") for file in storage.list_folder(self.path).files)
 
@@ -45,6 +50,12 @@ class JobFolder:
 
     def document_scores(self, eval_set: int, host: int) -> str:
         return f"{self.path}/documents-{eval_set}-{host}.npy"
+
+    def tpu_log(self, host: int) -> str:
+        return f"{self.path}/host-{host}.tpu.log"
+
+    def address(self, host: int) -> str:
+        return f"{self.path}/host-{host}.address"
 
     def heartbeat(self, host: int) -> str:
         return f"{self.path}/host-{host}.heartbeat.json"

@@ -99,7 +99,7 @@ class Watcher:
         files = {file.path: file for file in storage.list_folder(self._job.path).files}
         for host in range(self._launcher.hosts):
             if host not in self._exits and self._job.exit(host) in files:
-                self._exits[host] = ExitRecord.load(self._job.exit(host))
+                self._exits[host] = self._launcher.explain(self._job, host, ExitRecord.load(self._job.exit(host)))
         if status.detail and status.detail != self._detail:
             log.info("%s", f"The job is {status.state}: {status.detail}.")
         self._detail = status.detail

@@ -23,8 +23,8 @@ def write_replacements(folder, real_uv=None):
 
 
 class Machine:
-    def __init__(self, home, metadata, environment):
-        self.home, self.metadata = home, metadata
+    def __init__(self, home, metadata, environment, address):
+        self.home, self.metadata, self.address, self.preempted = home, metadata, address, False
         self._environment = offline_variables() | environment | {"HEADRACE_HOME": str(home)}
         home.mkdir(parents=True)
         self._scripts = []
@@ -56,6 +56,7 @@ class Machine:
                 os.killpg(script.pid, number)
 
     def give_notice(self):
+        self.preempted = True
         return self._run("shutdown-script")
 
     def power_off(self):

@@ -1,7 +1,6 @@
-"""The documented state machines of queued resources, instances and managed instance groups."""
+"""The state machines of queued resources, instances and managed instance groups, as documented and as logged."""
 
-import threading
-import time
+from typing import NamedTuple
 
 TICK = 0.2
 
@@ -11,44 +10,82 @@ class Refused(Exception):
         self.code, self.message = code, message
 
 
+class Fate(NamedTuple):
+    """How one slice comes up. Times count from when it has been given capacity."""
+
+    ready_after: float = 0
+    hosts_after: tuple = ()  # by default, when it is ready
+    # PROVISIONING, SUSPENDING and FAILED with code 13, as in expedition-tayavision's capacity log.
+    fails: bool = False
+    topology_after: float = 0  # once the machines run
+    gone_after: float = 0  # from the request to delete it
+
+
 class Resource:
-    """Lives on a thread of its own, from its creation until it is deleted."""
+    """Moves on at each of the cloud's ticks, from its creation until it is deleted."""
 
     STATES = ("CREATING", "WAITING", "STARTING", "RUNNING", "STOPPING", "STOPPED", "DELETING")
+    hosts, metadata = 0, {}
 
     def __init__(self, cloud, path, body):
         self.cloud, self.path, self.body = cloud, path, body
         self.name, self.zone = path.split("/")[-1], path.split("/")[-3]
-        self.stage, self.machines, self.notice_seconds = 0, [], None
-        self._deleted = threading.Event()
-        threading.Thread(target=self._live, daemon=True).start()
-
-    hosts, metadata = 0, {}
+        self.stage, self.machines, self.notice_seconds, self.deleted = 0, [], None, False
+        self.fate, self.created_at, self.ready_at = cloud.fate() if self.hosts else Fate(), cloud.now(), None
+        self._to_boot, self._life = [], self._live()
 
     @property
     def state(self):
-        return self.STATES[6 if self._deleted.is_set() else self.stage]
+        return self.STATES[6 if self.deleted else self.stage]
+
+    def tick(self):
+        next(self._life, None)
 
     def _wait(self, stage, condition=lambda: True):
         """False once it is being deleted."""
         self.stage = stage
-        while not self._deleted.wait(TICK):
-            if condition():
+        while not self.deleted:
+            for moment, machine in [*self._to_boot]:
+                if moment <= self.cloud.now():
+                    self._to_boot.remove((moment, machine))
+                    machine.boot()
+            yield
+            if not self.deleted and condition():
                 return True
         return False
 
-    def _live(self):
-        if self._wait(0) and self._wait(1, lambda: self.zone not in self.cloud.without_capacity) and self._wait(2):
-            self.machines = self.cloud.boot(self) if "startup-script" in self.metadata else []
-            if self._wait(3, lambda: self.notice_seconds is not None):
-                self.stage, deadline = 4, time.monotonic() + self.notice_seconds
-                notices = [machine.give_notice() for machine in self.machines] if self.notice_seconds else []
-                while time.monotonic() < deadline and any(notice.poll() is None for notice in notices):
-                    time.sleep(TICK)
-                self._power_off()
-                self._wait(5, lambda: False)
+    def _has_capacity(self):
+        return self.zone not in self.cloud.without_capacity
+
+    def _run(self):
+        now = self.cloud.now
+        if not (yield from self._wait(0)) or not (yield from self._wait(1, self._has_capacity)):
+            return
+        started, fate = now(), self.fate
+        self.machines = self.cloud.build(self) if "startup-script" in self.metadata else []
+        self._to_boot = [(started + delay, machine) for delay, machine in zip(fate.hosts_after, self.machines)]
+        if not (yield from self._wait(2, lambda: now() >= started + fate.ready_after)):
+            return
+        if not fate.fails:
+            self._to_boot += [(now(), machine) for machine in self.machines[len(fate.hosts_after) :]]
+            self.ready_at = now()
+            if not (yield from self._wait(3, lambda: self.notice_seconds is not None)):
+                return
+        self.stage, self._to_boot, deadline = 4, [], now() + (self.notice_seconds or 0)
+        notices = [machine.give_notice() for machine in self.machines] if self.notice_seconds else []
+        yield
+        while now() < deadline and any(notice.poll() is None for notice in notices):
+            yield
         self._power_off()
-        time.sleep(TICK)
+        yield from self._wait(5, lambda: False)
+
+    def _live(self):
+        yield from self._run()
+        self._power_off()
+        gone_at = self.cloud.now() + self.fate.gone_after
+        yield
+        while self.cloud.now() < gone_at:
+            yield
         del self.cloud.resources[self.path]
 
     def _power_off(self):
@@ -59,7 +96,7 @@ class Resource:
         self.notice_seconds = notice_seconds
 
     def delete(self, query):
-        self._deleted.set()
+        self.deleted = True
 
     def view(self):
         return self.body
@@ -74,7 +111,7 @@ class QueuedResource(Resource):
 
     @property
     def hosts(self):
-        return {"v5litepod-4": 1, "v5p-8": 1, "v5p-16": 2}[self._node["acceleratorType"]]
+        return {"v5litepod-4": 1, "v5p-8": 1, "v5p-16": 2, "v5p-128": 16}[self._node["acceleratorType"]]
 
     @property
     def metadata(self):
@@ -88,21 +125,49 @@ class QueuedResource(Resource):
         super().delete(query)
 
     def view(self):
-        initiator = {"stateInitiator": "SERVICE"} if self.state.startswith("SUSPEND") else {}
-        return self.body | {"name": self.path.removeprefix("/v2/"), "state": {"state": self.state} | initiator}
+        state = {"state": self.state} | ({"stateInitiator": "SERVICE"} if self.state.startswith("SUSPEND") else {})
+        if self.fate.fails and self.state == "SUSPENDED":
+            state = {
+                "state": "FAILED",
+                "failedData": {"error": {"code": 13, "message": "an internal error has occurred"}},
+            }
+        # As eyvan's authors saw it.
+        bare = {"tpu": {"nodeSpec": [{"node": {"acceleratorType": self._node["acceleratorType"]}}]}}
+        body = bare if self.cloud.forgets_labels and self.state == "ACTIVE" else self.body
+        return body | {"name": self.path.removeprefix("/v2/"), "state": state}
 
 
 def _metadata_of(properties):
     return {item["key"]: item["value"] for item in properties.get("metadata", {}).get("items", [])}
 
 
+def _check_flex_start(properties):
+    scheduling = properties.get("scheduling", {})
+    if is_flex := scheduling.get("provisioningModel") == "FLEX_START":
+        if not 600 <= int(scheduling.get("maxRunDuration", {}).get("seconds", 0)) <= 7 * 86400:
+            raise Refused(400, "Flex-start VMs need a maxRunDuration between 10 minutes and 7 days")
+        if properties.get("reservationAffinity") != {"consumeReservationType": "NO_RESERVATION"}:
+            raise Refused(400, "Flex-start VMs cannot use reservations")
+    return is_flex
+
+
 class Instance(Resource):
-    STATES = ("PROVISIONING", "PROVISIONING", "STAGING", "RUNNING", "STOPPING", "TERMINATED", "STOPPING")
+    STATES = ("PROVISIONING", "PENDING", "STAGING", "RUNNING", "STOPPING", "TERMINATED", "STOPPING")
     hosts = 1
+
+    def __init__(self, cloud, path, body):
+        self.wait_seconds = int(body.get("params", {}).get("requestValidForDuration", {}).get("seconds", 0))
+        if _check_flex_start(body) and not 90 <= self.wait_seconds <= 7200:
+            raise Refused(400, "requestValidForDuration must be between 90 seconds and 2 hours")
+        super().__init__(cloud, path, body)
 
     @property
     def metadata(self):
         return _metadata_of(self.body)
+
+    def _has_capacity(self):
+        self.deleted = bool(self.wait_seconds) and self.cloud.now() > self.created_at + self.wait_seconds
+        return not self.deleted and super()._has_capacity()
 
     def view(self):
         return self.body | {"status": self.state}
@@ -110,6 +175,10 @@ class Instance(Resource):
 
 class GroupPart(Resource):
     """An instance template or a workload policy."""
+
+    def __init__(self, cloud, path, body):
+        _check_flex_start(body.get("properties", {}))
+        super().__init__(cloud, path, body)
 
     def delete(self, query):
         if any(isinstance(each, Group) and self in each.parts for each in [*self.cloud.resources.values()]):
@@ -132,3 +201,16 @@ class Group(Resource):
 
     def members(self):
         return [{"name": f"{self.name}-{at}", "instanceStatus": self.state} for at in range(self.hosts)]
+
+    @property
+    def topology(self):
+        if self.state != "RUNNING" or self.ready_at is None:
+            return "INCOMPLETE"
+        return "ACTIVE" if self.cloud.now() >= self.ready_at + self.fate.topology_after else "ACTIVATING"
+
+    def view(self):
+        # While it waits, a group shows the error of its last try, and goes on trying.
+        error = {"code": "VM_MIN_COUNT_NOT_REACHED", "message": "Requested minimum count of VMs could not be created."}
+        check = {"lastProgressCheck": {"error": {"errors": [error]}}} if self.stage == 1 else {}
+        status = {"bulkInstanceOperation": check, "appliedAcceleratorTopologies": [{"state": self.topology}]}
+        return self.body | {"status": status}

@@ -1,6 +1,7 @@
 """Calls to Google's APIs, with a time limit, bounded retries and errors that say what to do."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -14,11 +15,9 @@ from google.auth.exceptions import GoogleAuthError
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
-from tpu_jobs.launchers.cloud.slices import SliceStatus
+from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
 
 _TIMEOUT_SECONDS = 30
-_RATE_LIMIT = re.compile(r"per minute|rate ?limit", re.IGNORECASE)
-_NO_CAPACITY = re.compile(r"capacity|stockout|pool_exhausted|enough resources", re.IGNORECASE)
 
 
 def endpoint(service: str) -> str:
@@ -27,21 +26,22 @@ def endpoint(service: str) -> str:
     return "/".join(named.split("/")[:3])
 
 
-def quota_or_capacity(message: str) -> SliceStatus | None:
-    """A refusal that another zone may not give. Both APIs tell the two kinds apart only in words."""
-    if "quota" in message.lower() and "quota project" not in message and not _RATE_LIMIT.search(message):
-        return SliceStatus("no_quota", message)
-    return SliceStatus("no_capacity", message) if _NO_CAPACITY.search(message) else None
-
-
 def reason(error: exceptions.GoogleAPICallError) -> str:
     return re.sub(r"^[A-Z]+ http\S+ ", "", str(error.message)).rstrip(".")
 
 
+def meaning_of(error: exceptions.GoogleAPICallError) -> SliceStatus:
+    return meaning("error", f"HTTP {int(error.code or 0)}: {reason(error)}")
+
+
+def as_sent(message: Any) -> dict[str, Any]:
+    text = type(message).to_json(message, use_integers_for_enums=False, always_print_fields_with_no_presence=False)
+    return {"type": type(message).__name__, "body": json.loads(text)}
+
+
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
-        busy = isinstance(error, exceptions.ServerError | exceptions.TooManyRequests)
-        return (busy and not quota_or_capacity(reason(error))) or bool(_RATE_LIMIT.search(reason(error)))
+        return meaning_of(error).state == "busy"
     return isinstance(error, requests.RequestException) or is_failed_refresh(error)
 
 

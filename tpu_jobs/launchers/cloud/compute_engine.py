@@ -12,11 +12,10 @@ from configs.cloud import OWNER_LABEL
 from headrace.errors import TransientError
 from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.compute_requests import insert_requests, region_of
-from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest, SliceStatus
+from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest
 
 _OPERATION_SECONDS = 600
-_STARTING = {"PROVISIONING", "STAGING"}
-_STOPPED = {"PENDING_STOP", "STOPPING", "STOPPED", "SUSPENDING", "SUSPENDED", "TERMINATED", "DEPROVISIONING"}
 
 
 class _Collection(NamedTuple):
@@ -36,15 +35,16 @@ _COLLECTIONS = {
 
 def _refusal(errors: Any) -> SliceStatus | None:
     message = "; ".join(f"{error.code}: {error.message.rstrip('.')}" for error in errors)
-    return (api.quota_or_capacity(message) or SliceStatus("failed", message)) if message else None
+    return meaning("error", message) if message else None
 
 
 def _of_machines(statuses: list[str], hosts: int) -> SliceStatus:
-    if _STOPPED & {*statuses}:
+    states = [meaning("machine", status).state for status in statuses]
+    if "preempted" in states:
         return SliceStatus("preempted")
-    if statuses.count("RUNNING") == hosts:
+    if states.count("running") == hosts:
         return SliceStatus("running")
-    started = {*statuses} & {"RUNNING", *_STARTING}
+    started = {*states} & {"running", "starting"}
     return SliceStatus("starting" if started else "waiting", ", ".join(sorted({*filter(None, statuses)})) or "PENDING")
 
 
@@ -64,14 +64,19 @@ class ComputeEngine:
     def _get(self, collection: str, zone: str, name: str) -> Any:
         return api.find(self._client(collection).get, self._address(collection, zone, name))
 
-    def requests(self, wanted: SliceRequest) -> list[Any]:
-        return [*insert_requests(wanted, self._project).values()]
+    def requests(self, wanted: SliceRequest) -> list[dict[str, Any]]:
+        return [*map(api.as_sent, insert_requests(wanted, self._project).values())]
 
-    def _finished(self, operation: Any, collection: str, zone: str) -> Any:
+    def _is_queued(self, collection: str, wanted: SliceRequest) -> bool:
+        """The operation of a flex-start instance lasts for as long as it waits for capacity."""
+        may_wait = collection == "instances" and wanted.options.provisioning_model == "flex_start"
+        return may_wait and self._get(collection, wanted.zone, wanted.name) is not None
+
+    def _finished(self, operation: Any, collection: str, wanted: SliceRequest) -> Any:
         zonal = _COLLECTIONS[collection].zonal
         client = compute_v1.ZoneOperationsClient if zonal else compute_v1.RegionOperationsClient
-        address, deadline = self._address(collection, zone), time.monotonic() + _OPERATION_SECONDS
-        while operation.status != compute_v1.Operation.Status.DONE:
+        address, deadline = self._address(collection, wanted.zone), time.monotonic() + _OPERATION_SECONDS
+        while operation.status != compute_v1.Operation.Status.DONE and not self._is_queued(collection, wanted):
             if time.monotonic() > deadline:
                 raise TransientError(f"Compute Engine has not finished {operation.name} in {_OPERATION_SECONDS} s.")
             time.sleep(1)
@@ -84,11 +89,11 @@ class ComputeEngine:
                 try:
                     operation = api.call(self._client(collection).insert_unary, request)
                 except exceptions.GoogleAPICallError as error:
-                    if refusal := api.quota_or_capacity(api.reason(error)):
-                        return refusal
+                    if (refused := api.meaning_of(error)).state != "failed":
+                        return refused
                     raise
                 # A lack of capacity shows only when the operation ends.
-                if refusal := _refusal(self._finished(operation, collection, wanted.zone).error.errors):
+                if refusal := _refusal(self._finished(operation, collection, wanted).error.errors):
                     return refusal
         return SliceStatus("waiting", "requested")
 
@@ -96,9 +101,13 @@ class ComputeEngine:
         address = self._address("groups", wanted.zone, wanted.name)
         members = api.find(self._client("groups").list_managed_instances, address) or []
         seen = _of_machines([member.instance_status for member in members], wanted.tpu.hosts)
+        if seen.state == "running":
+            topologies = group.status.applied_accelerator_topologies
+            return meaning("topology", topologies[0].state if topologies else "not applied yet")
         refusal = _refusal(group.status.bulk_instance_operation.last_progress_check.error.errors)
         # A group waits for capacity by itself, and keeps its place; it would wait for quota for ever.
-        return refusal if seen.state == "waiting" and refusal and refusal.state != "no_capacity" else seen
+        gives_up = refusal and refusal.state not in ("no_capacity", "busy")
+        return refusal if refusal and gives_up and seen.state == "waiting" else seen
 
     def status(self, wanted: SliceRequest) -> SliceStatus:
         with api.translating_errors(self._project):

@@ -7,11 +7,11 @@ from google.cloud import compute_v1
 from headrace.errors import SettingsError
 from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.slices import JOB_KEY, SCOPES, SliceRequest, grace_seconds
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, SCOPES, SECONDS_TO_BOOT, SliceRequest, grace_seconds
 
 _IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 _BOOT_DISK_GB = 100
-_SECONDS_TO_BOOT = 600
+_FLEX_WAIT_SECONDS = 90, 7200  # the least and the most that an instance may be told to wait
 
 
 def region_of(zone: str) -> str:
@@ -29,7 +29,7 @@ def _payment(wanted: SliceRequest) -> dict[str, Any]:
     scheduling: dict[str, Any] = {"on_host_maintenance": "TERMINATE", "automatic_restart": False}
     # A preempted spot machine stays, stopped: groups demand that, and it tells preemption from deletion.
     scheduling["instance_termination_action"] = "STOP" if options.provisioning_model == "spot" else "DELETE"
-    models = {"on_demand": "STANDARD", "spot": "SPOT", "reserved": "RESERVATION_BOUND"}
+    models = {"on_demand": "STANDARD", "spot": "SPOT", "reserved": "RESERVATION_BOUND", "flex_start": "FLEX_START"}
     scheduling["provisioning_model"] = models[options.provisioning_model]
     if options.provisioning_model == "reserved":
         if not options.reservation:
@@ -40,9 +40,11 @@ def _payment(wanted: SliceRequest) -> dict[str, Any]:
             "values": [options.reservation],
         }
         return {"scheduling": scheduling, "reservation_affinity": affinity}
-    if options.provisioning_model == "on_demand" or wanted.tpu.hosts == 1:  # a group's spot machines take no limit
-        seconds = wanted.deadline_seconds + int(grace_seconds(options)) + _SECONDS_TO_BOOT
+    if options.provisioning_model != "spot" or wanted.tpu.hosts == 1:  # a group's spot machines take no limit
+        seconds = wanted.deadline_seconds + int(grace_seconds(options)) + SECONDS_TO_BOOT
         scheduling["max_run_duration"] = {"seconds": seconds}
+    if options.provisioning_model == "flex_start":
+        return {"scheduling": scheduling, "reservation_affinity": {"consume_reservation_type": "NO_RESERVATION"}}
     return {"scheduling": scheduling}
 
 
@@ -77,6 +79,10 @@ def insert_requests(wanted: SliceRequest, project: str) -> dict[str, Any]:
     if wanted.tpu.hosts == 1:
         instance = _machine(wanted, project, "instances")
         instance["machine_type"] = f"zones/{zone}/machineTypes/{machine_type}"
+        if wanted.options.provisioning_model == "flex_start":
+            least, most = _FLEX_WAIT_SECONDS
+            seconds = int(min(max(wanted.options.capacity_wait_seconds, least), most))
+            instance["params"] = {"request_valid_for_duration": {"seconds": seconds}}
         request = compute_v1.InsertInstanceRequest(zone=zone, instance_resource=named | instance, **shared("instances"))
         return {"instances": request}
     policy = {"workload_policy": {"type_": "HIGH_THROUGHPUT", "accelerator_topology": wanted.tpu.topology}}

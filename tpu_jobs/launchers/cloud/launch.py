@@ -1,6 +1,7 @@
 """`launch.json` of a cloud job. It is written before each request, so whoever comes later knows what may exist."""
 
 import os
+import re
 import time
 from typing import Self
 
@@ -31,10 +32,10 @@ class Launch(Stored):
     """When the slice was last seen running."""
 
     @classmethod
-    def first(cls, config: RunConfig, chip_hours_used: float) -> Self:
+    def first(cls, config: RunConfig, zones: tuple[str, ...], chip_hours_used: float) -> Self:
         now, seconds = time.time(), slice_seconds(config, chip_hours_used)
         token = os.urandom(6).hex()
-        return cls(token=token, zones=config.cloud.zones, deadline_seconds=seconds, submitted_at=now, due_at=now)
+        return cls(token=token, zones=zones, deadline_seconds=seconds, submitted_at=now, due_at=now)
 
     @property
     def zone(self) -> str:
@@ -42,7 +43,7 @@ class Launch(Stored):
 
     @property
     def name(self) -> str:
-        return f"{OWNER}-{self.token}-{self.turn}-{self.zone.rpartition('-')[2]}"
+        return f"{OWNER}-{self.token}-{self.turn}-{re.split('[-/]', self.zone)[-1][:16]}"
 
     def next_turn(self, round_pause_seconds: float) -> Self:
         turn = self.turn + 1

@@ -1,22 +1,25 @@
 """Takes a slice for a job from the first zone that has one, and gives it back."""
 
+import contextlib
 import functools
-import json
 import logging
 import pkgutil
 import time
+from typing import ClassVar
 
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, TransientError
+from headrace.schema import DamagedFileError
 from tpu_jobs.accelerators import Slice, parse_slice
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud.launch import Launch
-from tpu_jobs.launchers.cloud.slices import Provisioner, SliceStatus, grace_seconds, script
+from tpu_jobs.launchers.cloud.meanings import ZONE_REFUSALS, SliceStatus, meaning
+from tpu_jobs.launchers.cloud.slices import Provisioner, SliceRequest, grace_seconds, script
 from tpu_jobs.launchers.interface import DryRun, Launcher, Status, never_reported
 from tpu_jobs.records.history import Usage, chip_hours_used
 from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import ExitKind, ExitRecord
+from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -50,9 +53,21 @@ def _ended(kind: ExitKind, message: str) -> Status:
     return Status("ended", exit_record=ExitRecord(kind=kind, message=message))
 
 
+def _launch_of(job: JobFolder) -> Launch | None:
+    with contextlib.suppress(DamagedFileError):  # as that of a local attempt reads
+        return Launch.load_if_present(job.launch)
+    return None
+
+
+def _got_to_its_steps(job: JobFolder) -> bool:
+    heartbeat = Heartbeat.load_if_present(job.heartbeat(0))
+    return bool(heartbeat and heartbeat.steps_planned)
+
+
 class CloudLauncher(Launcher):
-    needed_settings = ("accelerator_type", "project", "zones")
+    needed_settings: ClassVar[tuple[str, ...]] = ("accelerator_type", "project", "zones")
     remote = rents_slice = True
+    _advice_without_capacity = "Add zones, or run again later."
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
@@ -73,26 +88,44 @@ class CloudLauncher(Launcher):
     def hosts(self) -> int:
         return self._tpu.hosts
 
-    def dry_run(self) -> DryRun:
+    def _zones(self) -> tuple[str, ...]:
+        return self._options.zones
+
+    def _first_request(self, zone: str) -> SliceRequest:
         job = JobFolder.of_attempt(self._config.run_folder, 1)
-        wanted = Launch.first(self._config, 0).slice_request(self._config, job)
-        style = {"use_integers_for_enums": False, "always_print_fields_with_no_presence": False}
-        requests = [
-            {"type": type(message).__name__, "body": json.loads(type(message).to_json(message, **style))}
-            for message in self._provisioner.requests(wanted)
-        ]
-        return DryRun(wanted.zone, requests, {name: script(name) for name in ("startup", "shutdown")})
+        return Launch.first(self._config, (zone,), 0).slice_request(self._config, job)
+
+    def dry_run(self) -> DryRun:
+        wanted = self._first_request(self._options.zones[0])
+        scripts = {name: script(name) for name in ("startup", "shutdown")}
+        return DryRun(wanted.zone, self._provisioner.requests(wanted), scripts)
 
     def check_access(self) -> None:
-        self._provisioner.list_slices(self._options.zones[0])
+        self._provisioner.list_slices(self._zones()[0])
+
+    def _zones_in_turn(self, job: JobFolder) -> tuple[str, ...]:
+        """A zone whose last slice came up and did not work goes to the end."""
+        zones = self._zones()
+        for before in job.earlier()[:1]:
+            launch = _launch_of(before) if before.hosts_have_reported() else None
+            if launch and launch.zone in zones and not _got_to_its_steps(before):
+                after = zones.index(launch.zone) + 1
+                return zones[after:] + zones[:after]
+        return zones
 
     def submit(self, job: JobFolder) -> None:
         if not storage.stat(job.launch):
             extra = "eval" if self._config.training.eval_tasks else ""
             storage.write(job.code, build_bundle(self._config.pipeline.dataset_type == "tfds", extra))
-            launch = Launch.first(self._config, chip_hours_used(self._config.run_folder))
+            launch = Launch.first(self._config, self._zones_in_turn(job), chip_hours_used(self._config.run_folder))
             storage.create(job.launch, launch.model_dump_json(indent=1).encode())
         self._submitted = True
+
+    def explain(self, job: JobFolder, host: int, record: ExitRecord) -> ExitRecord:
+        if record.kind != "crashed" or (seen := meaning("host", record.message)).state != "lost":
+            return record
+        log_path = job.tpu_log(host) if storage.stat(job.tpu_log(host)) else job.log(host)
+        return ExitRecord(kind="lost", message=f"{seen.detail.rstrip('.')}. Host {host}'s log is {log_path}.")
 
     def poll(self, job: JobFolder, fresh: bool = False) -> Status:
         if self._status.state == "ended" or (time.monotonic() < self._next_poll and not fresh):
@@ -114,7 +147,7 @@ class CloudLauncher(Launcher):
         may_request = self._submitted and not job.is_stopped()
         if launch.withdrawing:
             return self._next_zone(job, launch) if may_request else Status("waiting")
-        if not launch.requested and may_request:
+        if not launch.requested and may_request and not job.hosts_have_reported():
             if time.time() < launch.due_at:
                 return Status("waiting", "no zone has capacity; asking again shortly")
             seen = self._provisioner.create(wanted)
@@ -123,9 +156,9 @@ class CloudLauncher(Launcher):
             seen = self._provisioner.status(wanted)
         if seen.state == "running":
             return self._running(job, launch)
-        unseen = seen.state == "absent" and job.hosts_have_reported()  # it came and went while nobody watched
-        if seen.state == "preempted" or launch.running_since or unseen:
-            return self._gone(job, launch, seen.state == "preempted")
+        # Some hosts start while the slice is provisioned, and a slice may come and go while nobody watches.
+        if launch.running_since or (seen.state not in ("waiting", "starting") and job.hosts_have_reported()):
+            return self._gone(job, launch, seen)
         return self._not_yet_running(job, launch, seen, may_request)
 
     def _running(self, job: JobFolder, launch: Launch) -> Status:
@@ -136,15 +169,17 @@ class CloudLauncher(Launcher):
             return _ended("preempted", "The slice has passed its deadline.")
         return Status("running", f"{self._tpu.name} in {launch.zone}, as {launch.name}")
 
-    def _gone(self, job: JobFolder, launch: Launch, stopped: bool) -> Status:
-        # A host that cannot reach the bucket shuts down, which looks like a preemption. Spot gets a second chance.
-        before = JobFolder.of_attempt(self._config.run_folder, job.attempt - 1)
-        excused = stopped and self._options.provisioning_model == "spot"
-        if not job.hosts_have_reported() and not (excused and (job.attempt == 1 or before.hosts_have_reported())):
-            return Status("ended", exit_record=never_reported(job))
+    def _gone(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> Status:
+        why, stopped = f": {seen.detail}" if seen.detail else "", seen.state == "preempted"
+        if seen.state == "failed" or (seen.state == "out_of_memory" and not _got_to_its_steps(job)):
+            return _ended("failed", f"The slice in {launch.zone} failed{why}.")
+        if not job.hosts_have_reported():
+            # A host that cannot reach the bucket shuts down, which looks like a preemption.
+            is_likely = self._options.provisioning_model == "spot" or job.attempt == 1
+            return Status("ended", exit_record=never_reported(job, stopped and is_likely))
         if stopped:
-            return _ended("preempted", f"The slice in {launch.zone} was preempted.")
-        return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone.")
+            return _ended("preempted", f"The slice in {launch.zone} was preempted{why}.")
+        return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone{why}.")
 
     def _has_waited_enough(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> bool:
         now = time.time()
@@ -158,16 +193,17 @@ class CloudLauncher(Launcher):
 
     def _not_yet_running(self, job: JobFolder, launch: Launch, seen: SliceStatus, may_request: bool) -> Status:
         waited = time.time() - launch.due_at
-        if seen.state == "failed":
-            return _ended("failed", f"Google Cloud could not create the slice in {launch.zone}: {seen.detail}.")
+        if seen.state in ("failed", "out_of_memory"):
+            return _ended("failed", f"The slice could not be started in {launch.zone}: {seen.detail}.")
         if seen.state == "absent" and not launch.requested:
             return Status("unknown")
-        if seen.state == "absent" and waited > _SECONDS_TO_APPEAR:
-            return _ended("lost", f"The request for a slice in {launch.zone} is gone.")
-        refused = seen.state in ("no_capacity", "no_quota")
-        if not may_request or not (refused or self._has_waited_enough(job, launch, seen)):
-            return Status("waiting", f"{self._tpu.name} in {launch.zone} is {seen.detail or 'requested'}")
-        refusal = tuple(seen) if refused else ("no_capacity", f"still waiting after {waited:.0f} s")
+        pending = seen.state in ("waiting", "starting") or (seen.state == "absent" and waited < _SECONDS_TO_APPEAR)
+        if not may_request or (pending and not self._has_waited_enough(job, launch, seen)):
+            return Status("waiting", f"{self._tpu.name} in {launch.zone} is {seen.state}: {seen.detail or 'requested'}")
+        why = seen.detail or ("the request is gone" if seen.state == "absent" else "it was taken back before it ran")
+        if pending:
+            why = f"still {seen.state} after {waited:.0f} s: {seen.detail or 'requested'}"
+        refusal = seen.state if seen.state in ZONE_REFUSALS else "no_capacity", why
         log.info("%s", f"No slice in {launch.zone}: {refusal[1]}.")
         launch = launch.replace(withdrawing=True, refusals=launch.refusals | {launch.zone: refusal})
         launch.save(job.launch)
@@ -175,12 +211,14 @@ class CloudLauncher(Launcher):
 
     def _next_zone(self, job: JobFolder, launch: Launch) -> Status:
         delete_and_wait(self._provisioner, launch.name, launch.zone)
+        if job.hosts_have_reported():  # their files would be taken for those of the next slice's hosts
+            return _ended("lost", f"The slice in {launch.zone} never came up whole: {launch.refusals[launch.zone][1]}.")
         reasons = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
-        if sum(kind == "no_quota" for kind, _ in launch.refusals.values()) == len(launch.zones):
+        if sum(kind in ZONE_REFUSALS for kind, _ in launch.refusals.values()) == len(launch.zones):
             return _ended("failed", f"No quota for {self._tpu.name} ({reasons}). Ask for more, or set other zones.")
         if time.time() - launch.submitted_at > (timeout := self._options.capacity_wait_seconds):
             problem = f"No capacity for {self._tpu.name} within capacity_wait_seconds={timeout:g} ({reasons})."
-            return _ended("failed", f"{problem} Add zones, or run again later.")
+            return _ended("failed", f"{problem} {self._advice_without_capacity}")
         if Launch.load(job.launch).turn == launch.turn:  # another flow that watches too may have gone on already
             launch.next_turn(min(_ROUND_PAUSE_SECONDS, self._options.zone_wait_seconds)).save(job.launch)
         return Status("waiting")
@@ -200,4 +238,5 @@ class CloudLauncher(Launcher):
         if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")
         delete_and_wait(self._provisioner, launch.name, launch.zone)
-        return Usage(launch.zone, until - launch.running_since if launch.running_since else 0, self._tpu.chips)
+        seconds = until - launch.running_since if launch.running_since else 0
+        return Usage(launch.zone, seconds, self._tpu.chips, launch.running_since)

@@ -10,19 +10,17 @@ from google.api_core import exceptions
 from google.cloud import tpu_v2
 
 from configs.cloud import OWNER_LABEL
+from headrace.errors import SettingsError
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, SCOPES, LabelledSlice, SliceRequest, SliceStatus
+from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, SCOPES, LabelledSlice, SliceRequest, is_ours
 
 _SECONDS_TO_EXPIRE = 600  # past the launcher's own timeout, so that it only matters once the flow is gone
 _OPERATION_SECONDS = 60
-# Deadline exceeded, resource exhausted, aborted, internal and unavailable: another zone may do better.
-_ZONE_FAULTS = (4, 8, 10, 13, 14)
 
 
 def _failure(error: Any) -> SliceStatus:
-    message = error.message.rstrip(".")
-    by_code = SliceStatus("no_capacity" if error.code in _ZONE_FAULTS else "failed", message)
-    return api.quota_or_capacity(message) or by_code
+    return meaning("error", f"code {error.code}: {error.message.rstrip('.')}")
 
 
 class QueuedResources:
@@ -39,8 +37,13 @@ class QueuedResources:
     def _path(self, name: str, zone: str) -> str:
         return f"{self._location(zone)}/queuedResources/{name}"
 
-    def requests(self, wanted: SliceRequest) -> list[Any]:
+    def requests(self, wanted: SliceRequest) -> list[dict[str, Any]]:
+        return [api.as_sent(self._request(wanted))]
+
+    def _request(self, wanted: SliceRequest) -> Any:
         options, location = wanted.options, self._location(wanted.zone)
+        if options.provisioning_model == "flex_start":
+            raise SettingsError("provisioning_model=flex_start needs launcher=compute_engine or kubernetes.")
         node = {
             "accelerator_type": wanted.tpu.name,
             "runtime_version": options.runtime_version or wanted.tpu.generation.runtime_version,
@@ -65,14 +68,14 @@ class QueuedResources:
             if name := options.reservation:
                 resource["reservation_name"] = name if "/" in name else f"{location}/reservations/{name}"
         identity = {"parent": location, "queued_resource_id": wanted.name, "request_id": wanted.request_id("create")}
-        return [tpu_v2.CreateQueuedResourceRequest(queued_resource=resource, **identity)]
+        return tpu_v2.CreateQueuedResourceRequest(queued_resource=resource, **identity)
 
     def create(self, wanted: SliceRequest) -> SliceStatus:
         with api.translating_errors(self._project), contextlib.suppress(exceptions.Conflict):
             try:
-                operation = api.call(self._client.create_queued_resource, *self.requests(wanted))
+                operation = api.call(self._client.create_queued_resource, self._request(wanted))
             except exceptions.GoogleAPICallError as error:
-                if refusal := api.quota_or_capacity(api.reason(error)):
+                if (refusal := api.meaning_of(error)).state != "failed":
                     return refusal
                 raise
             # It ends once the request is queued; if it fails, only it says why.
@@ -92,18 +95,10 @@ class QueuedResources:
             resource = self._get(wanted.name, wanted.zone)
         if resource is None:
             return SliceStatus("absent")
-        match state := resource.state.state.name:
-            case "ACTIVE":
-                return SliceStatus("running")
-            case "PROVISIONING":
-                return SliceStatus("starting", state)
-            case "SUSPENDING" | "SUSPENDED" if resource.state.state_initiator.name != "USER":
-                return SliceStatus("preempted")
-            case "SUSPENDING" | "SUSPENDED" | "DELETING":
-                return SliceStatus("absent")
-            case "FAILED":
-                return _failure(resource.state.failed_data.error)
-        return SliceStatus("waiting", state)
+        state, initiator = resource.state.state.name, resource.state.state_initiator.name
+        if state == "FAILED":
+            return _failure(resource.state.failed_data.error)
+        return meaning("queued_resource", f"{state} by {initiator}" if state.startswith("SUSPEND") else state)
 
     def delete(self, name: str, zone: str) -> bool:
         with api.translating_errors(self._project):
@@ -118,9 +113,11 @@ class QueuedResources:
     def list_slices(self, zone: str) -> list[LabelledSlice]:
         with api.translating_errors(self._project):
             resources = api.call(self._client.list_queued_resources, {"parent": self._location(zone)})
-        return [
-            LabelledSlice(resource.name.rpartition("/")[2], zone, spec.node.metadata[JOB_KEY])
-            for resource in resources
-            for spec in resource.tpu.node_spec[:1]
-            if spec.node.labels.get(OWNER_LABEL) == OWNER and JOB_KEY in spec.node.metadata
-        ]
+        found = []
+        for resource in resources:
+            name = resource.name.rpartition("/")[2]
+            node = resource.tpu.node_spec[0].node if resource.tpu.node_spec else tpu_v2.Node()
+            # One that is ACTIVE may come back without its labels and metadata.
+            if (node.labels.get(OWNER_LABEL) == OWNER and JOB_KEY in node.metadata) or is_ours(name):
+                found.append(LabelledSlice(name, zone, node.metadata.get(JOB_KEY, "")))
+        return found

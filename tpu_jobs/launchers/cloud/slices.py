@@ -2,18 +2,25 @@
 
 import importlib.resources
 import os
+import re
 import urllib.parse
 import uuid
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from configs.cloud import OWNER_LABEL, CloudOptions
 from tpu_jobs.accelerators import Slice
+from tpu_jobs.launchers.cloud.meanings import SliceStatus
 from tpu_jobs.records.job_folder import JobFolder
 
 OWNER = "headrace"
 JOB_KEY = "headrace-job"
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+SECONDS_TO_BOOT = 600
 _SECONDS_TO_SAVE = 120
+
+
+def is_ours(name: str) -> bool:
+    return bool(re.fullmatch(rf"{OWNER}-[0-9a-f]{{12}}-\d+-[a-z0-9]+", name))
 
 
 def script(name: str) -> str:
@@ -41,28 +48,28 @@ class SliceRequest(NamedTuple):
         """The same for every repeat of a request, so that the service carries it out once."""
         return str(uuid.UUID(bytes=uuid.uuid5(uuid.NAMESPACE_URL, f"{self.name}/{purpose}").bytes, version=4))
 
-    def metadata(self, release_url: str) -> dict[str, str]:
+    def for_hosts(self) -> dict[str, str]:
+        """What a host needs to find its job."""
         storage = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
         bucket, _, folder = self.job.path.removeprefix("gs://").partition("/")
         objects = f"storage/v1/b/{urllib.parse.quote(bucket, safe='')}/o"
         prefix = urllib.parse.quote(f"{folder}/", safe="")
         return {
-            "startup-script": script("startup"),
-            "shutdown-script": script("shutdown"),
             JOB_KEY: self.job.path,
             "headrace-hosts": str(self.tpu.hosts),
             "headrace-code-url": f"{storage}/download/{objects}/{prefix}{self.job.code.rpartition('/')[2]}?alt=media",
             "headrace-upload-url": f"{storage}/upload/{objects}?uploadType=media&name={prefix}",
-            "headrace-release-url": release_url,
-            "headrace-deadline-seconds": str(self.deadline_seconds),
-            "headrace-grace-seconds": f"{grace_seconds(self.options):f}",
             "headrace-unwatched-seconds": f"{self.options.unwatched_seconds:f}",
         }
 
-
-class SliceStatus(NamedTuple):
-    state: Literal["absent", "waiting", "starting", "running", "preempted", "no_capacity", "no_quota", "failed"]
-    detail: str = ""
+    def metadata(self, release_url: str) -> dict[str, str]:
+        return self.for_hosts() | {
+            "startup-script": script("startup"),
+            "shutdown-script": script("shutdown"),
+            "headrace-release-url": release_url,
+            "headrace-deadline-seconds": str(self.deadline_seconds),
+            "headrace-grace-seconds": f"{grace_seconds(self.options):f}",
+        }
 
 
 class LabelledSlice(NamedTuple):
@@ -70,12 +77,12 @@ class LabelledSlice(NamedTuple):
 
     name: str
     zone: str
-    job: str
+    job: str  # empty if the service does not say
 
 
 class Provisioner(Protocol):
-    def requests(self, wanted: SliceRequest) -> list[Any]:
-        """What `create` sends, as the client's messages. Contacts nothing."""
+    def requests(self, wanted: SliceRequest) -> list[dict[str, Any]]:
+        """What `create` sends, each as its `type` and `body`. Contacts nothing."""
 
     def create(self, wanted: SliceRequest) -> SliceStatus:
         """Safe to call again for the same request."""

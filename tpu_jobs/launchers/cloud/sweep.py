@@ -6,6 +6,7 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.parallel import map_in_threads
+from headrace.stores.run_folder import RunFolder
 from tpu_jobs.launchers.cloud.launch import Launch
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, delete_and_wait, provisioner_for
 from tpu_jobs.launchers.cloud.slices import LabelledSlice, Provisioner, grace_seconds
@@ -43,9 +44,23 @@ def _why_stray(found: LabelledSlice) -> str | None:
     return None
 
 
-def _sweep_one(provisioner: Provisioner, found: LabelledSlice, dry_run: bool) -> SweptSlice | str:
+def _job_that_asked_for(name: str, config: RunConfig) -> str:
+    token = name.split("-")[1].encode()
+    for base in (config.output.base_output_directory, f"{config.cache_dir}/scoring-jobs"):
+        for run in storage.list_folder(base).folders:
+            for job in JobFolder.all_of(RunFolder(f"{base}/{run}")):
+                if token in storage.read_from(job.launch, 0):
+                    return job.path
+    raise HeadraceError(
+        f"The service does not say which job it serves, and no run in {config.output.base_output_directory} asked "
+        "for it. Sweep with its base_output_directory, or delete it by hand."
+    )
+
+
+def _sweep_one(provisioner: Provisioner, found: LabelledSlice, config: RunConfig, dry_run: bool) -> SweptSlice | str:
     """A slice whose folder cannot be read is kept: it may be a live run of somebody else's."""
     try:
+        found = found._replace(job=found.job or _job_that_asked_for(found.name, config))
         why = _why_stray(found)
         if why and not dry_run:
             delete_and_wait(provisioner, found.name, found.zone)
@@ -67,7 +82,7 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
                 outages.append(f"{launcher} in {zone} was not searched. {error}")
             except HeadraceError as error:
                 refusals[launcher, zone] = f"{launcher} in {zone} was not searched. {error}"
-    results = map_in_threads(lambda each: _sweep_one(*each, dry_run), labelled)
+    results = map_in_threads(lambda each: _sweep_one(*each, config, dry_run), labelled)
     # A project often has only one of the two APIs enabled.
     needed = [
         text

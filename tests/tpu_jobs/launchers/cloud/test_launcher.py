@@ -3,9 +3,11 @@
 import io
 import json
 import tarfile
+import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
@@ -13,7 +15,7 @@ from configs.loader import load_config
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
 from tasks.stages.preflight import check_cloud, check_settings
-from tests.support.cloud.resources import TICK
+from tests.support.cloud.resources import TICK, Fate
 from tests.support.commands import headrace, wait_for
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
@@ -41,7 +43,7 @@ def short_pauses(monkeypatch):
 
 @pytest.fixture
 def spec(emulator, cloud):
-    cloud.boot = lambda resource: []
+    cloud.build = lambda resource: []
 
     def spec(launcher, tpu, *overrides):
         where = [f"base_output_directory={emulator.root}", "run_name=r", "zones=us-east5-a,us-east5-b"]
@@ -54,11 +56,16 @@ def spec(emulator, cloud):
     return spec
 
 
-def started(spec):
+def submitted(spec):
     job, launcher = JobFolder.of_attempt(spec.config.run_folder, 1), CloudLauncher(spec.config)
     spec.save(job.spec)
     lease.renew(job)
     launcher.submit(job)
+    return job, launcher
+
+
+def started(spec):
+    job, launcher = submitted(spec)
     wait_for(lambda: launcher.poll(job).state == "running", 60)
     return job, launcher
 
@@ -92,6 +99,57 @@ def test_submitting_twice_takes_one_slice_and_preemption_is_told_from_deletion(s
     assert CloudLauncher(spec(*kind).config).poll(job).exit_record.kind == "lost"
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_slice_that_fails_while_it_is_provisioned_is_asked_for_in_the_next_zone(spec, cloud, kind):
+    cloud.fates = [Fate(ready_after=0.5, fails=True)]
+    started(spec(*kind))
+    assert [each.zone for each in cloud.created] == ["us-east5-a", "us-east5-b"]
+    assert not any(each.zone == "us-east5-a" for each in cloud.resources.values())
+
+
+@pytest.mark.parametrize("refusal", ["closed_queues", "without_queue"])
+def test_a_zone_whose_queue_is_not_for_us_is_passed_over_until_every_zone_says_so(spec, cloud, refusal):
+    setattr(cloud, refusal, {"us-east5-a", "us-east5-b"})
+    with pytest.raises(HeadraceError, match=r"us-east5-a: .*[Qq]ueue.*us-east5-b: .*set other zones"):
+        run_job(Work(spec(*KINDS[0], "run_name=refused")), print, set())
+    setattr(cloud, refusal, {"us-east5-a"})
+    started(spec(*KINDS[0]))
+    assert [each.zone for each in cloud.created] == ["us-east5-b"]
+
+
+def test_a_group_keeps_trying_by_itself_and_runs_only_once_its_topology_is_active(spec, cloud):
+    cloud.without_capacity, cloud.fates = {"us-east5-a"}, [Fate(topology_after=1.5)]
+    threading.Timer(2, cloud.without_capacity.clear).start()
+    started(spec(*KINDS[2]))
+    assert [each.topology for each in cloud.created] == ["ACTIVE"]
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_flex_start_waits_for_capacity_within_google_s_limits_and_asks_again_when_it_expires(spec, cloud, kind):
+    cloud.without_capacity = {"us-east5-a"}
+    job, launcher = submitted(spec(*kind, "provisioning_model=flex_start", "zones=us-east5-a", "zone_wait_seconds=1"))
+    wait_for(lambda: "PENDING" in launcher.poll(job).detail, 20)
+    cloud.created[0].deleted = True
+    with mock.patch("tpu_jobs.launchers.cloud.launcher._SECONDS_TO_APPEAR", 1):
+        wait_for(lambda: launcher.poll(job).state == "waiting" and len(cloud.created) == 2, 20)
+    cloud.without_capacity = set()
+    wait_for(lambda: launcher.poll(job).state == "running", 20)
+    assert "FLEX_START" in json.dumps(launcher.dry_run().requests)
+
+
+def test_the_sweep_finds_a_slice_that_does_not_echo_its_labels(spec, cloud, emulator):
+    cloud.forgets_labels = True
+    live, ended = (started(spec(*KINDS[0], f"run_name={name}"))[0] for name in ("live", "ended"))
+    storage.write(ended.outcome, b"{}")
+    elsewhere = sweep(spec(*KINDS[0], f"base_output_directory={emulator.root}/other").config)
+    assert len(cloud.resources) == len(elsewhere.errors) == 2 and "base_output_directory" in elsewhere.errors[0]
+    assert {each.job: each.stray for each in sweep(spec(*KINDS[0]).config).slices} == {
+        live.path: False,
+        ended.path: True,
+    }
+    assert [*cloud.resources.values()] == cloud.created[:1]
+
+
 def test_a_slice_whose_hosts_never_report_is_not_bought_again(spec, cloud):
     with pytest.raises(HeadraceError, match="service account"):
         run_job(Work(spec(*KINDS[0], "stall_timeout_seconds=1")), print, set())
@@ -110,8 +168,8 @@ def test_two_flows_go_through_the_zones_together_and_take_one_slice(spec, cloud)
 
 def as_of_a_later_release(job):
     stored = json.loads(storage.read(job.spec))
-    stored["config"]["cloud"]["libtpu_flags"] = "--fast"
-    stored["config"]["cloud"]["provisioning_model"] = "flex_start"
+    stored["config"]["cloud"]["slices"] = 2
+    stored["config"]["cloud"]["provisioning_model"] = "calendar"
     stored["config"]["curation"] = {"languages": ["en"]}
     storage.write(job.spec, json.dumps(stored | {"format_version": 2}).encode())
 
@@ -183,6 +241,8 @@ def test_preflight_names_a_bucket_that_cannot_be_written_and_an_api_that_is_off(
         (["load_parameters_path=/runs/a"], "load_parameters_path is /runs/a"),
         (["accelerator_type=v4-8"], "Set launcher=queued_resource"),
         (["provisioning_model=reserved"], "needs the name"),
+        (["launcher=queued_resource", "provisioning_model=flex_start"], "needs launcher=compute_engine"),
+        (["libtpu_flags=xla_fast=true"], "is not a flag"),
         (["zones=us-east5"], "not a zone"),
         (["labels=Team=ML"], "lower-case"),
         (["labels=managed-by=me"], "its own slices"),

@@ -1,0 +1,84 @@
+"""The one table of what each error and state of a cloud means, and so what the launcher does about it."""
+
+import re
+from typing import Literal, NamedTuple
+
+State = Literal[
+    # Nothing to do.
+    "absent", "waiting", "starting", "running",
+    # Try again.
+    "busy",
+    # Try another zone, and come back to this one later.
+    "no_capacity",
+    # Try another zone. Stop and tell the user once every zone has said so.
+    "no_quota", "not_offered",
+    # Resume on another slice; or, for one that never ran, try another zone.
+    "preempted", "lost",
+    # Resume on another slice if the job had got to its steps. Otherwise stop and tell the user.
+    "out_of_memory",
+    # Stop and tell the user.
+    "failed",
+]  # fmt: skip
+Source = Literal["error", "queued_resource", "machine", "topology", "host"]
+
+ZONE_REFUSALS: tuple[State, ...] = ("no_quota", "not_offered")
+
+
+class SliceStatus(NamedTuple):
+    state: State
+    detail: str = ""
+
+
+class _Row(NamedTuple):
+    pattern: str
+    state: State
+    explanation: str = "{}"  # around the service's own words
+
+
+# For each source, the first row that matches holds.
+_TABLE: dict[Source, tuple[_Row, ...]] = {
+    # An answer as "HTTP 503: ...", or a failed operation as "code 13: ..." or "QUOTA_EXCEEDED: ...".
+    # The codes alone do not tell quota, capacity and permission apart.
+    "error": (
+        _Row(r"per minute|rate ?limit", "busy"),
+        _Row(r"quota project", "failed"),
+        _Row(r"quota", "no_quota"),
+        _Row(r"permission to submit requests into this queue|queueing is not supported", "not_offered"),
+        _Row(r"(machine|accelerator) type .*(does not exist|not found) in (the )?zone", "not_offered"),
+        _Row(r"capacity|stockout|pool_exhausted|enough resources|VM_MIN_COUNT_NOT_REACHED", "no_capacity"),
+        _Row(r"^HTTP (408|429|5\d\d):", "busy"),
+        # Deadline exceeded, resource exhausted, aborted, internal and unavailable. 13 is how a large slice is refused.
+        _Row(r"^code (4|8|10|13|14):|INTERNAL_ERROR|SERVICE_UNAVAILABLE", "no_capacity"),
+        _Row(r"", "failed"),
+    ),
+    # The state, and who caused it. FAILED comes with an error.
+    "queued_resource": (
+        _Row(r"^ACTIVE", "running"),
+        _Row(r"^PROVISIONING", "starting"),
+        _Row(r"^DELETING|^SUSPEND.* by USER", "absent"),
+        _Row(r"^SUSPEND", "preempted", ""),
+        _Row(r"", "waiting"),
+    ),
+    "machine": (
+        _Row(r"^RUNNING", "running"),
+        _Row(r"^(PROVISIONING|STAGING)", "starting"),
+        _Row(r"STOP|SUSPEND|TERMINATED|DEPROVISIONING", "preempted", ""),
+        _Row(r"", "waiting"),
+    ),
+    # Of the links between a group's machines, once those all run.
+    "topology": (
+        _Row(r"^ACTIVE", "running"),
+        _Row(r"^(FAILED|DEACTIVATING)", "lost", "its topology is {}"),
+        _Row(r"", "starting", "its topology is {}"),
+    ),
+    # What a host's trainer crashed with.
+    "host": (
+        _Row(r"TPU initialization failed|No accelerator found|SIGSEGV|SIGBUS", "lost", "A chip seems to be bad: {}"),
+        _Row(r"", "failed"),
+    ),
+}
+
+
+def meaning(source: Source, words: str) -> SliceStatus:
+    row = next(row for row in _TABLE[source] if re.search(row.pattern, words, re.IGNORECASE | re.DOTALL))
+    return SliceStatus(row.state, row.explanation.format(words))
