@@ -18,6 +18,7 @@ from configs.run_config import RunConfig
 from flows import alerts, chain, retraining
 from flows.cancellation import restore_cancellation, stopping_if_cancelled
 from flows.run import Chain, Run
+from flows.slot import outlast_server_outages
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
 from tasks.evaluation.settings import scoring_configs
@@ -32,6 +33,8 @@ from tasks.stages.sweep import sweep_slices
 WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"
 # Set by prefect.yaml: the CONFIG that lies beneath a work pool's parameters.
 _POOL_CONFIG = "HEADRACE_CONFIG"
+
+outlast_server_outages()  # on import, since Prefect takes the slot before it calls a flow
 
 Settings = Annotated[RunConfig, Field(description="The run's settings.")]
 _OVERRIDES = "Settings as key=value, applied last. The first may be a preset or a YAML file."

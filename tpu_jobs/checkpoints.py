@@ -17,6 +17,7 @@ from headrace.pipeline.batches import State
 from headrace.stores.checksums import require_intact, write_checksums
 from headrace.stores.run_folder import RunFolder
 from tpu_jobs.model.weights import TrainState
+from tpu_jobs.records.outages import WATCHER_PATIENCE_SECONDS
 from tpu_jobs.records.progress import Progress
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
@@ -108,7 +109,11 @@ class Checkpoints:
                 ocp.CompositeCheckpointHandler(
                     **{item: _array_handler() for item in state}, progress=ocp.JsonCheckpointHandler()
                 ),
-                async_options=ocp.AsyncOptions(post_finalization_callback=self._before_commit),
+                async_options=ocp.AsyncOptions(
+                    timeout_secs=WATCHER_PATIENCE_SECONDS,
+                    post_finalization_callback=self._before_commit,
+                    create_directories_asynchronously=False,  # it would give an outage only five minutes
+                ),
             )
             saved = ocp.args.Composite(**items, progress=ocp.args.JsonSave(self._saving.model_dump()))
             self._writer.save(self._folder.checkpoint(progress.steps), args=saved, force=True)

@@ -9,12 +9,18 @@ import re
 import signal
 import sys
 import threading
+import time
 import traceback
-from typing import IO, NoReturn
+from typing import IO, Any, NoReturn
 
+from headrace.errors import counted
+from tpu_jobs.accelerators import libtpu_environment
 from tpu_jobs.host import parse_arguments
 from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.meeting import meet
+from tpu_jobs.records.outages import JOB_PATIENCE_SECONDS, make_host_patient
 from tpu_jobs.records.spec import ExitRecord, JobSpec
+from tpu_jobs.records.time_sheet import Activity
 
 
 def _die_with_supervisor() -> NoReturn:
@@ -22,17 +28,39 @@ def _die_with_supervisor() -> NoReturn:
     os._exit(1)
 
 
+def _tell(status: IO[str], **message: object) -> None:
+    print(json.dumps(message), file=status, flush=True)
+
+
+def _coordinator(arguments: argparse.Namespace, status: IO[str]) -> str | None:
+    if arguments.coordinator or arguments.hosts == 1:
+        return arguments.coordinator  # type: ignore[no-any-return]
+    announced = set()
+
+    def on_waiting(missing: int) -> None:
+        _tell(status)  # a machine that is late is no hang of this one
+        if missing not in announced:
+            announced.add(missing)
+            print(f"Waiting for {counted(missing, 'host')} to start.", file=sys.stderr)
+
+    return meet(JobFolder(arguments.job), arguments.host, arguments.hosts, arguments.address, on_waiting)
+
+
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
+    make_host_patient(arguments.job)
+    spec = JobSpec.load(JobFolder(arguments.job).spec)
+    os.environ.update(libtpu_environment(spec.config))
     import jax
 
-    spec = JobSpec.load(JobFolder(arguments.job).spec)
     jax.config.update("jax_compilation_cache_dir", f"{spec.config.cache_dir}/xla")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    # SIGTERM is ours to handle: each batch's metadata spreads the notice.
+    # SIGTERM is ours to handle: the hosts spread the notice among themselves.
     jax.config.update("jax_enable_preemption_service", False)
-    if arguments.coordinator:
-        own = {"coordinator_bind_address": arguments.coordinator, "cluster_detection_method": "deactivate"}
-        jax.distributed.initialize(arguments.coordinator, arguments.hosts, arguments.host, **own)
+    if coordinator := _coordinator(arguments, status):
+        own: Any = {"coordinator_bind_address": coordinator, "cluster_detection_method": "deactivate"}
+        # An outage of storage may hold a host up between their meeting and here.
+        own["initialization_timeout"] = own["shutdown_timeout_seconds"] = JOB_PATIENCE_SECONDS
+        jax.distributed.initialize(coordinator, arguments.hosts, arguments.host, **own)
     from tpu_jobs.training.this_host import Host
     from tpu_jobs.work import do_work
 
@@ -42,9 +70,13 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
         # Until the first step there is nothing to save, and SIGTERM may simply end the process.
         if not spec.only_scores:
             signal.signal(signal.SIGTERM, lambda *_: stop.set())
-        print(json.dumps({"steps_done": done, "steps_planned": planned}), file=status, flush=True)
+        _tell(status, steps_done=done, steps_planned=planned)
 
-    result = do_work(spec, JobFolder(arguments.job), Host(arguments.host == 0, stop.is_set, on_progress))
+    def on_activity(activity: Activity) -> None:
+        _tell(status, activity=activity, since=time.monotonic())
+
+    host = Host(arguments.host == 0, stop.is_set, on_progress, on_activity)
+    result = do_work(spec, JobFolder(arguments.job), host)
     if jax.process_count() > 1:
         jax.distributed.shutdown()  # a barrier: the coordinator must outlive the others' last collective
     if result is None:
@@ -78,7 +110,7 @@ def main() -> NoReturn:
         except Exception as error:
             record = ExitRecord.of_error(error)
             print(_log_message(error, record), file=sys.stderr)
-        print(json.dumps({"exit": record.model_dump(mode="json")}), file=status, flush=True)
+        _tell(status, exit=record.model_dump(mode="json"))
     # A normal exit would wait for hosts that may be gone.
     os._exit(record.kind != "completed")
 

@@ -11,7 +11,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import gcsfs
 import google_crc32c
 import tenacity
 from gcsfs.retry import HttpError, is_retriable
@@ -22,6 +21,7 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.parallel import map_in_threads
 from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
+from headrace.storage.patience import PatientFileSystem
 
 REQUEST_TIMEOUT_SECONDS = 120
 
@@ -46,7 +46,7 @@ _repeat_update = tenacity.retry(
 
 
 def _client() -> Any:
-    return gcsfs.GCSFileSystem(use_listings_cache=False, requests_timeout=REQUEST_TIMEOUT_SECONDS)
+    return PatientFileSystem(use_listings_cache=False, requests_timeout=REQUEST_TIMEOUT_SECONDS)
 
 
 @functools.cache

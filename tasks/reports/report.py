@@ -57,6 +57,9 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
                 warnings=rollbacks(config),
                 charts=curves(config),
             )
+    if held := sum(summary.paid_seconds.values()):
+        shares = [(name, f"{seconds:,.0f}", f"{seconds / held:.1%}") for name, seconds in summary.paid_seconds.items()]
+        sections["paid time"] = Description("", {}, tables=[Table(("Went to", "Seconds", "Share"), shares)])
     if "train" in records and storage.stat(folder.record):
         sections["lineage"] = Description("", {}, tables=[_lineage_table(lineage_of(folder))])
         if changes := RunRecord.load(folder.record).changes:

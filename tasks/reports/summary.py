@@ -39,6 +39,8 @@ class RunSummary(Stored):
     attempts: int = 0
     chip_hours: float = 0
     goodput: float | None = None
+    paid_seconds: Annotated[dict[str, float], Added({})] = {}
+    """The time for which the machines were held, by what it went to."""
     sample: str | None = None
     error: str | None = None
     stages: dict[str, dict[str, Any]]

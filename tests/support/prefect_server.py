@@ -87,9 +87,9 @@ class PrefectApi:
 
 
 class PrefectServer(PrefectApi):
-    def __init__(self, home):
-        super().__init__(port := free_port())
-        settings = {"PREFECT_HOME": str(home), "PREFECT_SERVER_UI_ENABLED": "false"}
+    def __init__(self, home, port=None, **settings):
+        super().__init__(port := port or free_port())
+        settings |= {"PREFECT_HOME": str(home), "PREFECT_SERVER_UI_ENABLED": "false"}
         command = [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
         self._process = subprocess.Popen(
             command,

@@ -52,6 +52,7 @@ class LocalLauncher(Launcher):
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
         self._children: list[subprocess.Popen[bytes]] = []
+        self._created_at = time.time()
         self._empty_folder: tempfile.TemporaryDirectory[str] | None = None
 
     @property
@@ -59,9 +60,17 @@ class LocalLauncher(Launcher):
         return self._config.compute.hosts
 
     def submit(self, job: JobFolder) -> None:
-        launch = _Launch(machine=socket.gethostname(), started_at=time.time(), submitter=_identify(psutil.Process()))
-        if not storage.create(job.launch, launch.model_dump_json().encode()):
+        launch = _Launch(
+            machine=socket.gethostname(), started_at=self._created_at, submitter=_identify(psutil.Process())
+        )
+        # The file may be this launcher's own, from a write whose answer was lost.
+        if not storage.create(job.launch, launch.model_dump_json().encode()) and _Launch.load(job.launch) != launch:
             return
+        self._children = self._children or self._start_hosts(job)
+        supervisors = tuple(_identify(psutil.Process(child.pid)) for child in self._children)
+        launch.replace(supervisors=supervisors).save(job.launch)
+
+    def _start_hosts(self, job: JobFolder) -> list["subprocess.Popen[bytes]"]:
         command = [sys.executable, "-P", "-m", "tpu_jobs.host", job.path, f"--hosts={self.hosts}"]
         command.append(f"--lease-seconds={LEASE_SECONDS}")
         if self.hosts > 1:
@@ -71,12 +80,10 @@ class LocalLauncher(Launcher):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         # On a CPU, XLA maps its scratch memory anew for each step; huge pages make that a third faster.
         environment = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | os.environ
-        self._children = [
+        return [
             subprocess.Popen([*command, f"--host={host}"], cwd=self._empty_folder.name, env=environment, **streams)  # type: ignore[call-overload]
             for host in range(self.hosts)
         ]
-        supervisors = tuple(_identify(psutil.Process(child.pid)) for child in self._children)
-        launch.replace(supervisors=supervisors).save(job.launch)
 
     def _supervisor_error(self) -> ExitRecord | None:
         for child in self._children:
@@ -117,4 +124,7 @@ class LocalLauncher(Launcher):
         if self._empty_folder:
             self._empty_folder.cleanup()
         ours, self._children = bool(self._children), []
-        return Usage(seconds=time.time() - launch.started_at if launch and ours else 0)
+        return Usage(
+            seconds=time.time() - launch.started_at if launch and ours else 0,
+            since=launch.started_at if launch else None,
+        )

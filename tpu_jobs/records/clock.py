@@ -24,6 +24,9 @@ class ChangeTimer:
             self._seen, self._since = value, now()
         return changed
 
+    def restart(self) -> None:
+        self._since = now()
+
     @property
     def seconds(self) -> float:
         return now() - self._since

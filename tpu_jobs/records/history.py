@@ -1,8 +1,9 @@
 """How a run's attempts ended, and what they cost."""
 
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from headrace import storage
+from headrace.growth import Added
 from headrace.schema import Stored
 from headrace.stores.run_folder import RunFolder, stream_lines
 from tpu_jobs.records.job_folder import JobFolder
@@ -18,18 +19,30 @@ class Usage(NamedTuple):
     since: float | None = None  # by the wall clock
 
 
+def _spent(heartbeat: Heartbeat | None, usage: Usage, seconds: float) -> dict[str, float] | None:
+    if not heartbeat:
+        return {"setup": seconds}
+    if not heartbeat.started_at:
+        return None
+    booting = heartbeat.started_at - usage.since if usage.since else 0
+    return heartbeat.spent | {"setup": min(max(heartbeat.spent["setup"] + booting, 0), seconds)}
+
+
 class Outcome(Stored):
     record: ExitRecord
     place: str
     seconds: float
     chip_hours: float
+    spent: Annotated[dict[str, float] | None, Added(None)] = None
+    """The first host's seconds by activity, with the time before it started as set-up."""
 
     @classmethod
     def of(cls, job: JobFolder, record: ExitRecord, usage: Usage) -> "Outcome":
         # Where nobody watched, the host's own count is the longer one.
         heartbeat = Heartbeat.load_if_present(job.heartbeat(0))
         seconds = max(usage.seconds, heartbeat.seconds if heartbeat else 0)
-        return cls(record=record, place=usage.place, seconds=seconds, chip_hours=usage.chips * seconds / 3600)
+        chip_hours, spent = usage.chips * seconds / 3600, _spent(heartbeat, usage, seconds)
+        return cls(record=record, place=usage.place, seconds=seconds, chip_hours=chip_hours, spent=spent)
 
 
 def last_job(run: RunFolder) -> JobFolder | None:
@@ -50,11 +63,20 @@ def chip_hours_used(run: RunFolder) -> float:
     return sum(outcome.chip_hours for outcome in outcomes(run).values())
 
 
-def cost_of(run: RunFolder, steps_kept: int) -> dict[str, float | None]:
+def _paid_seconds(ended: list[Outcome], useful: float) -> dict[str, float]:
+    """What is left over is lost: steps that were not kept, and the time to notice a loss and give a slice back."""
+    names = ("setup", "compiling", "saving", "evaluating")
+    paid = {name: sum((each.spent or {}).get(name, 0) for each in ended) for name in names} | {"training": useful}
+    rest = "lost" if all(each.spent for each in ended) else "unknown"  # the first release kept no account
+    return paid | {rest: max(sum(each.seconds for each in ended) - sum(paid.values()), 0)}
+
+
+def cost_of(run: RunFolder, steps_kept: int) -> dict[str, Any]:
     """For the summary. Goodput is the share of the machines' time that went into steps which were kept."""
-    ended = outcomes(run).values()
+    ended = [*outcomes(run).values()]
     held, chip_hours = sum(each.seconds for each in ended), sum(each.chip_hours for each in ended)
     useful = sum(
         line["seconds"] for line in stream_lines(run.metrics) if line["step"] < steps_kept and not line.get("skipped")
     )
-    return {"attempts": len(ended), "chip_hours": chip_hours, "goodput": min(useful / held, 1) if held else None}
+    cost = {"attempts": len(ended), "chip_hours": chip_hours, "goodput": min(useful / held, 1) if held else None}
+    return cost | {"paid_seconds": _paid_seconds(ended, min(useful, held)) if held else {}}

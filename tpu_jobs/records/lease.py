@@ -26,12 +26,15 @@ def held(job: JobFolder) -> Iterator[None]:
     """Renews on a thread, since creating or deleting a slice blocks for minutes."""
     done = threading.Event()
 
+    def try_to_renew() -> None:
+        with contextlib.suppress(HeadraceError, OSError):  # the watcher meets the same fault, and names it
+            renew(job)
+
     def keep_renewing() -> None:
         while not done.wait(_RENEWAL_SECONDS):
-            with contextlib.suppress(HeadraceError, OSError):  # the watcher meets the same fault, and names it
-                renew(job)
+            try_to_renew()
 
-    renew(job)
+    try_to_renew()
     threading.Thread(target=keep_renewing, daemon=True).start()
     try:
         yield

@@ -120,3 +120,7 @@ class Heartbeat(Stored):
     """Since the trainer last showed progress."""
     steps_done: int
     steps_planned: int
+    started_at: Annotated[float | None, Added(None)] = None
+    """By the host's wall clock."""
+    spent: Annotated[dict[str, float], Added({})] = {}
+    """Its seconds, by activity."""

@@ -45,6 +45,7 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     state, options = _state(config.model.load_parameters_path, steps), config.training
     rows = global_batch_size(options, mesh.size) // options.gradient_accumulation_steps
     evaluator = Evaluator(steps, pipelines, rows, host.stop_requested, lambda: host.on_progress(0, 0))
+    host.on_activity("evaluating")
     evaluations, tasks = {}, {}
     for number, (name, chosen) in enumerate(pipelines.eval_sets.items()):
         documents = document_scores.DocumentScores(chosen.split)

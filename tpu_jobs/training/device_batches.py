@@ -18,8 +18,8 @@ from headrace.pipeline.tally import Tally
 from tpu_jobs.model.mesh import AXES, sharding
 from tpu_jobs.objectives.loss import Arrays
 
-_ROW_NUMBER, _STOP, _SAVE, _SOURCE, _HASH, _TALLY = 0, 1, 2, 3, slice(4, 6), slice(6, None)
-_METADATA_WIDTH = 6 + len(Tally._fields)
+_ROW_NUMBER, _STOP, _SAVE, _SLOW, _SOURCE, _HASH, _TALLY = 0, 1, 2, 3, 4, slice(5, 7), slice(7, None)
+_METADATA_WIDTH = 7 + len(Tally._fields)
 
 
 class BatchMetadata(NamedTuple):
@@ -27,6 +27,7 @@ class BatchMetadata(NamedTuple):
     digest: str
     stop: bool
     save: bool  # by some host's clock
+    slow: bool  # some host's last step took long
     order: Any  # where each row of the global batch stands in the step's arrays
     sources: Any  # of each row
     tallies: Any  # [row, field of Tally]
@@ -45,9 +46,9 @@ def batch_digest(batch: Batch, row_maker: type[RowMaker]) -> str:
 def read_metadata(metadata: Any) -> BatchMetadata:
     rows = np.asarray(metadata).reshape(-1, _METADATA_WIDTH)
     order = np.argsort(rows[:, _ROW_NUMBER])[np.count_nonzero(rows[:, _ROW_NUMBER] == 0) :]  # without the padding
-    real, stop, save = rows[order], bool(rows[:, _STOP].any()), bool(rows[:, _SAVE].any())
+    real, (stop, save, slow) = rows[order], (bool(rows[:, flag].any()) for flag in (_STOP, _SAVE, _SLOW))
     digest, tallies = xxhash.xxh3_64_hexdigest(real[:, _HASH].tobytes()), real[:, _TALLY]
-    return BatchMetadata(Tally.of_rows(tallies), digest, stop, save, order, real[:, _SOURCE], tallies)
+    return BatchMetadata(Tally.of_rows(tallies), digest, stop, save, slow, order, real[:, _SOURCE], tallies)
 
 
 class BatchPlacer:
@@ -80,7 +81,7 @@ class BatchPlacer:
         local = rows.reshape(self._parts, -1, rows.shape[1])
         return jax.make_array_from_process_local_data(self._sharding, local, (self._parts, self._rows, rows.shape[1]))
 
-    def put(self, step: Step, stop: bool = False, save: bool = False) -> tuple[Arrays, jax.Array]:
+    def put(self, step: Step, stop: bool = False, save: bool = False, slow: bool = False) -> tuple[Arrays, jax.Array]:
         count, first = len(step.tallies), self.first_row
         metadata = np.zeros((count, _METADATA_WIDTH), "<u4")
         metadata[:, _ROW_NUMBER] = range(first + 1, first + count + 1)
@@ -88,5 +89,5 @@ class BatchPlacer:
         metadata[:, _TALLY] = np.minimum(step.tallies, 0xFFFFFFFF)
         metadata[:, _SOURCE] = [row.source if row else 0 for row in rows_of(step)] or 0
         metadata = self._padded(metadata)
-        metadata[:, _STOP], metadata[:, _SAVE] = stop, save
+        metadata[:, [_STOP, _SAVE, _SLOW]] = stop, save, slow
         return {name: self._place(self._padded(step.batch[name])) for name in self._names}, self._place(metadata)

@@ -29,6 +29,7 @@ from tpu_jobs.records.history import finished_steps
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.plan import Plan
 from tpu_jobs.records.progress import Progress
+from tpu_jobs.records.save_timer import SaveTimer
 from tpu_jobs.records.spec import JobResult, JobSpec
 from tpu_jobs.training.device_batches import BatchPlacer
 from tpu_jobs.training.evaluation import Evaluator, Scores
@@ -134,6 +135,7 @@ class Job:
         batches.start_prefetch()
         state = restore(checkpoint, steps.abstract_state()) if checkpoint else self._starting_state()
         flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
+        self._host.on_activity("compiling")  # whatever is left of it
         return Loop(
             steps=steps,
             schedule_steps=plan.learning_rate_schedule_steps,
@@ -148,7 +150,9 @@ class Job:
             eval_sets=self._pipelines.eval_sets,
             checkpoints=checkpoints,
             metrics=MetricsWriter(self._folder, progress.steps, options, flops) if self._host.is_first else None,
+            save_timer=SaveTimer(self._config),
             stop_requested=self._host.stop_requested,
+            on_activity=self._host.on_activity,
             on_progress=self._report,
         )
 
@@ -187,6 +191,7 @@ class Job:
                     "The data had ended at the checkpoint to branch from. Raise num_epoch, or set steps."
                 )
             raise DataError("The data holds no document of two tokens or more, so there is nothing to train on.")
+        self._host.on_activity("evaluating")
         batches = [*loop.last_trained_on]
         if not batches:  # this attempt had no step left to do
             with contextlib.closing(iter(self._builder.build_steps(endless=True))) as from_the_start:
@@ -203,11 +208,13 @@ class Job:
     def _result(self, loop: Loop, reason: StopReason) -> JobResult | None:
         scored = reason != "stop_request" and loop.evaluate() is not None
         gate, progress = self._score_gates(loop.state) if scored else None, loop.progress
+        self._host.on_activity("saving")
         loop.checkpoints.wait()
         if gate is None or reason not in ("steps", "end_of_data"):
             log.info(f"Stopped on request after {counted(progress.steps, 'step')}.")
             return None
         loop.checkpoints.prune(sound_until=progress.steps)
+        self._host.on_activity("evaluating")
         last = loop.metrics.last if loop.metrics else {}
         rows = (progress.steps - progress.first_step) * self._plan.global_batch_size
         return JobResult(
@@ -238,6 +245,7 @@ class Job:
                     with _keeping_what_is_good(loop):
                         if (reason := self._train(loop)) != "lasting_spike":
                             return self._result(loop, reason)
+                        self._host.on_activity("setup")
                         rollbacks = roll_back(loop, self._folder)
                 log.warning(rollbacks.made[-1].describe())
                 del loop  # its weights make room for the checkpoint's

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from configs.groups import TrainingOptions
 from headrace.pipeline.batches import State, Step
@@ -18,6 +19,8 @@ from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.model.weights import TrainState
 from tpu_jobs.records.health import NO_UPDATE, Limits, Rollbacks
 from tpu_jobs.records.progress import Progress
+from tpu_jobs.records.save_timer import SaveTimer
+from tpu_jobs.records.time_sheet import Activity
 from tpu_jobs.training.device_batches import BatchMetadata, BatchPlacer, read_metadata
 from tpu_jobs.training.evaluation import Evaluator, NotFiniteError, Scores
 from tpu_jobs.training.metrics import MetricsWriter
@@ -26,6 +29,7 @@ from tpu_jobs.training.pipelines import EvalSet
 from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
 
 StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
+_SECONDS_OF_A_SLOW_STEP = 1.0
 
 
 class _InFlight(NamedTuple):
@@ -51,7 +55,9 @@ class Loop:
     eval_sets: dict[str, EvalSet]
     checkpoints: Checkpoints
     metrics: MetricsWriter | None  # on the first host only
+    save_timer: SaveTimer
     stop_requested: Callable[[], bool]
+    on_activity: Callable[[Activity], None]
     on_progress: Callable[[int, Tally], None]
 
     def __post_init__(self) -> None:
@@ -59,17 +65,21 @@ class Loop:
         self.last_trained_on: collections.deque[Any] = collections.deque(maxlen=2)
         self.last_spike = ""
         self._stop_reason: StopReason | None = None
-        self._clock = self._saved_at = time.perf_counter()
+        self._clock, self._step_seconds, self._steps_are_slow = time.perf_counter(), 0.0, False
         self._save_due, self._evaluated_at = False, -1
 
     def run(self) -> StopReason:
         """Trains. What is saved and scored at the end is the caller's to decide."""
         in_flight, self._clock = None, time.perf_counter()
+        self.save_timer.start(self._clock)
+        self.on_activity("training")
         step, end = self.progress.steps, self.options.steps or math.inf
         while not self._stop_reason and step < end:
-            previous, in_flight = in_flight, self._dispatch(step)
+            previous, in_flight = in_flight, self._dispatch(step, in_flight)
             step += 1
             self._finish(previous)
+            if not in_flight:
+                return self._stop_reason or "stop_request"
             evaluation_due = self.options.eval_interval and step % self.options.eval_interval == 0
             checkpoint_due = self._save_due or step % self.options.checkpoint_period == 0
             if step < end and (evaluation_due or checkpoint_due):
@@ -80,6 +90,7 @@ class Loop:
                         self.evaluate()
                 if checkpoint_due and not self._stop_reason:
                     self.save()
+                self.on_activity("training")
                 self._clock = time.perf_counter()
         self._finish(in_flight)
         return self._stop_reason or "steps"
@@ -90,14 +101,26 @@ class Loop:
         watched = self.options.skip_step_on_spikes and self.steps.loss.has_steady_range
         return self.progress.health.limits(step) if watched else Limits()
 
-    def _dispatch(self, step: int) -> _InFlight:
+    def _stops_after(self, running: _InFlight | None) -> bool:
+        """A notice that rides through the steps takes up to three of them. Between slow ones, the hosts ask around."""
+        if not running or not self._steps_are_slow:
+            return False
+        jax.block_until_ready(running.outputs)
+        if jax.process_count() == 1:
+            return self.stop_requested()
+        return bool(multihost_utils.process_allgather(np.bool_(self.stop_requested())).any())
+
+    def _dispatch(self, step: int, running: _InFlight | None) -> _InFlight | None:
+        """None if the job is to stop instead."""
         start = time.perf_counter()
         batch = next(self.batches)
         waited, skipped = time.perf_counter() - start, self.progress.health.skipped_before(step)
         # The schedule is laid over the updates, or skipped steps would use up the part of it that they fall into.
         rate = learning_rate(self.options, max(self.schedule_steps - skipped, 1), step - skipped)
-        save = start - self._saved_at > (self.options.checkpoint_seconds or math.inf)
-        inputs = self.placer.put(batch, self.stop_requested(), save)
+        is_slow = self._step_seconds > _SECONDS_OF_A_SLOW_STEP
+        inputs = self.placer.put(batch, self.stop_requested(), self.save_timer.is_due(start), is_slow)
+        if self._stops_after(running):
+            return None
         self.state, outputs = self.train_step(self.state, *inputs, step_controls(rate, self._limits(step)))
         return _InFlight(outputs, inputs, batch.state, rate, waited)
 
@@ -123,6 +146,7 @@ class Loop:
             why = "far above the recent ones" if skipped == "spike" else "NaN or infinite"
             self.last_spike = f"the loss is {loss:.4g} and the gradient norm {norm:.4g} ({why})"
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
+        self._step_seconds, self._steps_are_slow = seconds, seen.slow
         if self.metrics:
             line = {"step": step, **means, "total_weights": seen.tally.tokens, "seconds": seconds, "skipped": skipped}
             line |= {"batch_digest": seen.digest, "grad_norm": norm, "learning_rate": in_flight.rate}
@@ -153,6 +177,7 @@ class Loop:
     def evaluate(self) -> dict[str, Scores] | None:
         """Each set's scores, unless this step has them already. None if a stop was requested meanwhile."""
         found = {}
+        self.on_activity("evaluating")
         for name, chosen in self.eval_sets.items() if self._evaluated_at != self.progress.steps else ():
             if (scores := self.evaluator(self.state, chosen)) is None:
                 self._stop_reason = "stop_request"
@@ -166,8 +191,10 @@ class Loop:
         return found
 
     def save(self) -> None:
+        self.on_activity("saving")
         if self.metrics:
             self.metrics.publish()  # before the checkpoint, so that a resume finds every earlier step
         if self.options.enable_checkpointing and self.progress.steps > self.progress.first_step:
             self.checkpoints.save(self.state, self.progress)
-        self._save_due, self._saved_at = False, time.perf_counter()
+        self._save_due = False
+        self.save_timer.note_save(time.perf_counter())

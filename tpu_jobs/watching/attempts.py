@@ -1,6 +1,7 @@
 """Runs a job to its end: one live attempt at a time, attached to if it exists, resumed if it is lost."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from tpu_jobs.launchers.interface import Launcher
 from tpu_jobs.records import lease
 from tpu_jobs.records.history import Outcome, last_job
 from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.outages import patiently
 from tpu_jobs.records.spec import ExitRecord, JobResult, JobSpec, placement_of
 from tpu_jobs.watching.activity import FolderActivity
 from tpu_jobs.watching.watcher import OnProgress, Watcher
@@ -42,30 +44,41 @@ def _require_budget(config: RunConfig) -> None:
         require_chip_hours_left(config)
 
 
-def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, final: bool) -> None:
-    """A fault here is raised, so that a retry releases again; but not over a `final` ending, which it would undo."""
-    try:
+def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, cancelled: bool) -> None:
+    """A fault here is raised, so that a retry releases again; but not over a final ending, which it would undo."""
+
+    def release() -> None:
         usage = launcher.release(job)
         with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
             storage.create(job.outcome, Outcome.of(job, record, usage).model_dump_json(indent=1).encode())
+
+    try:
+        if cancelled or record.kind == "transient":  # there is no time, or an outage has been waited for already
+            release()
+        else:
+            patiently(release)
     except HeadraceError as error:
-        if not final:
+        if not cancelled and record.kind not in ("settings", "data", "failed", "crashed"):
             raise
         log.warning("%s", f"The job's machines may not be released: {error} `headrace sweep` releases them.")
 
 
+def _start(job: JobFolder, launcher: Launcher, prepare: Callable[[], None]) -> None:
+    if not storage.stat(job.launch):
+        prepare()
+    launcher.submit(job)
+
+
 def _follow(job: JobFolder, prepare: Callable[[], None], on_progress: OnProgress) -> ExitRecord:
     """Submits the attempt if nobody has, watches it, and releases it however that ends."""
-    config = JobSpec.load(job.spec).config
+    config = patiently(lambda: JobSpec.load(job.spec)).config
     launcher = launcher_for(config)
     watcher = Watcher(job, launcher, config.compute, on_progress)
     record, cancelled = ExitRecord(kind="preempted", message="The run was cancelled."), False
     with lease.held(job):
         try:
-            if not storage.stat(job.launch):
-                prepare()
-            launcher.submit(job)
-            record = watcher.wait() or record
+            patiently(lambda: _start(job, launcher, prepare))
+            record = watcher.wait()
         except Exception as error:
             record = ExitRecord.of_error(error)
             raise
@@ -73,10 +86,10 @@ def _follow(job: JobFolder, prepare: Callable[[], None], on_progress: OnProgress
             cancelled = True
             with contextlib.suppress(HeadraceError, OSError):
                 storage.write(job.stop, b"")
-                watcher.wait(_SECONDS_TO_SAVE)
+                watcher.wait_briefly(_SECONDS_TO_SAVE)
             raise
         finally:
-            _release(job, launcher, record, final=cancelled or record.kind in ("settings", "data", "failed", "crashed"))
+            _release(job, launcher, record, cancelled)
     with contextlib.suppress(TransientError):
         watcher.relay_log()  # what the job wrote while it was being released
     return record
@@ -129,22 +142,27 @@ def _next_job(work: Work, followed: set[str]) -> JobFolder | JobResult:
 def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[JobResult, int]:
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
-    budget = work.spec.config.compute.max_preemptions
-    for attempts in range(1, budget + 2):
-        job = _next_job(work, followed)
-        if isinstance(job, JobResult):
-            return job, attempts - 1
+    config, attempts, losses = work.spec.config, 0, 0
+
+    def steps_saved() -> int:
+        return max(config.run_folder.checkpoint_steps(), default=0)
+
+    while not isinstance(job := patiently(lambda: _next_job(work, followed)), JobResult):
+        attempts, saved_before = attempts + 1, patiently(steps_saved)
         followed.add(job.path)
         record = _follow(job, work.prepare, on_progress)
         if record.result:
             return record.result, attempts
-        if storage.stat(job.stop):
+        if patiently(functools.partial(storage.stat, job.stop)):
             raise Cancelled
         if record.kind not in ("preempted", "lost"):
             raise record.error()
-        _require_budget(work.spec.config)
-        log.warning("%s", record.message + (" Resuming from the last checkpoint." if attempts <= budget else ""))
-    raise HeadraceError(
-        f"{record.message} The job was lost {counted(budget + 1, 'time')}, over max_preemptions={budget}. "
-        "Run again to resume."
-    )
+        patiently(lambda: _require_budget(config))
+        losses = 1 if patiently(steps_saved) > saved_before else losses + 1
+        if losses > config.compute.max_preemptions:
+            raise HeadraceError(
+                f"{record.message} The job was lost {counted(losses, 'time')} with no new checkpoint in between, "
+                f"over max_preemptions={config.compute.max_preemptions}. Run again to resume."
+            )
+        log.warning("%s", f"{record.message} Resuming from the last checkpoint.")
+    return job, attempts

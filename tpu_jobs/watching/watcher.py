@@ -6,18 +6,18 @@ from collections.abc import Callable
 
 from configs.groups import ComputeOptions
 from headrace import storage
-from headrace.errors import TransientError
 from tpu_jobs.launchers.interface import Launcher, never_reported
 from tpu_jobs.records.clock import ChangeTimer, now
 from tpu_jobs.records.history import Outcome
 from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.outages import patiently
 from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat
 
 log = logging.getLogger(__name__)
 
 OnProgress = Callable[[int, int], None]  # steps done, steps planned
 
-_OUTAGE_SECONDS = 300.0
+_SECONDS_OF_AN_OUTAGE = 45  # between two looks at the folder
 # When one host is lost or fails, the others fail or crash for lack of it. The first kind here is the likeliest cause.
 _CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "lost", "preempted", "failed", "transient", "crashed")
 _MAY_BE_EFFECTS = ("failed", "transient", "crashed")
@@ -32,6 +32,7 @@ class Watcher:
         self._exits: dict[int, ExitRecord] = {}
         self._heartbeats: dict[int, ChangeTimer] = {}
         self._log_offset, self._detail = 0, ""
+        self._looked_at = time.monotonic()
         self._first_failure_at: float | None = None
         self._last_heartbeat: Heartbeat | None = None
 
@@ -97,6 +98,9 @@ class Watcher:
         # The launcher first: a job that it calls ended has written all that it ever will.
         status = self._launcher.poll(self._job, fresh=bool(self._exits))
         files = {file.path: file for file in storage.list_folder(self._job.path).files}
+        if time.monotonic() - self._looked_at > _SECONDS_OF_AN_OUTAGE:
+            self._heartbeats.clear()  # the hosts could not write either
+        self._looked_at = time.monotonic()
         for host in range(self._launcher.hosts):
             if host not in self._exits and self._job.exit(host) in files:
                 self._exits[host] = self._launcher.explain(self._job, host, ExitRecord.load(self._job.exit(host)))
@@ -112,17 +116,13 @@ class Watcher:
             self._heartbeats.clear()
         return self._exit_record(status.exit_record or (self._hung(files) if status.state != "waiting" else None))
 
-    def wait(self, seconds: float = float("inf")) -> ExitRecord | None:
-        """The job's end, or None if it has not come in time. Outlasts a short outage of storage."""
-        started = answered_at = time.monotonic()
-        while time.monotonic() - started < seconds:
-            try:
-                if record := self.poll():
-                    return record
-                answered_at = time.monotonic()
-            except TransientError:
-                if time.monotonic() - answered_at > _OUTAGE_SECONDS:
-                    raise
-                self._heartbeats.clear()  # the hosts could not write either
+    def wait(self) -> ExitRecord:
+        """The job's end. Outlasts an outage of storage or of the launcher's service."""
+        while not (record := patiently(self.poll)):
             time.sleep(self._interval)
-        return None
+        return record
+
+    def wait_briefly(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self.poll():
+            time.sleep(self._interval)

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -100,6 +103,14 @@ def test_lasting_failure_is_transient_after_bounded_retries(emulator, monkeypatc
     with pytest.raises(headrace.TransientError):
         storage.list_folder(emulator.root)
     assert len(emulator.requests) == 6
+
+
+@pytest.mark.parametrize("module", ["headrace", "flows.cli", "tpu_jobs.trainer"])
+def test_each_process_turns_off_gcsfs_s_experiments_and_tensorflow_s_paths_itself(module):
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("GCSFS_", "EPATH_"))}
+    check = f"import {module}, gcsfs; from etils.epath import gpath; print(gcsfs.GCSFileSystem, gpath._epath_use_tf())"
+    done = subprocess.run([sys.executable, "-c", check], env=plain, capture_output=True, text=True)
+    assert done.stdout == "<class 'gcsfs.core.GCSFileSystem'> False\n", done.stderr
 
 
 def test_a_replaced_object_is_refused(emulator, upload, cache_dir):

@@ -55,9 +55,13 @@ class Machine:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(script.pid, number)
 
-    def give_notice(self):
+    def give_notice(self, runs_script):
+        """Returns a function that says whether the machine still holds its shutdown up."""
         self.preempted = True
-        return self._run("shutdown-script")
+        if not runs_script:
+            return (self.home / "job.pid").exists
+        script = self._run("shutdown-script")
+        return lambda: script.poll() is None
 
     def power_off(self):
         while self.processes():

@@ -18,6 +18,7 @@ class Fate(NamedTuple):
     # PROVISIONING, SUSPENDING and FAILED with code 13, as in expedition-tayavision's capacity log.
     fails: bool = False
     topology_after: float = 0  # once the machines run
+    runs_shutdown_script: bool = True
     gone_after: float = 0  # from the request to delete it
 
 
@@ -72,9 +73,13 @@ class Resource:
             if not (yield from self._wait(3, lambda: self.notice_seconds is not None)):
                 return
         self.stage, self._to_boot, deadline = 4, [], now() + (self.notice_seconds or 0)
-        notices = [machine.give_notice() for machine in self.machines] if self.notice_seconds else []
+        notices = (
+            [machine.give_notice(self.fate.runs_shutdown_script) for machine in self.machines]
+            if self.notice_seconds
+            else []
+        )
         yield
-        while now() < deadline and any(notice.poll() is None for notice in notices):
+        while now() < deadline and any(is_pending() for is_pending in notices):
             yield
         self._power_off()
         yield from self._wait(5, lambda: False)

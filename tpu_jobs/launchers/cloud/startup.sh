@@ -2,12 +2,24 @@
 # Runs as root on each host of a slice. The text never varies: all that differs between jobs is read from metadata.
 set -u -o pipefail
 export HOME="${HEADRACE_HOME:-/var/lib/headrace}"
-mkdir -p "$HOME/code" "$HOME/empty" && cd "$HOME" || exit 1
+mkdir -p "$HOME/code" "$HOME/empty" "$HOME/tpu-logs" && cd "$HOME" || exit 1
 
-fetch() { curl --fail --silent --show-error --location --retry 5 --connect-timeout 20 --max-time 600 "$@"; }
+# It waits out a quarter of an hour of errors that may pass, but not a refusal.
+fetch() {
+  curl --fail --silent --show-error --location --connect-timeout 20 --max-time 600 \
+    --retry 180 --retry-delay 5 --retry-max-time 900 --retry-connrefused "$@"
+}
 metadata() {
   fetch --noproxy '*' -H 'Metadata-Flavor: Google' \
     "http://${GCE_METADATA_HOST:-metadata.google.internal}/computeMetadata/v1/instance/$1"
+}
+# A slice's workers may be numbered only after its first hosts have booted. libtpu reads both keys.
+worker_number() {
+  for _ in {1..900}; do
+    metadata attributes/worker-network-endpoints >/dev/null && metadata attributes/agent-worker-number && return
+    sleep 2
+  done 2>/dev/null
+  return 1
 }
 # The token goes through a pipe, so that it is in no command line and no log.
 google() {
@@ -41,28 +53,31 @@ install_job() {
     uv pip install --python venv --compile-bytecode --requirements code/requirements.txt
 }
 
+# The shutdown script is not sure to run.
+pass_on_a_notice() {
+  while [ -e job.pid ] && sleep 1; do
+    [ "$(metadata preempted)" = TRUE ] && kill "$(cat job.pid)" && return
+  done
+}
+
 run_job() {
-  local workers first options=(--host "$host" --hosts "$hosts")
+  local job options=(--host "$host" --hosts "$hosts" --address "$(metadata network-interfaces/0/ip)")
   options+=(--lease-seconds "$(metadata attributes/headrace-unwatched-seconds)")
-  if [ "$hosts" -gt 1 ]; then
-    # Each worker is listed as a name, or as name:id:address.
-    workers=$(metadata attributes/worker-network-endpoints) first=${workers%%,*}
-    options+=(--coordinator "${first##*:}:8482")
-  fi
   ulimit -n "$(ulimit -Hn)"
   ulimit -l unlimited
   cd empty || return
   # Naming the platform makes a TPU that does not start an error, where JAX would fall back to the CPU.
-  JAX_PLATFORMS="${JAX_PLATFORMS:-tpu,cpu}" PYTHONPATH="$HOME/code" \
+  JAX_PLATFORMS="${JAX_PLATFORMS:-tpu,cpu}" PYTHONPATH="$HOME/code" TPU_LOG_DIR="$HOME/tpu-logs" \
     "$HOME/venv/bin/python" -P -m tpu_jobs.host "$(metadata attributes/headrace-job)" "${options[@]}" &
-  cd "$HOME" && echo $! >job.pid
-  wait $!
+  job=$!
+  cd "$HOME" && echo "$job" >job.pid
+  pass_on_a_notice &
+  wait "$job"
 }
 
 upload_url=$(metadata attributes/headrace-upload-url)
 grace_seconds=$(metadata attributes/headrace-grace-seconds)
 hosts=$(metadata attributes/headrace-hosts) host=0
-[ "$hosts" -eq 1 ] || host=$(metadata attributes/agent-worker-number)
 
 # The deadline holds whatever becomes of the job, the flow or this script.
 {
@@ -71,7 +86,10 @@ hosts=$(metadata attributes/headrace-hosts) host=0
   release
 } &
 
-if [ -e started ]; then
+if [ "$hosts" -gt 1 ] && ! host=$(worker_number); then
+  host=0
+  report lost "A host was never told its place in the slice."
+elif [ -e started ]; then
   # After a restart the other hosts have lost this one, so the attempt cannot go on.
   rm -f job.pid
   [ -e finished ] || report lost "A host was restarted."

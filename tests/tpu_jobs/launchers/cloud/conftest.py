@@ -8,6 +8,7 @@ from headrace import storage
 from headrace.stores.run_folder import RunFolder, read_lines
 from tests.support.cloud.service import FakeCloud
 from tests.support.commands import Started
+from tests.support.in_process import headrace_in_process
 from tpu_jobs.records.job_folder import JobFolder
 
 ZONES = ("us-east5-a", "us-east5-b")
@@ -35,6 +36,11 @@ def bucket_settings(micro, _emulator):
     _emulator.upload(micro["dataset_path"], f"{root}/data")
     paths = {"dataset_path": f"{root}/data", "cache_dir": f"{root}/cache", "base_output_directory": f"{root}/runs"}
     return micro | paths | {"project": "p", "zones": ",".join(ZONES), "eval_split": "none", "data_lanes": 4}
+
+
+@pytest.fixture
+def digests(bucket_settings):
+    return lambda steps: headrace_in_process("batches", "tiny", **bucket_settings, steps=steps).ok()["batch_digests"]
 
 
 @pytest.fixture

@@ -18,12 +18,8 @@ pytestmark = pytest.mark.drill
 ENDLESS = {"steps": 10**6, "checkpoint_period": 10**6}
 
 
-def digests(bucket_settings, steps):
-    return headrace_in_process("batches", "tiny", **bucket_settings, steps=steps).ok()["batch_digests"]
-
-
 def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemptions(
-    run, cloud, emulator, bucket_settings, server
+    run, cloud, emulator, digests, server
 ):
     cloud.without_capacity, cloud.lose_next_answer, cut = {"us-east5-a"}, True, threading.Event()
 
@@ -42,8 +38,12 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
         assert cloud.is_empty() and not command.group() and cut.is_set()
     assert [each.zone for each in cloud.created] == ["us-east5-a", "us-east5-b"] * 3
     assert [each["kind"] for each in run.endings()] == ["preempted", "preempted", "completed"]
-    assert [line["batch_digest"] for line in run.lines()] == digests(bucket_settings, 40)
+    assert [line["batch_digest"] for line in run.lines()] == digests(40)
     assert summary["attempts"] == 3 and 0 < summary["goodput"] < 1
+    paid = summary["paid_seconds"]
+    assert sum(paid.values()) == pytest.approx(summary["chip_hours"] * 3600 / 8)
+    assert min(paid[name] for name in ("setup", "compiling", "training", "saving", "lost")) > 0
+    assert paid["training"] == pytest.approx(sum(line["seconds"] for line in run.lines()))
     assert summary["stages"]["compile"].get("fits") == (True if has_libtpu() else None)
     assert 0 < summary["chip_hours"] <= 8 * summary["stages"]["train"]["seconds"] / 3600
     logs = server.logs(server.last_flow_run(), until="train: 40 steps")
@@ -56,7 +56,7 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
     assert not any(TOKEN in text for text in told) and not list(cloud.machines[0].home.rglob("x"))
 
 
-def test_in_an_instance_group_one_host_dies_one_hangs_and_the_flow_is_cancelled(run, cloud, bucket_settings, server):
+def test_in_an_instance_group_one_host_dies_one_hangs_and_the_flow_is_cancelled(run, cloud, digests, server):
     with run.start("compute_engine", "v5p-16", "run", server.environment, **ENDLESS) as command:
         command.wait_for(run.training(1), 0.5)
         cloud.machines[1].power_off()
@@ -70,7 +70,7 @@ def test_in_an_instance_group_one_host_dies_one_hangs_and_the_flow_is_cancelled(
     died, hung, _ = run.endings()
     assert died["kind"] == hung["kind"] == "lost" and "Host 1" in died["message"] and "Host 1" in hung["message"]
     assert run.folder.checkpoint_steps() == [steps := len(run.lines())]
-    assert [line["batch_digest"] for line in run.lines()] == digests(bucket_settings, steps)
+    assert [line["batch_digest"] for line in run.lines()] == digests(steps)
 
 
 def test_a_killed_flow_is_attached_to_and_can_be_followed_and_cancelled_from_elsewhere(run, cloud):

@@ -1,0 +1,43 @@
+"""Lets a process wait out an outage of Cloud Storage, where gcsfs alone gives up after half a minute."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+import fsspec
+import gcsfs.core
+from gcsfs.retry import is_retriable
+from google.auth.exceptions import RefreshError
+
+from headrace.storage.credentials import is_failed_refresh
+
+log = logging.getLogger(__name__)
+
+
+def _may_pass(error: Exception) -> bool:
+    if is_failed_refresh(error) or isinstance(error, TimeoutError | ConnectionError):
+        return True
+    return is_retriable(error) and not isinstance(error, RefreshError) and getattr(error, "code", None) != 401
+
+
+class PatientFileSystem(gcsfs.core.GCSFileSystem):  # type: ignore[misc]
+    patience_seconds = 0.0
+
+    async def _request(self, *args: Any, **kwargs: Any) -> Any:
+        deadline = time.monotonic() + self.patience_seconds
+        while True:
+            try:
+                return await super()._request(*args, **kwargs)
+            except Exception as error:
+                if not _may_pass(error) or time.monotonic() >= deadline:
+                    raise
+                log.warning("Cloud Storage is failing, and is waited for: %r", error)
+            await asyncio.sleep(1)
+
+
+def wait_out_outages(seconds: float) -> None:
+    """For every request of this process, Orbax's too."""
+    PatientFileSystem.patience_seconds = seconds
+    for protocol in ("gs", "gcs"):
+        fsspec.register_implementation(protocol, PatientFileSystem, clobber=True)
