@@ -13,6 +13,7 @@ from headrace.schema import Options
 OWNER_LABEL = "managed-by"
 
 _ResourceName = Annotated[str, Field(pattern=r"^[\w./:@-]*$")]
+_KubernetesName = Annotated[str, Field(pattern=r"^([a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?)?$")]
 
 
 class CloudOptions(Options):
@@ -21,7 +22,7 @@ class CloudOptions(Options):
     project: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = Field(default="", pattern=r"^[a-z0-9.:-]*$")
     """The Google Cloud project's id."""
     zones: Annotated[tuple[str, ...], Role.EXECUTION | Role.PLACEMENT] = ()
-    """Tried in turn while there is no capacity or quota."""
+    """Tried in turn while there is no capacity or quota. On Kubernetes the cluster decides."""
     provisioning_model: Annotated[Literal["on_demand", "spot", "reserved", "flex_start"], Role.EXECUTION] = "on_demand"
     """How the slice is paid for. `flex_start` waits for a discounted slice that lasts up to seven days."""
     reservation: Annotated[_ResourceName, Role.EXECUTION] = ""
@@ -38,6 +39,14 @@ class CloudOptions(Options):
     """Each as `key=value`."""
     runtime_version: Annotated[_ResourceName, Role.EXECUTION] = ""
     """The TPU runtime, or for Compute Engine an image's path. Unset: the one for the TPU's generation."""
+    kube_context: Annotated[str, Role.EXECUTION | Role.PLACEMENT, Added("")] = ""
+    """The cluster, as a context of your kubeconfig. Unset: the current one, or the cluster that the flow runs in."""
+    namespace: Annotated[_KubernetesName, Role.EXECUTION | Role.PLACEMENT, Added("")] = ""
+    """The Kubernetes namespace of the job. Unset: the context's."""
+    queue: Annotated[_KubernetesName, Role.EXECUTION, Added("")] = ""
+    """A Kueue LocalQueue in that namespace, in which the job waits for its turn."""
+    image: Annotated[_ResourceName, Role.EXECUTION, Added("")] = ""
+    """The pods' image, which needs `python3` with pip. Unset: the stock image of the flow's Python version."""
     libtpu_flags: Annotated[str, Role.EXECUTION | Role.COMPILED, Added("none")] = ""
     """Flags for the TPU compiler, which add to and override those for the TPU's generation. `none` drops those."""
     zone_wait_seconds: Annotated[float, Role.EXECUTION] = Field(default=600, gt=0)

@@ -20,7 +20,7 @@ def _minus_one_is_unset(value: Any) -> Any:
 Count = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 CountFromZero = Annotated[Annotated[int, Field(ge=0)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 Attention = Literal["autoselected", "dot_product", "flash"]
-LauncherName = Literal["local", "queued_resource", "compute_engine"]
+LauncherName = Literal["local", "queued_resource", "compute_engine", "kubernetes"]
 
 
 class OutputOptions(Options):
@@ -204,7 +204,7 @@ class ComputeOptions(Options):
     """Where the job runs."""
 
     launcher: Annotated[LauncherName, Role.EXECUTION | Role.PLACEMENT] = "local"
-    """This machine; a slice from the Cloud TPU API (v4, v5e); or one from Compute Engine (v5p, v6e)."""
+    """This machine; or a slice from the Cloud TPU API (v4, v5e), Compute Engine (v5p, v6e) or a GKE cluster."""
     hosts: Annotated[int, Role.EXECUTION | Role.PLACEMENT] = Field(default=1, ge=1, le=64)
     """Local processes under `jax.distributed`."""
     accelerator_type: Annotated[str, Role.EXECUTION | Role.COMPILED | Role.PLACEMENT] = ""

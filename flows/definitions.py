@@ -164,9 +164,9 @@ def evaluate(*, model: str = "", against: str = "", overrides: Overrides = [], c
 
 @flow(name="sweep", persist_result=False)
 def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
-    """Releases the TPU slices in `project` and `zones` that Headrace labelled and no live run owns."""
+    """Releases Headrace's TPU slices that no live run owns, in `project` and `zones` or in the cluster."""
     with _resolved(config, overrides) as config:
-        if not config.cloud.project:
+        if not config.cloud.project and not config.has_slices_to_sweep:
             return Completed(name="Skipped", message="No project is set.")
         PrefectRunner(config).run(sweep_slices, config)
     return Completed()

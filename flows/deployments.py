@@ -40,14 +40,15 @@ def _deployment(flow: Flow[Any, Any], config: RunConfig, suffix: str, cron: str 
 def _deployments(config: RunConfig, suffix: str) -> list[Any]:
     # A schedule that has nothing to work on could only fail.
     has_data = config.data.dataset_path or config.data.grain_train_files
-    has_slices = config.cloud.project and config.cloud.zones
     return [
         _deployment(definitions.train, config, suffix),
         _deployment(definitions.retrain, config, suffix, config.retraining.cron if has_data else ""),
         _deployment(definitions.check_data, config, suffix),
         _deployment(definitions.curate, config, suffix),
         _deployment(definitions.evaluate, config, suffix),
-        _deployment(definitions.sweep, config, suffix, config.retraining.sweep_cron if has_slices else ""),
+        _deployment(
+            definitions.sweep, config, suffix, config.retraining.sweep_cron if config.has_slices_to_sweep else ""
+        ),
     ]
 
 

@@ -144,7 +144,7 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
 
 
 def sweep(*settings: Settings, dry_run: bool = False) -> Output:
-    """Release the slices in `project` and `zones` that Headrace labelled and no live run owns.
+    """Release the slices in `project` and `zones`, or in the cluster, that Headrace labelled and no live run owns.
 
     Args:
         dry_run: Only list them.

@@ -4,7 +4,7 @@ from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, counted
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
-from tpu_jobs.launchers.cloud.sweep import SweepResult, sweep
+from tpu_jobs.launchers.sweep import SweepResult, sweep
 
 
 def _require_complete(swept: SweepResult) -> None:

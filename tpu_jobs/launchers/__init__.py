@@ -3,9 +3,14 @@
 from configs.run_config import RunConfig
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, CloudLauncher
 from tpu_jobs.launchers.interface import Launcher
+from tpu_jobs.launchers.kubernetes.launcher import KubernetesLauncher
 from tpu_jobs.launchers.local import LocalLauncher
 
-LAUNCHERS: dict[str, type[Launcher]] = {"local": LocalLauncher, **dict.fromkeys(PROVISIONERS, CloudLauncher)}
+LAUNCHERS: dict[str, type[Launcher]] = {
+    "local": LocalLauncher,
+    **dict.fromkeys(PROVISIONERS, CloudLauncher),
+    "kubernetes": KubernetesLauncher,
+}
 
 
 def launcher_for(config: RunConfig) -> Launcher:

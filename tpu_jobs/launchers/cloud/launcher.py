@@ -36,10 +36,6 @@ PROVISIONERS = {
 }
 
 
-def provisioner_for(launcher: str, project: str) -> Provisioner:
-    return pkgutil.resolve_name(PROVISIONERS[launcher])(project)  # type: ignore[no-any-return]
-
-
 def delete_and_wait(provisioner: Provisioner, name: str, zone: str) -> None:
     """A slice that is half deleted still uses quota, and its hosts can still write into the run's folder."""
     started = time.monotonic()
@@ -81,31 +77,32 @@ class CloudLauncher(Launcher):
         return parse_slice(self._config.compute.accelerator_type)
 
     @functools.cached_property
-    def _provisioner(self) -> Provisioner:
-        return provisioner_for(self._config.compute.launcher, self._options.project)
+    def provisioner(self) -> Provisioner:
+        connect = pkgutil.resolve_name(PROVISIONERS[self._config.compute.launcher])
+        return connect(self._options.project)  # type: ignore[no-any-return]
 
     @property
     def hosts(self) -> int:
         return self._tpu.hosts
 
-    def _zones(self) -> tuple[str, ...]:
+    def zones(self) -> tuple[str, ...]:
         return self._options.zones
 
-    def _first_request(self, zone: str) -> SliceRequest:
+    def first_request(self, zone: str) -> SliceRequest:
         job = JobFolder.of_attempt(self._config.run_folder, 1)
         return Launch.first(self._config, (zone,), 0).slice_request(self._config, job)
 
     def dry_run(self) -> DryRun:
-        wanted = self._first_request(self._options.zones[0])
+        wanted = self.first_request(self._options.zones[0])
         scripts = {name: script(name) for name in ("startup", "shutdown")}
-        return DryRun(wanted.zone, self._provisioner.requests(wanted), scripts)
+        return DryRun(wanted.zone, self.provisioner.requests(wanted), scripts)
 
     def check_access(self) -> None:
-        self._provisioner.list_slices(self._zones()[0])
+        self.provisioner.list_slices(self.zones()[0])
 
     def _zones_in_turn(self, job: JobFolder) -> tuple[str, ...]:
         """A zone whose last slice came up and did not work goes to the end."""
-        zones = self._zones()
+        zones = self.zones()
         for before in job.earlier()[:1]:
             launch = _launch_of(before) if before.hosts_have_reported() else None
             if launch and launch.zone in zones and not _got_to_its_steps(before):
@@ -150,10 +147,10 @@ class CloudLauncher(Launcher):
         if not launch.requested and may_request and not job.hosts_have_reported():
             if time.time() < launch.due_at:
                 return Status("waiting", "no zone has capacity; asking again shortly")
-            seen = self._provisioner.create(wanted)
+            seen = self.provisioner.create(wanted)
             (launch := launch.replace(requested=True, due_at=time.time())).save(job.launch)
         else:
-            seen = self._provisioner.status(wanted)
+            seen = self.provisioner.status(wanted)
         if seen.state == "running":
             return self._running(job, launch)
         # Some hosts start while the slice is provisioned, and a slice may come and go while nobody watches.
@@ -210,7 +207,7 @@ class CloudLauncher(Launcher):
         return self._next_zone(job, launch)
 
     def _next_zone(self, job: JobFolder, launch: Launch) -> Status:
-        delete_and_wait(self._provisioner, launch.name, launch.zone)
+        delete_and_wait(self.provisioner, launch.name, launch.zone)
         if job.hosts_have_reported():  # their files would be taken for those of the next slice's hosts
             return _ended("lost", f"The slice in {launch.zone} never came up whole: {launch.refusals[launch.zone][1]}.")
         reasons = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
@@ -233,10 +230,10 @@ class CloudLauncher(Launcher):
             return Usage(place="")
         # A slice that has stopped by itself was billed only until about when it was last seen.
         wanted = launch.slice_request(self._config, job)
-        billed = self._status.state == "running" or self._provisioner.status(wanted).state == "running"
+        billed = self._status.state == "running" or self.provisioner.status(wanted).state == "running"
         until = time.time() if billed else launch.held_until or 0
         if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")
-        delete_and_wait(self._provisioner, launch.name, launch.zone)
+        delete_and_wait(self.provisioner, launch.name, launch.zone)
         seconds = until - launch.running_since if launch.running_since else 0
         return Usage(launch.zone, seconds, self._tpu.chips, launch.running_since)

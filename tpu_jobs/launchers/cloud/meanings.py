@@ -8,6 +8,8 @@ State = Literal[
     "absent", "waiting", "starting", "running",
     # Try again.
     "busy",
+    # The node tries again. Stop and tell the user after ten minutes.
+    "pulling",
     # Try another zone, and come back to this one later.
     "no_capacity",
     # Try another zone. Stop and tell the user once every zone has said so.
@@ -19,7 +21,7 @@ State = Literal[
     # Stop and tell the user.
     "failed",
 ]  # fmt: skip
-Source = Literal["error", "queued_resource", "machine", "topology", "host"]
+Source = Literal["error", "queued_resource", "machine", "topology", "host", "pod", "pod_creation"]
 
 ZONE_REFUSALS: tuple[State, ...] = ("no_quota", "not_offered")
 
@@ -71,6 +73,29 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
         _Row(r"^(FAILED|DEACTIVATING)", "lost", "its topology is {}"),
         _Row(r"", "starting", "its topology is {}"),
     ),
+    # The reasons and messages of a Kubernetes Job and all its pods. A cause comes before its effects.
+    "pod": (
+        _Row(r"^OOMKilled", "out_of_memory", "a pod was killed for lack of memory ({})"),
+        _Row(r"^(InvalidImageName|ErrImageNeverPull)", "failed", "the image cannot be pulled ({})"),
+        _Row(
+            r"^(ErrImagePull|ImagePullBackOff).*(not found|unknown|denied|unauthorized|forbidden)",
+            "failed",
+            "the image cannot be pulled ({})",
+        ),
+        _Row(r"^(StartError|CreateContainer\w*Error|RunContainerError)", "failed", "the image does not start ({})"),
+        _Row(r"^(Evict|Preempt|Terminat(ed|ion)|Deletion|NodeShutdown)", "preempted", "a pod was evicted ({})"),
+        _Row(r"^PodFailurePolicy.*DisruptionTarget", "preempted", "a pod was evicted ({})"),
+        _Row(r"^DeadlineExceeded", "preempted", "it has passed its deadline ({})"),
+        _Row(r"^(Error|BackoffLimitExceeded|UnexpectedAdmissionError|OutOf)", "lost", "a pod failed ({})"),
+        _Row(r"^(ErrImagePull|ImagePullBackOff)", "pulling", "the image cannot be pulled ({})"),
+        _Row(r"^Unschedulable", "waiting", "a pod is unschedulable ({})"),
+        _Row(r"", "starting", "the pods are starting"),
+    ),
+    # Why the Job's controller could not make a pod.
+    "pod_creation": (
+        _Row(r"exceeded quota|failed calling webhook|timeout|try again", "waiting", "no pod can be made yet ({})"),
+        _Row(r"", "failed", "no pod can be made ({})"),
+    ),
     # What a host's trainer crashed with.
     "host": (
         _Row(r"TPU initialization failed|No accelerator found|SIGSEGV|SIGBUS", "lost", "A chip seems to be bad: {}"),
@@ -79,6 +104,12 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
 }
 
 
-def meaning(source: Source, words: str) -> SliceStatus:
-    row = next(row for row in _TABLE[source] if re.search(row.pattern, words, re.IGNORECASE | re.DOTALL))
-    return SliceStatus(row.state, row.explanation.format(words))
+def meaning(source: Source, *sayings: str) -> SliceStatus:
+    """Of the one that comes first in the table."""
+    matches = (
+        SliceStatus(row.state, row.explanation.format(words))
+        for row in _TABLE[source]
+        for words in sayings or [""]
+        if re.search(row.pattern, words, re.IGNORECASE | re.DOTALL)
+    )
+    return next(matches)

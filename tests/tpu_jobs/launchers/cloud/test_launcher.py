@@ -17,19 +17,15 @@ from headrace.errors import HeadraceError, SettingsError
 from tasks.stages.preflight import check_cloud, check_settings
 from tests.support.cloud.resources import TICK, Fate
 from tests.support.commands import headrace, wait_for
+from tests.support.slices import ON_GS, started, submitted
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
-from tpu_jobs.launchers.cloud.sweep import sweep
-from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.records import lease
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.launchers.sweep import sweep
 from tpu_jobs.watching import control
 from tpu_jobs.watching.attempts import Cancelled, Work, run_job
 
 KINDS = [("queued_resource", "v5p-16"), ("compute_engine", "v5p-8"), ("compute_engine", "v5p-16")]
-ON_GS = ["tiny", "dataset_path=gs://b/data", "base_output_directory=gs://b/runs", "project=p", "zones=us-east5-a"]
 
 
 @pytest.fixture(autouse=True)
@@ -39,35 +35,6 @@ def short_pauses(monkeypatch):
     for module in (compute_engine, queued_resource):
         monkeypatch.setattr(module, "time", quick)
     monkeypatch.setattr(api.call.retry, "sleep", quick.sleep)
-
-
-@pytest.fixture
-def spec(emulator, cloud):
-    cloud.build = lambda resource: []
-
-    def spec(launcher, tpu, *overrides):
-        where = [f"base_output_directory={emulator.root}", "run_name=r", "zones=us-east5-a,us-east5-b"]
-        config = load_config([*ON_GS, *where, f"launcher={launcher}", f"accelerator_type={tpu}", *overrides])
-        shape = Architecture.from_options(config.model, 512)
-        return JobSpec(
-            config=config, architecture=shape, manifest_path="", data_fingerprint="", tokenizer_fingerprint=""
-        )
-
-    return spec
-
-
-def submitted(spec):
-    job, launcher = JobFolder.of_attempt(spec.config.run_folder, 1), CloudLauncher(spec.config)
-    spec.save(job.spec)
-    lease.renew(job)
-    launcher.submit(job)
-    return job, launcher
-
-
-def started(spec):
-    job, launcher = submitted(spec)
-    wait_for(lambda: launcher.poll(job).state == "running", 60)
-    return job, launcher
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -242,6 +209,8 @@ def test_preflight_names_a_bucket_that_cannot_be_written_and_an_api_that_is_off(
         (["accelerator_type=v4-8"], "Set launcher=queued_resource"),
         (["provisioning_model=reserved"], "needs the name"),
         (["launcher=queued_resource", "provisioning_model=flex_start"], "needs launcher=compute_engine"),
+        (["launcher=kubernetes", "service_account=a@p.iam"], "name a ServiceAccount"),
+        (["launcher=kubernetes", "namespace=My_Team"], "namespace=My_Team"),
         (["libtpu_flags=xla_fast=true"], "is not a flag"),
         (["zones=us-east5"], "not a zone"),
         (["labels=Team=ML"], "lower-case"),

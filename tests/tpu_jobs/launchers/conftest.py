@@ -9,6 +9,7 @@ from headrace.stores.run_folder import RunFolder, read_lines
 from tests.support.cloud.service import FakeCloud
 from tests.support.commands import Started
 from tests.support.in_process import headrace_in_process
+from tests.support.slices import spec_for
 from tpu_jobs.records.job_folder import JobFolder
 
 ZONES = ("us-east5-a", "us-east5-b")
@@ -36,6 +37,13 @@ def bucket_settings(micro, _emulator):
     _emulator.upload(micro["dataset_path"], f"{root}/data")
     paths = {"dataset_path": f"{root}/data", "cache_dir": f"{root}/cache", "base_output_directory": f"{root}/runs"}
     return micro | paths | {"project": "p", "zones": ",".join(ZONES), "eval_split": "none", "data_lanes": 4}
+
+
+@pytest.fixture
+def spec(emulator, cloud):
+    """Of a job whose machines run nothing."""
+    cloud.build = lambda resource: []
+    return lambda launcher, tpu, *more: spec_for(launcher, tpu, f"base_output_directory={emulator.root}", *more)
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.parallel import map_in_threads
 from headrace.stores.run_folder import RunFolder
 from tpu_jobs.launchers.cloud.launch import Launch
-from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, delete_and_wait, provisioner_for
+from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, CloudLauncher, delete_and_wait
 from tpu_jobs.launchers.cloud.slices import LabelledSlice, Provisioner, grace_seconds
+from tpu_jobs.launchers.kubernetes.launcher import KubernetesLauncher
 from tpu_jobs.records import lease
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import placement_of
@@ -69,13 +70,24 @@ def _sweep_one(provisioner: Provisioner, found: LabelledSlice, config: RunConfig
     return SweptSlice(*found, bool(why), why or "its run is live")
 
 
+def _launchers_to_search(config: RunConfig) -> dict[str, CloudLauncher]:
+    if not config.has_slices_to_sweep:
+        raise SettingsError(
+            "Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b, or launcher=kubernetes"
+        )
+    launchers: dict[str, CloudLauncher] = {}
+    if config.cloud.project and config.cloud.zones:
+        launchers = {name: CloudLauncher(config.replace(launcher=name)) for name in PROVISIONERS}
+    if config.compute.launcher == "kubernetes":
+        launchers["kubernetes"] = KubernetesLauncher(config)
+    return launchers
+
+
 def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
-    if not config.cloud.project or not config.cloud.zones:
-        raise SettingsError("Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b")
     labelled, refusals, outages = [], {}, []
-    for launcher in PROVISIONERS:
-        provisioner = provisioner_for(launcher, config.cloud.project)
-        for zone in config.cloud.zones:
+    for launcher, searched in _launchers_to_search(config).items():
+        provisioner = searched.provisioner
+        for zone in searched.zones():
             try:
                 labelled += [(provisioner, found) for found in provisioner.list_slices(zone)]
             except TransientError as error:
@@ -84,10 +96,11 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
                 refusals[launcher, zone] = f"{launcher} in {zone} was not searched. {error}"
     results = map_in_threads(lambda each: _sweep_one(*each, config, dry_run), labelled)
     # A project often has only one of the two APIs enabled.
+    in_vain = {zone for _, zone in refusals if all((each, zone) in refusals for each in PROVISIONERS)}
+    if config.compute.launcher == "kubernetes":
+        in_vain = set()
     needed = [
-        text
-        for (launcher, zone), text in refusals.items()
-        if launcher == config.compute.launcher or sum(zone == other for _, other in refusals) == len(PROVISIONERS)
+        text for (launcher, zone), text in refusals.items() if launcher == config.compute.launcher or zone in in_vain
     ]
     errors = needed + outages + [result for result in results if isinstance(result, str)]
     warnings = [text for text in refusals.values() if text not in needed]

@@ -1,0 +1,1 @@
+"""Slices as Jobs of a Kubernetes cluster with TPU nodes, such as GKE."""

@@ -1,0 +1,122 @@
+"""What a cluster is asked for: an Indexed Job with a pod for each host, and a headless service that names them."""
+
+import importlib.resources
+import math
+import sys
+from typing import Any
+
+from headrace.errors import SettingsError
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, SECONDS_TO_BOOT, SliceRequest, grace_seconds
+
+SLICE_LABEL = "headrace-slice"
+_NODE_POOL = "cloud.google.com/gke-nodepool"
+_SECONDS_KEPT_AFTER_THE_END = 600  # for a flow that comes back to read why it ended
+
+
+def pod_script() -> str:
+    return importlib.resources.files(__package__).joinpath("pod.py").read_text()
+
+
+def node_labels(wanted: SliceRequest) -> dict[str, str]:
+    options = wanted.options
+    if options.provisioning_model == "reserved" and not options.reservation:
+        raise SettingsError("provisioning_model=reserved on Kubernetes needs the name as `reservation`.")
+    payment = {
+        "on_demand": {},
+        "spot": {"cloud.google.com/gke-spot": "true"},
+        "flex_start": {"cloud.google.com/gke-flex-start": "true"},
+        "reserved": {"cloud.google.com/reservation-name": options.reservation},
+    }
+    return payment[options.provisioning_model] | {
+        "cloud.google.com/gke-tpu-accelerator": wanted.tpu.generation.gke_name,
+        "cloud.google.com/gke-tpu-topology": wanted.tpu.topology,
+    }
+
+
+def _container(wanted: SliceRequest) -> dict[str, Any]:
+    # Kubernetes would take `$(...)` in a run's name for a variable.
+    variables: list[dict[str, Any]] = [
+        {"name": key.upper().replace("-", "_"), "value": value.replace("$", "$$")}
+        for key, value in wanted.for_hosts().items()
+    ]
+    variables.append({"name": "HEADRACE_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
+    chips = {"google.com/tpu": str(wanted.tpu.chips // wanted.tpu.hosts)}
+    return {
+        "name": "host",
+        "image": wanted.options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}-slim",
+        "command": ["python3", "-c", pod_script()],
+        "env": variables,
+        "resources": {"requests": chips, "limits": chips},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _on_one_slice(name: str) -> dict[str, Any]:
+    """A node pool is one slice. Without this, two jobs could each take half of two pools, and neither would run."""
+
+    def pools_with(*expressions: dict[str, Any]) -> dict[str, Any]:
+        term = {"labelSelector": {"matchExpressions": [*expressions]}, "topologyKey": _NODE_POOL}
+        return {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+
+    own, any_job = {"key": SLICE_LABEL, "values": [name]}, {"key": SLICE_LABEL, "operator": "Exists"}
+    return {
+        "podAffinity": pools_with(own | {"operator": "In"}),
+        "podAntiAffinity": pools_with(any_job, own | {"operator": "NotIn"}),
+    }
+
+
+def _pod(wanted: SliceRequest) -> dict[str, Any]:
+    account, selector = wanted.options.service_account, node_labels(wanted)
+    if "@" in account:
+        raise SettingsError(f"service_account={account}: on Kubernetes, name a ServiceAccount of the namespace.")
+    pod = {
+        "restartPolicy": "Never",
+        "subdomain": wanted.name,
+        "nodeSelector": selector,
+        "tolerations": [{"key": key, "operator": "Exists"} for key in ("google.com/tpu", "cloud.google.com/gke-spot")],
+        "serviceAccountName": account or "default",
+        "automountServiceAccountToken": False,
+        "activeDeadlineSeconds": wanted.deadline_seconds,
+        "terminationGracePeriodSeconds": math.ceil(grace_seconds(wanted.options)),
+        "containers": [_container(wanted)],
+    }
+    return pod | ({"affinity": _on_one_slice(wanted.name)} if wanted.tpu.hosts > 1 else {})
+
+
+def job(wanted: SliceRequest) -> dict[str, Any]:
+    options, labels = wanted.options, wanted.labels | {SLICE_LABEL: wanted.name}
+    queue = {"kueue.x-k8s.io/queue-name": options.queue} if options.queue else {}
+    # The Job's condition then still tells of an eviction when the pod is long gone.
+    eviction = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    # The autoscaler must not take a node from a running slice.
+    annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": wanted.name, "labels": labels | queue, "annotations": {JOB_KEY: wanted.job.path}},
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": wanted.tpu.hosts,
+            "parallelism": wanted.tpu.hosts,
+            "backoffLimit": 0,  # one host cannot rejoin a running job; the watcher replaces the whole slice
+            "podFailurePolicy": {"rules": [eviction]},
+            "suspend": bool(options.queue),  # until Kueue admits it
+            # It counts the wait for nodes too. A pod's own deadline counts from its start.
+            "activeDeadlineSeconds": math.ceil(options.capacity_wait_seconds)
+            + SECONDS_TO_BOOT
+            + wanted.deadline_seconds,
+            "ttlSecondsAfterFinished": _SECONDS_KEPT_AFTER_THE_END,
+            "template": {"metadata": {"labels": labels, "annotations": annotations}, "spec": _pod(wanted)},
+        },
+    }
+
+
+def service(wanted: SliceRequest, job_uid: str) -> dict[str, Any]:
+    """GKE tells libtpu its peers by these names. The Job owns it, so it goes with the Job."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": wanted.name, "uid": job_uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": wanted.name, "labels": wanted.labels, "ownerReferences": [owner]},
+        "spec": {"clusterIP": "None", "selector": {SLICE_LABEL: wanted.name}, "publishNotReadyAddresses": True},
+    }
