@@ -25,7 +25,12 @@ demo: install
 test: install-dev
 	$(PYTEST_ON_TWO)
 
-test-drills: install-dev
+# Without micromamba, the drills that need a Kubernetes control plane skip, and say so.
+.tools/kubernetes: | .tools/bin/uv
+	! command -v micromamba >/dev/null || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge kubernetes-server etcd
+
+test-drills: install-dev .tools/kubernetes
 	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
