@@ -9,6 +9,7 @@ from tests.support.offline import stay_offline
 stay_offline()
 
 from benchmarks import (  # noqa: E402
+    cloud,
     curation,
     curation_gain,
     data,
@@ -33,6 +34,7 @@ SUITES = {
     "guards": guards.run,
     "nights": nights.run,
     "year": year.run,
+    "cloud": cloud.run,
 }
 
 

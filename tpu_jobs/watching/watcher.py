@@ -99,7 +99,9 @@ class Watcher:
         status = self._launcher.poll(self._job, fresh=bool(self._exits))
         files = {file.path: file for file in storage.list_folder(self._job.path).files}
         if time.monotonic() - self._looked_at > _SECONDS_OF_AN_OUTAGE:
-            self._heartbeats.clear()  # the hosts could not write either
+            # The hosts could not write either, so silence counts only from now.
+            self._heartbeats.clear()
+            self._first_failure_at = None
         self._looked_at = time.monotonic()
         for host in range(self._launcher.hosts):
             if host not in self._exits and self._job.exit(host) in files:

@@ -7,15 +7,18 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import google.auth
 import requests
 import tenacity
 from google.api_core import exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
+from google.auth.transport.requests import AuthorizedSession
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
 from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.slices import SCOPES
 
 _TIMEOUT_SECONDS = 30
 
@@ -42,7 +45,7 @@ def as_sent(message: Any) -> dict[str, Any]:
 def _is_transient(error: BaseException) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
         return meaning_of(error).state == "busy"
-    return isinstance(error, requests.RequestException) or is_failed_refresh(error)
+    return isinstance(error, requests.RequestException | exceptions.RetryError) or is_failed_refresh(error)
 
 
 @contextlib.contextmanager
@@ -59,10 +62,13 @@ def translating_errors(project: str) -> Iterator[None]:
         raise SettingsError(f"Google Cloud refused the request: {reason(error)}.") from error
 
 
+def _credentials(service: str) -> Any:
+    """None for the default ones. A token is never sent unencrypted."""
+    return AnonymousCredentials() if endpoint(service).startswith("http://") else None  # type: ignore[no-untyped-call]
+
+
 def connect(client: Any, service: str) -> Any:
-    # A token is never sent unencrypted.
-    credentials = AnonymousCredentials() if endpoint(service).startswith("http://") else None  # type: ignore[no-untyped-call]
-    return client(transport="rest", credentials=credentials, client_options={"api_endpoint": endpoint(service)})
+    return client(transport="rest", credentials=_credentials(service), client_options={"api_endpoint": endpoint(service)})
 
 
 @tenacity.retry(
@@ -72,14 +78,28 @@ def connect(client: Any, service: str) -> Any:
     reraise=True,
 )
 def call(method: Callable[..., Any], request: Any) -> Any:
-    """The clients set no time limit and retry nothing. Every request of ours is safe to repeat."""
+    """One client retries nothing, and the other for ten minutes. Every request of ours is safe to repeat."""
     try:
-        answer = method(request=request, timeout=_TIMEOUT_SECONDS)
+        answer = method(request=request, retry=None, timeout=_TIMEOUT_SECONDS)
         return [*answer] if hasattr(answer, "pages") else answer
     except Exception as error:
         if _is_transient(error):
             raise TransientError(f"Google Cloud keeps failing: {error}") from error
         raise
+
+
+def fetch(service: str, path: str, body: object = None) -> Any:
+    """A question to an API for which Headrace has no client: a GET, or with a `body` a POST."""
+
+    def send(request: object, retry: None, timeout: float) -> Any:
+        credentials = _credentials(service) or google.auth.default(SCOPES)[0]
+        with AuthorizedSession(credentials) as session:  # type: ignore[no-untyped-call]
+            answer = session.request("POST" if body else "GET", f"{endpoint(service)}/{path}", json=body, timeout=timeout)
+        if not answer.ok:
+            raise exceptions.from_http_response(answer)  # type: ignore[no-untyped-call]
+        return answer.json()
+
+    return call(send, body)
 
 
 def find(method: Callable[..., Any], request: Any) -> Any:
