@@ -10,7 +10,7 @@ from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config, printable
 from flows.prefect_settings import apply_defaults
-from headrace.errors import HeadraceError, listed
+from headrace.errors import HeadraceError, SettingsError, listed
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
@@ -116,6 +116,26 @@ def retrain(*settings: Settings) -> Output:
     from tasks.runners.stage import StageRunner
 
     return _output(retraining.Night(StageRunner(load_config(settings))).execute(retraining.retrain))
+
+
+def doctor(*settings: Settings) -> Output:
+    """Check what a first run with these settings needs, and print the fix for each miss. It rents nothing."""
+    from tasks.doctor import examine
+
+    found, lines = [*examine(load_config(settings))], []
+    for check in found:
+        verdict = {True: "ok", False: "MISS", None: "note"}[check.ok]
+        lines.append(f"{verdict:<6}{check.name}{': ' if check.detail else ''}{printable(check.detail)}")
+        lines += [f"{'':<6}Fix: {printable(line)}" for line in check.fix.splitlines()]
+    missed = [check.name for check in found if check.ok is False]
+
+    def require_no_miss() -> None:
+        if missed:
+            raise SettingsError(f"A run would fail on: {listed(missed)}.")
+
+    checks = [check._asdict() for check in found if check.ok is not None]
+    notes = [{"name": check.name, "detail": check.detail, "fix": check.fix} for check in found if check.ok is None]
+    return Output({"ok": not missed, "checks": checks, "notes": notes}, lines, require_no_miss)
 
 
 def serve(

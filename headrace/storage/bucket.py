@@ -102,6 +102,11 @@ def _writing_to(path: str) -> Iterator[None]:
 
 
 class Bucket:
+    def settings(self, path: str) -> dict[str, Any]:
+        """Of the bucket itself, as its API names them."""
+        with translating_errors(path):
+            return dict(_client().call("GET", "b/{}", _split(path)[0], json_out=True))
+
     def list_folder(self, folder: str) -> Listing:
         bucket, name = _split(folder)
         prefix = f"{name}/" if name else None

@@ -48,13 +48,17 @@ def check_settings(config: RunConfig, trains: bool = True) -> None:
     launcher.dry_run()
 
 
+def require_writable(folder: str) -> None:
+    storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
+    storage.remove(probe)
+
+
 @stage("preflight")
 def check_cloud(config: RunConfig, trains: bool = True) -> tuple[Slice, Description]:
     check_settings(config, trains)
     build_bundle(config.pipeline.dataset_type == "tfds")
     for folder in (config.output.base_output_directory, config.cache_dir):
-        storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
-        storage.remove(probe)
+        require_writable(folder)
     # Missing credentials or a disabled API show now, not after hours of validation.
     launcher_for(config).check_access()
     tpu = parse_slice(config.compute.accelerator_type)

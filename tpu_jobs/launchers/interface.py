@@ -4,6 +4,7 @@ import abc
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from configs.run_config import RunConfig
+from tpu_jobs.launchers.checks import Check
 from tpu_jobs.records.history import Usage
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import ExitRecord
@@ -44,6 +45,10 @@ class Launcher(abc.ABC):
     def check_access(self) -> None:
         """Raises if the service that it uses would refuse this account."""
         return None
+
+    def diagnose(self) -> list[Check]:
+        """What a first run needs, as far as that can be told without starting or renting anything."""
+        return []
 
     @abc.abstractmethod
     def submit(self, job: JobFolder) -> None:

@@ -13,6 +13,8 @@ import psutil
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.schema import Stored
+from tpu_jobs.accelerators import libtpu_environment
+from tpu_jobs.launchers.checks import Check
 from tpu_jobs.launchers.interface import Launcher, Status
 from tpu_jobs.records.history import Usage
 from tpu_jobs.records.job_folder import JobFolder
@@ -58,6 +60,15 @@ class LocalLauncher(Launcher):
     @property
     def hosts(self) -> int:
         return self._config.compute.hosts
+
+    def diagnose(self) -> list[Check]:
+        asking = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
+        environment = os.environ | libtpu_environment(self._config)
+        done = subprocess.run([sys.executable, "-P", "-c", asking], env=environment, capture_output=True, text=True)
+        if done.returncode == 0:
+            return [Check("JAX finds its devices", True, done.stdout.strip())]
+        fix = "Install the `tpu` or `cuda` extra, end what else uses the devices, or set JAX_PLATFORMS=cpu."
+        return [Check("JAX finds its devices", False, done.stderr.strip().rpartition("\n")[2], fix)]
 
     def submit(self, job: JobFolder) -> None:
         launch = _Launch(

@@ -19,6 +19,7 @@ class GoogleApis:
         self.resources, self.created, self._operations = {}, [], {}
         self.without_capacity, self.without_quota, self.disabled_apis = set(), set(), set()
         self.without_queue, self.closed_queues = set(), set()
+        self.catalogue, self.denied_permissions = {}, set()  # what else the project has, by path
         self.fates, self.lose_next_answer, self.forgets_labels = [], False, False
 
     def now(self):
@@ -80,6 +81,10 @@ class GoogleApis:
         parent, _, last = path.rpartition("/")
         if path.split("/")[1] in self.disabled_apis:
             raise Refused(403, "This API has not been used in the project before or it is disabled.")
+        if last.endswith(":testIamPermissions"):
+            return {"permissions": [each for each in body["permissions"] if each not in self.denied_permissions]}
+        if path in self.catalogue:
+            return self.catalogue[path]
         if last in _KINDS and method == "POST":
             return self.create(path, body, query)
         if last in _KINDS:  # one to a page, so that paging is used

@@ -62,7 +62,10 @@ class FakeCloud(GoogleApis, http.server.ThreadingHTTPServer):
     @property
     def environment(self):
         url = f"http://127.0.0.1:{self.server_port}/"
-        return {f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service}": url for service in ("TPU", "COMPUTE")}
+        return {
+            f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service}": url
+            for service in ("TPU", "COMPUTE", "IAM", "CLOUDRESOURCEMANAGER")
+        }
 
     def _keep_ticking(self):
         while not self._stopped.wait(TICK):

@@ -60,7 +60,7 @@ class ClusterApi:
     @property
     def services(self):
         """The garbage collector removes those whose owner is gone."""
-        uids = {job.uid for job in self._cloud.resources.values()}
+        uids = {job.uid for job in self._cloud.resources.values() if isinstance(job, Job)}
         return {path for path, owner in self._owners.items() if owner in uids or owner is None}
 
     def _service(self, method, path, body):

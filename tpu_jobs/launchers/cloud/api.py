@@ -68,7 +68,9 @@ def _credentials(service: str) -> Any:
 
 
 def connect(client: Any, service: str) -> Any:
-    return client(transport="rest", credentials=_credentials(service), client_options={"api_endpoint": endpoint(service)})
+    return client(
+        transport="rest", credentials=_credentials(service), client_options={"api_endpoint": endpoint(service)}
+    )
 
 
 @tenacity.retry(
@@ -93,8 +95,8 @@ def fetch(service: str, path: str, body: object = None) -> Any:
 
     def send(request: object, retry: None, timeout: float) -> Any:
         credentials = _credentials(service) or google.auth.default(SCOPES)[0]
-        with AuthorizedSession(credentials) as session:  # type: ignore[no-untyped-call]
-            answer = session.request("POST" if body else "GET", f"{endpoint(service)}/{path}", json=body, timeout=timeout)
+        session: requests.Session = AuthorizedSession(credentials)  # type: ignore[no-untyped-call]
+        answer = session.request("POST" if body else "GET", f"{endpoint(service)}/{path}", json=body, timeout=timeout)
         if not answer.ok:
             raise exceptions.from_http_response(answer)  # type: ignore[no-untyped-call]
         return answer.json()

@@ -9,7 +9,7 @@ from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, SCOPES, SECONDS_TO_BOOT, SliceRequest, grace_seconds
 
-_IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
+IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 _BOOT_DISK_GB = 100
 _FLEX_WAIT_SECONDS = 90, 7200  # the least and the most that an instance may be told to wait
 
@@ -18,7 +18,7 @@ def region_of(zone: str) -> str:
     return zone.rpartition("-")[0]
 
 
-def _machine_type(tpu: Slice) -> str:
+def machine_type_of(tpu: Slice) -> str:
     if not tpu.generation.machine_family:
         raise SettingsError(f"Compute Engine has no {tpu.generation.name} TPUs. Set launcher=queued_resource.")
     return f"{tpu.generation.machine_family}-{tpu.chips // tpu.hosts}t"
@@ -56,7 +56,7 @@ def _machine(wanted: SliceRequest, project: str, collection: str) -> dict[str, A
     }
     if name := options.subnetwork:
         interface["subnetwork"] = name if "/" in name else f"regions/{region_of(wanted.zone)}/subnetworks/{name}"
-    disk = {"source_image": options.runtime_version or _IMAGE, "disk_size_gb": _BOOT_DISK_GB}
+    disk = {"source_image": options.runtime_version or IMAGE, "disk_size_gb": _BOOT_DISK_GB}
     url = f"{api.endpoint('compute')}/compute/v1/projects/{project}/zones/{wanted.zone}/{collection}/{wanted.name}"
     return _payment(wanted) | {
         "disks": [{"boot": True, "auto_delete": True, "initialize_params": disk}],
@@ -69,7 +69,7 @@ def _machine(wanted: SliceRequest, project: str, collection: str) -> dict[str, A
 
 def insert_requests(wanted: SliceRequest, project: str) -> dict[str, Any]:
     """By collection, in the order in which they are sent."""
-    name, zone, region, machine_type = wanted.name, wanted.zone, region_of(wanted.zone), _machine_type(wanted.tpu)
+    name, zone, region, machine_type = wanted.name, wanted.zone, region_of(wanted.zone), machine_type_of(wanted.tpu)
     # Policies and groups take no labels, so the sweep knows every part by this description.
     named = {"name": name, "description": f"{JOB_KEY}={wanted.job.path}"}
 

@@ -13,6 +13,7 @@ from headrace.errors import HeadraceError, TransientError
 from headrace.schema import DamagedFileError
 from tpu_jobs.accelerators import Slice, parse_slice
 from tpu_jobs.bundle import build_bundle
+from tpu_jobs.launchers.checks import Check, checked
 from tpu_jobs.launchers.cloud.launch import Launch
 from tpu_jobs.launchers.cloud.meanings import ZONE_REFUSALS, SliceStatus, meaning
 from tpu_jobs.launchers.cloud.slices import Provisioner, SliceRequest, grace_seconds, script
@@ -99,6 +100,15 @@ class CloudLauncher(Launcher):
 
     def check_access(self) -> None:
         self.provisioner.list_slices(self.zones()[0])
+
+    def diagnose(self) -> list[Check]:
+        from tpu_jobs.launchers.cloud.doctor import diagnose
+
+        is_queued = self._config.compute.launcher == "queued_resource"
+        enable = f"gcloud services enable {'tpu' if is_queued else 'compute'}.googleapis.com"
+        fix = f"Log in, and run `{enable} --project {self._options.project}`. docs/tpu.md lists the roles needed."
+        access = checked("the API answers", self.check_access, fix)
+        return [access, *diagnose([*map(self.first_request, self.zones())], is_queued)] if access.ok else [access]
 
     def _zones_in_turn(self, job: JobFolder) -> tuple[str, ...]:
         """A zone whose last slice came up and did not work goes to the end."""

@@ -2,10 +2,12 @@
 
 import functools
 
+from tpu_jobs.launchers.checks import Check, checked
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.cloud.slices import Provisioner
 from tpu_jobs.launchers.interface import DryRun
-from tpu_jobs.launchers.kubernetes.cluster import place_of
+from tpu_jobs.launchers.kubernetes.cluster import Cluster, place_of
+from tpu_jobs.launchers.kubernetes.doctor import diagnose
 from tpu_jobs.launchers.kubernetes.jobs import KubernetesJobs
 from tpu_jobs.launchers.kubernetes.manifests import pod_script
 
@@ -20,6 +22,10 @@ class KubernetesLauncher(CloudLauncher):
 
     def zones(self) -> tuple[str, ...]:
         return (place_of(self._options),)
+
+    def diagnose(self) -> list[Check]:
+        known = checked("a cluster is known", lambda: Cluster(self.zones()[0]))
+        return [known, *diagnose(self.first_request(self.zones()[0]))] if known.ok else [known]
 
     def dry_run(self) -> DryRun:
         context, namespace = self._options.kube_context or "the current context", self._options.namespace

@@ -7,6 +7,7 @@ import pytest
 from headrace import storage
 from headrace.errors import HeadraceError
 from tests.support.commands import headrace, wait_for
+from tests.support.in_process import headrace_in_process
 from tests.support.slices import started, submitted
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.sweep import sweep
@@ -119,3 +120,20 @@ def test_the_dry_run_needs_no_cluster_and_the_cluster_takes_what_it_prints(clust
     pod = cluster.create("jobs?dryRun=All&fieldValidation=Strict", job["body"])["spec"]["template"]["spec"]
     assert {"tpu-v5-lite-podslice", "4x4"} < {*pod["nodeSelector"].values()} and job["body"]["spec"]["completions"] == 4
     assert pod["containers"][0]["resources"]["limits"] == {"google.com/tpu": "4"}
+
+
+def test_the_doctor_asks_the_cluster_and_creates_nothing(cluster, bucket_settings):
+    def doctor(**changes):
+        slice_ = {"launcher": "kubernetes", "accelerator_type": "v5p-16", "zones": ""}
+        answer = headrace_in_process("doctor", "tiny", **bucket_settings | slice_ | changes).json
+        return {each["name"]: each["detail"] + each["fix"] for each in answer["checks"] if not each["ok"]}, answer[
+            "notes"
+        ]
+
+    missed, notes = doctor()
+    assert not missed and "may not list nodes" in str(notes)
+    assert "may not create jobs, get jobs" in doctor(kube_context="stranger")[0]["permissions"]
+    missed, notes = doctor(kube_context="admin", service_account="hosts", queue="night")
+    assert "kubectl create serviceaccount hosts" in missed["the pods' service account"] and "the queue" in missed
+    assert "0 of the 2 needed" in str(notes) and cluster.is_empty()
+    assert '"nowhere" not found' in doctor(kube_context="admin", namespace="nowhere")[0]["the cluster accepts the Job"]

@@ -1,0 +1,58 @@
+"""Checks what a first run needs, and rents nothing."""
+
+from collections.abc import Iterator
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.errors import HeadraceError
+from tasks.runners.stage import StageRunner
+from tasks.stages.discover import discover_dataset
+from tasks.stages.preflight import check_settings, require_writable
+from tpu_jobs.launchers import launcher_for
+from tpu_jobs.launchers.checks import Check, checked
+from tpu_jobs.memory_check import has_libtpu
+
+
+def _bucket_advice(config: RunConfig) -> Iterator[Check]:
+    from headrace.storage.bucket import Bucket
+
+    bucket = "/".join(config.output.base_output_directory.split("/")[:3])
+    try:
+        settings = Bucket().settings(bucket)
+    except (HeadraceError, OSError):
+        yield Check(
+            "the bucket's region and soft delete", None, "They could not be checked without storage.buckets.get."
+        )
+        return
+    if days := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)) / 86400:
+        cost = f"Each checkpoint that is removed is still billed for {days:g} days."
+        yield Check("soft delete", None, cost, f"gcloud storage buckets update {bucket} --clear-soft-delete")
+    location = settings.get("location", "").lower()
+    elsewhere = [zone for zone in config.cloud.zones if zone.rpartition("-")[0] != location]
+    if elsewhere and launcher_for(config).remote:
+        cost = f"It is in {location}, so a slice in {', '.join(elsewhere)} pays to move each checkpoint."
+        yield Check("the bucket's region", None, cost, "Use a bucket in the slices' region.")
+
+
+def examine(config: RunConfig) -> Iterator[Check]:
+    config = config.replace(run_name=config.output.run_name or "doctor")
+    launcher = launcher_for(config)
+    settings = checked("settings", lambda: check_settings(config, trains=True) if launcher.remote else None)
+    yield settings
+    if not settings.ok:  # the other checks would fail for the same reason, or write where the run never will
+        return
+    yield checked("the data is found", lambda: StageRunner(config).run(discover_dataset, config))
+    yield (
+        output := checked(
+            "base_output_directory is writable", lambda: require_writable(config.output.base_output_directory)
+        )
+    )
+    if config.output.cache_dir:
+        yield checked("cache_dir is writable", lambda: require_writable(config.cache_dir))
+    if output.ok and storage.in_bucket(config.output.base_output_directory):
+        yield from _bucket_advice(config)
+    yield from launcher.diagnose()
+    if launcher.rents_slice and not has_libtpu():
+        yield Check(
+            "libtpu", None, "Without it, a step that does not fit shows only on the slice.", "Install the `tpu` extra."
+        )

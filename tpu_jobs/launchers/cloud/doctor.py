@@ -1,0 +1,147 @@
+"""Asks Google's APIs whether a slice could be had, without asking for one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from google.api_core import exceptions
+
+from headrace.errors import TransientError
+from tpu_jobs.launchers.checks import Check
+from tpu_jobs.launchers.cloud import api
+from tpu_jobs.launchers.cloud.compute_requests import IMAGE, machine_type_of, region_of
+from tpu_jobs.launchers.cloud.slices import SliceRequest
+
+_VERBS = ("create", "get", "list", "delete")
+_FOR_AN_INSTANCE = ("disks.create", "zoneOperations.get", "instances.setMetadata", "instances.setLabels")
+_GROUP_PARTS = ("instanceGroupManagers", "instanceTemplates", "resourcePolicies")
+
+
+def _look(name: str, service: str, path: str, body: object = None) -> Any:
+    """The answer; None if there is no such thing; or a Check that says why nobody can tell."""
+    try:
+        return api.fetch(service, path, body)
+    except exceptions.NotFound:
+        return None
+    except (exceptions.GoogleAPICallError, TransientError) as error:
+        why = api.reason(error) if isinstance(error, exceptions.GoogleAPICallError) else error
+        return Check(name, None, f"It could not be checked: {why}.")
+
+
+def _exists(name: str, service: str, path: str, fix: str) -> Check:
+    found = _look(name, service, path)
+    if isinstance(found, Check):
+        return found
+    return (
+        Check(name, False, f"There is no {path[path.index('projects/') :]}.", fix)
+        if found is None
+        else Check(name, True)
+    )
+
+
+def _permitted(name: str, service: str, resource: str, needed: list[str], fix: str) -> Check:
+    found = _look(name, service, f"v1/{resource}:testIamPermissions", {"permissions": needed})
+    if isinstance(found, Check):
+        return found
+    if found is None:
+        return Check(name, False, f"There is no {resource}.", "Create it, or correct the setting.")
+    missing = [each for each in needed if each not in found.get("permissions", ())]
+    return Check(name, False, f"You lack {', '.join(missing)}.", fix) if missing else Check(name, True)
+
+
+def _permissions(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
+    project, account = wanted.options.project, wanted.options.service_account
+    if is_queued:
+        role, needed = "tpu.admin", [f"tpu.nodes.{verb}" for verb in _VERBS]
+    else:
+        kinds = [f"instances.{verb}" for verb in _VERBS] + [*_FOR_AN_INSTANCE]
+        kinds += [
+            f"{part}.{verb}" for part in _GROUP_PARTS for verb in (_VERBS if wanted.tpu.hosts > 1 else ("get", "list"))
+        ]
+        role, needed = "compute.instanceAdmin.v1", [f"compute.{each}" for each in kinds]
+    fix = f"gcloud projects add-iam-policy-binding {project} --member user:YOU --role roles/{role}"
+    yield _permitted(
+        "permission to create and delete slices", "cloudresourcemanager", f"projects/{project}", needed, fix
+    )
+    if account:
+        grant = "--member user:YOU --role roles/iam.serviceAccountUser"
+        fix = f"gcloud iam service-accounts add-iam-policy-binding {account} {grant}"
+        resource = f"projects/-/serviceAccounts/{account}"
+        yield _permitted(
+            "permission to run hosts as service_account", "iam", resource, ["iam.serviceAccounts.actAs"], fix
+        )
+
+
+def _of_compute(path: str, project: str) -> str:
+    """For a path with or without its project."""
+    return (
+        f"compute/v1/{path[path.index('projects/') :]}"
+        if "projects/" in path
+        else f"compute/v1/projects/{project}/{path}"
+    )
+
+
+def _machines(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
+    options, zone, tpu = wanted.options, wanted.zone, wanted.tpu
+    offered, elsewhere = f"{tpu.name} in {zone}", f"Take {zone} out of zones, or set another accelerator_type."
+    if is_queued:
+        location, runtime = (
+            f"v2/projects/{options.project}/locations/{zone}",
+            options.runtime_version or tpu.generation.runtime_version,
+        )
+        yield _exists(offered, "tpu", f"{location}/acceleratorTypes/{tpu.name}", elsewhere)
+        fix = f"Set runtime_version to one of `gcloud compute tpus tpu-vm versions list --zone {zone}`."
+        yield _exists(f"runtime in {zone}", "tpu", f"{location}/runtimeVersions/{runtime}", fix)
+        return
+    yield _exists(
+        offered, "compute", _of_compute(f"zones/{zone}/machineTypes/{machine_type_of(tpu)}", options.project), elsewhere
+    )
+    image = _of_compute(options.runtime_version or IMAGE, options.project)
+    yield _exists("machine image", "compute", image, "Set runtime_version to an image's path, or leave it unset.")
+    if name := options.reservation:
+        path = _of_compute(
+            f"zones/{zone}/reservations/{name.rpartition('/')[2]}",
+            name.split("/")[1] if "/" in name else options.project,
+        )
+        yield _exists(f"reservation in {zone}", "compute", path, "Correct reservation, and set zones to its zone.")
+
+
+def _network(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
+    options, region = wanted.options, region_of(wanted.zone)
+    network = options.network.rpartition("/")[2]
+    # Unset, the TPU API takes the one named `default`, and Compute Engine an auto network's own, which has its name.
+    subnetwork = options.subnetwork or ("default" if is_queued else network)
+    path = _of_compute(
+        subnetwork if "/" in subnetwork else f"regions/{region}/subnetworks/{subnetwork}", options.project
+    )
+    name, fix = (
+        f"subnetwork in {region}",
+        f"Set subnetwork to one of `gcloud compute networks subnets list --network {network}`.",
+    )
+    if isinstance(found := _look(name, "compute", path), Check):
+        yield found
+    elif found is None or found["network"].rpartition("/")[2] != network:
+        yield Check(name, False, f"The network {network} has no subnetwork {subnetwork} there.", fix)
+    else:
+        yield Check(name, True)
+    if not options.external_ips:
+        name, routers = f"Cloud NAT in {region}", f"{path.partition('/regions/')[0]}/regions/{region}/routers"
+        if isinstance(found := _look(name, "compute", routers), Check):
+            yield found
+        elif any(
+            each.get("nats") and each["network"].endswith(f"/{network}") for each in (found or {}).get("items", ())
+        ):
+            yield Check(name, True)
+        else:
+            fix = "Add it with `gcloud compute routers nats create`, or set external_ips=true."
+            yield Check(name, False, "Without it, hosts with no external address cannot install the job.", fix)
+
+
+def diagnose(requests: list[SliceRequest], is_queued: bool) -> list[Check]:
+    """`requests` has one for each zone."""
+    checks = [*_permissions(requests[0], is_queued)]
+    for wanted in requests:
+        checks += [*_machines(wanted, is_queued), *_network(wanted, is_queued)]
+    unknown = (
+        "Only a request tells whether there are quota and capacity, and only a host whether it can use the bucket."
+    )
+    return [*dict.fromkeys(checks), Check("quota, capacity and the hosts' access", None, unknown)]

@@ -1,0 +1,75 @@
+"""Asks a cluster whether it would run a job, without creating anything."""
+
+from collections.abc import Iterator
+
+from headrace.errors import HeadraceError
+from tpu_jobs.launchers.checks import Check, checked
+from tpu_jobs.launchers.cloud.slices import SliceRequest
+from tpu_jobs.launchers.kubernetes import manifests
+from tpu_jobs.launchers.kubernetes.cluster import Cluster, Refused
+
+_NEEDED = {
+    ("batch", "jobs"): ("create", "get", "list", "delete"),
+    ("", "services"): ("create", "get", "delete"),
+    ("", "pods"): ("list",),
+    ("", "events"): ("list",),
+}
+
+
+def _require_permissions(cluster: Cluster) -> None:
+    def is_allowed(group: str, resource: str, verb: str) -> bool:
+        asked = {"namespace": cluster.namespace, "group": group, "resource": resource, "verb": verb}
+        review = {"spec": {"resourceAttributes": asked}}
+        answer = cluster.ask("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+        return bool(answer["status"]["allowed"])
+
+    needed = ((*kind, verb) for kind, verbs in _NEEDED.items() for verb in verbs)
+    if missing := [f"{verb} {kind}" for group, kind, verb in needed if not is_allowed(group, kind, verb)]:
+        raise HeadraceError(f"In the namespace {cluster.namespace}, you may not {', '.join(missing)}.")
+
+
+def _exists(cluster: Cluster, name: str, kind: str, which: str, fix: str) -> Check:
+    """A run itself needs no right to read these."""
+    try:
+        found = cluster.find("GET", cluster.path(kind, which))
+    except Refused:
+        return Check(name, None, f"It could not be checked, since you may not read {kind}.")
+    return (
+        Check(name, True) if found else Check(name, False, f"{cluster.namespace} has no {which} among its {kind}.", fix)
+    )
+
+
+def _nodes(cluster: Cluster, wanted: SliceRequest) -> Check:
+    name = f"nodes for {wanted.tpu.name}"
+    selector = ",".join(f"{key}={value}" for key, value in manifests.node_labels(wanted).items())
+    try:
+        found = len(cluster.ask("GET", "/api/v1/nodes", labelSelector=selector)["items"])
+    except Refused:
+        return Check(name, None, "It could not be checked, since you may not list nodes.")
+    if found >= wanted.tpu.hosts:
+        return Check(name, True)
+    fix = "Unless the cluster adds them on demand, create a node pool with these labels."
+    return Check(name, None, f"{found} of the {wanted.tpu.hosts} needed have {selector}.", fix)
+
+
+def diagnose(wanted: SliceRequest) -> Iterator[Check]:
+    cluster, account = Cluster(wanted.zone), wanted.options.service_account or "default"
+    yield (reached := checked("the cluster answers", lambda: cluster.ask("GET", "/version")))
+    if not reached.ok:
+        return
+    yield checked(
+        "permissions", lambda: _require_permissions(cluster), "Have the Role in docs/kubernetes.md bound to you."
+    )
+    yield checked(
+        "the cluster accepts the Job",
+        lambda: cluster.ask(
+            "POST", cluster.path("jobs"), manifests.job(wanted), dryRun="All", fieldValidation="Strict"
+        ),
+    )
+    fix = f"kubectl create serviceaccount {account} --namespace {cluster.namespace}"
+    yield _exists(cluster, "the pods' service account", "serviceaccounts", account, fix)
+    if queue := wanted.options.queue:
+        fix = f"Set queue to one of `kubectl get localqueues --namespace {cluster.namespace}`, or leave it unset."
+        yield _exists(cluster, "the queue", "localqueues", queue, fix)
+    yield _nodes(cluster, wanted)
+    yield Check("the image and the pods' access", None, "Only a pod tells whether it can be pulled and use the bucket.")
