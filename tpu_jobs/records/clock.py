@@ -24,6 +24,9 @@ class ChangeTimer:
             self._seen, self._since = value, now()
         return changed
 
+    def leave_out(self, seconds: float) -> None:
+        self._since += seconds
+
     def restart(self) -> None:
         self._since = now()
 

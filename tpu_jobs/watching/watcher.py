@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 OnProgress = Callable[[int, int], None]  # steps done, steps planned
 
-_SECONDS_OF_AN_OUTAGE = 45  # between two looks at the folder
+_LONGEST_LOOK_SECONDS = 30  # of the time between two looks at the folder, no more counts as a host's silence
 # When one host is lost or fails, the others fail or crash for lack of it. The first kind here is the likeliest cause.
 _CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "lost", "preempted", "failed", "transient", "crashed")
 _MAY_BE_EFFECTS = ("failed", "transient", "crashed")
@@ -98,10 +98,8 @@ class Watcher:
         # The launcher first: a job that it calls ended has written all that it ever will.
         status = self._launcher.poll(self._job, fresh=bool(self._exits))
         files = {file.path: file for file in storage.list_folder(self._job.path).files}
-        if time.monotonic() - self._looked_at > _SECONDS_OF_AN_OUTAGE:
-            # The hosts could not write either, so silence counts only from now.
-            self._heartbeats.clear()
-            self._first_failure_at = None
+        for timer in self._heartbeats.values():  # in an outage the hosts could not write either
+            timer.leave_out(max(time.monotonic() - self._looked_at - _LONGEST_LOOK_SECONDS, 0))
         self._looked_at = time.monotonic()
         for host in range(self._launcher.hosts):
             if host not in self._exits and self._job.exit(host) in files:
