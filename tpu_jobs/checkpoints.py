@@ -49,7 +49,9 @@ def _translating_errors(action: str, path: str) -> Iterator[None]:
 
 def _array_handler() -> Any:
     # Plain Zarr. OCDBT pays for thousands of small arrays; with layers stacked there are a dozen large ones.
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    # And without the hosts' notes on how they cut each array, which nothing reads and a long outage would make fatal.
+    handlers = ocp.type_handlers.create_type_handler_registry((jax.Array, ocp.type_handlers.ArrayHandler()))
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers)
 
 
 def restore(checkpoint: str, abstract: TrainState) -> TrainState:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from typing import Any
 
@@ -14,6 +15,8 @@ from headrace.storage.credentials import is_failed_refresh
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_WARNINGS = 120
+
 
 def _may_pass(error: Exception) -> bool:
     if is_failed_refresh(error) or isinstance(error, TimeoutError | ConnectionError):
@@ -22,7 +25,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 class PatientFileSystem(gcsfs.core.GCSFileSystem):  # type: ignore[misc]
-    patience_seconds = 0.0
+    patience_seconds, _warned_at = 0.0, -math.inf
 
     async def _request(self, *args: Any, **kwargs: Any) -> Any:
         deadline = time.monotonic() + self.patience_seconds
@@ -32,7 +35,9 @@ class PatientFileSystem(gcsfs.core.GCSFileSystem):  # type: ignore[misc]
             except Exception as error:
                 if not _may_pass(error) or time.monotonic() >= deadline:
                     raise
-                log.warning("Cloud Storage is failing, and is waited for: %r", error)
+                if time.monotonic() > self._warned_at + _SECONDS_BETWEEN_WARNINGS:
+                    self._warned_at = time.monotonic()
+                    log.warning("Cloud Storage is failing, and is waited for: %r", error)
             await asyncio.sleep(1)
 
 
