@@ -19,7 +19,7 @@ class RetrainingOptions(Options):
 
     retrain_on: Annotated[Literal["new", "all"] | None, Role.EXECUTION, Added(None)] = None
     """Only new documents with some replay, or all. Unset: `new`, but `all` for a model of the first release."""
-    replay_fraction: Annotated[float, Role.EXECUTION, Added(0.25)] = Field(default=0.25, ge=0, lt=1)
+    replay_fraction: Annotated[float, Role.EXECUTION, Added(0.33)] = Field(default=0.33, ge=0, lt=1)
     """Under `retrain_on=new`, the share of a night's text that is drawn from documents trained on before."""
     from_scratch: Annotated[bool, Role.EXECUTION] = False
     """Start from new weights and a new tokenizer, and not from the promoted model."""

@@ -4,7 +4,7 @@ from configs.run_config import RunConfig
 
 # The optimizer's state is kept, so the warm-up can be short. A night has to end no worse than it began on every set,
 # which takes a long cooldown.
-_WARMUP_SHARE, _COOLDOWN_SHARE = 0.05, 0.7
+_WARMUP_SHARE, _COOLDOWN_SHARE = 0.05, 0.6
 
 
 def for_continuing(config: RunConfig) -> RunConfig:

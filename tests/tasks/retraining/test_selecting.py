@@ -18,7 +18,7 @@ from tests.support.nights import Model, feeds_of, texts, trained_on
 def test_equal_deliveries_cost_the_same_each_night_and_replay_a_seeded_share_of_the_old(model):
     nights = [model.night(name) for name in "abcdef"]
     assert [(each["outcome"], each["new_documents"]) for each in nights] == [("promoted", 20)] * 6
-    assert [each["replayed_documents"] for each in nights] == [0, *[pytest.approx(7, abs=1)] * 5]
+    assert [each["replayed_documents"] for each in nights] == [0, *[pytest.approx(10, abs=1)] * 5]
     for name, night in zip("bcdef", nights[1:]):
         assert {*texts(name)} < {*trained_on(night)} and len({*trained_on(night)}) == 20 + night["replayed_documents"]
     assert len({old for name, night in zip("bcdef", nights[1:]) for old in feeds_of(night) - {name}}) > 1
@@ -54,7 +54,7 @@ def test_with_nothing_new_only_a_changed_setting_or_force_trains_and_then_on_eve
         assert (night["new_documents"], night["replayed_documents"], len(trained_on(night))) == (0, 40, 40)
     model.deliver("again", texts("a")[::-1])
     assert model.night(learning_rate=0.01, replay_fraction=0.1)["outcome"] == "skipped"
-    assert model.night("c", learning_rate=0.02)["replayed_documents"] < 10
+    assert model.night("c", learning_rate=0.02)["replayed_documents"] < 12
     everything = model.night(learning_rate=0.02, retrain_on="all")
     assert (
         len(trained_on(everything)) == 80 and model.night(learning_rate=0.02, retrain_on="all")["outcome"] == "skipped"
@@ -88,7 +88,7 @@ def test_a_new_tfds_version_is_new_only_in_what_it_adds(model, tmp_path, file_fo
     corpus.write_dataset(tmp_path / "tfds/corpus/1.1.0", {"train": mixed}, shards=7, file_format=file_format)
     night = model.night()
     assert night["new_documents"] == 20 and {*added} < {*trained_on(night)}
-    assert len(trained_on(night)) == len({*trained_on(night)}) == 20 + night["replayed_documents"] < 30
+    assert len(trained_on(night)) == len({*trained_on(night)}) == 20 + night["replayed_documents"] < 32
     corpus.write_dataset(tmp_path / "tfds/corpus/1.2.0", {"train": mixed[::-1]})
     assert model.night()["outcome"] == "skipped"
 
