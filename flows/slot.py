@@ -5,20 +5,41 @@ either, and a lost slot is no reason to give up a slice.
 """
 
 import contextlib
-from typing import Any
+import contextvars
+import logging
+import threading
+from collections.abc import Iterator
 from uuid import UUID
 
+import prefect
 from prefect import flow_engine
-from prefect.concurrency._leases import maintain_concurrency_lease
 
-_LEASE_SECONDS = 3600  # renewed after three quarters, so an outage of 15 minutes never frees the slot
+log = logging.getLogger(__name__)
+
+_LEASE_SECONDS, _RENEWAL_SECONDS = 1200, 60
 
 
-def _lasting_lease(lease_id: UUID, lease_duration: float, **options: Any) -> contextlib.AbstractContextManager[None]:
-    options["raise_on_lease_renewal_failure"] = False
-    return maintain_concurrency_lease(lease_id, _LEASE_SECONDS, **options)
+@contextlib.contextmanager
+def _lasting_lease(lease_id: UUID, *_: object, **__: object) -> Iterator[None]:
+    done = threading.Event()
+
+    def keep_renewing() -> None:
+        while not done.is_set():
+            try:
+                with prefect.get_client(sync_client=True) as client:
+                    client.renew_concurrency_lease(lease_id, _LEASE_SECONDS)
+            except Exception as error:
+                log.debug("The deployment's slot was not renewed: %r", error)
+            done.wait(_RENEWAL_SECONDS)
+
+    # The context holds Prefect's settings.
+    threading.Thread(target=contextvars.copy_context().run, args=(keep_renewing,), daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def outlast_server_outages() -> None:
     """For the flow runs that this process starts from now on."""
-    flow_engine.maintain_concurrency_lease = _lasting_lease  # type: ignore[attr-defined,assignment]
+    flow_engine.maintain_concurrency_lease = _lasting_lease  # type: ignore[attr-defined]

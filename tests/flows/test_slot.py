@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import time
 import uuid
 
@@ -14,12 +15,13 @@ from tests.support.commands import Started, free_port, metrics, wait_for
 from tests.support.prefect_server import PrefectServer
 
 
-def test_a_run_goes_on_when_the_server_has_forgotten_its_slot(server, caplog):
+def test_a_run_goes_on_and_keeps_trying_when_its_slot_cannot_be_renewed(server, caplog, monkeypatch):
+    monkeypatch.setattr("flows.slot._RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(logging.getLogger("flows.slot"), "handlers", [caplog.handler])
     lease = flow_engine.maintain_concurrency_lease(uuid.uuid4(), 300, raise_on_lease_renewal_failure=True)
-    with temporary_settings({PREFECT_API_URL: server.url}), lease:
-        wait_for(lambda: "slots are no longer reserved" in caplog.text, 60)
-        time.sleep(0.5)  # in which Prefect would end this block
-    assert "Execution will continue" in caplog.text
+    with temporary_settings({PREFECT_API_URL: server.url}), caplog.at_level(logging.DEBUG, "flows.slot"), lease:
+        wait_for(lambda: caplog.text.count("slot was not renewed") > 10, 60)
+    assert "410 Gone" in caplog.text
 
 
 @pytest.mark.slow
@@ -41,6 +43,10 @@ def test_a_scheduled_run_outlasts_ten_minutes_without_its_server(micro, tmp_path
             time.sleep(600)
             server = start_server()
             time.sleep(120)  # in which the server takes back the slots that have expired
+            waiting = server.start_run("retrain/scheduled")
+            wait_for(
+                lambda: server.get(f"flow_runs/{waiting['id']}")["state_name"] == "AwaitingConcurrencySlot", pause=1
+            )
             trainer.resume()
             assert server.ended(flow_run)["state_name"] == "Promoted"
     finally:

@@ -24,8 +24,8 @@ def _spent(heartbeat: Heartbeat | None, usage: Usage, seconds: float) -> dict[st
         return {"setup": seconds}
     if not heartbeat.started_at:
         return None
-    booting = heartbeat.started_at - usage.since if usage.since else 0
-    return heartbeat.spent | {"setup": min(max(heartbeat.spent["setup"] + booting, 0), seconds)}
+    booting = max(heartbeat.started_at - usage.since, 0) if usage.since else 0
+    return heartbeat.spent | {"setup": min(heartbeat.spent["setup"] + booting, seconds)}
 
 
 class Outcome(Stored):

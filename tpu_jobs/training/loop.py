@@ -29,7 +29,7 @@ from tpu_jobs.training.pipelines import EvalSet
 from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
 
 StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
-_SECONDS_OF_A_SLOW_STEP = 1.0
+_SECONDS_OF_A_SLOW_STEP, _SECONDS_OF_AN_OUTAGE = 1.0, 10.0
 
 
 class _InFlight(NamedTuple):
@@ -151,6 +151,8 @@ class Loop:
             line = {"step": step, **means, "total_weights": seen.tally.tokens, "seconds": seconds, "skipped": skipped}
             line |= {"batch_digest": seen.digest, "grad_norm": norm, "learning_rate": in_flight.rate}
             self.metrics.write_step(line | {"data_wait_seconds": in_flight.waited} | self._by_source(outputs, seen))
+            if (held_up := time.perf_counter() - now) > _SECONDS_OF_AN_OUTAGE:  # is no part of the next step
+                self._clock += held_up
         total = Tally(**self.progress.tally).plus(seen.tally)
         changes = {"tally": total._asdict(), "position": in_flight.position, "rollbacks": len(self.rollbacks.made)}
         self.progress = self.progress.replace(steps=step + 1, health=health, **changes)

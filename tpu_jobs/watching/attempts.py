@@ -47,8 +47,10 @@ def _require_budget(config: RunConfig) -> None:
 def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, cancelled: bool) -> None:
     """A fault here is raised, so that a retry releases again; but not over a final ending, which it would undo."""
 
+    released = functools.cache(lambda: launcher.release(job))  # so that waiting to record it is not billed
+
     def release() -> None:
-        usage = launcher.release(job)
+        usage = released()
         with contextlib.suppress(OSError):  # a full disk must not hide the record that says so
             storage.create(job.outcome, Outcome.of(job, record, usage).model_dump_json(indent=1).encode())
 

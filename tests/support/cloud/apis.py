@@ -20,6 +20,7 @@ class GoogleApis:
         self.without_capacity, self.without_quota, self.disabled_apis = set(), set(), set()
         self.without_queue, self.closed_queues = set(), set()
         self.catalogue, self.denied_permissions = {}, set()  # what else the project has, by path
+        self.broken_zones, self.refusals = set(), []  # the next ones, each as method, code and message
         self.fates, self.lose_next_answer, self.forgets_labels = [], False, False
 
     def now(self):
@@ -81,6 +82,10 @@ class GoogleApis:
         parent, _, last = path.rpartition("/")
         if path.split("/")[1] in self.disabled_apis:
             raise Refused(403, "This API has not been used in the project before or it is disabled.")
+        if self.refusals and method == self.refusals[0][0]:
+            raise Refused(*self.refusals.pop(0)[1:])
+        if method == "POST" and path.split("/")[-2] in self.broken_zones:
+            raise Refused(503, "The service is currently unavailable.")
         if last.endswith(":testIamPermissions"):
             return {"permissions": [each for each in body["permissions"] if each not in self.denied_permissions]}
         if path in self.catalogue:

@@ -45,7 +45,7 @@ class TpuCluster:
         """A node pool of v5p, labelled and tainted as GKE does."""
         pool, room = (
             f"pool-{uuid.uuid4().hex[:6]}",
-            {"cpu": "200", "memory": "400Gi", "pods": "10", "google.com/tpu": "4"},
+            {"cpu": "200", "memory": "400Gi", "ephemeral-storage": "40Gi", "pods": "10", "google.com/tpu": "4"},
         )
         labels = {"gke-tpu-accelerator": "tpu-v5p-slice", "gke-tpu-topology": topology, "gke-nodepool": pool}
         for host in range(hosts):

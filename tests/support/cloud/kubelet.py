@@ -102,6 +102,8 @@ class Kubelet:
                 code = container.process.returncode
                 ended = {"exitCode": code if code >= 0 else 128 - code}
                 ended["reason"] = container.reason or ("Error" if code else "Completed")
+                if code and spec["containers"][0]["terminationMessagePolicy"] == "FallbackToLogsOnError":
+                    ended["message"] = (container.home / "console").read_text()[-2048:]
                 why = {
                     "reason": "DeadlineExceeded",
                     "message": "Pod was active on the node longer than the specified deadline",

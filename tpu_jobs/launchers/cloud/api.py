@@ -42,9 +42,11 @@ def as_sent(message: Any) -> dict[str, Any]:
     return {"type": type(message).__name__, "body": json.loads(text)}
 
 
-def _is_transient(error: BaseException) -> bool:
+def _is_transient(error: BaseException, creates: bool) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
-        return meaning_of(error).state == "busy"
+        # Words about quota or capacity refuse a zone only when a slice was asked for.
+        by_code = meaning("error", f"HTTP {int(error.code or 0)}:")
+        return meaning_of(error).state == "busy" or (by_code.state == "busy" and not creates)
     return isinstance(error, requests.RequestException | exceptions.RetryError) or is_failed_refresh(error)
 
 
@@ -79,13 +81,13 @@ def connect(client: Any, service: str) -> Any:
     wait=tenacity.wait_exponential(),
     reraise=True,
 )
-def call(method: Callable[..., Any], request: Any) -> Any:
+def call(method: Callable[..., Any], request: Any, creates: bool = False) -> Any:
     """One client retries nothing, and the other for ten minutes. Every request of ours is safe to repeat."""
     try:
         answer = method(request=request, retry=None, timeout=_TIMEOUT_SECONDS)
         return [*answer] if hasattr(answer, "pages") else answer
     except Exception as error:
-        if _is_transient(error):
+        if _is_transient(error, creates):
             raise TransientError(f"Google Cloud keeps failing: {error}") from error
         raise
 

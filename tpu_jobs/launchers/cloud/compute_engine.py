@@ -52,6 +52,7 @@ class ComputeEngine:
     def __init__(self, project: str) -> None:
         self._project = project
         self._connect = functools.cache(lambda client: api.connect(client, "compute"))
+        self._unfinished: dict[str, str] = {}  # the operation of each instance that waits for capacity
 
     def _client(self, collection: str) -> Any:
         return self._connect(_COLLECTIONS[collection].client)
@@ -87,14 +88,16 @@ class ComputeEngine:
         for collection, request in insert_requests(wanted, self._project).items():
             with api.translating_errors(self._project), contextlib.suppress(exceptions.Conflict):
                 try:
-                    operation = api.call(self._client(collection).insert_unary, request)
+                    operation = api.call(self._client(collection).insert_unary, request, creates=True)
                 except exceptions.GoogleAPICallError as error:
                     if (refused := api.meaning_of(error)).state != "failed":
                         return refused
                     raise
                 # A lack of capacity shows only when the operation ends.
-                if refusal := _refusal(self._finished(operation, collection, wanted).error.errors):
+                if refusal := _refusal((operation := self._finished(operation, collection, wanted)).error.errors):
                     return refusal
+                if operation.status != compute_v1.Operation.Status.DONE:
+                    self._unfinished[wanted.name] = operation.name
         return SliceStatus("waiting", "requested")
 
     def _group_status(self, group: Any, wanted: SliceRequest) -> SliceStatus:
@@ -109,12 +112,20 @@ class ComputeEngine:
         gives_up = refusal and refusal.state not in ("no_capacity", "busy")
         return refusal if refusal and gives_up and seen.state == "waiting" else seen
 
+    def _why_it_never_came(self, wanted: SliceRequest) -> SliceStatus | None:
+        if not (name := self._unfinished.get(wanted.name)):
+            return None
+        address = self._address("instances", wanted.zone) | {"operation": name}
+        operation = api.find(self._connect(compute_v1.ZoneOperationsClient).get, address)
+        return _refusal(operation.error.errors) if operation else None
+
     def status(self, wanted: SliceRequest) -> SliceStatus:
         with api.translating_errors(self._project):
             found = self._get("instances" if wanted.tpu.hosts == 1 else "groups", wanted.zone, wanted.name)
-            if found is None:
-                return SliceStatus("absent")
-            return _of_machines([found.status], 1) if wanted.tpu.hosts == 1 else self._group_status(found, wanted)
+            if found is not None and wanted.tpu.hosts > 1:
+                return self._group_status(found, wanted)
+            seen = SliceStatus("absent") if found is None else _of_machines([found.status], 1)
+            return (self._why_it_never_came(wanted) or seen) if seen.state in ("absent", "preempted") else seen
 
     def delete(self, name: str, zone: str) -> bool:
         with api.translating_errors(self._project):

@@ -69,6 +69,9 @@ def _permissions(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
         yield _permitted(
             "permission to run hosts as service_account", "iam", resource, ["iam.serviceAccounts.actAs"], fix
         )
+    else:
+        unknown = "You need roles/iam.serviceAccountUser on the project's default account, which was not checked."
+        yield Check("permission to run hosts", None, unknown, "Set service_account.")
 
 
 def _of_compute(path: str, project: str) -> str:

@@ -61,6 +61,19 @@ def _got_to_its_steps(job: JobFolder) -> bool:
     return bool(heartbeat and heartbeat.steps_planned)
 
 
+def _has_installed_before(job: JobFolder) -> bool:
+    def bundle(attempt: JobFolder) -> str | None:
+        return file.stamp if (file := storage.stat(attempt.code)) else None
+
+    return any(bundle(each) == bundle(job) and storage.stat(each.heartbeat(0)) for each in job.earlier())
+
+
+def _was_partly_up(job: JobFolder) -> bool:
+    with contextlib.suppress(HeadraceError):  # a bucket that fails must not keep the slice alive
+        return job.hosts_have_reported()
+    return False
+
+
 class CloudLauncher(Launcher):
     needed_settings: ClassVar[tuple[str, ...]] = ("accelerator_type", "project", "zones")
     remote = rents_slice = True
@@ -129,6 +142,8 @@ class CloudLauncher(Launcher):
         self._submitted = True
 
     def explain(self, job: JobFolder, host: int, record: ExitRecord) -> ExitRecord:
+        if "could not install" in record.message and _has_installed_before(job):
+            return record.replace(kind="lost")  # the package index is down, or the network
         if record.kind != "crashed" or (seen := meaning("host", record.message)).state != "lost":
             return record
         log_path = job.tpu_log(host) if storage.stat(job.tpu_log(host)) else job.log(host)
@@ -152,21 +167,33 @@ class CloudLauncher(Launcher):
     def _advance(self, job: JobFolder, launch: Launch) -> Status:
         wanted = launch.slice_request(self._config, job)
         may_request = self._submitted and not job.is_stopped()
+        if launch.withdrawing and job.is_stopped():
+            return _ended("preempted", "The job was told to stop before it had started.")
         if launch.withdrawing:
             return self._next_zone(job, launch) if may_request else Status("waiting")
         if not launch.requested and may_request and not job.hosts_have_reported():
             if time.time() < launch.due_at:
                 return Status("waiting", "no zone has capacity; asking again shortly")
-            seen = self.provisioner.create(wanted)
+            seen = self._ask_for(wanted, launch)
             (launch := launch.replace(requested=True, due_at=time.time())).save(job.launch)
         else:
             seen = self.provisioner.status(wanted)
         if seen.state == "running":
             return self._running(job, launch)
+        if launch.running_since or seen.state == "crashed":
+            return self._gone(job, launch, seen)
         # Some hosts start while the slice is provisioned, and a slice may come and go while nobody watches.
-        if launch.running_since or (seen.state not in ("waiting", "starting") and job.hosts_have_reported()):
+        if seen.state not in ("waiting", "starting") and job.hosts_have_reported():
             return self._gone(job, launch, seen)
         return self._not_yet_running(job, launch, seen, may_request)
+
+    def _ask_for(self, wanted: SliceRequest, launch: Launch) -> SliceStatus:
+        try:
+            return self.provisioner.create(wanted)
+        except TransientError as error:
+            if len(launch.zones) == 1 or time.time() - launch.due_at < self._options.zone_wait_seconds:
+                raise
+            return SliceStatus("no_capacity", str(error))  # it may be only this zone that is down
 
     def _running(self, job: JobFolder, launch: Launch) -> Status:
         now = time.time()
@@ -178,12 +205,13 @@ class CloudLauncher(Launcher):
 
     def _gone(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> Status:
         why, stopped = f": {seen.detail}" if seen.detail else "", seen.state == "preempted"
-        if seen.state == "failed" or (seen.state == "out_of_memory" and not _got_to_its_steps(job)):
+        if seen.state in ("failed", "out_of_memory") and not _got_to_its_steps(job):
             return _ended("failed", f"The slice in {launch.zone} failed{why}.")
         if not job.hosts_have_reported():
             # A host that cannot reach the bucket shuts down, which looks like a preemption.
             is_likely = self._options.provisioning_model == "spot" or job.attempt == 1
-            return Status("ended", exit_record=never_reported(job, stopped and is_likely))
+            record = never_reported(job, stopped and is_likely)
+            return _ended(record.kind, f"{record.message} Then {seen.detail}." if seen.detail else record.message)
         if stopped:
             return _ended("preempted", f"The slice in {launch.zone} was preempted{why}.")
         return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone{why}.")
@@ -242,8 +270,9 @@ class CloudLauncher(Launcher):
         wanted = launch.slice_request(self._config, job)
         billed = self._status.state == "running" or self.provisioner.status(wanted).state == "running"
         until = time.time() if billed else launch.held_until or 0
+        if not (since := launch.running_since) and launch.starting_since and _was_partly_up(job):
+            since, until = launch.starting_since, min(time.time(), launch.starting_since + _SECONDS_TO_START)
         if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")
         delete_and_wait(self.provisioner, launch.name, launch.zone)
-        seconds = until - launch.running_since if launch.running_since else 0
-        return Usage(launch.zone, seconds, self._tpu.chips, launch.running_since)
+        return Usage(launch.zone, until - since if since else 0, self._tpu.chips, since)

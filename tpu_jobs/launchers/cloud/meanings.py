@@ -9,17 +9,17 @@ State = Literal[
     # Try again.
     "busy",
     # The node tries again. Stop and tell the user after ten minutes.
-    "pulling",
+    "node_retries",
     # Try another zone, and come back to this one later.
     "no_capacity",
     # Try another zone. Stop and tell the user once every zone has said so.
     "no_quota", "not_offered",
     # Resume on another slice; or, for one that never ran, try another zone.
     "preempted", "lost",
-    # Resume on another slice if the job had got to its steps. Otherwise stop and tell the user.
-    "out_of_memory",
-    # Stop and tell the user.
-    "failed",
+    # A host ran and failed. Resume on another slice, unless no host of the run has ever reached the bucket.
+    "crashed",
+    # Stop and tell the user; but if the job had got to its steps, resume on another slice.
+    "failed", "out_of_memory",
 ]  # fmt: skip
 Source = Literal["error", "queued_resource", "machine", "topology", "host", "pod", "pod_creation"]
 
@@ -42,7 +42,7 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
     # An answer as "HTTP 503: ...", or a failed operation as "code 13: ..." or "QUOTA_EXCEEDED: ...".
     # The codes alone do not tell quota, capacity and permission apart.
     "error": (
-        _Row(r"per minute|rate ?limit", "busy"),
+        _Row(r"per minute|per \d+ seconds|rate ?limit|e\.g\. check quota", "busy"),
         _Row(r"quota project", "failed"),
         _Row(r"quota", "no_quota"),
         _Row(r"permission to submit requests into this queue|queueing is not supported", "not_offered"),
@@ -76,18 +76,26 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
     # The reasons and messages of a Kubernetes Job and all its pods. A cause comes before its effects.
     "pod": (
         _Row(r"^OOMKilled", "out_of_memory", "a pod was killed for lack of memory ({})"),
+        _Row(r"^Evicted.*low on resource: memory", "out_of_memory", "a pod was evicted for lack of memory ({})"),
+        _Row(r"^Evicted.*ephemeral local storage", "failed", "a pod's disk is too small ({})"),
         _Row(r"^(InvalidImageName|ErrImageNeverPull)", "failed", "the image cannot be pulled ({})"),
         _Row(
-            r"^(ErrImagePull|ImagePullBackOff).*(not found|unknown|denied|unauthorized|forbidden)",
+            r"^(ErrImagePull|ImagePullBackOff).*(not found|(manifest|name) unknown|denied|unauthorized|forbidden)",
             "failed",
             "the image cannot be pulled ({})",
         ),
-        _Row(r"^(StartError|CreateContainer\w*Error|RunContainerError)", "failed", "the image does not start ({})"),
+        _Row(
+            r"^(StartError|RunContainerError).*(not found|no such file)|^CreateContainerConfigError",
+            "failed",
+            "the image does not start ({})",
+        ),
         _Row(r"^(Evict|Preempt|Terminat(ed|ion)|Deletion|NodeShutdown)", "preempted", "a pod was evicted ({})"),
         _Row(r"^PodFailurePolicy.*DisruptionTarget", "preempted", "a pod was evicted ({})"),
         _Row(r"^DeadlineExceeded", "preempted", "it has passed its deadline ({})"),
-        _Row(r"^(Error|BackoffLimitExceeded|UnexpectedAdmissionError|OutOf)", "lost", "a pod failed ({})"),
-        _Row(r"^(ErrImagePull|ImagePullBackOff)", "pulling", "the image cannot be pulled ({})"),
+        _Row(r"^Error", "crashed", "a pod failed ({})"),
+        _Row(r"^(StartError|BackoffLimitExceeded|UnexpectedAdmissionError|OutOf)", "lost", "a pod failed ({})"),
+        _Row(r"^(ErrImagePull|ImagePullBackOff)", "node_retries", "the image cannot be pulled ({})"),
+        _Row(r"^(Create|Run)ContainerError", "node_retries", "the image does not start ({})"),
         _Row(r"^Unschedulable", "waiting", "a pod is unschedulable ({})"),
         _Row(r"", "starting", "the pods are starting"),
     ),

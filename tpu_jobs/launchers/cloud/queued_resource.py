@@ -73,7 +73,7 @@ class QueuedResources:
     def create(self, wanted: SliceRequest) -> SliceStatus:
         with api.translating_errors(self._project), contextlib.suppress(exceptions.Conflict):
             try:
-                operation = api.call(self._client.create_queued_resource, self._request(wanted))
+                operation = api.call(self._client.create_queued_resource, self._request(wanted), creates=True)
             except exceptions.GoogleAPICallError as error:
                 if (refusal := api.meaning_of(error)).state != "failed":
                     return refusal

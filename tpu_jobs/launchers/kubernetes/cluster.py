@@ -3,7 +3,7 @@
 import json
 import os
 import pathlib
-from typing import Any
+from typing import Any, ClassVar
 
 import tenacity
 import urllib3
@@ -16,12 +16,13 @@ _TIMEOUT_SECONDS = 30
 _IN_CLUSTER = "in-cluster"
 _OWN_NAMESPACE = pathlib.Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _HOW_TO_CONNECT = "Run `gcloud container clusters get-credentials CLUSTER`, or set KUBECONFIG or kube_context."
+_HOW_TO_LOG_IN = "For GKE, run `gcloud components install gke-gcloud-auth-plugin` and `gcloud auth login`."
 
 
 class Refused(HeadraceError):
     def __init__(self, status: int, message: str) -> None:
-        advice = {401: f" {_HOW_TO_CONNECT}", 403: " docs/kubernetes.md lists the permissions needed."}.get(status, "")
-        super().__init__(f"The cluster refused the request: {message.rstrip('.')}.{advice}")
+        advice = {401: _HOW_TO_LOG_IN, 403: "docs/kubernetes.md lists the permissions needed."}.get(status, "")
+        super().__init__(f"The cluster refused the request: {message.rstrip('.')}. {advice}".strip())
         self.status = status
 
 
@@ -33,43 +34,70 @@ def _library() -> Any:
     return kubernetes
 
 
-def _kubeconfig() -> str:
-    return os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
+def _kubeconfigs() -> list[str]:
+    """kubectl passes over a file that is missing or empty."""
+    listed = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    return [path for path in map(os.path.expanduser, listed) if os.path.isfile(path) and os.path.getsize(path)]
+
+
+def _current_context(paths: list[str]) -> str | None:
+    """The first file's, as for kubectl. The client would take the last one's."""
+    files = (yaml.safe_load(pathlib.Path(path).read_bytes()) for path in paths)
+    return next(filter(None, (each.get("current-context") for each in files if isinstance(each, dict))), None)
 
 
 def place_of(options: CloudOptions) -> str:
     """`context/namespace`. It is stored with the job, which stays where it is if the current context changes."""
-    config, has_file = _library().config, any(map(os.path.exists, _kubeconfig().split(os.pathsep)))
-    if "KUBERNETES_SERVICE_HOST" in os.environ and not has_file and not options.kube_context:
+    reading, paths = _library().config.kube_config, _kubeconfigs()
+    if "KUBERNETES_SERVICE_HOST" in os.environ and not paths and not options.kube_context:
         return f"{_IN_CLUSTER}/{options.namespace or _OWN_NAMESPACE.read_text().strip()}"
     try:
-        loader = config.kube_config.KubeConfigLoader(
-            config.kube_config.KubeConfigMerger(_kubeconfig()).config or {}, options.kube_context or None
-        )
-    except (config.ConfigException, yaml.YAMLError) as error:
-        raise SettingsError(f"No cluster is known: {error} {_HOW_TO_CONNECT}") from error
-    context = loader.current_context
+        name = options.kube_context or _current_context(paths)
+        merged = reading.KubeConfigMerger(os.pathsep.join(paths)).config
+        context = reading.KubeConfigLoader(merged or {}, name).current_context
+    except (reading.ConfigException, yaml.YAMLError) as error:
+        raise SettingsError(f"No cluster is known: {error}. {_HOW_TO_CONNECT}") from error
     return f"{context['name']}/{options.namespace or context['context'].get('namespace') or 'default'}"
 
 
-class Cluster:
-    def __init__(self, place: str) -> None:
-        context, _, self.namespace = place.rpartition("/")
-        library = _library()
-        settings = library.client.Configuration()
-        try:
-            if context == _IN_CLUSTER:
-                library.config.load_incluster_config(settings)
-            else:
-                library.config.load_kube_config(_kubeconfig(), context, settings, persist_config=False)
-        except library.config.ConfigException as error:
-            raise SettingsError(f"The cluster {context} is not known here: {error} {_HOW_TO_CONNECT}") from error
-        settings.retries = False
-        self._client = library.client.ApiClient(settings)
+def _connect(context: str) -> Any:
+    library = _library()
+    settings = library.client.Configuration()
+    try:
+        if context == _IN_CLUSTER and "KUBERNETES_SERVICE_HOST" in os.environ:
+            library.config.load_incluster_config(settings)
+        else:
+            library.config.load_kube_config(os.pathsep.join(_kubeconfigs()), context, settings, persist_config=False)
+    except library.config.ConfigException as error:
+        raise SettingsError(
+            f"The job's cluster, {context}, is not known here: {error}. If you know that cluster under another "
+            f"name, run `kubectl config rename-context NAME {context}`."
+        ) from error
+    settings.retries = False
+    return library.client.ApiClient(settings)
 
-    def path(self, kind: str, name: str = "") -> str:
-        group = {"jobs": "apis/batch/v1", "localqueues": "apis/kueue.x-k8s.io/v1beta1"}.get(kind, "api/v1")
+
+class Cluster:
+    _have_let_us_in: ClassVar[set[str]] = set()
+
+    def __init__(self, place: str) -> None:
+        self._context, _, self.namespace = place.rpartition("/")
+        self._client = _connect(self._context)
+
+    def path(self, kind: str, name: str = "", group: str = "") -> str:
+        group = group or ("apis/batch/v1" if kind == "jobs" else "api/v1")
         return f"/{group}/namespaces/{self.namespace}/{kind}/{name}".rstrip("/")
+
+    def _error(self, status: int, message: str) -> HeadraceError:
+        if status in (408, 429) or status >= 500:
+            return TransientError(f"The cluster keeps failing: HTTP {status}: {message}")
+        if status != 401 and "system:anonymous" not in message:
+            return Refused(status, message)
+        if self._context not in self._have_let_us_in:
+            return Refused(401, message)
+        # The client only logs it when the plugin that makes tokens fails, and goes on with an old one or none.
+        self._client = _connect(self._context)
+        return TransientError(f"The cluster no longer takes our token: {message}")
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception_type(TransientError),
@@ -93,11 +121,10 @@ class Cluster:
         except _library().client.ApiException as error:  # its certificate
             raise Refused(401, str(error.reason)) from error
         if response.status < 300:
+            self._have_let_us_in.add(self._context)
             return json.loads(content)
         message = json.loads(content).get("message", "") if content.startswith("{") else content[:300]
-        if response.status in (408, 429) or response.status >= 500:
-            raise TransientError(f"The cluster keeps failing: HTTP {response.status}: {message}")
-        raise Refused(response.status, message)
+        raise self._error(response.status, message)
 
     def find(self, method: str, path: str, body: object = None) -> Any:
         """None if there is no such object."""

@@ -8,6 +8,7 @@ from tpu_jobs.launchers.cloud.slices import SliceRequest
 from tpu_jobs.launchers.kubernetes import manifests
 from tpu_jobs.launchers.kubernetes.cluster import Cluster, Refused
 
+_KUEUE_VERSIONS = "apis/kueue.x-k8s.io/v1beta2", "apis/kueue.x-k8s.io/v1beta1"
 _NEEDED = {
     ("batch", "jobs"): ("create", "get", "list", "delete"),
     ("", "services"): ("create", "get", "delete"),
@@ -28,10 +29,10 @@ def _require_permissions(cluster: Cluster) -> None:
         raise HeadraceError(f"In the namespace {cluster.namespace}, you may not {', '.join(missing)}.")
 
 
-def _exists(cluster: Cluster, name: str, kind: str, which: str, fix: str) -> Check:
+def _exists(cluster: Cluster, name: str, kind: str, which: str, fix: str, *groups: str) -> Check:
     """A run itself needs no right to read these."""
     try:
-        found = cluster.find("GET", cluster.path(kind, which))
+        found = any(cluster.find("GET", cluster.path(kind, which, group)) for group in groups or [""])
     except Refused:
         return Check(name, None, f"It could not be checked, since you may not read {kind}.")
     return (
@@ -43,18 +44,20 @@ def _nodes(cluster: Cluster, wanted: SliceRequest) -> Check:
     name = f"nodes for {wanted.tpu.name}"
     selector = ",".join(f"{key}={value}" for key, value in manifests.node_labels(wanted).items())
     try:
-        found = len(cluster.ask("GET", "/api/v1/nodes", labelSelector=selector)["items"])
+        nodes = cluster.ask("GET", "/api/v1/nodes", labelSelector=selector)["items"]
     except Refused:
         return Check(name, None, "It could not be checked, since you may not list nodes.")
+    chips = wanted.tpu.chips // wanted.tpu.hosts
+    found = sum(int(node["status"].get("allocatable", {}).get("google.com/tpu", 0)) >= chips for node in nodes)
     if found >= wanted.tpu.hosts:
         return Check(name, True)
-    fix = "Unless the cluster adds them on demand, create a node pool with these labels."
-    return Check(name, None, f"{found} of the {wanted.tpu.hosts} needed have {selector}.", fix)
+    fix = "Unless the cluster adds them on demand, create such a node pool."
+    return Check(name, None, f"{found} of the {wanted.tpu.hosts} needed have {chips} chips and {selector}.", fix)
 
 
 def diagnose(wanted: SliceRequest) -> Iterator[Check]:
     cluster, account = Cluster(wanted.zone), wanted.options.service_account or "default"
-    yield (reached := checked("the cluster answers", lambda: cluster.ask("GET", "/version")))
+    yield (reached := checked("the cluster answers", lambda: cluster.ask("GET", "/apis")))
     if not reached.ok:
         return
     yield checked(
@@ -70,6 +73,7 @@ def diagnose(wanted: SliceRequest) -> Iterator[Check]:
     yield _exists(cluster, "the pods' service account", "serviceaccounts", account, fix)
     if queue := wanted.options.queue:
         fix = f"Set queue to one of `kubectl get localqueues --namespace {cluster.namespace}`, or leave it unset."
-        yield _exists(cluster, "the queue", "localqueues", queue, fix)
+        yield _exists(cluster, "the queue", "localqueues", queue, fix, *_KUEUE_VERSIONS)
     yield _nodes(cluster, wanted)
-    yield Check("the image and the pods' access", None, "Only a pod tells whether it can be pulled and use the bucket.")
+    unknown = "Only a pod tells whether the namespace admits it, its image can be pulled and it can use the bucket."
+    yield Check("the pods", None, unknown)

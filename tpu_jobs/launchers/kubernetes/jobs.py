@@ -11,7 +11,7 @@ from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, Slice
 from tpu_jobs.launchers.kubernetes import manifests
 from tpu_jobs.launchers.kubernetes.cluster import Cluster
 
-_SECONDS_TO_PULL = 600
+_SECONDS_FOR_THE_NODE = 600
 
 
 def _said(*sources: dict[str, Any] | None) -> Iterator[str]:
@@ -35,7 +35,7 @@ def _said_of_pod(pod: dict[str, Any]) -> Iterator[str]:
 class KubernetesJobs:
     def __init__(self) -> None:
         self._cluster = functools.cache(Cluster)
-        self._pulls_fail_since: dict[str, float] = {}
+        self._retried_since: dict[str, float] = {}
 
     def requests(self, wanted: SliceRequest) -> list[dict[str, Any]]:
         bodies = manifests.job(wanted), manifests.service(wanted, "(the Job's)")
@@ -59,9 +59,9 @@ class KubernetesJobs:
             meaning("pod_creation", latest["message"]) if latest else SliceStatus("waiting", "its pods are being made")
         )
 
-    def _while_pulls_fail(self, name: str, seen: SliceStatus) -> SliceStatus:
-        seconds = time.monotonic() - self._pulls_fail_since.setdefault(name, time.monotonic())
-        return seen._replace(state="failed" if seconds > _SECONDS_TO_PULL else "starting")
+    def _while_the_node_retries(self, name: str, seen: SliceStatus) -> SliceStatus:
+        seconds = time.monotonic() - self._retried_since.setdefault(name, time.monotonic())
+        return seen._replace(state="failed" if seconds > _SECONDS_FOR_THE_NODE else "starting")
 
     def status(self, wanted: SliceRequest) -> SliceStatus:
         cluster = self._cluster(wanted.zone)
@@ -77,8 +77,8 @@ class KubernetesJobs:
             )
         failure = _conditions(job["status"], FailureTarget="True", Failed="True")
         seen = meaning("pod", *_said(*failure), *(words for pod in pods for words in _said_of_pod(pod)))
-        if seen.state == "pulling":
-            return self._while_pulls_fail(wanted.name, seen)
+        if seen.state == "node_retries":
+            return self._while_the_node_retries(wanted.name, seen)
         if seen.state not in ("waiting", "starting"):
             return seen
         if failure or any(pod["status"]["phase"] == "Failed" for pod in pods):

@@ -10,6 +10,7 @@ from tpu_jobs.launchers.cloud.slices import JOB_KEY, SECONDS_TO_BOOT, SliceReque
 
 SLICE_LABEL = "headrace-slice"
 _NODE_POOL = "cloud.google.com/gke-nodepool"
+_DISK = "10Gi"  # for the packages; Autopilot would give a tenth of it
 _SECONDS_KEPT_AFTER_THE_END = 600  # for a flow that comes back to read why it ended
 
 
@@ -46,7 +47,7 @@ def _container(wanted: SliceRequest) -> dict[str, Any]:
         "image": wanted.options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}-slim",
         "command": ["python3", "-c", pod_script()],
         "env": variables,
-        "resources": {"requests": chips, "limits": chips},
+        "resources": {"requests": chips | {"ephemeral-storage": _DISK}, "limits": chips},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
@@ -88,8 +89,9 @@ def job(wanted: SliceRequest) -> dict[str, Any]:
     queue = {"kueue.x-k8s.io/queue-name": options.queue} if options.queue else {}
     # The Job's condition then still tells of an eviction when the pod is long gone.
     eviction = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
-    # The autoscaler must not take a node from a running slice.
-    annotations = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    # The autoscaler must not take a node from a running slice. Autopilot starts no spot pod that says so.
+    kept = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    annotations = {} if options.provisioning_model == "spot" else kept
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

@@ -20,8 +20,11 @@ from tests.support.commands import headrace, wait_for
 from tests.support.slices import ON_GS, started, submitted
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
+from tpu_jobs.launchers.cloud.launch import Launch
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.sweep import sweep
+from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.records.spec import ExitRecord
 from tpu_jobs.watching import control
 from tpu_jobs.watching.attempts import Cancelled, Work, run_job
 
@@ -115,6 +118,50 @@ def test_the_sweep_finds_a_slice_that_does_not_echo_its_labels(spec, cloud, emul
         ended.path: True,
     }
     assert [*cloud.resources.values()] == cloud.created[:1]
+
+
+def test_a_failed_install_is_tried_again_only_if_the_same_code_has_been_installed_before(spec):
+    first, launcher = submitted(spec(*KINDS[0]))
+    launcher.submit(second := JobFolder.of_attempt(spec(*KINDS[0]).config.run_folder, 2))
+    failed = ExitRecord(kind="crashed", message="A host could not install the job.")
+    assert launcher.explain(second, 0, failed).kind == "crashed"
+    storage.write(first.heartbeat(0), b"{}")
+    assert launcher.explain(second, 0, failed).kind == "lost"
+    storage.write(first.code, b"another release")
+    assert launcher.explain(second, 0, failed).kind == "crashed"
+
+
+def test_a_zone_that_is_down_is_passed_over_and_a_busy_read_does_not_end_the_run(spec, cloud):
+    cloud.broken_zones = {"us-east5-a"}
+    job, launcher = started(spec(*KINDS[0], "zone_wait_seconds=0.5"))
+    cloud.refusals = [("GET", 429, "Quota exceeded for quota group 'default'"), ("GET", 503, "No capacity to serve")]
+    assert launcher.poll(job, fresh=True).state == "running" and not cloud.refusals
+    assert [each.zone for each in cloud.created] == ["us-east5-b"]
+
+
+def test_a_flex_start_instance_that_fails_while_it_waits_says_why(spec, cloud):
+    cloud.without_capacity = {"us-east5-a"}
+    job, launcher = submitted(spec(*KINDS[1], "provisioning_model=flex_start"))
+    launcher.poll(job)
+    (operation,) = cloud._operations.values()
+    operation |= {
+        "status": "DONE",
+        "error": {"errors": [{"code": "CONDITION_NOT_MET", "message": "Policy forbids it"}]},
+    }
+    cloud.created[0].deleted = True
+    assert "Policy forbids it" in wait_for(lambda: launcher.poll(job).exit_record, 20).message
+
+
+def test_a_slice_that_came_up_in_part_is_billed_can_be_cancelled_and_its_zone_goes_last(spec, cloud):
+    cloud.fates, wanted = [Fate(ready_after=10**6)], spec(*KINDS[2])
+    job, launcher = submitted(wanted)
+    wait_for(lambda: "starting" in launcher.poll(job).detail, 20)
+    storage.write(f"{job.path}/host-1.started", b"")
+    Launch.load(job.launch).replace(withdrawing=True).save(job.launch)
+    storage.write(job.stop, b"")
+    assert launcher.poll(job, fresh=True).state == "ended" and launcher.release(job).seconds > 0 and cloud.is_empty()
+    CloudLauncher(wanted.config).submit(second := JobFolder.of_attempt(wanted.config.run_folder, 2))
+    assert Launch.load(second.launch).zone == "us-east5-b"
 
 
 def test_a_slice_whose_hosts_never_report_is_not_bought_again(spec, cloud):

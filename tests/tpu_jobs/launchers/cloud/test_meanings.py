@@ -27,6 +27,12 @@ from tpu_jobs.launchers.cloud.meanings import meaning
             "JaxRuntimeError: UNKNOWN: TPU initialization failed: open(/dev/vfio/0): Device or resource busy",
             "lost",
         ),
+        ("pod", "Evicted: The node was low on resource: memory. Threshold quantity: 100Mi", "out_of_memory"),
+        ("pod", "Evicted: Pod ephemeral local storage usage exceeds the total limit of containers 1Gi", "failed"),
+        ("pod", "Terminated: Pod was terminated in response to imminent node shutdown.", "preempted"),
+        ("pod", "CreateContainerError: context deadline exceeded", "node_retries"),
+        ("pod", "ErrImagePull: rpc error: code = Unknown desc = dial tcp: i/o timeout", "node_retries"),
+        ("pod", 'StartError: exec: "python3": executable file not found in $PATH', "failed"),
         ("host", "KeyError: 'embedding'", "failed"),
     ],
 )

@@ -1,8 +1,11 @@
 """Getting and losing pods under the real control plane, without a job in them."""
 
+import json
+import threading
 import time
 
 import pytest
+import yaml
 
 from headrace import storage
 from headrace.errors import HeadraceError
@@ -137,3 +140,28 @@ def test_the_doctor_asks_the_cluster_and_creates_nothing(cluster, bucket_setting
     assert "kubectl create serviceaccount hosts" in missed["the pods' service account"] and "the queue" in missed
     assert "0 of the 2 needed" in str(notes) and cluster.is_empty()
     assert '"nowhere" not found' in doctor(kube_context="admin", namespace="nowhere")[0]["the cluster accepts the Job"]
+
+
+def test_pods_that_may_not_use_the_bucket_end_the_run_with_their_error(job_of, cluster, emulator):
+    cluster.add_slice()
+    cluster.kubelet.runs_commands = True
+    emulator.fault = lambda method, path, byte_range: 403 if ".started" in path else None
+    with pytest.raises(HeadraceError, match="never wrote to .*service account.*HTTP Error 403"):
+        run_job(Work(job_of()), print, set())
+    assert len(cluster.kubelet.containers) <= 2 and cluster.is_empty()
+
+
+def test_a_token_that_could_not_be_renewed_once_does_not_end_the_run(job_of, cluster, tmp_path):
+    token = {"token": "headrace-token", "expirationTimestamp": "2020-01-01T00:00:00Z"}
+    credential = {"apiVersion": "client.authentication.k8s.io/v1beta1", "kind": "ExecCredential", "status": token}
+    (stored := tmp_path / "credential").write_text(json.dumps(credential))
+    config = yaml.safe_load(cluster.kubeconfig.read_text())
+    config["users"][1]["user"] = {
+        "exec": {"apiVersion": credential["apiVersion"], "command": "cat", "args": [str(stored)]}
+    }
+    cluster.kubeconfig.write_text(yaml.safe_dump(config))
+    job, launcher = submitted(job_of())
+    launcher.poll(job)
+    stored.write_text(json.dumps(credential).replace("headrace-token", "expired"))
+    threading.Timer(2, stored.write_text, [json.dumps(credential)]).start()
+    assert launcher.poll(job, fresh=True).state == "waiting" and "headrace-token" in stored.read_text()
