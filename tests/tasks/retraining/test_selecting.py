@@ -119,7 +119,7 @@ def test_books_are_replayed_too(model):
     model.deliver("a", [" ".join(texts("book", 100))])
     model.night()
     book, *new = sorted(trained_on(model.night("c")))
-    assert book.startswith("book") and len(book) == pytest.approx(sum(map(len, new)) / 3, abs=2)
+    assert book.startswith("book") and len(book) == pytest.approx(sum(map(len, new)) * 0.33 / 0.67, abs=2)
 
 
 def test_old_shards_are_not_read_again_but_for_the_replay(model):
@@ -144,7 +144,7 @@ def test_a_model_of_the_first_release_trains_on_all_until_it_is_told_otherwise(m
     path.write_text(json.dumps(stored))
     night = model.night("b")
     assert (night["new_documents"], len(trained_on(night)), night["stages"]["gate"]["sets"]) == (20, 60, ["eval"])
-    assert len(trained_on(model.night("c", retrain_on="new"))) < 30 > len(trained_on(model.night("d")))
+    assert len(trained_on(model.night("c", retrain_on="new"))) < 35 > len(trained_on(model.night("d")))
 
 
 def test_a_run_that_is_promoted_by_hand_is_continued_on_what_it_has_not_seen(model):
