@@ -58,6 +58,7 @@ def test_a_shard_over_a_limit(tmp_path, write, kind):
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "jsonl"])
+@pytest.mark.drill
 def test_a_long_document_is_tokenized_under_the_cap(tmp_path, tokenizer_path, file_format):
     text = " ".join(corpus.documents(50)) * 1300 + " \U0001f600"  # about 25 MB
     corpus.write_shard(tmp_path / f"a.{file_format}", [text], file_format)

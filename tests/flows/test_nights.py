@@ -22,6 +22,7 @@ def real(micro, tmp_path, tokenizer_path):
 
 
 @pytest.mark.parametrize("pretokenize", [False, True])
+@pytest.mark.drill
 def test_a_night_goes_on_with_the_champion_s_optimizer_and_its_batches_can_be_shown(real, pretokenize):
     real.settings["pretokenize"] = pretokenize
     first = real.night("a", "b")
@@ -37,6 +38,7 @@ def test_a_night_goes_on_with_the_champion_s_optimizer_and_its_batches_can_be_sh
     assert shown["batch_digests"] == metrics(night["run_dir"], "batch_digest")
 
 
+@pytest.mark.drill
 def test_scrambled_text_is_rejected_and_told_from_the_good_shard_beside_it(real):
     real.settings |= {"learning_rate": 0.02, "replay_fraction": 0.1}
     real.deliver("a", texts("a", 100))

@@ -16,6 +16,7 @@ from tests.support import corpus
 from tests.support.in_process import headrace_in_process, jobs_in_process
 
 
+@pytest.mark.drill
 def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_path, monkeypatch):
     own = {"dataset_path": tmp_path / "data", "base_output_directory": tmp_path / "runs", "model_name": "story"}
     settings = micro | own | {"steps": 30, "max_num_checkpoints_to_keep": 1}

@@ -56,6 +56,7 @@ def test_its_run_without_a_checkpoint_keeps_its_plan(release_in_bucket):
     assert headrace_in_process("batches", f"{run}/settings.yaml").ok()["global_batch_size"] == 4
 
 
+@pytest.mark.drill
 def test_its_night_that_was_cut_off_before_the_decision_is_finished_and_then_pruned(release_in_bucket):
     storage.remove(f"{ROOT}/runs/.registry/default/registry.json")
     night = headrace_in_process("retrain", "tiny", **SETTINGS, steps=4).ok()

@@ -83,6 +83,7 @@ def test_the_tokenizer_is_trained_on_what_is_kept(data):
     assert ids_of_junk() < 4 and ids_of_junk(quality_filters="gopher_quality") >= 6
 
 
+@pytest.mark.drill
 def test_retraining_skips_a_delivery_of_copies_and_keeps_the_gate_out_even_when_it_is_edited(data, train, tmp_path):
     held_out = [f"Home\n{pages.prose(f'eval {at}', 8)}" for at in range(5)]
     corpus.write_shard(tmp_path / "data/validation.jsonl", held_out, "jsonl")

@@ -64,6 +64,7 @@ def test_soft_delete_and_a_far_bucket_are_advised_against(doctor, emulator):
     assert "europe-west4" in notes["the bucket's region"]["detail"]
 
 
+@pytest.mark.drill
 def test_on_this_machine_it_checks_the_data_the_folders_and_the_devices(micro, tmp_path):
     assert "ok    JAX finds its devices: 1 x cpu" in headrace("doctor", "tiny", **micro, as_json=False).stdout
     (taken := tmp_path / "file").touch()

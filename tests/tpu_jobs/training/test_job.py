@@ -63,6 +63,7 @@ def test_bits_per_byte_counts_each_token_and_byte_once(first, tokenizer_path):
     assert first.json["eval_bits_per_byte"] == pytest.approx(bits / len("".join(texts).encode()), rel=1e-9)
 
 
+@pytest.mark.drill
 def test_two_hosts_agree_with_one(first, settings):
     two = headrace(
         "train", "tiny", **settings, run_name="two", hosts=2, gradient_accumulation_steps=2, grain_worker_count=0

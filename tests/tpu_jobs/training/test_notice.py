@@ -14,6 +14,7 @@ from tpu_jobs.training.this_host import Host
 
 
 @pytest.mark.parametrize(("slow_from", "saved"), [(0, 5), (1000, 7)])
+@pytest.mark.drill
 def test_where_steps_are_slow_a_notice_saves_after_the_step_that_is_running(micro, tmp_path, slow_from, saved):
     own = {"base_output_directory": tmp_path, "run_name": "run", "steps": 12, "eval_split": "none"}
     config, done = load_config(["tiny", *(f"{key}={value}" for key, value in (micro | own).items())]), [0]

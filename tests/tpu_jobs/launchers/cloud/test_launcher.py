@@ -201,6 +201,7 @@ def test_cancel_releases_the_slice_itself_when_no_flow_is_left(spec, cloud, cloc
     assert cancelled.result() and cloud.is_empty()
 
 
+@pytest.mark.drill
 def test_the_sweep_command_releases_a_stray_of_a_later_release(spec, cloud):
     job, _ = started(spec(*KINDS[0]))
     as_of_a_later_release(job)
