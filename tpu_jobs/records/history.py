@@ -19,13 +19,15 @@ class Usage(NamedTuple):
     since: float | None = None  # by the wall clock
 
 
-def _spent(heartbeat: Heartbeat | None, usage: Usage, seconds: float) -> dict[str, float] | None:
+def _seconds_and_their_use(heartbeat: Heartbeat | None, usage: Usage) -> tuple[float, dict[str, float] | None]:
+    """Where nobody watched, or the slice went between two looks, the host's own count is the longer one."""
     if not heartbeat:
-        return {"setup": seconds}
+        return usage.seconds, {"setup": usage.seconds}
     if not heartbeat.started_at:
-        return None
-    booting = max(heartbeat.started_at - usage.since, 0) if usage.since else 0
-    return heartbeat.spent | {"setup": min(heartbeat.spent["setup"] + booting, seconds)}
+        return max(usage.seconds, heartbeat.seconds), None
+    booting = min(max(heartbeat.started_at - usage.since, 0), usage.seconds) if usage.since else 0
+    spent = heartbeat.spent | {"setup": heartbeat.spent["setup"] + booting}
+    return max(usage.seconds, booting + heartbeat.seconds), spent
 
 
 class Outcome(Stored):
@@ -38,10 +40,8 @@ class Outcome(Stored):
 
     @classmethod
     def of(cls, job: JobFolder, record: ExitRecord, usage: Usage) -> "Outcome":
-        # Where nobody watched, the host's own count is the longer one.
-        heartbeat = Heartbeat.load_if_present(job.heartbeat(0))
-        seconds = max(usage.seconds, heartbeat.seconds if heartbeat else 0)
-        chip_hours, spent = usage.chips * seconds / 3600, _spent(heartbeat, usage, seconds)
+        seconds, spent = _seconds_and_their_use(Heartbeat.load_if_present(job.heartbeat(0)), usage)
+        chip_hours = usage.chips * seconds / 3600
         return cls(record=record, place=usage.place, seconds=seconds, chip_hours=chip_hours, spent=spent)
 
 

@@ -150,7 +150,12 @@ def _check_an_abandoned_run(world):
     if not any(host.has_died for trainer in world.trainers for host in trainer.hosts):
         assert not any(host.is_on for trainer in world.trainers for host in trainer.hosts), "a machine is still on"
     world.idle(3 * 3600)
-    assert not sweep(world.config).errors
+    for _ in range(3):  # on its schedule, as one may fall into the last outage
+        if not (errors := sweep(world.config).errors):
+            break
+        world.note(f"(the sweep fails: {errors})")
+        world.idle(_SWEEP_SECONDS)
+    assert not errors, errors
 
 
 def _check(world):
