@@ -69,7 +69,7 @@ class Run:
         status = "cancelled" if cancelled else "failed"
         summary = self._summary({"status": status, "error": message, "stopped_by": limit})
         try:
-            return self._saved(summary.replace(steps=max(RunFolder(summary.run_dir).checkpoint_steps(), default=0)))
+            return self._saved(summary.replace(steps=RunFolder(summary.run_dir).steps_saved()))
         except (HeadraceError, OSError) as problem:
             log.debug("The summary could not be written: %s", problem)
             return summary
@@ -103,7 +103,7 @@ class Run:
 
 def record_cancellation(folder: RunFolder) -> int:
     """For a run whose flow is gone; a live one writes a fuller summary itself. Returns the steps saved."""
-    steps = max(folder.checkpoint_steps(), default=0)
+    steps = folder.steps_saved()
     time.sleep(0 if storage.stat(folder.summary) else _SECONDS_FOR_A_LIVE_FLOW)
     if not storage.stat(folder.summary) and (job := last_job(folder)):
         base, _, name = folder.path.rpartition("/")

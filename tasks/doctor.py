@@ -10,6 +10,7 @@ from tasks.stages.discover import discover_dataset
 from tasks.stages.preflight import check_settings, require_writable
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.checks import Check, checked
+from tpu_jobs.launchers.cloud.slices import region_of
 from tpu_jobs.memory_check import has_libtpu
 
 
@@ -28,7 +29,7 @@ def _bucket_advice(config: RunConfig) -> Iterator[Check]:
         cost = f"Each checkpoint that is removed is still billed for {days:g} days."
         yield Check("soft delete", None, cost, f"gcloud storage buckets update {bucket} --clear-soft-delete")
     location = settings.get("location", "").lower()
-    elsewhere = [zone for zone in config.cloud.zones if zone.rpartition("-")[0] != location]
+    elsewhere = [zone for zone in config.cloud.zones if region_of(zone) != location]
     if elsewhere and launcher_for(config).remote:
         cost = f"It is in {location}, so a slice in {', '.join(elsewhere)} pays to move each checkpoint."
         yield Check("the bucket's region", None, cost, "Use a bucket in the slices' region.")

@@ -80,7 +80,7 @@ def _gathered(position: State, lanes: int, sources: int) -> State:
 class Checkpoints:
     def __init__(self, folder: RunFolder, keep: int | None, lanes: int, sources: int) -> None:
         self._folder, self._keep, self._lanes, self._sources = folder, keep, lanes, sources
-        self.latest = max(folder.checkpoint_steps(), default=0)
+        self.latest = folder.steps_saved()
         self._writer: Any = None
         self._saving = Progress()
 

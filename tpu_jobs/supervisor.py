@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tpu_jobs.records.clock import ChangeTimer
-from tpu_jobs.records.outages import JOB_PATIENCE_SECONDS, make_host_patient
+from tpu_jobs.records.outages import JOB_PATIENCE_SECONDS, SECONDS_OF_AN_OUTAGE, make_host_patient
 from tpu_jobs.records.reporter import Reporter
 from tpu_jobs.records.spec import Heartbeat
 from tpu_jobs.records.time_sheet import TimeSheet
@@ -20,7 +20,6 @@ from tpu_jobs.records.time_sheet import TimeSheet
 _BEAT_SECONDS = 1.0
 _BUCKET_BEAT_SECONDS = 3.0
 _SECONDS_TO_SAVE = 120
-_SECONDS_OF_AN_OUTAGE = 10
 
 
 class Supervisor:
@@ -55,7 +54,7 @@ class Supervisor:
         """While storage held this process up, it held up the trainer and the watcher too."""
         started = time.monotonic()
         yield
-        if _SECONDS_OF_AN_OUTAGE < time.monotonic() - started < JOB_PATIENCE_SECONDS:
+        if SECONDS_OF_AN_OUTAGE < time.monotonic() - started < JOB_PATIENCE_SECONDS:
             self._progress.restart()
             self._reporter.excuse_the_watcher()
             self._asked_at = self._asked_at and time.monotonic()

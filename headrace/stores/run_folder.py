@@ -43,6 +43,10 @@ class RunFolder:
         whole = (step for step in steps if all(storage.stat(f"{self.checkpoint(step)}/{mark}") for mark in marks))
         return [step for step in whole if not storage.stat(f"{self.checkpoint(step)}/{_DAMAGE_MARK}")]
 
+    def steps_saved(self) -> int:
+        """By the latest whole checkpoint."""
+        return max(self.checkpoint_steps(), default=0)
+
     def checkpoint(self, step: int) -> str:
         return f"{self.checkpoints}/{step}"
 

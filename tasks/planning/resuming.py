@@ -105,7 +105,7 @@ def finished_result(spec: JobSpec, data: PreparedData) -> JobResult | None:
         plan_of_branch(spec, data)  # for its refusals
         return None
     outcome = Outcome.load_if_present(job.outcome) if (job := last_job(folder)) else None
-    result, done = outcome.record.result if outcome else None, max(folder.checkpoint_steps(), default=0)
+    result, done = outcome.record.result if outcome else None, folder.steps_saved()
     if not done:
         return None if options.enable_checkpointing else result
     if damage_in(folder.checkpoint(done)):

@@ -39,7 +39,7 @@ def _facts(path: str) -> dict[str, Any] | None:
         )
     if not storage.stat(folder.record):
         return None
-    return known | {"status": "unfinished", "steps": max(folder.checkpoint_steps(), default=0)}
+    return known | {"status": "unfinished", "steps": folder.steps_saved()}
 
 
 def list_runs(base: str, names: list[str] | None = None) -> list[dict[str, Any]]:

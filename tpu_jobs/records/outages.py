@@ -15,6 +15,7 @@ Result = TypeVar("Result")
 
 # The watcher waits longer, so that it never ends a job that is still waiting.
 JOB_PATIENCE_SECONDS, WATCHER_PATIENCE_SECONDS = 1200, 1800
+SECONDS_OF_AN_OUTAGE = 10  # a write that takes longer has waited for one
 
 
 def make_host_patient(job: str) -> None:

@@ -18,6 +18,7 @@ from headrace.pipeline.tally import Tally
 from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.model.weights import TrainState
 from tpu_jobs.records.health import NO_UPDATE, Limits, Rollbacks
+from tpu_jobs.records.outages import SECONDS_OF_AN_OUTAGE
 from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.save_timer import SaveTimer
 from tpu_jobs.records.time_sheet import Activity
@@ -29,7 +30,7 @@ from tpu_jobs.training.pipelines import EvalSet
 from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
 
 StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
-_SECONDS_OF_A_SLOW_STEP, _SECONDS_OF_AN_OUTAGE = 1.0, 10.0
+_SECONDS_OF_A_SLOW_STEP = 1.0
 
 
 class _InFlight(NamedTuple):
@@ -151,7 +152,7 @@ class Loop:
             line = {"step": step, **means, "total_weights": seen.tally.tokens, "seconds": seconds, "skipped": skipped}
             line |= {"batch_digest": seen.digest, "grad_norm": norm, "learning_rate": in_flight.rate}
             self.metrics.write_step(line | {"data_wait_seconds": in_flight.waited} | self._by_source(outputs, seen))
-            if (held_up := time.perf_counter() - now) > _SECONDS_OF_AN_OUTAGE:  # is no part of the next step
+            if (held_up := time.perf_counter() - now) > SECONDS_OF_AN_OUTAGE:  # is no part of the next step
                 self._clock += held_up
         total = Tally(**self.progress.tally).plus(seen.tally)
         changes = {"tally": total._asdict(), "position": in_flight.position, "rollbacks": len(self.rollbacks.made)}

@@ -145,10 +145,7 @@ def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[Jo
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
     config, attempts, losses = work.spec.config, 0, 0
-
-    def steps_saved() -> int:
-        return max(config.run_folder.checkpoint_steps(), default=0)
-
+    steps_saved = config.run_folder.steps_saved
     while not isinstance(job := patiently(lambda: _next_job(work, followed)), JobResult):
         attempts, saved_before = attempts + 1, patiently(steps_saved)
         followed.add(job.path)

@@ -117,7 +117,7 @@ class Trainer:
         world, timer = self.world, SaveTimer(self.world.config)
         if self._luck.has_bad_chip:
             return self._end(_BAD_CHIP, self.hosts[-1])
-        first = max(world.config.run_folder.checkpoint_steps(), default=0)
+        first = world.config.run_folder.steps_saved()
         yield from self._pause(world.speeds.restore * bool(first) + world.speeds.compile)
         self._steps = first
         timer.start(world.now())

@@ -11,9 +11,9 @@ from google.cloud import compute_v1
 from configs.cloud import OWNER_LABEL
 from headrace.errors import TransientError
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.compute_requests import insert_requests, region_of
+from tpu_jobs.launchers.cloud.compute_requests import insert_requests
 from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
-from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest, region_of
 
 _OPERATION_SECONDS = 600
 

@@ -7,15 +7,11 @@ from google.cloud import compute_v1
 from headrace.errors import SettingsError
 from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.slices import JOB_KEY, SCOPES, SECONDS_TO_BOOT, SliceRequest, grace_seconds
+from tpu_jobs.launchers.cloud.slices import JOB_KEY, SCOPES, SECONDS_TO_BOOT, SliceRequest, grace_seconds, region_of
 
 IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 _BOOT_DISK_GB = 100
 _FLEX_WAIT_SECONDS = 90, 7200  # the least and the most that an instance may be told to wait
-
-
-def region_of(zone: str) -> str:
-    return zone.rpartition("-")[0]
 
 
 def machine_type_of(tpu: Slice) -> str:

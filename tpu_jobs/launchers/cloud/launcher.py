@@ -65,7 +65,8 @@ def _has_installed_before(job: JobFolder) -> bool:
     def bundle(attempt: JobFolder) -> str | None:
         return file.stamp if (file := storage.stat(attempt.code)) else None
 
-    return any(bundle(each) == bundle(job) and storage.stat(each.heartbeat(0)) for each in job.earlier())
+    own = bundle(job)
+    return any(bundle(each) == own and storage.stat(each.heartbeat(0)) for each in job.earlier())
 
 
 def _was_partly_up(job: JobFolder) -> bool:

@@ -19,6 +19,10 @@ SECONDS_TO_BOOT = 600
 _SECONDS_TO_SAVE = 120
 
 
+def region_of(zone: str) -> str:
+    return zone.rpartition("-")[0]
+
+
 def is_ours(name: str) -> bool:
     return bool(re.fullmatch(rf"{OWNER}-[0-9a-f]{{12}}-\d+-[a-z0-9]+", name))
 
