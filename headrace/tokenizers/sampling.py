@@ -8,6 +8,7 @@ from typing import NamedTuple
 from headrace.datasets.blocks import BlockSource, block_sources
 from headrace.datasets.manifest import Split
 from headrace.formats.conversations import readable
+from headrace.meter import Meter
 from headrace.permutation import permute, seeded_hashes
 
 # Even a small sample draws on this many blocks, so that a corpus sorted by language is still represented.
@@ -50,6 +51,7 @@ def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int)
     # Each document draws a lot, and only the lowest lots are kept: memory is bounded, however large a block is.
     pool: list[tuple[int, str]] = []
     pooled = read = filled = 0
+    meter = Meter("sampling", min(_LEAST_BLOCKS, len(blocks)), "blocks")
     for count, documents in enumerate(shuffled.map(blocks.__getitem__).to_iter_dataset(options)):
         parts, drawn = (part for column in documents.columns for text in column for part in _parts(readable(text))), 0
         while texts := [*itertools.islice(parts, _LOTS_AT_ONCE)]:
@@ -61,8 +63,11 @@ def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int)
                 del pool[len(_first_chars([text for _, text in pool], wanted).texts) :]
                 pooled = sum(len(text) for _, text in pool)
         filled += bool(drawn)
+        enough = max(_LEAST_BLOCKS, (count + 1) * wanted // max(read, 1)) + (count + 1 - filled)
+        meter.reach(count + 1, min(max(enough, count + 1), len(blocks)))
         if read >= wanted and filled >= _LEAST_BLOCKS:
             break
+    meter.finish()
     taken, others = _first_chars([text for _, text in sorted(pool) if text], chars)
     return Sample(taken, _first_chars(others, spare_chars).texts)
 

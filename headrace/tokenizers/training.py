@@ -1,11 +1,9 @@
 """Trains a SentencePiece model that loses nothing, or checks a given tokenizer against the data."""
 
-import io
 import logging
 import re
 from collections.abc import Iterator
 
-import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from headrace.cache import Cache, CacheEntry
@@ -21,6 +19,7 @@ from headrace.tokenizers.sampling import sample_text
 from headrace.tokenizers.sentencepiece import SentencePieceTokenizer
 from headrace.tokenizers.special_tokens import count_typed
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of, with_chat
+from headrace.tokenizers.trainer_process import TrainerRefusedError, train_apart
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +35,6 @@ _TRAINER_SETTINGS = {
     "split_digits": True,
     # Unigram's result depends on the number of threads, so it must not follow the machine's cores.
     "num_threads": 16,
-    "minloglevel": 2,
 }
 
 
@@ -63,21 +61,16 @@ def _with_exact_scores(model: bytes) -> bytes:
 
 
 def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
-    size, model = options.vocab_size or DEFAULT_VOCAB_SIZE, io.BytesIO()
+    size = options.vocab_size or DEFAULT_VOCAB_SIZE
     if not any(text.strip() for text in texts):
         raise DataError("The training data holds no text to train a tokenizer on.")
     chars = sum(map(len, texts))
     log.info(f"Training a {options.tokenizer_algorithm} tokenizer on {chars:,} characters.")
+    settings = {"vocab_size": size, "model_type": options.tokenizer_algorithm}
+    settings |= {"train_extremely_large_corpus": chars > 1 << 30}
     try:
-        sentencepiece.SentencePieceTrainer.Train(
-            sentence_iterator=_sentences(texts),
-            model_writer=model,
-            vocab_size=size,
-            model_type=options.tokenizer_algorithm,
-            train_extremely_large_corpus=chars > 1 << 30,
-            **_TRAINER_SETTINGS,
-        )
-    except RuntimeError as error:
+        model = train_apart(_sentences(texts), chars, settings | _TRAINER_SETTINGS)
+    except TrainerRefusedError as error:
         if most := re.search(r"set it to a value <= (\d+)", str(error)):
             raise SettingsError(
                 f"vocab_size={size} is too large for a sample of {chars:,} characters. "
@@ -90,7 +83,7 @@ def _train(texts: list[str], options: TokenizerOptions) -> Tokenizer:
                 f"vocab_size={size} is too small: the 256 bytes and this text's characters need {need}."
             ) from error
         raise DataError(f"SentencePiece cannot train on this text: {error}") from error
-    return SentencePieceTokenizer(_with_exact_scores(model.getvalue()))
+    return SentencePieceTokenizer(_with_exact_scores(model))
 
 
 def _text_splits(manifest: Manifest) -> list[Split]:
