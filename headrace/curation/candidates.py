@@ -5,9 +5,10 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from headrace.curation.grouping import Database
+from headrace.curation.grouping import USUAL_ROWS_A_SECOND, Database
 from headrace.curation.passed import Remainder
 from headrace.curation.rows import document_id
+from headrace.meter import Meter, metered
 
 
 class Candidate(NamedTuple):
@@ -20,16 +21,32 @@ class Candidate(NamedTuple):
 
 
 def _columns(remainders: Sequence[Remainder]) -> Iterator[dict[str, Any]]:
+    meter = Meter("loading hashes", sum(each.documents for each in remainders), "documents")
     for number, each in enumerate(remainders):
         for rows in each.passed.rows_without(each.removed):
             yield {"id": document_id(number, rows["record"])} | {name: rows[name] for name in rows.dtype.names[1:]}
+            meter.add(len(rows))
+
+
+def _candidates(database: Database) -> Iterator[Candidate]:
+    ((count,),) = database.rows("SELECT count(*) FROM found")
+    with metered("sorting", count, "matches", USUAL_ROWS_A_SECOND):
+        rows = database.rows(
+            'SELECT id, "offset", size, length, earliest, key FROM found JOIN documents USING (id) ORDER BY id'
+        )
+    rows = Meter("duplicates", count, "matches").each(rows)
+    for start, group in itertools.groupby(rows, operator.itemgetter(0, 1, 2, 3, 4)):
+        yield Candidate._make((*start, [row[-1] for row in group if row[-1] is not None]))
 
 
 def find_candidates(database: Database, remainders: Sequence[Remainder], first_new: int) -> Iterator[Candidate]:
     """In order. Of the shards before `first_new`, only the documents that share a band with a later one."""
     if not database.load("documents", _columns(remainders)):
         return
-    database.run("""
+    documents, bands = sum(each.documents for each in remainders), remainders[0].passed.bands
+    meter = Meter("grouping", (1 + bands) * documents, "hashes", USUAL_ROWS_A_SECOND)
+    group = meter.counting(database.run, lambda _: documents)
+    group("""
         CREATE TABLE copies AS
         SELECT id, earliest FROM documents JOIN (
             SELECT hash, second_hash, min(id) AS earliest FROM documents GROUP BY ALL HAVING count(*) > 1
@@ -37,15 +54,11 @@ def find_candidates(database: Database, remainders: Sequence[Remainder], first_n
     """)
     database.run("CREATE VIEW distinct_documents AS FROM documents ANTI JOIN copies USING (id)")
     database.run("CREATE TABLE found AS SELECT id, earliest, NULL::BIGINT AS key FROM copies")
-    for band in range(remainders[0].passed.bands):
-        database.run(f"""
+    for band in range(bands):
+        group(f"""
             INSERT INTO found SELECT id, NULL, band_{band} FROM distinct_documents WHERE band_{band} IN (
                 SELECT band_{band} FROM distinct_documents WHERE band_{band} <> 0
                 GROUP BY ALL HAVING count(*) > 1 AND max(id) >= {document_id(first_new, 0)}
             )
         """)
-    rows = database.rows(
-        'SELECT id, "offset", size, length, earliest, key FROM found JOIN documents USING (id) ORDER BY id'
-    )
-    for start, group in itertools.groupby(rows, operator.itemgetter(0, 1, 2, 3, 4)):
-        yield Candidate._make((*start, [row[-1] for row in group if row[-1] is not None]))
+    yield from _candidates(database)

@@ -9,7 +9,7 @@ import numpy as np
 from headrace import storage
 from headrace.cache import CacheEntry
 from headrace.curation.eval_index import GRAM_WORDS, EvalIndex, IndexedSets, IndexPart
-from headrace.curation.grouping import scratch_database
+from headrace.curation.grouping import USUAL_ROWS_A_SECOND, scratch_database
 from headrace.curation.matching import MATCH, Matches, cached_matches, match_shard, matcher_for
 from headrace.curation.passed import Remainder, RemainderJob, after
 from headrace.curation.removals import Removals, removal_rows
@@ -18,6 +18,7 @@ from headrace.curation.workers import Workers
 from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import counted
 from headrace.growth import fingerprint
+from headrace.meter import Meter, metered
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.schema import Stored
 
@@ -36,18 +37,21 @@ def reasons_of(sets: IndexedSets) -> dict[str, str]:
 
 def _votes(matches: Sequence[Matches]) -> Iterator[dict[str, Any]]:
     """Copies of an evaluation document do not make it boilerplate, however many there are."""
+    meter = Meter("loading matches", sum(each.file.size for each in matches))
     for each in matches:
         for rows in read_rows(each.file, MATCH):
+            meter.add(rows.nbytes)
             yield {name: rows[name][~rows["is_copy"]] for name in ("gram", "voter")}
 
 
 def _boilerplate(index: EvalIndex, matches: Sequence[Matches]) -> Any:
     """For each gram, whether it is no evidence."""
     common = np.zeros(len(index.hashes), bool)
-    with scratch_database(sum(each.file.size for each in matches) // MATCH.itemsize) as database:
+    with scratch_database(count := sum(each.file.size for each in matches) // MATCH.itemsize) as database:
         if database.load("votes", _votes(matches)):
             query = f"SELECT gram FROM (SELECT DISTINCT * FROM votes) GROUP BY gram HAVING count(*) > {_MOST_SHARING}"
-            common[np.fromiter((gram for (gram,) in database.rows(query)), np.int64)] = True
+            with metered("finding boilerplate", count, "matches", USUAL_ROWS_A_SECOND):
+                common[np.fromiter((gram for (gram,) in database.rows(query)), np.int64)] = True
     # The end of a licence and the next few words are rare, and still no evidence.
     places, nearly = np.flatnonzero(common[index.in_order]), common.copy()
     documents = np.searchsorted(index.starts, places, "right")
@@ -89,7 +93,8 @@ def _removals(
         entry.save(removals := Removals.write(entry, rows, reasons, remainder.passed.excerpt_of))
         return removals
 
-    return map_in_threads(decide, [*zip(remainders, matches, entries, strict=True)], threads), excused
+    meter = Meter("judging matches", len(remainders), "shards")
+    return map_in_threads(meter.counting(decide), [*zip(remainders, matches, entries, strict=True)], threads), excused
 
 
 def without_contamination(

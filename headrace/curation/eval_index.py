@@ -13,6 +13,7 @@ from headrace.curation.rows import are_intact, new_file, written
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Split
 from headrace.datasets.shard_reading import OpenShard, Reading
+from headrace.meter import Meter
 from headrace.schema import Frozen, Stored
 from headrace.storage import File
 
@@ -51,9 +52,10 @@ class IndexedSets(Stored):
 
 
 def _texts(split: Split, also_edited: bool) -> Iterator[list[bytes]]:
+    meter = Meter("indexing a set", split.data_bytes)
     for source in split.sources:
         for shard in source.shards:
-            for documents in OpenShard(shard, Reading.of(source, split)).read_all():
+            for documents in meter.through(OpenShard(shard, Reading.of(source, split)).read_all(), shard.data_bytes):
                 yield from documents.columns
                 if also_edited:
                     from headrace.curation.measuring import as_c4_leaves_them

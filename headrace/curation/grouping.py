@@ -12,6 +12,7 @@ from headrace.datasets.claims import scratch_folder
 # DuckDB needs some memory for each part that it spills, and the parts get more with the rows.
 _LEAST_BYTES, _BYTES_A_ROW, _MOST_BYTES = 96 << 20, 8, 4 << 30
 _ROWS_AT_ONCE = 1 << 13
+USUAL_ROWS_A_SECOND = 5e6  # of a query, for its time left
 
 
 class Database:
@@ -44,9 +45,10 @@ class Database:
         self.connection.execute(statement)
 
     def rows(self, query: str) -> Iterator[tuple[Any, ...]]:
+        """Returns once the first rows are there, and so a sort is done."""
         result = self.connection.execute(query)
-        while rows := result.fetchmany(_ROWS_AT_ONCE):
-            yield from rows
+        later = iter(lambda: result.fetchmany(_ROWS_AT_ONCE), [])
+        return itertools.chain(result.fetchmany(_ROWS_AT_ONCE), itertools.chain.from_iterable(later))
 
 
 @contextlib.contextmanager

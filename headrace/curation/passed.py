@@ -15,6 +15,7 @@ from headrace.errors import DataError
 from headrace.formats import examples
 from headrace.formats.frames import unframe
 from headrace.formats.interface import Columns, Layout
+from headrace.meter import note_share
 from headrace.schema import Stored
 from headrace.storage import File
 
@@ -79,6 +80,7 @@ class Passed(Stored):
             for batch in np.split(rows, np.flatnonzero(np.diff(rows["offset"] // batch_bytes)) + 1):
                 starts = batch["offset"] - batch["offset"][0]
                 stops = starts + batch["size"]
+                note_share(int(batch["offset"][0]) / self.shard.file.size)
                 content = read(int(batch["offset"][0]), int(stops[-1]))
                 yield batch, [content[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 

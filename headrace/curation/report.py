@@ -14,6 +14,7 @@ from headrace.curation.writing import write_splits
 from headrace.datasets.manifest import Manifest
 from headrace.datasets.writing import writing_dataset
 from headrace.errors import DataError
+from headrace.meter import Meter
 
 
 class DocumentPlace(NamedTuple):
@@ -115,8 +116,9 @@ class CurationReport:
 
     def write_removals(self, path: str | os.PathLike[str]) -> None:
         """A line of JSON for each, on disk or on gs://."""
+        meter = Meter("listing removals", sum(self.removed.values()), "documents")
         with new_file(storage.absolute(os.fspath(path))) as out:
-            for each in self.removals():
+            for each in meter.each(self.removals()):
                 line: dict[str, Any] = each._asdict() | {
                     "duplicate_of": each.duplicate_of and each.duplicate_of._asdict()
                 }

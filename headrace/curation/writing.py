@@ -8,13 +8,15 @@ from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.datasets.split_names import VALIDATION
 from headrace.datasets.writing import DatasetWriter, Record
 from headrace.errors import DataError
+from headrace.meter import Meter
 
 log = logging.getLogger(__name__)
 
 
 def _records(split: Split, names: tuple[str, ...], skip_damage: bool) -> Iterator[Record]:
+    meter = Meter("writing the dataset", split.data_bytes)
     for source, shard in ((each, its) for each in split.sources for its in each.shards):
-        for documents in OpenShard(shard, Reading.of(source, split)).read_all():
+        for documents in meter.through(OpenShard(shard, Reading.of(source, split)).read_all(), shard.data_bytes):
             if documents.damage and not skip_damage:
                 raise DataError(describe_damage(documents.damage[0], shard, source.format))
             for values in zip(*documents.columns, strict=True):

@@ -19,6 +19,7 @@ from headrace.formats.conversations import readable
 from headrace.formats.hashing import document_hashes, without
 from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout
 from headrace.growth import fingerprint
+from headrace.meter import Meter
 from headrace.parallel import IO_THREADS, map_in_threads, usable_cores
 
 MAX_BLOCK_BYTES = 128 << 10
@@ -41,6 +42,10 @@ def _laid_out_source(source: Source, reading: Reading, cache: Cache) -> Source:
             raise DataError(layout.lost.describe(shard.file.path))
         return shard.replace(layout=layout)
 
+    def lay_out_all(shards: Sequence[Shard]) -> list[Shard]:
+        meter = Meter("opening", sum(shard.file.size for shard in shards))
+        return map_in_threads(meter.counting(lay_out, lambda shard: shard.file.size), shards, _laying_threads(source))
+
     def assume_plain(shard: Shard) -> Shard:
         return shard.replace(layout=Layout(file=shard.file, extent=shard.file.size, data_bytes=shard.file.size))
 
@@ -51,10 +56,10 @@ def _laid_out_source(source: Source, reading: Reading, cache: Cache) -> Source:
     spread = source.shards[:: -(-len(source.shards) // IO_THREADS)]
     named_compressed = any(re.search(f"{COMPRESSED}$", shard.file.name.lower()) for shard in source.shards)
     if FORMATS[source.format].positions == "bytes" and not named_compressed:
-        opened = map_in_threads(lay_out, spread, _laying_threads(source))
+        opened = lay_out_all(spread)
         if all(each.layout and each.layout.file == each.file for each in opened):
             return source.replace(shards=tuple(map(assume_plain, source.shards)))
-    return source.replace(shards=tuple(map_in_threads(lay_out, source.shards, _laying_threads(source))))
+    return source.replace(shards=tuple(lay_out_all(source.shards)))
 
 
 def _laying_threads(source: Source) -> int:

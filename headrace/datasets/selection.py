@@ -8,6 +8,7 @@ from headrace.datasets.tfds_folder import ListedShard, ListedSplit, TfdsFolder
 from headrace.errors import DataError, SettingsError
 from headrace.formats import format_for
 from headrace.formats.interface import FileFormat, Span
+from headrace.meter import Meter, metered
 from headrace.parallel import map_in_threads
 
 _COUNTING_THREADS = 8
@@ -22,7 +23,11 @@ def _record_counts(split: ListedSplit, term: Term) -> list[int]:
         require_downloaded(shard.file)
         return format_for(split.format).count_records(shard.file)
 
-    return map_in_threads(count, split.shards, _COUNTING_THREADS)
+    def bytes_to_read(shard: ListedShard) -> int:
+        return shard.file.size if shard.file and shard.records is None else 0
+
+    meter = Meter("counting records", sum(map(bytes_to_read, split.shards)))
+    return map_in_threads(meter.counting(count, bytes_to_read), split.shards, _COUNTING_THREADS)
 
 
 def _select_term(split: ListedSplit, term: Term) -> list[Shard | str]:
@@ -43,7 +48,8 @@ def _select_term(split: ListedSplit, term: Term) -> list[Shard | str]:
         elif stop - start == count:
             selected.append(Shard(file=shard.file, records=count))
         else:
-            positions, found = format_for(split.format).positions(shard.file, [start, stop])
+            with metered("locating the slice", shard.file.size):
+                positions, found = format_for(split.format).positions(shard.file, [start, stop])
             if found != count:
                 raise DataError(
                     f"{shard.path} holds {found:,} records where the metadata says {count:,}, "

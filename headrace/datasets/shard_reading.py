@@ -16,6 +16,7 @@ from headrace.formats.conversations import ConversationColumns, MalformedError, 
 from headrace.formats.hashing import are_held_out, document_hashes
 from headrace.formats.interface import Columns, Damage, Documents, FileFormat, Layout, UnreadableShardError, mask_names
 from headrace.limits import MAX_RECORD_BYTES
+from headrace.meter import note_share
 from headrace.storage import File
 
 _POINTER_START, _LARGEST_POINTER = b"version https://git-lfs.github.com/spec/", 1024
@@ -144,13 +145,18 @@ class OpenShard:
         held_out = are_held_out(document_hashes(documents, reading.columns.token_ids), reading.holdout_fraction)
         return documents.only(held_out == reading.is_held_out)
 
+    def _noted(self, documents: Documents) -> Documents:
+        if documents:
+            note_share((int(documents.positions[0]) - self._span.start) / (self._span.stop - self._span.start))
+        return documents
+
     def read_blocks(self, blocks: range, block_bytes: int) -> Documents:
         return self._finished(self._reader.read_blocks(self._span, blocks, block_bytes, self._stored.columns))
 
     def read_all(self, packed: bool = False) -> Iterator[Documents]:
         packed = packed and not may_hold_lists(self._reading.columns)  # each record is parsed anyway
         read: Callable[..., Iterator[Documents]] = self._reader.read_packed if packed else self._reader.read_all
-        return map(self._finished, read(self._span, self._stored.columns))
+        return map(self._finished, map(self._noted, read(self._span, self._stored.columns)))
 
     def read_ends(self) -> Documents:
         return self._finished(self._reader.read_ends(self._span, self._stored.columns))

@@ -14,6 +14,7 @@ from headrace import storage
 from headrace.formats.frames import CHUNK_BYTES, HEADER_BYTES, header_length
 from headrace.formats.interface import Damage, UnreadableShardError
 from headrace.limits import MAX_WINDOW_BYTES, TOO_INFLATED, inflates_too_far
+from headrace.meter import followed
 from headrace.storage import File
 
 _STEP_BYTES = 64 << 10  # small, because an error discards the output of its call
@@ -86,7 +87,7 @@ class Inflater:
         self._buffer, self._base = bytearray(), 0
 
     def _inflate(self, file: File) -> Iterator[bytes]:
-        read, at, inflated = storage.range_reader(file), 0, 0
+        read, at, inflated = followed(storage.range_reader(file), file.size), 0, 0
         stored, base = read(0, 4 * CHUNK_BYTES), 0
         start = next((each for signature, each in _SIGNATURES.items() if re.match(signature, stored)), _gzip_or_zlib)
         stream = start()

@@ -25,6 +25,7 @@ from headrace.formats.interface import (
 )
 from headrace.formats.lines import Line, line_numbers, scan_lines
 from headrace.formats.seekable_copy import seekable_copy
+from headrace.meter import followed
 from headrace.storage import File, ReadRange
 
 _HEAD_BYTES = 4096
@@ -48,7 +49,7 @@ def require_json_lines(file: File, head: bytes) -> None:
 
 
 def _open_plain(file: File) -> tuple[ReadRange, bool]:
-    read = storage.range_reader(file)
+    read = followed(storage.range_reader(file), file.size)
     if compressed := has_signature(head := read(0, _HEAD_BYTES)):
         read = Inflater(file).read
         head = read(0, _HEAD_BYTES)

@@ -27,6 +27,7 @@ from headrace.formats.parquet_files import (
 )
 from headrace.formats.seekable_copy import seekable_copy
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
+from headrace.meter import note_share
 from headrace.storage import File
 from headrace.storage.retries import read_twice
 
@@ -166,6 +167,7 @@ def _rewrite(file: File, scratch: str) -> Damage | None:
                 return None
             writer.write_batch(batch)
             copied += batch.num_rows
+            note_share(copied / source.metadata.num_rows)
 
 
 def _in_place(file: File, metadata: Any, sizes: list[int]) -> Layout:

@@ -22,6 +22,7 @@ from headrace.formats.parquet_columns import plain_batches
 from headrace.formats.parquet_files import DECODING_ERRORS, STREAMING_BYTES, give_memory_back, group_bytes, open_parquet
 from headrace.formats.seekable_copy import copy_entry
 from headrace.limits import TOO_INFLATED, inflates_too_far
+from headrace.meter import note_share
 from headrace.schema import Stored
 from headrace.storage import File
 from headrace.storage.retries import read_twice
@@ -74,6 +75,7 @@ class _ChunkWriter:
             for start, stop in itertools.pairwise([0, *cuts.tolist(), len(batch)]):
                 self._add(_serialized(batch[start:stop]), stop - start, int(sizes[start:stop].sum()))
             rows -= len(batch)
+            note_share(self.index[-1] / max(self._source.metadata.num_rows, 1))
         if rows:
             raise pa.ArrowInvalid("it has fewer rows than the footer says")
 

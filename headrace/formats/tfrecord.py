@@ -29,6 +29,7 @@ from headrace.formats.interface import (
     UnreadableShardError,
 )
 from headrace.formats.seekable_copy import seekable_copy
+from headrace.meter import followed
 from headrace.storage import File, ReadRange
 
 _HEAD_BYTES = 4096
@@ -46,7 +47,7 @@ def _require_tfrecord(file: File, head: bytes) -> None:
 
 
 def _open_plain(file: File) -> tuple[ReadRange, Inflater | None]:
-    read = storage.range_reader(file)
+    read = followed(storage.range_reader(file), file.size)
     head = read(0, _HEAD_BYTES)
     if header_length(head) is not None:
         return read, None

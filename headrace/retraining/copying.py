@@ -18,6 +18,7 @@ from headrace.datasets.shard_reading import Reading
 from headrace.formats.frames import frame
 from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Columns, Documents
+from headrace.meter import Meter
 from headrace.retraining.gate_copies import GateSets, are_gate_copies, index_of
 from headrace.retraining.hash_files import are_among
 from headrace.retraining.sampling import drawn
@@ -97,7 +98,7 @@ def _cut(document: Any, size: int) -> Any:
 
 
 def _up_to(parts: Iterator[Documents], size: int, gates: GateSets) -> Iterator[Documents]:
-    left, may_read = size, _MOST_READ * size
+    left, may_read, meter = size, _MOST_READ * size, Meter("drawing the replay", size)
     for documents in filter(None, parts):
         lengths = lengths_of(documents)
         is_taken, may_read = lengths > 0, may_read - int(lengths.sum())
@@ -108,7 +109,9 @@ def _up_to(parts: Iterator[Documents], size: int, gates: GateSets) -> Iterator[D
             documents.columns[0] = [_cut(each, size) if len(each) > size else each for each in documents.columns[0]]
         taken = lengths_of(documents) * is_taken
         yield documents.only(is_taken & (np.cumsum(taken) - taken / 2 <= left))
-        if (left := left - int(taken.sum())) <= 0 or may_read <= 0:
+        left -= int(taken.sum())
+        meter.reach(size - left)
+        if left <= 0 or may_read <= 0:
             return
 
 

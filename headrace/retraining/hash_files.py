@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace import storage
 from headrace.curation.rows import new_file
+from headrace.meter import note_share
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.stores.quarantine import HashRange
 
@@ -55,6 +56,7 @@ class HashFiles:
         ]
         threads = IO_THREADS if storage.in_bucket(self._folder) else 1
         for at in range(0, len(parts), IO_THREADS):
+            note_share(at / len(parts))
             yield joined(map_in_threads(self._read, parts[at : at + IO_THREADS], threads))
 
     def write(self, name: str, parts: Iterable[Any]) -> None:

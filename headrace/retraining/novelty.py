@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.datasets.manifest import Shard
+from headrace.meter import Meter, metered
 from headrace.retraining.hash_files import are_among, found_in, joined
 from headrace.retraining.survey import Survey
 
 Hashes = Callable[[], Iterable[Any]]  # gives them in parts, and can do so again
 
 _DOCUMENTS_AT_ONCE = 16_000_000
+_USUAL_DOCUMENTS_A_SECOND = 2e6
 
 
 class Knowledge(NamedTuple):
@@ -50,10 +52,14 @@ def _groups(surveys: Sequence[Survey]) -> Iterator[range]:
 def novelties(shards: Sequence[Shard], surveys: Sequence[Survey], known: Knowledge) -> tuple[list[Novelty], set[str]]:
     """And the quarantined paths whose documents these shards hold. Only what is not seen stays in memory."""
     found, paths = [], set()
+    meter = Meter(
+        "finding what is new", sum(each.documents for each in surveys), "documents", _USUAL_DOCUMENTS_A_SECOND
+    )
     for group in _groups(surveys):
         rows = [surveys[at].rows() for at in group]
         unseen = np.unique(joined(each["hash"] for each in rows))
-        unseen = unseen[~found_in(unseen, known.seen())]
+        with meter.piece(sum(map(len, rows))):
+            unseen = unseen[~found_in(unseen, known.seen())]
         is_held = np.zeros(len(unseen), bool)
         for path, its_hashes in known.quarantined.items():
             if (of_path := found_in(unseen, its_hashes())).any():
@@ -80,7 +86,8 @@ def without_repeats(found: Sequence[Novelty]) -> list[Novelty]:
     """A new document that several shards bring is left to the first of them."""
     hashes = [each.new for each in found]
     is_first = np.zeros(sum(map(len, hashes)), bool)
-    is_first[np.unique(joined(hashes), return_index=True)[1]] = True
+    with metered("finding repeats", len(is_first), "documents", _USUAL_DOCUMENTS_A_SECOND):
+        is_first[np.unique(joined(hashes), return_index=True)[1]] = True
     ends = np.cumsum([*map(len, hashes)], dtype=np.int64)
     return [
         each._replace(rows=each.rows[are_among(each.rows["hash"], its[is_first[end - len(its) : end]])])

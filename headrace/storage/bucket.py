@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import fsspec
 import google_crc32c
 import tenacity
 from gcsfs.retry import HttpError, is_retriable
@@ -18,6 +19,7 @@ from google.auth.exceptions import GoogleAuthError
 from tenacity import retry_if_exception_type, stop_after_attempt
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.meter import share_listener
 from headrace.parallel import map_in_threads
 from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
 from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
@@ -187,8 +189,10 @@ class Bucket:
         return _repeat_read(read)
 
     def publish(self, scratch: str, path: str) -> None:
+        note = share_listener()  # gcsfs calls back on its own thread
+        callback = fsspec.Callback(hooks={"share": lambda size, sent: note(sent / (size or 1))})
         with _writing_to(path):
-            _client().put_file(scratch, path)
+            _client().put_file(scratch, path, callback=callback)
 
     def _write_if(self, path: str, content: bytes, generation: int) -> bool:
         """Generation 0 stands for an absent object."""

@@ -9,6 +9,7 @@ import stat
 
 import google_crc32c
 
+from headrace.meter import note_share
 from headrace.storage.backend import BROKEN_LINK, Change, File, Listing, ReadRange, require_unchanged
 
 
@@ -48,8 +49,10 @@ class Disk:
     def checksum(self, path: str) -> str:
         crc = google_crc32c.Checksum()
         with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
             while content := file.read(1 << 20):
                 crc.update(content)
+                note_share(file.tell() / max(size, 1))
         return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
 
     def read(self, path: str) -> bytes:

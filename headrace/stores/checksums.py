@@ -1,6 +1,7 @@
 """The checksum of each file of a checkpoint, kept in the checkpoint."""
 
 from headrace import storage
+from headrace.meter import Meter
 from headrace.parallel import map_in_threads
 from headrace.schema import DamagedFileError
 
@@ -24,14 +25,17 @@ def damage_in(checkpoint: str) -> str | None:
     if not (lines := storage.read_from(f"{checkpoint}/{_LIST}", 0).decode(errors="replace").splitlines()):
         return None
     files = _files(checkpoint)
+    meter = Meter("checking the checkpoint", sum(file.size for file in files.values()))
+    checksum_of = meter.counting(storage.checksum, lambda file: file.size)
 
     def fault(line: str) -> str | None:
         checksum, _, name = line.partition(" ")
         if name not in files:
             return f"{name} is missing"
-        return None if storage.checksum(files[name]) == checksum else f"{name} does not match its checksum"
+        return None if checksum_of(files[name]) == checksum else f"{name} does not match its checksum"
 
     found = next(filter(None, map_in_threads(fault, lines)), None)
+    meter.finish()  # a file that is not in the list is not read
     return found and f"The checkpoint {checkpoint} is damaged: {found}."
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace import storage
+from headrace.meter import Meter
 
 # Past this many hashes they are spread over scratch files by value, and counted a file at a time.
 HASHES_IN_MEMORY = 4_000_000
@@ -19,7 +20,7 @@ class Duplicates(NamedTuple):
     overlap: dict[str, int]  # for each evaluation set: its documents that train holds too
 
 
-def _partitions(paths: Sequence[str], count: int) -> Iterator[Any]:
+def _partitions(paths: Sequence[str], count: int, meter: Meter) -> Iterator[Any]:
     bounds = np.array([(part << 64) // count for part in range(1, count)], "<u8")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(_READ_AHEAD) as pool:
         for part in range(count):
@@ -29,15 +30,19 @@ def _partitions(paths: Sequence[str], count: int) -> Iterator[Any]:
             for part, values in enumerate(np.split(hashes, np.searchsorted(hashes, bounds))):
                 with open(f"{scratch}/{part}", "ab") as out:
                     out.write(values.tobytes())
+            meter.add(hashes.nbytes)
         for part in range(count):
-            yield np.sort(np.fromfile(f"{scratch}/{part}", "<u8"))
+            hashes = np.sort(np.fromfile(f"{scratch}/{part}", "<u8"))
+            meter.add(hashes.nbytes)
+            yield hashes
 
 
 def count_duplicates(paths: Mapping[str, Sequence[str]], documents: int) -> Duplicates:
     """`paths` are each split's files of hashes."""
     count = documents // HASHES_IN_MEMORY + 1
+    meter = Meter("comparing hashes", 2 * 8 * documents)  # each is read twice
     found = Duplicates(dict.fromkeys(paths, 0), {name: 0 for name in paths if name != "train"})
-    for partition in zip(*(_partitions(each, count) for each in paths.values()), strict=True):
+    for partition in zip(*(_partitions(each, count, meter) for each in paths.values()), strict=True):
         hashes = dict(zip(paths, partition, strict=True))
         train = hashes["train"]
         for name, ordered in hashes.items():

@@ -21,10 +21,12 @@ from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Damage, Documents, Layout, UnreadableShardError
 from headrace.formats.packed import Packed
 from headrace.growth import Added
+from headrace.meter import part_of_piece
 from headrace.schema import Stored
 from headrace.validation.holdout import HoldoutWriter
 
 _LISTED_DAMAGE = 20
+_COPYING_SHARE = 0.5  # of the time that a full check takes, where the shard needs a seekable copy
 HASHES_FILE = "hashes.u64"
 
 
@@ -146,7 +148,8 @@ class _Statistics:
 def _read_shard(job: ShardJob, full: bool, packed: bool, cache: Cache, statistics: _Statistics) -> ShardResult:
     reading = job.reading
     try:
-        layout = reading.lay_out(job.shard.file, cache)
+        with part_of_piece(0, _COPYING_SHARE if full else 1):
+            layout = reading.lay_out(job.shard.file, cache)
     except UnreadableShardError as error:
         statistics.add_damage(error.damage)
         return statistics.result()
@@ -155,7 +158,7 @@ def _read_shard(job: ShardJob, full: bool, packed: bool, cache: Cache, statistic
     ends.add(reader.read_ends())
     if not full:
         statistics = ends
-    with contextlib.ExitStack() as stack:
+    with part_of_piece(0 if layout.file == shard.file else _COPYING_SHARE, 1), contextlib.ExitStack() as stack:
         holdout = HoldoutWriter(job, stack)
         for documents in reader.read_all(packed) if full else ():
             statistics.add(holdout.take_from(documents))

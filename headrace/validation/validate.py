@@ -14,6 +14,7 @@ from headrace.datasets.shard_reading import Reading
 from headrace.errors import SettingsError, counted
 from headrace.formats import FORMATS, format_for
 from headrace.formats.interface import Layout
+from headrace.meter import metered
 from headrace.parallel import FanOut
 from headrace.roles import Role, fields_with
 from headrace.validation.duplicates import Duplicates, count_duplicates
@@ -56,7 +57,8 @@ def _count_suspects(checked: list[CheckedShard]) -> list[CheckedShard]:
     checked = list(checked)
     for at in sorted(densities, key=densities.__getitem__)[:_MOST_SUSPECTS]:
         if densities[at] < _SUSPECT_DENSITY * usual and (layout := checked[at].result.layout):
-            count = format_for(checked[at].file_format).count_records(layout.file)
+            with metered("counting records", layout.file.size):
+                count = format_for(checked[at].file_format).count_records(layout.file)
             checked[at] = checked[at]._replace(result=checked[at].result.replace(counted=count))
     return checked
 

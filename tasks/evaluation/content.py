@@ -1,8 +1,11 @@
 """Hashes of a model and of tasks by their content, so that a copy has its scores and a changed one has none."""
 
+from collections.abc import Callable
+
 from headrace import storage
 from headrace.cache import Cache
 from headrace.growth import fingerprint
+from headrace.meter import Meter
 from headrace.schema import Stored
 from headrace.stores.checksums import require_intact
 from tpu_jobs.exchange.sources import run_at
@@ -24,13 +27,20 @@ def file_checksum(file: storage.File, cache: Cache) -> str:
     return known.value
 
 
+def _of_each(files: list[storage.File], checksum: Callable[[storage.File], str]) -> list[str]:
+    meter = Meter("hashing the weights", sum(file.size for file in files))
+    return [*map(meter.counting(checksum, lambda file: file.size), files)]
+
+
 def model_content(location: str, cache: Cache) -> str:
     if run := run_at(location):
         require_intact(run.checkpoint)
         items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer", "progress"}
-        files = (file for item in sorted(items) for file in storage.files_under(f"{run.checkpoint}/{item}"))
-        return fingerprint([(file.path.removeprefix(run.checkpoint), storage.checksum(file)) for file in files])
-    return fingerprint([file_checksum(file, cache) for file in map(storage.stat, weight_files(location)) if file])
+        files = [file for item in sorted(items) for file in storage.files_under(f"{run.checkpoint}/{item}")]
+        names = (file.path.removeprefix(run.checkpoint) for file in files)
+        return fingerprint([*zip(names, _of_each(files, storage.checksum), strict=True)])
+    files = [*filter(None, map(storage.stat, weight_files(location)))]
+    return fingerprint(_of_each(files, lambda file: file_checksum(file, cache)))
 
 
 def tasks_content(folder: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from headrace import storage
 from headrace.datasets.manifest import Split
+from headrace.meter import Meter
 from headrace.schema import Stored
 from headrace.stores.candidates import now
 from tasks.evaluation.scores import SetScores
@@ -24,8 +25,9 @@ class AddedScores(Stored):
 
 def write_documents(scores: SetScores, split: Split, path: str) -> str:
     paths = [shard.file.path for shard in split.shards]
+    documents = Meter("writing the scores", len(rows := scores.documents()), "documents").each(rows.tolist())
     with storage.writing(path) as scratch, open(scratch, "w") as out:
-        for shard, offset, tokens, size, bits in scores.documents().tolist():
+        for shard, offset, tokens, size, bits in documents:
             line = {"file": paths[shard], "offset": offset, "tokens": tokens, "bytes": size, "bits": bits}
             print(json.dumps(line), file=out)
     return path

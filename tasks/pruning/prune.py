@@ -8,6 +8,7 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.cache import Cache, entries_named_in
 from headrace.errors import HeadraceError, counted, listed
+from headrace.meter import Meter
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.stores.registry import Registry
 from headrace.stores.run_folder import RunFolder
@@ -149,7 +150,8 @@ def _failures(remove: Callable[[str], None], paths: list[str]) -> dict[str, str]
             return str(error)
         return None
 
-    faults = zip(paths, map_in_threads(fault, paths, IO_THREADS // 8), strict=True)
+    meter = Meter("removing", len(paths), "folders")
+    faults = zip(paths, map_in_threads(meter.counting(fault), paths, IO_THREADS // 8), strict=True)
     return {path: fault for path, fault in faults if fault}
 
 
@@ -159,7 +161,8 @@ def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
     in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(starting_model_if_unfinished, folders)]
     old = [each.path for each in old_runs(config, folders, in_use)]
     leftovers = _leftovers(config, others, [each for each in folders if each.path not in old], {*old})
-    sizes = dict(zip(old + leftovers, map_in_threads(_size, old + leftovers), strict=True))
+    size_of = Meter("measuring", len(old + leftovers), "folders").counting(_size)
+    sizes = dict(zip(old + leftovers, map_in_threads(size_of, old + leftovers), strict=True))
     # Asked last, since a run may have started meanwhile.
     if others.may_still_ask_for_more(uses_of(cache.folder)):
         log.warning("Another run is preparing its data, so the cache is left as it is for now.")

@@ -12,6 +12,7 @@ from headrace.curation.workers import Workers
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.errors import counted
 from headrace.growth import fingerprint
+from headrace.meter import Meter
 from headrace.retraining.gate_copies import GateSets
 from headrace.retraining.hash_files import are_among, joined
 from headrace.retraining.novelty import Novelty, novelties, without_repeats
@@ -88,7 +89,8 @@ class Arrivals:
 
     def _take_out_junk(self) -> list[Quarantined]:
         released = self._config.registry.read().released
-        faulty = [(each, fault) for each in self._found if (fault := self._why_junk(each))]
+        why_junk = Meter("looking for junk", len(self._found), "shards").counting(self._why_junk)
+        faulty = [(each, fault) for each in self._found if (fault := why_junk(each))]
         name = f"junk-{fingerprint([each.survey.file for each, _ in faulty], self._folder.path)}"
         entries = self._entries(name, "junk", faulty)
         junk = {

@@ -11,6 +11,7 @@ from headrace import storage
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.formats.hashing import document_hashes
 from headrace.formats.interface import Documents
+from headrace.meter import metered
 from headrace.retraining.hash_files import HashFiles, found_in
 from headrace.retraining.novelty import Knowledge
 from headrace.retraining.survey import Survey, content_ids
@@ -65,5 +66,7 @@ class Line:
 def unseen_texts(registry: Registry, champion: Candidate, texts: list[bytes]) -> list[bytes]:
     files, line = HashFiles(registry.hashes), registry.read().line_of(champion)
     hashes, places = np.unique(document_hashes(Documents([texts], [0] * len(texts), []), False), return_inverse=True)
-    is_seen = found_in(hashes, files.read(files.whole(each.run_name for each in line)))
+    seen = files.whole(each.run_name for each in line)
+    with metered("comparing with earlier nights", sum(each.documents for each in seen), "documents"):
+        is_seen = found_in(hashes, files.read(seen))
     return [*itertools.compress(texts, ~is_seen[places])]
