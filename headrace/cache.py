@@ -15,10 +15,10 @@ Result = TypeVar("Result", bound=Stored)
 
 # Named here, so that pruning removes nothing else from a folder that may be shared.
 Kind = Literal[
-    "builtin", "checksums", "chosen", "conversations", "copies", "fit", "replay", "scores", "scoring-jobs",
-    "shard-checks", "special-tokens", "surveys", "tokenizer", "tokens", "validation", "curation/contaminated",
-    "curation/duplicates", "curation/eval-grams", "curation/filtered", "curation/kept", "curation/matches",
-    "curation/rules",
+    "builtin", "checksums", "chosen", "compile-times", "conversations", "copies", "fit", "replay", "scores",
+    "scoring-jobs", "shard-checks", "special-tokens", "surveys", "tokenizer", "tokens", "validation",
+    "curation/contaminated", "curation/duplicates", "curation/eval-grams", "curation/filtered", "curation/kept",
+    "curation/matches", "curation/rules",
 ]  # fmt: skip
 _ENTRY_NAME = re.compile(f"(?:{'|'.join(typing.get_args(Kind))})/[0-9a-f]{{32}}")
 _WATCHERS: list[set[str]] = []

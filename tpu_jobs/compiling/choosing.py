@@ -10,6 +10,7 @@ from headrace.errors import HeadraceError
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.compiling.libtpu import compile_apart
 from tpu_jobs.compiling.step import Compiled
+from tpu_jobs.compiling.timing import PlanMeter
 from tpu_jobs.compiling.verdict import Verdict
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.weight_specs import weight_count
@@ -92,17 +93,23 @@ def _until_one_fits(plans: list[StepPlan], compile_one: Callable[[StepPlan], Com
 
 
 def _cheapest(config: RunConfig, shape: Architecture) -> Compiled:
-    def compile_one(plan: StepPlan) -> Compiled:
-        return compile_apart(config, shape, plan)
-
     candidates = Candidates(config, shape)
+    kinds = [*filter(None, candidates.faster())]  # those not yet begun, each expected to take one plan
+    meter = PlanMeter(config.compute.accelerator_type, shape, 1 + len(kinds))
+
+    def compile_one(plan: StepPlan) -> Compiled:
+        with meter.one(others_left=len(kinds)):
+            return compile_apart(config, shape, plan)
+
     tried, is_settled = [*_until_one_fits(candidates.safe(), compile_one)], True
-    for plans in candidates.faster() if _has_margin(tried[-1].verdict) else ():
+    safe_plan_has_margin = _has_margin(tried[-1].verdict)
+    while kinds and safe_plan_has_margin:
         try:
-            tried += _until_one_fits(plans, compile_one)
+            tried += _until_one_fits(kinds.pop(0), compile_one)
         except HeadraceError as error:
             log.warning("%s", f"A faster plan than remat_policy={SAFE_POLICY} is left out. {error}")
             is_settled = False
+    meter.expect(0)
     if roomy := [each for each in tried if _has_margin(each.verdict)]:
         return min(roomy, key=lambda each: _price(each.verdict))._replace(is_settled=is_settled)
     return min(tried, key=lambda each: each.verdict.bytes_per_device)
@@ -112,4 +119,5 @@ def compile_for_slice(config: RunConfig, shape: Architecture, plan: StepPlan | N
     """With `plan` if there is one, or else as the settings say."""
     if not plan and config.model.remat_policy == "auto":
         return _cheapest(config, shape)
-    return compile_apart(config, shape, plan or StepPlan.as_set(config))
+    with PlanMeter(config.compute.accelerator_type, shape, 1).one():
+        return compile_apart(config, shape, plan or StepPlan.as_set(config))

@@ -1,6 +1,8 @@
 """`remat_policy=auto`, with a compiler that is stood in for."""
 
+import itertools
 import json
+import types
 
 import pytest
 
@@ -9,33 +11,16 @@ from headrace.errors import HeadraceError
 from tasks.planning.starting_point import architecture
 from tasks.stages.compile import compile_step
 from tests.support.commands import metrics
+from tests.support.compiler import CYCLES, compiler_stood_in
+from tests.support.meters import heard, moves_to_its_end
 from tpu_jobs.compiling.choosing import compile_for_slice
-from tpu_jobs.compiling.step import Compiled
-from tpu_jobs.compiling.verdict import Verdict
-
-CYCLES = {"none": 3_000_000_000, "minimal": 3_500_000_000, "full": 4_000_000_000}
-
-
-class Compiler:
-    def __init__(self):
-        self.plans, self.percent_used, self.cycles, self.devices = [], lambda plan: 50, CYCLES, 1
-
-    def __call__(self, config, shape, plan):
-        self.plans.append(plan)
-        used = self.percent_used(plan)
-        memory = {"fits": used <= 100, "bytes_per_device": used, "bytes_available": 100}
-        moved = 10**9 * (2 if plan.gathers_once else 3 * plan.gradient_accumulation_steps)
-        cost = {"estimated_cycles": self.cycles.get(plan.remat_policy), "collective_bytes": moved}
-        about = {"accelerator_type": "v5p-8", "device_kind": "cpu", "devices": self.devices}
-        return Compiled(Verdict(plan=plan, **memory, **cost, **about))
 
 
 @pytest.fixture
 def compiler(monkeypatch):
-    monkeypatch.setattr("tpu_jobs.compiling.choosing.compile_apart", compiler := Compiler())
-    monkeypatch.setattr("tasks.stages.compile.has_libtpu", lambda: True)
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "1")
-    return compiler
+    with compiler_stood_in() as compiler:
+        yield compiler
+        monkeypatch.undo()  # first, as a test may patch the same names
 
 
 def chosen(*settings):
@@ -123,3 +108,29 @@ def test_a_plan_for_other_devices_is_not_used(compiler, train, tmp_path):
     compiler.devices = 4
     done = train(remat_policy="auto", accelerator_type="v5p-8", cache_dir=tmp_path / "cache", steps=2)
     assert done.ok() and "No plan was compiled for these devices" in done.stderr
+
+
+@pytest.mark.parametrize("percent_used", [lambda plan: 50, lambda plan: 95 if plan.gathers_once else 50, lambda _: 200])
+def test_the_progress_ends_at_the_number_of_plans_that_were_compiled(compiler, percent_used):
+    compiler.percent_used = percent_used
+    with heard() as steps:
+        chosen("1b-v5p-8")
+    assert moves_to_its_end(steps[""]) and steps[""][-1].done == len(compiler.plans)
+
+
+def test_the_time_left_of_a_single_plan_goes_by_the_last_like_it_on_this_machine(compiler, tmp_path, monkeypatch):
+    def seconds_expected(preset="1b-v5p-8"):
+        with heard() as steps:
+            chosen(preset, "remat_policy=full")
+        assert steps[""][-1][1:3] == (1, 1)
+        return round(1 / steps[""][0].usual_rate)
+
+    monkeypatch.setattr(
+        "tpu_jobs.compiling.timing.time",
+        types.SimpleNamespace(perf_counter=itertools.accumulate(itertools.cycle([0, 17, 0, 5, 0, 9])).__next__),
+    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [seconds_expected(), seconds_expected("150m-v5e-8"), seconds_expected()] == [60, 17, 17]
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))  # a home that cannot be written
+    assert [seconds_expected(), seconds_expected()] == [60, 60]
