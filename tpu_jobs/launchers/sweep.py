@@ -5,6 +5,7 @@ from typing import NamedTuple
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.meter import Meter
 from headrace.parallel import map_in_threads
 from headrace.stores.run_folder import RunFolder
 from tpu_jobs.launchers.cloud.launch import Launch
@@ -14,6 +15,8 @@ from tpu_jobs.launchers.kubernetes.launcher import KubernetesLauncher
 from tpu_jobs.records import lease
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import placement_of
+
+_SECONDS_TO_DELETE = 180  # a guess
 
 
 class SweptSlice(NamedTuple):
@@ -58,16 +61,35 @@ def _job_that_asked_for(name: str, config: RunConfig) -> str:
     )
 
 
-def _sweep_one(provisioner: Provisioner, found: LabelledSlice, config: RunConfig, dry_run: bool) -> SweptSlice | str:
+def _left(found: LabelledSlice | SweptSlice, error: HeadraceError) -> str:
+    return f"{found.name} in {found.zone} is left as it is. {error}"
+
+
+def _judge(found: LabelledSlice, config: RunConfig) -> SweptSlice | str:
     """A slice whose folder cannot be read is kept: it may be a live run of somebody else's."""
     try:
         found = found._replace(job=found.job or _job_that_asked_for(found.name, config))
         why = _why_stray(found)
-        if why and not dry_run:
-            delete_and_wait(provisioner, found.name, found.zone)
     except HeadraceError as error:
-        return f"{found.name} in {found.zone} is left as it is. {error}"
+        return _left(found, error)
     return SweptSlice(*found, bool(why), why or "its run is live")
+
+
+def _release_strays(provisioners: list[Provisioner], judged: list[SweptSlice | str]) -> list[SweptSlice | str]:
+    strays = sum(isinstance(each, SweptSlice) and each.stray for each in judged)
+    # All are deleted at once, and the service says nothing of how far it is.
+    meter = Meter("releasing", strays, "slices", strays / _SECONDS_TO_DELETE)
+
+    def release(provisioner: Provisioner, found: SweptSlice | str) -> SweptSlice | str:
+        if isinstance(found, SweptSlice) and found.stray:
+            try:
+                delete_and_wait(provisioner, found.name, found.zone)
+            except HeadraceError as error:
+                return _left(found, error)
+            meter.add(1)
+        return found
+
+    return map_in_threads(lambda each: release(*each), [*zip(provisioners, judged, strict=True)])
 
 
 def _launchers_to_search(config: RunConfig) -> dict[str, CloudLauncher]:
@@ -94,7 +116,9 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
                 outages.append(f"{launcher} in {zone} was not searched. {error}")
             except HeadraceError as error:
                 refusals[launcher, zone] = f"{launcher} in {zone} was not searched. {error}"
-    results = map_in_threads(lambda each: _sweep_one(*each, config, dry_run), labelled)
+    results = map_in_threads(lambda each: _judge(each[1], config), labelled)
+    if not dry_run:
+        results = _release_strays([provisioner for provisioner, _ in labelled], results)
     # A project often has only one of the two APIs enabled.
     in_vain = {zone for _, zone in refusals if all((each, zone) in refusals for each in PROVISIONERS)}
     if config.compute.launcher == "kubernetes":

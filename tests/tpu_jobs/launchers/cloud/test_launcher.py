@@ -17,6 +17,7 @@ from headrace.errors import HeadraceError, SettingsError
 from tasks.stages.preflight import check_cloud, check_settings
 from tests.support.cloud.resources import TICK, Fate
 from tests.support.commands import headrace, wait_for
+from tests.support.meters import heard
 from tests.support.slices import ON_GS, started, submitted
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
@@ -228,7 +229,9 @@ def test_the_sweep_releases_strays_and_nothing_else(spec, cloud, emulator):
     time.sleep(3 * TICK)
     assert len(cloud.resources) == before and len(listed.errors) == 1
     assert {each.job.split("/")[-3] for each in listed.slices if each.stray} == {"ended", "unwatched", "removed"}
-    assert sweep(config).slices == listed.slices
+    with heard() as steps:
+        assert sweep(config).slices == listed.slices
+    assert [each[1:3] for each in steps["releasing"]] == [(done, 3) for done in range(4)]  # kept ones would be no pace
     assert [*cloud.resources.values()] == [cloud.created[at] for at in (0, 4, 5, 6)]
 
     emulator.heal()
