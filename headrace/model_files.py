@@ -1,9 +1,12 @@
 """The files of a tokenizer or model, from a folder on disk or gs://, or from the Hugging Face hub."""
 
+import io
 import re
+from typing import Any
 
 from headrace import storage
 from headrace.errors import SettingsError, TransientError
+from headrace.meter import Meter, is_heard
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".model", ".json", ".tiktoken", ".spm", ".jinja", ".j2", ".txt")
@@ -24,12 +27,29 @@ def on_hub(location: str) -> bool:
     return not location.startswith(("/", "gs://"))
 
 
+def _metered_bar(step: str) -> Any:
+    """The hub's own bar would be drawn across a stage's."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    meter = Meter(step, 0)
+
+    class MeteredBar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": False, "file": io.StringIO()})  # type: ignore[no-untyped-call]
+
+        def display(self, *_: Any, **__: Any) -> None:
+            meter.reach(int(self.n), int(self.total or 0))
+
+    return MeteredBar
+
+
 def _download(repository: str, name: str) -> str | None:
     import huggingface_hub
     from huggingface_hub import errors
 
     try:
-        return str(huggingface_hub.hf_hub_download(repository, name))
+        bar = _metered_bar(f"downloading {name}") if is_heard() else None
+        return str(huggingface_hub.hf_hub_download(repository, name, tqdm_class=bar))
     except errors.RemoteEntryNotFoundError:
         return None
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:

@@ -13,10 +13,11 @@ from jax.experimental import multihost_utils
 
 from headrace import storage
 from headrace.errors import HeadraceError, TransientError
+from headrace.meter import Meter, is_heard
 from headrace.pipeline.batches import State
 from headrace.stores.checksums import require_intact, write_checksums
 from headrace.stores.run_folder import RunFolder
-from tpu_jobs.model.weights import TrainState
+from tpu_jobs.model.weights import TrainState, Weights
 from tpu_jobs.records.outages import WATCHER_PATIENCE_SECONDS
 from tpu_jobs.records.progress import Progress
 
@@ -54,15 +55,30 @@ def _array_handler() -> Any:
     return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers)
 
 
+def _restore_item(checkpoint: str, item: str, tree: Any, is_part: bool = False) -> Any:
+    with _translating_errors("restore", checkpoint), ocp.Checkpointer(_array_handler()) as reader:
+        how = ocp.checkpoint_utils.construct_restore_args(tree)
+        wanted = ocp.args.PyTreeRestore(tree, restore_args=how, partial_restore=is_part)
+        return reader.restore(f"{checkpoint}/{item}", args=wanted)
+
+
 def restore(checkpoint: str, abstract: TrainState) -> TrainState:
     """The items that `abstract` has, once the whole checkpoint has matched its checksums."""
     require_intact(checkpoint)
-    state = {}
-    for item, tree in abstract.items():
-        with _translating_errors("restore", checkpoint), ocp.Checkpointer(_array_handler()) as reader:
-            wanted = ocp.args.PyTreeRestore(tree, restore_args=ocp.checkpoint_utils.construct_restore_args(tree))
-            state[item] = reader.restore(f"{checkpoint}/{item}", args=wanted)
-    return state
+    return {item: _restore_item(checkpoint, item, tree) for item, tree in abstract.items()}
+
+
+def restore_weights(checkpoint: str, abstract: Weights) -> Weights:
+    """One at a time if somebody is listening, since Orbax says nothing until it is done."""
+    if not is_heard():
+        return restore(checkpoint, {"weights": abstract})["weights"]  # type: ignore[no-any-return]
+    require_intact(checkpoint)
+    sizes = {name: each.size * each.dtype.itemsize for name, each in abstract.items()}
+    meter, weights = Meter("loading the weights", sum(sizes.values())), dict[str, Any]()
+    for name, each in abstract.items():
+        weights |= _restore_item(checkpoint, "weights", {name: each}, is_part=True)
+        meter.add(sizes[name])
+    return weights
 
 
 def _gathered(position: State, lanes: int, sources: int) -> State:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -93,7 +92,7 @@ def _config(run: SavedRun, tokenizer: Tokenizer | None, origin: Files) -> bytes:
     return _as_json(llama_config(shape, length) | marks)
 
 
-def export(run: SavedRun, target: str, card: str, progress: Callable[[int, int], None]) -> list[str]:
+def export(run: SavedRun, target: str, card: str) -> list[str]:
     """Returns the names written. `config.json` comes last, so an unfinished folder does not load."""
     target, shape, origin = storage.absolute(target), run.record.architecture, _origin(run)
     if storage.stat(f"{target}/{_CONFIG}"):
@@ -104,7 +103,7 @@ def export(run: SavedRun, target: str, card: str, progress: Callable[[int, int],
     files["MODEL_CARD.md" if has_a_readme else "README.md"] = card.encode()
     files |= {_GENERATION: _generation(run, tokenizer, origin), _CONFIG: _config(run, tokenizer, origin)}
     weights = load_weights(run.checkpoint, shape, create_mesh((1, -1, 1), jax.devices()))
-    written = write_weights(weights, shape, target, progress)
+    written = write_weights(weights, shape, target)
     if ONLY_FILE not in written and storage.stat(f"{target}/{ONLY_FILE}"):
         raise SettingsError(f"{target} holds a {ONLY_FILE}, which transformers would prefer. Remove it.")
     for name, content in files.items():

@@ -8,7 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from headrace.errors import SettingsError
-from tpu_jobs.checkpoints import restore
+from headrace.meter import Meter
+from tpu_jobs.checkpoints import restore_weights
 from tpu_jobs.exchange.sources import run_at
 from tpu_jobs.exchange.weight_files import Tensor, has_other_head, tensors_of
 from tpu_jobs.model.architecture import Architecture
@@ -43,8 +44,12 @@ def _on_devices(tensor: Tensor, spec: WeightSpec, mesh: Mesh) -> jax.Array:
 def _read_safetensors(location: str, shape: Architecture, mesh: Mesh, abstract: Weights) -> Weights:
     """A host holds one layer's one tensor at a time. The layers are stacked on the devices."""
     tensors, weights = _checked_tensors(location, shape), dict[str, Any]()
+    meter = Meter("loading the weights", sum(each.size * each.dtype.itemsize for each in abstract.values()))
     for name, spec in weight_specs(shape).items():
-        parts = [_on_devices(tensors[each], spec, mesh) for each in spec.huggingface_tensors]
+        parts = []
+        for each in spec.huggingface_tensors:
+            parts.append(_on_devices(tensors[each], spec, mesh))
+            meter.add(parts[-1].nbytes)
         weights[name] = (
             jax.jit(jnp.stack, out_shardings=abstract[name].sharding)(parts) if spec.is_stacked else parts[0]
         )
@@ -55,4 +60,4 @@ def load_weights(location: str, shape: Architecture, mesh: Mesh) -> Weights:
     abstract = abstract_weights(shape, mesh)
     if not (run := run_at(location)):
         return _read_safetensors(location, shape, mesh, abstract)
-    return restore(run.checkpoint, {"weights": abstract})["weights"]  # type: ignore[no-any-return]
+    return restore_weights(run.checkpoint, abstract)

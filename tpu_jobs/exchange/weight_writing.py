@@ -1,55 +1,91 @@
-"""Writes weights as safetensors, one file's worth in memory at a time."""
+"""Writes weights as safetensors, a tensor at a time."""
 
 import json
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from headrace import storage
+from headrace.meter import Meter, part_of_piece, share_listener
 from tpu_jobs.exchange.weight_files import INDEX_FILE, ONLY_FILE
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.weight_specs import weight_specs
+from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
 from tpu_jobs.model.weights import Weights
 
 FILE_BYTES = 5_000_000_000
+_SHARE_BEFORE_UPLOAD = 0.3  # of the time that a file takes on its way into a bucket
 
 
-def _by_file(shape: Architecture) -> tuple[list[list[tuple[str, int]]], int]:
-    """Each file's weights with their layers, and the bytes of all."""
-    files: list[list[tuple[str, int]]] = []
+class _Tensor(NamedTuple):
+    weight: str
+    spec: WeightSpec
+    layer: int
+
+    @property
+    def name(self) -> str:
+        return self.spec.huggingface_tensors[self.layer]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        sizes = self.spec.sizes[self.spec.is_stacked :]
+        return sizes[::-1] if self.spec.transposed else sizes
+
+    @property
+    def size(self) -> int:
+        return 4 * math.prod(self.sizes)
+
+    def values(self, weights: Weights) -> Any:
+        values = np.asarray(weights[self.weight][self.layer] if self.spec.is_stacked else weights[self.weight])
+        return np.ascontiguousarray(values.T if self.spec.transposed else values, "<f4")
+
+
+def _by_file(shape: Architecture) -> tuple[list[list[_Tensor]], int]:
+    """Each file's tensors, and the bytes of all."""
+    files: list[list[_Tensor]] = []
     in_last = total = 0
     for name, spec in weight_specs(shape).items():
-        size = 4 * math.prod(spec.sizes[spec.is_stacked :])
-        for layer in range(len(spec.huggingface_tensors)):
-            if not files or in_last + size > FILE_BYTES:
+        for tensor in (_Tensor(name, spec, layer) for layer in range(len(spec.huggingface_tensors))):
+            if not files or in_last + tensor.size > FILE_BYTES:
                 files.append([])
                 in_last = 0
-            files[-1].append((name, layer))
-            in_last, total = in_last + size, total + size
+            files[-1].append(tensor)
+            in_last, total = in_last + tensor.size, total + tensor.size
     return files, total
 
 
-def write_weights(
-    weights: Weights, shape: Architecture, target: str, progress: Callable[[int, int], None]
-) -> list[str]:
-    """Returns the names written. `progress` counts the bytes of the files that are finished."""
-    specs, (files, total), weight_map = weight_specs(shape), _by_file(shape), dict[str, str]()
+def _header(tensors: list[_Tensor]) -> bytes:
+    """Its length, and then JSON that is padded so that the numbers are aligned."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for each in tensors:
+        entries[each.name] = {"dtype": "F32", "shape": each.sizes, "data_offsets": [start, start := start + each.size]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_file(path: str, tensors: list[_Tensor], weights: Weights) -> None:
+    """The library's writer wants all tensors in memory at once, and says nothing until it is done."""
+    tensors = sorted(tensors, key=lambda each: each.name)
+    size, share = sum(each.size for each in tensors), _SHARE_BEFORE_UPLOAD if storage.in_bucket(path) else 1
+    note = share_listener()
+    with part_of_piece(share, 1), storage.writing(path) as scratch, open(scratch, "wb") as out:
+        out.write(_header(tensors))
+        for each in tensors:
+            out.write(each.values(weights).data)
+            note(share * out.tell() / size)
+
+
+def write_weights(weights: Weights, shape: Architecture, target: str) -> list[str]:
+    """Returns the names written."""
+    (files, total), weight_map = _by_file(shape), dict[str, str]()
     names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]
-    names = names if len(files) > 1 else [ONLY_FILE]
-    progress(done := 0, total)
-    for file, parts in zip(names, files, strict=True):
-        tensors: dict[str, Any] = {}
-        for name, layer in parts:
-            spec = specs[name]
-            values = np.asarray(weights[name][layer] if spec.is_stacked else weights[name])
-            tensors[spec.huggingface_tensors[layer]] = np.ascontiguousarray(values.T if spec.transposed else values)
-        with storage.writing(f"{target}/{file}") as scratch:
-            safetensors.numpy.save_file(tensors, scratch, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
-        progress(done := done + sum(each.nbytes for each in tensors.values()), total)
+    names, meter = names if len(files) > 1 else [ONLY_FILE], Meter("writing", total)
+    for file, tensors in zip(names, files, strict=True):
+        with meter.piece(sum(each.size for each in tensors)):
+            _write_file(f"{target}/{file}", tensors, weights)
+        weight_map |= {each.name: file for each in tensors}
     if len(files) == 1:
         return names
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}

@@ -10,6 +10,7 @@ from headrace.chat.encoder import ChatEncoder
 from headrace.chat.template import RefusedError
 from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
+from headrace.meter import Meter, is_heard
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.attention import cached_attention
@@ -40,6 +41,7 @@ class Sampler(NamedTuple):
         self, weights: Weights, prompt_L: jax.Array, most: int, temperature: float, seed: int, ends: Any
     ) -> Any:
         model, shape = Decoder(self.shape, self.runtime, weights), self.shape
+        meter = Meter("sampling", most, "tokens")
 
         def next_token(tokens_L: jax.Array, start: Any, caches: Any) -> tuple[jax.Array, Any]:
             positions_L = start + jnp.arange(len(tokens_L))
@@ -53,6 +55,8 @@ class Sampler(NamedTuple):
         def extend(loop: Any) -> Any:
             count, new, caches = loop
             token, caches = next_token(new[count - 1][None], len(prompt_L) + count - 1, caches)
+            if is_heard():
+                jax.debug.callback(lambda done, _: meter.reach(int(done)), count + 1, token)
             return count + 1, new.at[count].set(token), caches
 
         sizes = (shape.base_num_decoder_layers, 1, shape.base_num_kv_heads, len(prompt_L) + most, shape.head_dim)
