@@ -17,6 +17,7 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError, TransientError, how_to_install
+from tasks.runners.prefect_logs import say_endings_once
 
 # Enough that no worker idles for long at the end, and few enough for the UI to show.
 _GROUPS_A_PROCESS, _MOST_GROUPS = 4, 256
@@ -29,6 +30,7 @@ def _work_through(function: Callable[[Any], Any], items: Sequence[Any], mark: st
 
 
 def _run_group(group: Callable[[], list[Any]]) -> list[Any]:
+    say_endings_once()  # or a worker would write its own across the flow's bar
     return group()
 
 

@@ -23,12 +23,16 @@ def _said_once(record: logging.LogRecord) -> bool:
     return not text.startswith("Task run failed with state")
 
 
+def say_endings_once() -> None:
+    for name in ("prefect.task_runs", "prefect.flow_runs"):
+        logging.getLogger(name).addFilter(_said_once)
+
+
 @contextlib.contextmanager
 def logs_in_prefect() -> Iterator[None]:
     """Sends our own log lines to the run's page."""
     handler, loggers = APILogHandler(), [logging.getLogger(name) for name in ("headrace", "tpu_jobs", "tasks", "flows")]
-    for name in ("prefect.task_runs", "prefect.flow_runs"):
-        logging.getLogger(name).addFilter(_said_once)
+    say_endings_once()
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

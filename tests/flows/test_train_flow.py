@@ -135,6 +135,7 @@ def test_the_demo_needs_no_server_and_prints_a_sample(tmp_path):
         assert code == 0, progress
         wait_for(lambda: not command.group(), 10)  # multiprocessing's tracker ends just after its parent
     assert progress.count("temporary") == 1  # the workers share the flow's server
+    assert "Finished in state" not in progress
     assert (
         "completed after 12 steps" in printed
         and "Sample:\n  Return the" in printed
