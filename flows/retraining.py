@@ -23,6 +23,7 @@ from tasks.retraining.freshness import require_fresh
 from tasks.retraining.plan import NightPlan, plan_if_begun
 from tasks.retraining.quarantine import without_quarantined
 from tasks.runners.stage import named
+from tasks.runners.terminal import terminal_progress
 from tasks.stages.discover import discover_dataset
 from tasks.stages.drift import measure_drift
 from tasks.stages.gate import complete_champion
@@ -148,7 +149,9 @@ class Night(Run):
         config, problems = self._runner.config, []
         try:
             if config.retraining.keep_runs and summary.status != "cancelled":  # which leaves only seconds
-                log.info("%s", (pruned := prune(config)).headline)
+                with terminal_progress("prune"):
+                    pruned = prune(config)
+                log.info("%s", pruned.headline)
                 pruned.require_whole()
         except (HeadraceError, OSError) as error:
             log.warning("%s", problem := f"Pruning did not finish, and is tried again after the next night: {error}")

@@ -25,23 +25,9 @@ def map_in_threads(
         return list(pool.map(function, items))
 
 
-def reporting(function: Callable[[Item], Result], on_done: Callable[[Item], None]) -> Callable[[Item], Result]:
-    def call(item: Item) -> Result:
-        result = function(item)
-        on_done(item)
-        return result
-
-    return call
-
-
 def map_in_processes(
     function: Callable[[Item], Result], items: Sequence[Item], processes: int, on_done: Callable[[Item], None]
 ) -> list[Result]:
-    if processes == 1 or len(items) <= 1:
-        return [*map(reporting(function, on_done), items)]
-    # Unlike multiprocessing, loky neither forks gcsfs's threads nor runs the caller's script again.
-    import loky
-
     results: dict[int, Result] = {}
     pending = collections.deque(enumerate(items))
 
@@ -56,6 +42,12 @@ def map_in_processes(
                 on_done(item)
         finally:
             pending.clear()  # after an error, the others stop too
+
+    if processes == 1 or len(items) <= 1:
+        work_through(function)
+        return [*results.values()]
+    # Unlike multiprocessing, loky neither forks gcsfs's threads nor runs the caller's script again.
+    import loky
 
     # This process works too, which hides the others' start. The timeout ends workers whose parent was killed.
     helpers = min(processes, len(items)) - 1
@@ -78,4 +70,3 @@ class FanOut(NamedTuple):
 
     map: Callable[[Callable[[Any], Any], Sequence[Any], int, Callable[[Any], None]], list[Any]] = map_in_processes
     start_seconds: float = 0.5  # work that takes less is done at once, in this process
-    progress: Callable[[int, int], None] = lambda done, total: None  # in bytes

@@ -15,6 +15,7 @@ from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError
+from headrace.meter import Meter
 from headrace.pipeline.batches import State, Step
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
 from headrace.pipeline.tally import Tally
@@ -115,7 +116,8 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, t
     with contextlib.closing(_steps_from(position, epochs, builder)) as iterator:
         passed = position["step"] if position else 0
         stop = stop or (RunRecord.load(config.run_folder.record).settings["steps"] if plan else None)
-        steps = itertools.islice(iterator, start - passed, None if stop is None else max(stop - passed, 0))
+        count = None if stop is None else max(stop - passed, 0)
+        steps = itertools.islice(Meter("", count or 0, "steps").each(iterator), start - passed, count)
         for number, step in enumerate(
             _saved(steps, storage.absolute(out), rows.arrays, shape) if out else steps, start
         ):

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import functools
 import itertools
 import json
 import logging
@@ -98,10 +97,13 @@ def batches(
     from flows.chain import prepare_tokens
     from flows.retraining import manifest_to_train_on
     from tasks.replay import replay
+    from tasks.runners.terminal import terminal_progress
 
     config = load_config(settings)
     with guarded_from_pruning(config):
-        fields = replay(config, prepare_tokens(config, manifest_to_train_on(config)), start, out, text)
+        data = prepare_tokens(config, manifest_to_train_on(config))
+        with terminal_progress("batches"):
+            fields = replay(config, data, start, out, text)
     steps, documents = counted(fields["steps"], "step"), counted(fields["documents"], "document")
     seen = f"{steps}, {documents}, {fields['tokens']:,} tokens"
     lines = []
@@ -197,7 +199,7 @@ def convert(
     from headrace.datasets.conversion import read_records
     from headrace.datasets.conversion_inputs import input_files
     from headrace.datasets.writing import writing_dataset
-    from tasks.runners.terminal import bytes_in_terminal
+    from tasks.runners.terminal import terminal_progress
 
     settings = tuple(each for each in pattern if each.startswith(("on_bad_data=", "max_bad_fraction=")))
     checks, pattern = load_config(settings).checks, tuple(each for each in pattern if each not in settings)
@@ -212,13 +214,9 @@ def convert(
     files = {part: input_files(given, part, loose_text) for part, given in patterns.items()}
     if both := [file.path for file in files[split] if validation and file in files["validation"]]:
         log.warning("%s", f"These files go into both {split} and validation: {listed(both)}.")
-    with (
-        bytes_in_terminal("convert") as progress,
-        writing_dataset(storage.absolute(to), name, progress=functools.partial(progress, "writing")) as writer,
-    ):
+    with terminal_progress("convert"), writing_dataset(storage.absolute(to), name) as writer:
         for part, sources in files.items():
-            reading = functools.partial(progress, f"reading {part}")
-            records = read_records(sources, column or ["text"], format, document, encoding, allowed, reading)
+            records = read_records(sources, column or ["text"], format, document, encoding, allowed)
             writer.add_split(part, records)
     counts = {part: sum(lengths) for part, lengths in writer.shard_lengths.items()}
     written = " and ".join(f"{counted(count, 'document')} as {part}" for part, count in counts.items())

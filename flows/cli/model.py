@@ -1,6 +1,5 @@
 """Commands about a model."""
 
-import functools
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -76,14 +75,16 @@ def generate(
         raise SettingsError("--system needs --chat.")
     if chat and not prompt:
         raise SettingsError("--chat needs the user's message as --prompt.")
+    from tasks.runners.terminal import terminal_progress
     from tpu_jobs.exchange.trained_model import sampler_for
 
-    sampler, weights = sampler_for(run_dir)
-    if not chat:
-        continuation = sampler.continue_text(weights, prompt, max_tokens, temperature, seed)
-        return Output(continuation._asdict(), prompt + continuation.text)
-    messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
-    answer = sampler.answer(weights, messages, max_tokens, temperature, seed)
+    with terminal_progress("generate"):
+        sampler, weights = sampler_for(run_dir)
+        if not chat:
+            continuation = sampler.continue_text(weights, prompt, max_tokens, temperature, seed)
+            return Output(continuation._asdict(), prompt + continuation.text)
+        messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
+        answer = sampler.answer(weights, messages, max_tokens, temperature, seed)
     return Output(answer._asdict(), answer.text)
 
 
@@ -96,10 +97,10 @@ def export(run_dir: str, /, *, to: str) -> Output:
     """
     from headrace import storage
     from tasks.reports.model_card import model_card
-    from tasks.runners.terminal import bytes_in_terminal
+    from tasks.runners.terminal import terminal_progress
     from tpu_jobs.exchange.export import export
     from tpu_jobs.exchange.sources import open_run
 
-    with bytes_in_terminal("export") as progress:
-        files = export(run := open_run(run_dir), to, model_card(run), functools.partial(progress, "writing"))
+    with terminal_progress("export"):
+        files = export(run := open_run(run_dir), to, model_card(run))
     return Output({"path": storage.absolute(to), "files": files}, f"Wrote {', '.join(files)} to {storage.absolute(to)}")

@@ -86,6 +86,7 @@ def cancel(*run: RunArguments) -> Output:
     from headrace import storage
     from headrace.parallel import map_in_threads
     from headrace.stores.run_folder import RunFolder
+    from tasks.runners.terminal import terminal_progress
     from tasks.tuning.grid import TrialList
     from tpu_jobs.records.history import last_job
     from tpu_jobs.watching import control
@@ -95,10 +96,14 @@ def cancel(*run: RunArguments) -> Output:
         base = folder.path.rpartition("/")[0]
         begun = [each for name in trials.run_names if last_job(each := RunFolder(f"{base}/{name}"))]
         live = [each for each in begun if not storage.stat(each.summary)]
-        if stopped := sum(map_in_threads(control.cancel, live)):
+        with terminal_progress("cancel"):
+            stopped = sum(map_in_threads(control.cancel, live))
+        if stopped:
             text = f"Cancelled {counted(stopped, 'trial')}. The same `headrace tune` goes on from there."
             return Output({"run_dir": folder.path, "cancelled": True}, text)
-    if trials or not control.cancel(folder):
+    with terminal_progress("cancel"):
+        was_live = not trials and control.cancel(folder)
+    if not was_live:
         return Output({"run_dir": folder.path, "cancelled": False}, f"{folder.path} has no live job.")
     steps = record_cancellation(folder)
     text = f"Cancelled, with {steps:,} steps saved. Run it again under the same run_name to resume."
@@ -161,8 +166,10 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
     """
     from tasks.pruning import prune
     from tasks.reports import history
+    from tasks.runners.terminal import terminal_progress
 
-    pruned = prune.prune(config := load_config(settings), dry_run)
+    with terminal_progress("prune"):
+        pruned = prune.prune(config := load_config(settings), dry_run)
     if pruned.runs and not dry_run:
         history.refresh(config.registry)
     listed = pruned.removed if dry_run else pruned.runs

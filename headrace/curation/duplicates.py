@@ -74,8 +74,6 @@ def find_duplicates(remainders: Sequence[Remainder], workers: Workers) -> list[R
     found = [*filter(None, itertools.takewhile(bool, cached))]
     if not (new := range(len(found), len(remainders))):
         return found
-    done, total = 0, sum(remainders[shard].passed.shard.data_bytes for shard in new)
-    workers.progress(_STEP, done, total)
     compared = [*after(remainders[: new.start], found), *remainders[new.start :]]
     with contextlib.ExitStack() as stack:
         database, verifier = stack.enter_context(scratch_database(sum(each.documents for each in compared))), None
@@ -88,6 +86,5 @@ def find_duplicates(remainders: Sequence[Remainder], workers: Workers) -> list[R
             passed = remainders[shard].passed
             found.append(Removals.write(entries[shard], [rows], [*REASONS], passed.excerpt_of))
             entries[shard].save(found[-1])
-            workers.progress(_STEP, done := done + passed.shard.data_bytes, total)
     workers.note(_STEP, len(new))
     return found

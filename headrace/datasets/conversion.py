@@ -14,6 +14,7 @@ from headrace.datasets.text_files import TextFile
 from headrace.datasets.writing import Record
 from headrace.errors import DataError, SettingsError, counted
 from headrace.formats import format_by_name, format_by_signature
+from headrace.meter import Meter
 from headrace.storage import File
 
 log = logging.getLogger(__name__)
@@ -100,23 +101,20 @@ def read_records(
     unit: DocumentUnit | None,
     encoding: str,
     max_bad_fraction: float | None = None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Iterator[Record]:
-    """With `max_bad_fraction`, damaged records are left out, up to that share of the bytes.
-    `progress` counts the files' bytes as they are stored."""
+    """With `max_bad_fraction`, damaged records are left out, up to that share of the bytes."""
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except LookupError as error:
         raise SettingsError(f"--encoding {encoding} is not a text encoding that Python knows.") from error
     readers, losses = Readers(columns, unit, encoding), _Losses(max_bad_fraction)
-    finished, total = 0, sum(file.size for file in files)
+    finished, meter = 0, Meter("reading", sum(file.size for file in files))
 
     def on_read(of_this_file: int) -> None:
-        progress(finished + of_this_file, total)
+        meter.reach(finished + of_this_file)
 
     def sound_records() -> Iterator[tuple[File, Values]]:
         nonlocal finished
-        progress(0, total)
         for file in files:
             for record in _read_file(readers, file, input_format, on_read):
                 if isinstance(record, Lost):

@@ -1,7 +1,7 @@
 """Does a stage's work on each shard: from the cache where it can, and in processes where that pays."""
 
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -9,7 +9,9 @@ from headrace import storage
 from headrace.cache import CacheEntry
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.shard_reading import Reading
-from headrace.parallel import IO_THREADS, FanOut, map_in_threads, reporting, usable_cores
+from headrace.datasets.shared_meter import shared
+from headrace.meter import Meter
+from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
 
 
 class OnShard(Protocol):
@@ -22,7 +24,6 @@ class OnShard(Protocol):
 
 Job = TypeVar("Job", bound=OnShard)
 Result = TypeVar("Result")
-Progress = Callable[[int, int], None]  # how much is done, and of how much
 
 
 class ShardJob(NamedTuple):
@@ -44,28 +45,25 @@ class ShardMapper(Generic[Job, Result]):
     releases_gil: bool = False
 
     def map(
-        self, jobs: Sequence[Job], fan_out: FanOut, workers: int | None, progress: Progress | None = None
+        self, jobs: Sequence[Job], fan_out: FanOut, workers: int | None, step: str = ""
     ) -> tuple[list[Result], int]:
         """Each job's result, and how many had to be computed. Jobs with the same cache entry are done once."""
         distinct, workers = list({job.entry.folder: job for job in jobs}.values()), workers or usable_cores()
         # Threads hide a bucket's latency; on disk they would only contend for the interpreter.
         remote = any(storage.in_bucket(path) for job in jobs[:1] for path in (job.shard.file.path, job.entry.folder))
         threads = IO_THREADS // 2 if remote else 1
-        cached = map_in_threads(self.look_up, distinct, threads)
+        look_up = Meter("looking in the cache", len(distinct), "shards").counting(self.look_up)
+        cached = map_in_threads(look_up, distinct, threads)
         done = {job.entry.folder: result for job, result in zip(distinct, cached, strict=True) if result}
         left = [job for job in distinct if job.entry.folder not in done]
-        progress = progress or fan_out.progress
-        total, finished, lock = sum(job.shard.data_bytes for job in left), 0, threading.Lock()
-
-        def on_done(job: Job) -> None:
-            nonlocal finished
-            with lock:
-                progress(finished := finished + job.shard.data_bytes, total)
-
-        progress(0, total)
-        if total / self.bytes_a_second > fan_out.start_seconds:
-            fresh = fan_out.map(self.compute, left, workers, on_done)
+        sizes = [job.shard.data_bytes for job in left]
+        meter = Meter(step, sum(sizes))
+        if sum(sizes) / self.bytes_a_second > fan_out.start_seconds:
+            with shared(meter, sizes) as shares:
+                work, numbered = functools.partial(shares.work_on, self.compute), [*enumerate(left)]
+                fresh = fan_out.map(work, numbered, workers, lambda finished: shares.note(finished[0], 1))
         else:
-            fresh = map_in_threads(reporting(self.compute, on_done), left, workers if self.releases_gil else threads)
+            compute = meter.counting(self.compute, lambda job: job.shard.data_bytes)
+            fresh = map_in_threads(compute, left, workers if self.releases_gil else threads)
         done |= {job.entry.folder: result for job, result in zip(left, fresh, strict=True)}
         return [done[job.entry.folder] for job in jobs], len(left)

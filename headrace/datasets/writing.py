@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +16,7 @@ from headrace.errors import DataError, SettingsError
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
 from headrace.limits import MAX_RECORD_BYTES
+from headrace.meter import Meter
 
 Record = Mapping[str, bytes | list[int]]
 
@@ -93,9 +95,7 @@ class DatasetWriter:
     def _shard_name(self, split: str, index: int) -> str:
         return f"{self._name}-{split}.tfrecord-{index:05d}-of-{len(self.shard_lengths[split]):05d}"
 
-    def finish(
-        self, require_claim: Callable[[], None], progress: Callable[[int, int], None] = lambda done, total: None
-    ) -> None:
+    def finish(self, require_claim: Callable[[], None]) -> None:
         names = [
             self._shard_name(split, at) for split, lengths in self.shard_lengths.items() for at in range(len(lengths))
         ]
@@ -107,15 +107,13 @@ class DatasetWriter:
             if re.fullmatch(r"\.[0-9a-f]{16}\.tmp", file.name):  # a shard on its way
                 storage.remove(file.path)
         storage.write(listing, "\n".join(names).encode())
-        splits, total = [], sum(self._bytes.values())
-        progress(done := 0, total)
+        splits, meter = [], Meter("storing shards", sum(file.size for file in storage.list_folder(self._scratch).files))
         for split, lengths in self.shard_lengths.items():
             for index in range(len(lengths)):
                 require_claim()
-                with storage.writing(f"{self.folder}/{self._shard_name(split, index)}") as target:
-                    shutil.move(f"{self._scratch}/{split}.{index}", target)
-                progress(done + self._bytes[split] * (index + 1) // len(lengths), total)
-            done += self._bytes[split]
+                written, path = f"{self._scratch}/{split}.{index}", f"{self.folder}/{self._shard_name(split, index)}"
+                with meter.piece(os.path.getsize(written)), storage.writing(path) as target:
+                    shutil.move(written, target)
             sizes = {"numBytes": str(self._bytes[split]), "shardLengths": [*map(str, lengths)]}
             splits.append({"name": split, "filepathTemplate": DEFAULT_TEMPLATE, **sizes})
         features = {"pythonClassName": _DICTIONARY, "featuresDict": {"features": self._features}}
@@ -136,19 +134,13 @@ def require_unwritten(root: str, name: str) -> None:
 
 @contextlib.contextmanager
 def writing_dataset(
-    root: str,
-    name: str,
-    shard_bytes: int = SHARD_BYTES,
-    *,
-    wait: bool = False,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    root: str, name: str, shard_bytes: int = SHARD_BYTES, *, wait: bool = False
 ) -> Iterator[DatasetWriter]:
-    """A second writer of the same name is refused, or with `wait` finds the dataset there.
-    `progress` follows the shards on their way into the folder, which in a bucket is an upload."""
+    """A second writer of the same name is refused, or with `wait` finds the dataset there."""
     parsed = _Name.parse(name)
     folder = parsed.folder_in(root)
     with scratch_folder(root, folder, wait) as scratch, claimed(folder, wait) as require_claim:
         require_unwritten(root, name)
         writer = DatasetWriter(folder, parsed, scratch, shard_bytes)
         yield writer
-        writer.finish(require_claim, progress)
+        writer.finish(require_claim)

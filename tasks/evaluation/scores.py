@@ -66,7 +66,7 @@ def _run(
             tokenizer.save(folder.tokenizer)
 
     result, _ = run_job(
-        Work(spec, prepare=prepare), functools.partial(current_runner().show_progress, "", unit="texts"), set()
+        Work(spec, prepare=prepare), functools.partial(current_runner().show_progress, unit="texts"), set()
     )
     job, hosts = last_job(folder), range(launcher_for(spec.config).hosts)
     assert job is not None

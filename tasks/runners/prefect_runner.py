@@ -124,8 +124,7 @@ class PrefectRunner(StageRunner):
 
     def fan_out(self, name: str, config: RunConfig) -> FanOut:
         asked_for = config.compute.ray_address or (config.checks.validation_workers or 1) > 1
-        spread, progress = functools.partial(map_in_tasks, name, config), functools.partial(self.show_progress, "")
-        return FanOut(spread, 0 if asked_for else _WORKER_START_SECONDS, progress)
+        return FanOut(functools.partial(map_in_tasks, name, config), 0 if asked_for else _WORKER_START_SECONDS)
 
     def new_name(self, prefix: str, config: RunConfig) -> str:
         if not self._typed_name:

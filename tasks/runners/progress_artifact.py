@@ -53,6 +53,8 @@ class ProgressArtifact:
         self._context = contextvars.copy_context()
 
     def show(self, progress: Progress) -> None:
+        if self._charts and progress.unit != "steps":  # a checked checkpoint must not look like a finished training
+            return
         self._latest, is_busy = progress, self._sender and self._sender.is_alive()
         # On a thread: the caller watches the job, and must not wait for a server that is down.
         if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_UPDATES and not is_busy:

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import datetime
-import functools
 import logging
 import os
 import time
@@ -12,10 +11,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from configs.run_config import RunConfig
+from headrace.meter import Listener, Reached
 from headrace.parallel import FanOut
 from tasks.reports.description import Description, StageRecord
 from tasks.reports.summary import RunSummary
-from tasks.runners.progress import Pace, Progress
+from tasks.runners.progress import Progress
 from tasks.runners.terminal import terminal_progress
 from tasks.tracking.tracking import Tracking
 
@@ -56,8 +56,7 @@ class StageRunner:
         self.fresh_name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
         self.followed_jobs: set[str] = set()  # the attempts that this run has watched, over all its retries
         self.tracking = Tracking()
-        self._pace = Pace()
-        self._show_in_terminal: Callable[[Progress], None] = lambda _: None
+        self._listener: Listener = lambda _: None
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -71,8 +70,8 @@ class StageRunner:
         record, started = self.records.setdefault(stage.name, StageRecord()), time.perf_counter()
         record.attempts += 1
         try:
-            with terminal_progress(stage.name) as show:
-                self._pace, self._show_in_terminal = Pace(), show
+            with terminal_progress(stage.name, self._publish_progress) as listener:
+                self._listener = listener
                 result, description = stage.function(*args, **kwargs)
         finally:
             record.seconds += time.perf_counter() - started
@@ -90,7 +89,7 @@ class StageRunner:
         """How a stage spreads its work on shards."""
         if config.compute.ray_address:
             log.warning("ray_address is used only under Prefect; this command works in local processes.")
-        return FanOut(progress=functools.partial(self.show_progress, ""))
+        return FanOut()
 
     def new_name(self, prefix: str, config: RunConfig) -> str:
         """For a run that was given no `run_name`."""
@@ -111,11 +110,10 @@ class StageRunner:
     def show_summary(self, summary: RunSummary) -> None:
         """Shows how the run has ended, where there is a place for it."""
 
-    def show_progress(self, step: str, done: int, total: int, unit: str = "bytes") -> None:
-        """How far the running stage is, or the `step` of it that is named."""
+    def show_progress(self, done: int, total: int, unit: str) -> None:
+        """How far the running stage's job is. Unlike a meter, a job that resumes may go back."""
         if total:
-            self._show_in_terminal(progress := self._pace.of(step, done, total, unit))
-            self._publish_progress(progress)
+            self._listener(Reached("", done, total, unit))
 
     def _publish_progress(self, progress: Progress) -> None:
         """Shows it anywhere beyond the log."""

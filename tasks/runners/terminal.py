@@ -13,6 +13,7 @@ import rich.console
 import rich.progress
 import rich.table
 
+from headrace.meter import Listener, Reached, listening
 from tasks.reports.wording import duration
 from tasks.runners.progress import CURRENT_NAME, Pace, Progress
 
@@ -80,11 +81,12 @@ class _Reporter:
 
     def note(self, progress: Progress) -> None:
         is_another_step, self._latest = not self._latest or self._latest.step != progress.step, progress
-        if self.has_bar and is_another_step:
+        if self.has_bar and is_another_step and time.monotonic() - self._started_at > _SECONDS_BEFORE_A_BAR:
             self._draw_now()
 
     def _status(self) -> tuple[str, str, int | None]:
-        if not (latest := self._latest):
+        latest = self._latest
+        if not latest or (latest.step and latest.done == latest.total):
             return self._name, f"{duration(time.monotonic() - self._started_at)} so far", None
         return f"{self._name}: {latest.step}" if latest.step else self._name, str(latest), latest.percent
 
@@ -112,22 +114,20 @@ class _Reporter:
 
 
 @contextlib.contextmanager
-def terminal_progress(name: str) -> Iterator[Callable[[Progress], None]]:
-    """Work that reports no progress gets the time that it has taken so far."""
-    reporter = _Reporter(name)
+def terminal_progress(name: str, also: Callable[[Progress], None] = lambda _: None) -> Iterator[Listener]:
+    """Shows the meters of the block, and what the listener is told. Until there is one, the time so far."""
+    reporter, pace = _Reporter(name), Pace()
+
+    def listener(reached: Reached) -> None:
+        reporter.note(progress := pace.of(reached))
+        also(progress)
+
     show = reporter.draw_bar if reporter.has_bar else reporter.log_lines
     (thread := threading.Thread(target=contextvars.copy_context().run, args=(show,), daemon=True)).start()
     try:
-        yield reporter.note
+        with listening(listener):
+            yield listener
     finally:
         reporter.ended.set()
         thread.join()
         reporter.bar.close()
-
-
-@contextlib.contextmanager
-def bytes_in_terminal(name: str) -> Iterator[Callable[[str, int, int], None]]:
-    """For a command that is no stage, and tells a step's name, the bytes that it has done, and of how many."""
-    pace = Pace()
-    with terminal_progress(name) as show:
-        yield lambda step, done, total: show(pace.of(step, done, total, "bytes")) if total else None

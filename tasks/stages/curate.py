@@ -56,9 +56,8 @@ def curate_documents(
     config: RunConfig, checked: Manifest, gates: Mapping[str, Split] = {}
 ) -> tuple[CurationReport, Description]:
     """`gates` are more sets for `decontaminate`."""
-    runner = current_runner()
-    fan_out = runner.fan_out("curate", config)
-    workers = Workers(Cache(config.cache_dir), fan_out, config.checks.validation_workers, runner.show_progress)
+    fan_out = current_runner().fan_out("curate", config)
+    workers = Workers(Cache(config.cache_dir), fan_out, config.checks.validation_workers)
     against = {GATE if name == EVAL else f"{GATE}:{name}": split for name, split in gates.items()}
     report = curate_on(workers, checked, config.curation, also_against=against)
     return report, _describe(report, config, cached=not any(workers.computed.values()))

@@ -148,12 +148,7 @@ def select_documents(
         return plan.selection, _describe(plan.selection, None, 0)._replace(cached=True)
     runner, champion, arrivals = current_runner(), config.registry.read().champion, None
     found: Selection | NothingToTrain
-    workers = Workers(
-        Cache(config.cache_dir),
-        runner.fan_out("select", config),
-        config.checks.validation_workers,
-        runner.show_progress,
-    )
+    workers = Workers(Cache(config.cache_dir), runner.fan_out("select", config), config.checks.validation_workers)
     if not plan.selection and plan_if_begun(config.run_folder):
         found = _as_the_first_release_began_it(config, curated)
     elif not champion:

@@ -111,7 +111,7 @@ def train_model(config: RunConfig, data: PreparedData) -> tuple[JobResult, Descr
 
     def on_progress(done: int, planned: int) -> None:
         runner.tracking.start(config)
-        runner.show_progress("", done, planned, "steps")
+        runner.show_progress(done, planned, "steps")
 
     result, jobs = run_job(work, on_progress, runner.followed_jobs)
     runner.tracking.start(config)  # a finished run may have something left to send

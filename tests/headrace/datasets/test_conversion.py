@@ -19,6 +19,7 @@ from headrace.datasets.writing import writing_dataset
 from tests.support import corpus
 from tests.support.commands import Started
 from tests.support.in_process import headrace_in_process
+from tests.support.meters import heard
 
 LINES = '{"text": "café"}\n{"text": "two\\nlines\u2028", "id": 2}\n'
 TEXTS = ["café", "two\nlines\u2028"]
@@ -244,9 +245,10 @@ def test_progress_moves_within_each_kind_of_file_and_ends_at_their_stored_size(t
     (tmp_path / "a.txt").write_text("\n".join(texts))
     (tmp_path / "b.txt.gz").write_bytes(gzip.compress((tmp_path / "a.txt").read_bytes(), 1))
     pq.write_table(pa.table({"text": texts}), tmp_path / "c.parquet", row_group_size=250)
-    files, seen = [storage.stat(str(path)) for path in sorted(tmp_path.glob("[abc].*"))], []
-    records = read_records(files, ["text"], None, None, "utf-8", progress=lambda *counts: seen.append(counts))
-    assert sum(1 for _ in records) == 3000
+    files = [storage.stat(str(path)) for path in sorted(tmp_path.glob("[abc].*"))]
+    with heard() as steps:
+        assert sum(1 for _ in read_records(files, ["text"], None, None, "utf-8")) == 3000
+    seen = [(each.done, each.total) for each in steps["reading"]]
     edges = [0, *itertools.accumulate(file.size for file in files)]
     assert seen == sorted(seen) and (seen[0], seen[-1]) == ((0, edges[-1]), (edges[-1], edges[-1]))
     assert all(any(start < done < end for done, _ in seen) for start, end in itertools.pairwise(edges))

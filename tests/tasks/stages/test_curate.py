@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -103,12 +104,17 @@ def test_retraining_skips_a_delivery_of_copies_and_keeps_the_gate_out_even_when_
 
 def test_a_terminal_shows_a_bar(data):
     ours, theirs = pty.openpty()
-    command = [BIN / "headrace", "curate", "deduplicate=exact", *(f"{key}={value}" for key, value in data.items())]
-    subprocess.run(command, stderr=theirs, stdout=subprocess.DEVNULL, env=os.environ | {"TERM": "xterm"}, check=True)
-    shown = os.read(ours, 1 << 16).decode(errors="replace")
-    for each in (ours, theirs):
-        os.close(each)
-    assert "curate: duplicates" in shown and "━" in shown
+    at_once = "import tasks.runners.terminal as t, flows.cli; t._SECONDS_BEFORE_A_BAR = 0; flows.cli.main()"
+    command = [BIN / "python", "-c", at_once, "curate", "deduplicate=exact"]
+    command += [f"{key}={value}" for key, value in data.items()]
+    shown, environment = b"", os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(command, stderr=theirs, stdout=subprocess.DEVNULL, env=environment) as process:
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # which is how a terminal says that the other side has closed
+            while content := os.read(ours, 1 << 16):
+                shown += content
+    os.close(ours)
+    assert process.returncode == 0 and b"curate: duplicates" in shown and "━".encode() in shown
 
 
 @pytest.mark.drill
