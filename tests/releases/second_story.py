@@ -1,7 +1,9 @@
 """What 0.2.0 was the first to store. It lies beside the first story, in a folder of its own."""
 
+import contextlib
 import json
 import pathlib
+from unittest import mock
 
 from tests.releases.story import ROOT, SETTINGS, documents
 
@@ -33,6 +35,43 @@ CHAT = {
     "enable_tensorboard": False,
     "run_name": "chat",
 }
+PLANNED = _SHARED | {"grain_train_files": f"{HOME}/feed/1*", "run_name": "planned", "learning_rate_schedule_steps": 4}
+PLANNED |= {"remat_policy": "auto", "accelerator_type": "v5p-8"}
+ALERTED = NIGHTS | {"alert_block": "slack-webhook/team"}
+CACHE, OWN_CACHE = f"{RUNS}/.cache", f"{HOME}/own-cache"
+
+
+def curate_table(drops):
+    """Parquet that needs a copy, with a rule whose verdicts are kept."""
+    import headrace
+
+    manifest = headrace.discover(headrace.DataOptions(grain_train_files=f"{HOME}/table.parquet"))
+    return headrace.curate(manifest, rules=[headrace.Rule("seventh", drops, version=1)], cache_dir=CACHE)
+
+
+@contextlib.contextmanager
+def on_the_story_s_machine():
+    """With its own cache, and a compiler."""
+    from headrace.cache import Cache
+    from tests.support.compiler import compiler_stood_in
+
+    with mock.patch("tpu_jobs.compiling.timing.Cache", lambda: Cache(OWN_CACHE)), compiler_stood_in() as compiler:
+        yield compiler
+
+
+def _tell_of_stand_ins():
+    """What only a compiler or a notification service brings about."""
+    from configs.loader import load_config
+    from flows.alerts import send_failure
+    from tests.support.in_process import headrace_in_process
+
+    with on_the_story_s_machine():
+        headrace_in_process("train", "tiny", **PLANNED, steps=2).ok()
+    with mock.patch("flows.alerts._notify") as notify:
+        headrace_in_process("retrain", "tiny", **ALERTED).ok()
+        assert "quarantine" in notify.call_args.args[1].subject
+        notify.side_effect = ConnectionError
+        send_failure(load_config(["tiny", *(f"{key}={value}" for key, value in ALERTED.items())]), "No disk.", False)
 
 
 def deliver(name, texts):
@@ -47,7 +86,7 @@ def tell(emulator, scratch):
     from configs.loader import load_config
     from headrace import storage
     from tasks.planning.naming import claim_name
-    from tests.support import chat, families
+    from tests.support import chat, corpus, families
     from tests.support.commands import headrace
 
     deliver("held-out.jsonl", documents(30, 1))
@@ -70,3 +109,8 @@ def tell(emulator, scratch):
     storage.write(CHAT["grain_train_files"], "\n".join(chats).encode())
     claim_name(load_config(["tiny", *(f"{key}={value}" for key, value in CHAT.items())]), "chat", "its flow run")
     headrace("train", "tiny", **CHAT, steps=2).ok()
+
+    table = corpus.write_shard(f"{scratch}/table.parquet", ["mill", "race"] * 2500 + ["7"], "parquet", "", 5001)
+    storage.write(f"{HOME}/table.parquet", pathlib.Path(table).read_bytes())
+    assert curate_table(lambda text: text == "7").removed == {"seventh": 1}
+    _tell_of_stand_ins()

@@ -1,14 +1,35 @@
 """What 0.2.0 was the first to store must open, and go on, in every later release."""
 
+from unittest import mock
+
 import pytest
 
 from configs.loader import load_config
-from headrace import storage
+from headrace import DataOptions, discover, storage
+from headrace.cache import Cache
 from headrace.stores.run_folder import RunFolder, read_lines
 from tasks.planning.naming import claim_name
-from tests.releases.second_story import CHAT, HOME, MUON, NIGHTS, RUNS, TUNING, deliver
+from tasks.planning.starting_point import architecture
+from tests.releases.second_story import (
+    ALERTED,
+    CACHE,
+    CHAT,
+    HOME,
+    MUON,
+    NIGHTS,
+    PLANNED,
+    RUNS,
+    TUNING,
+    curate_table,
+    deliver,
+    on_the_story_s_machine,
+)
 from tests.releases.story import documents
+from tests.support import corpus
 from tests.support.in_process import headrace_in_process
+from tests.support.meters import heard
+from tpu_jobs.compiling.choosing import compile_for_slice
+from tpu_jobs.compiling.verdict import Verdict
 from tpu_jobs.records.health import Rollbacks
 
 FIRST_ARCHIVE = 2
@@ -46,3 +67,28 @@ def test_its_chat_run_resumes_and_exports_without_its_source_and_its_failed_run_
     listed = headrace_in_process("runs", base_output_directory=RUNS).ok()["runs"]
     assert [run["run_name"] for run in listed if run["status"] not in ("completed", "skipped")] == ["ruined"]
     assert Rollbacks.of_run(RunFolder(f"{RUNS}/ruined")).made
+
+
+def test_its_run_keeps_its_chosen_plan_and_its_compiler_s_verdict_and_timing_open():
+    resumed = headrace_in_process("train", "tiny", **PLANNED, steps=4)
+    assert resumed.ok()["steps"] == 4 and "auto has chosen remat_policy=none" in resumed.stderr
+    first = min(name for name in Cache(CACHE).entry_names() if name.startswith("fit/"))
+    assert Verdict.load(f"{CACHE}/{first}/result.json").fits
+    config = load_config([f"{RUNS}/planned/settings.yaml"])
+    with on_the_story_s_machine(), heard() as steps:
+        compile_for_slice(config, architecture(config))
+    assert 1 / steps[""][0].usual_rate < 60
+
+
+def test_its_unsent_alert_goes_out_and_the_one_that_was_told_does_not():
+    with mock.patch("flows.alerts._notify") as notify:
+        headrace_in_process("retrain", "tiny", **ALERTED).ok()
+    assert ["No disk." in call.args[1].body for call in notify.call_args_list] == [True]
+
+
+def test_its_copy_of_parquet_and_its_verdicts_of_an_own_rule_are_used():
+    before = Cache(CACHE).entry_names()
+    report = curate_table(lambda text: pytest.fail("the rule is asked again"))
+    assert (report.removed, report.shards_read, Cache(CACHE).entry_names()) == ({"seventh": 1}, 0, before)
+    table = discover(DataOptions(grain_train_files=f"{HOME}/table.parquet")).train
+    assert corpus.texts_of(table, CACHE)[-3:] == ["mill", "race", "7"]
