@@ -1,4 +1,4 @@
-"""As a user would: tune SmolLM2 to answer in a format, export it, and ask transformers whether it does."""
+"""As a user would: tune SmolLM2 with default settings, export it, and ask transformers what it has learnt and kept."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from benchmarks.deliveries import command
 from benchmarks.measuring import ROOT, Figure, measure
 
 TORCH_PYTHON = os.environ.get("HEADRACE_TORCH_PYTHON", str(ROOT / ".peers/torch/bin/python"))
-_MODEL, _TRAINED_ON, _ASKED = "HuggingFaceTB/SmolLM2-135M-Instruct", 300, 30
+_MODEL, _TRAINED_ON, _ASKED, _FEW = "HuggingFaceTB/SmolLM2-135M-Instruct", 300, 30, 12
 _QUESTIONS = (
     "Please send {count} {thing} to {city}.",
     "We need {count} {thing} in {city}, can you help?",
@@ -21,6 +21,29 @@ _QUESTIONS = (
 # The last three of each are only asked about.
 _THINGS = "chairs lamps cables bolts towels plates pencils boxes shirts valves tiles ropes mugs tents nails".split()  # noqa: SIM905
 _CITIES = "Paris Lima Oslo Cairo Tokyo Dublin Madrid Vienna Boston Delhi Lagos Rome Berlin Sydney Athens".split()  # noqa: SIM905
+# With a word that a right answer has.
+_GENERAL = {
+    "What is the capital of France?": "paris",
+    "What is the capital of Japan?": "tokyo",
+    "Which planet is the largest in the solar system?": "jupiter",
+    "Who wrote Romeo and Juliet?": "shakespeare",
+    "What colour is a ripe banana?": "yellow",
+    "Which language is spoken in Brazil?": "portuguese",
+    "What do bees make?": "honey",
+    "Which gas do plants take in?": "carbon",
+    "On which continent is Egypt?": "africa",
+    "Who painted the Mona Lisa?": "vinci",
+    "What is the largest ocean?": "pacific",
+    "What is the opposite of hot?": "cold",
+    "Which animal is called the king of the jungle?": "lion",
+    "What is frozen water called?": "ice",
+    "Write a Python function that adds two numbers.": "def",
+    "Which country is Rome in?": "italy",
+    "Who developed the theory of relativity?": "einstein",
+    "What is the highest mountain on Earth?": "everest",
+    "Which organ pumps blood?": "heart",
+    "What is the currency of the United States?": "dollar",
+}
 _ANSWERING = """if True:
     import json, sys, transformers
     name, questions = sys.argv[1], json.load(sys.stdin)
@@ -42,32 +65,55 @@ def _orders(count: int, words: slice, rng: random.Random) -> list[tuple[str, str
     return [(rng.choice(_QUESTIONS).format(**order), json.dumps(order)) for order in orders]
 
 
-def _share_right(model: str, orders: list[tuple[str, str]]) -> float:
-    questions = json.dumps([question for question, _ in orders])
+def _answers(model: str, questions: list[str]) -> list[tuple[str, bool]]:
+    """Each with whether the model stopped after it."""
     output = subprocess.run(
-        [TORCH_PYTHON, "-c", _ANSWERING, model], input=questions, capture_output=True, text=True, check=True
+        [TORCH_PYTHON, "-c", _ANSWERING, model], input=json.dumps(questions), capture_output=True, text=True, check=True
     )
-    answers = json.loads(output.stdout.splitlines()[-1])
-    return sum(given == [right, True] for given, (_, right) in zip(answers, orders, strict=True)) / len(orders)
+    return [tuple(each) for each in json.loads(output.stdout.splitlines()[-1])]
+
+
+def _shares_right(model: str, orders: list[tuple[str, str]]) -> tuple[float, float]:
+    """Of the orders, and of the general questions. An answer in the taught format is no answer to those."""
+    answers = _answers(model, [*(question for question, _ in orders), *_GENERAL])
+    exact = sum(given == (right, True) for given, (_, right) in zip(answers, orders, strict=False))
+    general = zip(answers[len(orders) :], _GENERAL.values(), strict=True)
+    known = sum(word in text.lower() and not text.startswith("{") for (text, _), word in general)
+    return exact / len(orders), known / len(_GENERAL)
+
+
+def _tuned(folder: pathlib.Path, name: str, orders: list[tuple[str, str]], seed: int) -> str:
+    """Exports the model beside its run, and says how it was trained."""
+    chats = ([{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in orders)
+    (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps({'messages': each})}\n" for each in chats))
+    settings = [f"load_parameters_path={_MODEL}", f"grain_train_files={folder}/{name}.jsonl", "use_sft=true"]
+    settings += [f"data_shuffle_seed={seed}", f"base_output_directory={folder}", f"run_name={name}"]
+    stage = measure(command, "train", *settings)["stages"]["train"]
+    measure(command, "export", f"{folder}/{name}", "--to", f"{folder}/{name}-out")
+    return f"{stage['steps']} steps at {stage['learning_rate']:g}, which took {stage['seconds']:.0f} s"
 
 
 def run(corpus: Corpus) -> Iterator[Figure]:
     (folder := pathlib.Path(corpus.empty_folder("chat"))).mkdir(parents=True)
-    rng = random.Random(0)
+    rng = random.Random(seed := int(os.environ.get("HEADRACE_CHAT_SEED", 0)))
     taught, held_out = _orders(_TRAINED_ON, slice(-3), rng), _orders(_ASKED, slice(-3, None), rng)
-    chats = ([{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in taught)
-    (folder / "chats.jsonl").write_text("".join(f"{json.dumps({'messages': each})}\n" for each in chats))
-    (folder / "web.jsonl").write_text("".join(f"{json.dumps({'text': text[:600]})}\n" for text in corpus.texts[:24]))
-    settings = [f"load_parameters_path={_MODEL}", f"grain_train_files={folder}/chats.jsonl", "use_sft=true"]
-    settings += ["max_target_length=256", "global_batch_size=2", "learning_rate=1e-4", "dtype=float32"]
-    trained = measure(
-        command, "train", *settings, "remat_policy=none", f"base_output_directory={folder}", "run_name=run"
+    exact_before, known_before = _shares_right(_MODEL, held_out)
+    how = _tuned(folder, "run", taught, seed)
+    exact, known = _shares_right(f"{folder}/run-out", held_out)
+    detail = f"{exact_before:.2f} before {how}"
+    yield Figure("Held-out orders answered exactly, with a stop", exact, at_least=0.9, detail=detail)
+    detail = f"{known:.2f} against {known_before:.2f}"
+    yield Figure("General questions answered, over before", known / known_before, at_least=0.9, detail=detail)
+
+    how = _tuned(folder, "few", [(question, "ORDER") for question, _ in taught[:_FEW]], seed)
+    _, known = _shares_right(f"{folder}/few-out", held_out[:1])
+    detail = f"{known:.2f} against {known_before:.2f}, after {how}"
+    yield Figure(
+        f"The same after {_FEW} conversations with one label", known / known_before, at_least=0.9, detail=detail
     )
-    measure(command, "export", f"{folder}/run", "--to", f"{folder}/out")
-    before, after = (_share_right(model, held_out) for model in (_MODEL, f"{folder}/out"))
-    detail = f"{before:.2f} before {trained['steps']} steps, which took {trained['stages']['train']['seconds']:.0f} s"
-    yield Figure("Held-out orders answered exactly, with a stop", after, at_least=0.9, detail=detail)
-    scoring = [f"eval_sets=web={folder}/web.jsonl", "max_target_length=256", "global_batch_size=2"]
+
+    (folder / "web.jsonl").write_text("".join(f"{json.dumps({'text': text[:600]})}\n" for text in corpus.texts[:24]))
+    scoring = [f"eval_sets=web={folder}/web.jsonl", "max_target_length=256", "global_batch_size=2", "dtype=float32"]
     web = measure(command, "evaluate", f"{folder}/run", "--against", _MODEL, *scoring)["sets"]["web"]
     detail = "95% interval {:.4f} to {:.4f}, from {:.4f}".format(*web["interval"], web["against"]["bits_per_byte"])
     yield Figure("Bits per byte that it lost on plain text", web["difference"], detail=detail)

@@ -7,9 +7,11 @@ import pydantic
 from pydantic import Field
 
 from headrace.datasets.options import PathText
-from headrace.growth import Added
+from headrace.growth import Added, ChangedDefault
 from headrace.roles import Role
 from headrace.schema import Options
+
+RATE_FOR_NEW_WEIGHTS = 3e-4
 
 
 def _minus_one_is_unset(value: Any) -> Any:
@@ -134,15 +136,17 @@ class TrainingOptions(Options):
     num_epoch: Annotated[Count, Role.OPTIMIZATION] = None
     """Stop after this many passes over the data."""
     per_device_batch_size: Annotated[float | None, Role.OPTIMIZATION | Role.COMPILED] = Field(default=None, gt=0)
-    """Rows for each device and accumulation step. With neither batch size, 8."""
+    """Rows for each device and accumulation step. With neither batch size, 8, or fewer to tune on a small set."""
     global_batch_size: Annotated[Count, Role.ORDER | Role.COMPILED] = None
     """Rows in a step, over all devices and accumulation steps. Instead of `per_device_batch_size`."""
     gradient_accumulation_steps: Annotated[int, Role.OPTIMIZATION | Role.COMPILED] = Field(default=1, ge=1)
     """Cut each step's batch into this many parts, weighted by their tokens."""
     opt_type: Annotated[Literal["adamw", "muon"], Role.OPTIMIZER | Role.COMPILED, Added("adamw")] = "adamw"
     """`muon` trains the layers' matrices with Muon and the rest with AdamW, and needs fewer tokens for a loss."""
-    learning_rate: Annotated[float, Role.OPTIMIZATION] = Field(default=3e-4, ge=0)
-    """The peak of the schedule, on AdamW's scale for either optimizer."""
+    learning_rate: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(RATE_FOR_NEW_WEIGHTS)] = Field(
+        default=None, ge=0
+    )
+    """The peak of the schedule, on AdamW's scale. Unset: 3e-4 for new weights, and less for a trained model."""
     lr_schedule_type: Annotated[Literal["cosine", "wsd"], Role.OPTIMIZATION] = "cosine"
     """After the warm-up: cosine decay, or constant and then linear decay."""
     learning_rate_schedule_steps: Annotated[Count, Role.OPTIMIZATION] = None
@@ -173,6 +177,10 @@ class TrainingOptions(Options):
     """lm-eval's tasks to run on the finished model. They need the `eval` extra."""
     eval_task_path: Annotated[PathText, Role.OUTPUTS, Added("")] = ""
     """A folder with your own tasks, as lm-eval's YAML files."""
+    apply_chat_template: Annotated[bool | None, Role.OUTPUTS, Added(None)] = None
+    """Put a task's prompts through the chat template. Unset: if Headrace has trained the model on conversations."""
+    eval_task_length: Annotated[Count, Role.OUTPUTS, Added(None)] = None
+    """The most tokens of a task's prompt with its answer. Unset: the model's own context length."""
     skip_step_on_spikes: Annotated[bool, Role.EXECUTION, Added(False)] = True
     """False trains on a step whose loss or gradient is far above the recent ones, as data in sorted order may need."""
     max_rollbacks: Annotated[int, Role.EXECUTION, Added(0)] = Field(default=3, ge=0, le=16)
@@ -206,6 +214,10 @@ class TrainingOptions(Options):
                 f"global_batch_size={self.global_batch_size}"
             )
         return self
+
+    @property
+    def peak_rate(self) -> float:
+        return RATE_FOR_NEW_WEIGHTS if self.learning_rate is None else self.learning_rate
 
     @property
     def epochs(self) -> int | None:

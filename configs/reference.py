@@ -22,7 +22,7 @@ _TASKS = {
     "Tune for chat or on preferences": "use_sft chat_template_path use_dpo dpo_beta",
     "Set the optimizer and its schedule": "training.*",
     "Evaluate": "eval_split eval_dataset_name grain_eval_files eval_sets eval_data_columns tokenize_eval_data "
-    "eval_interval eval_steps eval_tasks eval_task_path sample_prompt",
+    "eval_interval eval_steps eval_tasks eval_task_path apply_chat_template eval_task_length sample_prompt",
     "Save, branch and recover": "enable_checkpointing checkpoint_period checkpoint_seconds max_num_checkpoints_to_keep "
     "load_full_state_path skip_step_on_spikes max_rollbacks max_retries max_preemptions stall_timeout_seconds "
     "heartbeat_timeout_seconds",

@@ -71,7 +71,8 @@ class RunConfig(Options):
         values, chosen = self.flat(), {}
         for group in (getattr(self, name) for name in GROUPS):
             for key in names_with(roles, type(group)):
-                if getattr(group, key) != first_default(type(group), key):
+                is_unset = getattr(group, key) is None and type(group).model_fields[key].default is None
+                if not is_unset and getattr(group, key) != first_default(type(group), key):
                     chosen[key] = values[key]
         return chosen
 

@@ -10,8 +10,11 @@ from configs.run_config import RunConfig
 from headrace.curation.curate import require_curatable
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import SettingsError
+from headrace.tokenizers.loading import load_tokenizer
+from tasks.evaluation.scores import require_template_for_tasks
 from tasks.evaluation.settings import for_scoring
 from tasks.planning.job import PreparedData
+from tasks.planning.learning_rate import with_learning_rate
 from tasks.planning.withholding import without_evaluation_documents
 from tasks.reports.summary import SummaryFields, of_result
 from tasks.runners.stage import current_runner, named
@@ -34,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def train(config: RunConfig) -> SummaryFields:
-    config = named(config, config.output.run_name)
+    config = with_learning_rate(named(config, config.output.run_name))
     require_trackers(config)
     check_tasks(config)
     check_launcher(config)
@@ -92,6 +95,8 @@ def curated(config: RunConfig, checked: Manifest, gates: Mapping[str, Split] = {
 
 def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:
     tokenizer = prepare_tokenizer(config, checked) if needs_tokenizer(config, checked) else None
+    if tokenizer and config.training.eval_tasks and config.training.apply_chat_template:
+        require_template_for_tasks(load_tokenizer(tokenizer.path))
     if tokenizer and has_conversations(config, checked):
         check_conversations(config, checked, tokenizer)
     if tokenizer and config.pipeline.pretokenize:

@@ -20,6 +20,7 @@ from tasks.planning.earlier_work import (
     require_retrainable,
     settings_key,
 )
+from tasks.planning.learning_rate import with_learning_rate
 from tasks.planning.starting_point import data_rules
 from tasks.planning.withholding import evaluation_hashes
 from tasks.pruning.prune import prune
@@ -67,6 +68,7 @@ def refuse_run_name(overrides: Sequence[str]) -> None:
 def retrain(config: RunConfig) -> SummaryFields:
     require_retrainable(config)
     require_trackers(config)
+    config = with_learning_rate(config, is_night=True)
     if config.output.run_name and not storage.stat(config.run_folder.retraining):
         log.warning("%s", f"run_name={config.output.run_name} is not used. {_HOW_NIGHTS_ARE_NAMED}")
     _remember_retrain_on(config)

@@ -16,6 +16,7 @@ from headrace.errors import HeadraceError, SettingsError
 from headrace.growth import fingerprint
 from headrace.roles import Role
 from tasks.planning.job import PreparedData
+from tasks.planning.learning_rate import with_learning_rate
 from tasks.reports.summary import RunSummary, SummaryFields, of_result
 from tasks.runners.stage import StageRunner, current_runner, named
 from tasks.stages.rank import rank_trials
@@ -131,6 +132,7 @@ def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_pre
     data = _prepare_data(trials)
     name = _name(trials, data[_data_key(trials[0].config)])
     trials = [each.named_after(name) for each in trials]
+    trials = [each._replace(config=with_learning_rate(each.config)) for each in trials]
     earlier = {trial.label: earlier_result(trial, data[_data_key(trial.config)].prepared) for trial in trials}
     left = [trial for trial in trials if not earlier[trial.label]]
     folder = named(trials[0].config, name).run_folder  # only now, so that a refusal leaves an earlier ranking alone

@@ -1,6 +1,9 @@
 """The largest inputs accepted. Each is far above real use, and keeps a wrong file from using up the machine."""
 
 MAX_RECORD_BYTES = 128 << 20
+MAX_JSON_ARRAY_BYTES = 1 << 30  # such a file is parsed whole
+MAX_CONVERSATION_BYTES = 16 << 20
+MAX_NESTING = 64  # of a conversation's lists and objects
 MAX_SHARDS = 1_000_000
 MAX_METADATA_BYTES = 64 << 20
 MAX_WINDOW_BYTES = 128 << 20  # what zstd or xz may need to inflate; zstd's own command stops there too

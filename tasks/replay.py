@@ -17,16 +17,16 @@ from headrace import storage
 from headrace.errors import SettingsError
 from headrace.meter import Meter
 from headrace.pipeline.batches import State, Step
-from headrace.pipeline.spec import LATEST_ORDER_VERSION
+from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.planning.job import PreparedData, job_spec
+from tasks.planning.learning_rate import with_learning_rate
 from tasks.planning.resuming import plan_to_keep
 from tasks.reports.row_texts import RowTexts
 from tasks.reports.training import source_names
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.objectives import objective_for
-from tpu_jobs.records.plan import global_batch_size
 from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.training.device_batches import batch_digest
@@ -97,13 +97,14 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, t
     stop = config.training.steps
     if stop is not None and start > stop:
         raise SettingsError(f"--start {start} is past steps={stop}. To see that step alone, add steps={start + 1}.")
-    spec = job_spec(config, data)
+    spec = job_spec(with_learning_rate(config), data)
     plan = plan_to_keep(spec, data) if config.output.run_name else None
-    batch_size = plan.global_batch_size if plan else global_batch_size(config.training, _devices(config))
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
-    rows, shape = objective_for(config).rows, (batch_size, config.pipeline.max_target_length)
-    lanes, order = (plan.data_lanes, plan.order_version) if plan else (config.pipeline.data_lanes, LATEST_ORDER_VERSION)
-    pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size, order_version=order)
+    rows = objective_for(config, data.to_read).rows
+    pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size)
+    planned = plan or pipelines.plan(_devices(config))
+    pipelines, batch_size, lanes = pipelines.under(planned), planned.global_batch_size, planned.data_lanes
+    shape = batch_size, pipelines.training_length
     position, epochs = _nearest_position(config, start) if plan else None, _epochs_by_step(config, bool(plan))
     tally, digests, filled = Tally(), [], 0
     row_texts = RowTexts(tokenizer, source_names(config), not rows.one_row_a_record)
@@ -124,8 +125,8 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, t
             tally = tally.plus(step.tally)
             digests.append(batch_digest(step.batch, rows))
             texts += row_texts.of_step(step, number) if text else ()
-            filled += int((step.batch["inputs_segmentation"] > 0).sum()) if config.data.use_sft else step.tally.tokens
-    positions = len(digests) * batch_size * config.pipeline.max_target_length * rows.sequences_per_row
+            filled += int((step.batch["inputs_segmentation"] > 0).sum()) if rows is ChatRows else step.tally.tokens
+    positions = len(digests) * batch_size * pipelines.training_length * rows.sequences_per_row
     fields = {"steps": len(digests), "start": start, "global_batch_size": batch_size, **tally._asdict()}
     fields |= {"dropped_tokens": tally.dropped_tokens, "fill": filled / max(positions, 1)}
     return fields | {"batch_digests": digests} | ({"texts": texts} if text else {})

@@ -54,6 +54,7 @@ def loaded_tasks(names: Sequence[str], folder: str) -> Iterator[Any]:
     require_lm_eval()
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # lm-eval would fork, which JAX's threads do not survive
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # a local task opens no outside connection
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that PyTorch is missing
     from lm_eval.tasks import TaskManager
 
     files = _own_files(folder)

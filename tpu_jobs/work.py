@@ -1,5 +1,6 @@
 """Does what a job's spec asks for, on one host."""
 
+from headrace.datasets.manifest import Manifest
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.spec import JobResult, JobSpec
@@ -10,4 +11,6 @@ from tpu_jobs.training.this_host import Host
 
 def do_work(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     """None if the job was asked to stop."""
-    return score(spec, job, host) if spec.only_scores else Job(spec, objective_for(spec.config), job, host).run()
+    if spec.only_scores:
+        return score(spec, job, host)
+    return Job(spec, objective_for(spec.config, Manifest.load(spec.manifest_path)), job, host).run()

@@ -1,5 +1,6 @@
 """A conversation's token ids, and which of them are the assistant's."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from headrace.chat.template import Template
+from headrace.chat.coverage import fully_written
+from headrace.chat.template import RefusedError, Template
 from headrace.chat.turns import Turns, unused_character
+from headrace.datasets.tuning_records import Conversation
 from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
 from headrace.tokenizers.conversion import as_huggingface
@@ -21,6 +24,8 @@ class Encoded(NamedTuple):
     ids: Any
     is_target: Any
     target_bytes: int  # of the assistant's words
+    unwritten_tokens: int = 0  # of earlier answers, which the template leaves out of a prompt
+    is_rewritten: bool = False  # so that the template loses nothing
 
 
 def _copy(tokenizer: Any, **changes: object) -> Any:
@@ -37,14 +42,14 @@ class ChatEncoder:
                 "file, or a Hugging Face model that has one."
             )
         # Its post-processor would leave spaces out of the tokens' offsets.
-        self._parsing = _copy(as_huggingface(tokenizer), post_processor=None)
+        self._parsing = _copy(as_huggingface(tokenizer, for_chat=True), post_processor=None)
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         named = {name: self._parsing.id_to_token(id) for name, id in ends.items() if id is not None}
         added = self._parsing.get_added_tokens_decoder().values()
-        self._turns, self._turns_with_tools = (
-            Turns(Template(source, named | chat.named_tokens), [each.content for each in added if each.content.strip()])
-            for source in (chat.template, chat.tool_template or chat.template)
-        )
+        self._added = [each.content for each in added if each.content.strip()]
+        self._chat, self._named_tokens = chat, named | chat.named_tokens
+        self._turns_under = functools.lru_cache(64)(self._find_turns)
+        self._turns = self._turns_under(False, "{}")
         # Not every tokenizer calls the tokens that frame a turn special.
         framing = self._turns.framing
         markers = [each.content for each in added if each.special or (each.content.strip() and each.content in framing)]
@@ -56,13 +61,29 @@ class ChatEncoder:
         self.ending, marker = self._turns.ending, self._turns.end_marker
         self.end_id: int | None = self._parsing.token_to_id(marker) if marker else None
 
+    @property
+    def own_ids(self) -> list[int]:
+        """Of the added tokens that the template writes."""
+        source = self._chat.template + self._chat.tool_template
+        written = (
+            source + self._turns.framing + "".join(text for name, text in self._named_tokens.items() if name in source)
+        )
+        return sorted(self._parsing.token_to_id(each) for each in self._added if each in written)
+
+    def _find_turns(self, with_tools: bool, options: str) -> Turns:
+        source = (with_tools and self._chat.tool_template) or self._chat.template
+        return Turns(Template(source, self._named_tokens | json.loads(options)), self._added)
+
     @functools.cached_property
-    def _spelling(self) -> Any:
-        added = json.loads(self._parsing.to_str())["added_tokens"]
-        marked = [each | {"special": each["content"] in self._markers} for each in added]
-        spelling = _copy(self._parsing, added_tokens=marked)
-        spelling.encode_special_tokens = True
-        return spelling
+    def _spelling(self) -> tuple[Any, Any]:
+        """For the start of a text, which may get a space before it, and for what follows a marker."""
+        content = json.loads(self._parsing.to_str())
+        marked = [each | {"special": each["content"] in self._markers} for each in content["added_tokens"]]
+        splitting = json.dumps(content["pre_tokenizer"])
+        both = splitting, splitting.replace('"prepend_scheme": "first"', '"prepend_scheme": "never"')
+        first, later = (_copy(self._parsing, added_tokens=marked, pre_tokenizer=json.loads(each)) for each in both)
+        first.encode_special_tokens = later.encode_special_tokens = True
+        return first, later
 
     def _broken_up(self, value: Any, breaker: str) -> Any:
         """With `breaker` inside each marker, so that only the template's own are whole."""
@@ -72,19 +93,23 @@ class ChatEncoder:
             return {self._broken_up(key, breaker): self._broken_up(each, breaker) for key, each in value.items()}
         return [self._broken_up(each, breaker) for each in value] if isinstance(value, list) else value
 
-    def _made_safe(self, messages: Sequence[Message], tools: Sequence[Any]) -> tuple[Any, Any, str]:
-        """The last is the breaker, unless typed markers are to be read as tokens."""
-        if not self._spells:
-            return messages, tools, ""
-        breaker = unused_character(json.dumps([messages, tools], ensure_ascii=False))
-        return self._broken_up([*messages], breaker), self._broken_up([*tools], breaker), breaker
+    def _made_safe(self, conversation: Conversation) -> tuple[Conversation, str, str]:
+        """With the breaker, unless typed markers are to be read as tokens, and another unused character."""
+        parts = [conversation.messages, [*conversation.tools], dict(conversation.chat_template_kwargs)]
+        breaker = unused_character(said := json.dumps(parts, ensure_ascii=False))
+        if not self._spells or not self._marker.search(said):
+            return conversation, "", breaker
+        messages, tools, options = self._broken_up(parts, breaker)
+        safe = conversation._replace(messages=messages, tools=tools, chat_template_kwargs=options)
+        return safe, breaker, unused_character(said, breaker)
 
-    def _spelled(self, text: str) -> list[tuple[int, int, int]]:
+    def _spelled(self, text: str, is_first: bool) -> list[tuple[int, int, int]]:
         """Each token's id, start and end. A unigram model finds a marker by itself, and then gets it in characters."""
-        found, encoding = [], self._spelling.encode(text, add_special_tokens=False)
+        spelling = self._spelling[not is_first]
+        found, encoding = [], spelling.encode(text, add_special_tokens=False)
         for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if (marker := self._parsing.id_to_token(id)) in self._markers and marker in text[start:end]:
-                found += [(each.id, start, end) for letter in marker for each in self._spelling.model.tokenize(letter)]
+                found += [(each.id, start, end) for letter in marker for each in spelling.model.tokenize(letter)]
             else:
                 found.append((id, start, end))
         return found
@@ -93,36 +118,47 @@ class ChatEncoder:
         """[token, (id, start, end)], with the places counted in the text without its breakers."""
         if not breaker or breaker not in text:
             encoding = self._parsing.encode(text, add_special_tokens=False)
-            return np.column_stack([encoding.ids, encoding.offsets]).reshape(-1, 3)
+            return np.column_stack([encoding.ids, np.reshape(encoding.offsets, (-1, 2))]).astype(np.int64)
         found, place = [], 0
         for number, part in enumerate(re.split(f"({self._marker.pattern})", text)):
             part = part.replace(breaker, "")
-            own = [(self._parsing.token_to_id(part), 0, len(part))] if number % 2 else self._spelled(part)
+            own = [(self._parsing.token_to_id(part), 0, len(part))] if number % 2 else self._spelled(part, not number)
             found += [(id, place + start, place + end) for id, start, end in own]
             place += len(part)
         return np.array(found).reshape(-1, 3)
 
-    def encode(self, messages: Sequence[Message], tools: Sequence[Any] = (), first_target: int = 0) -> Encoded:
-        """The assistant's turns from the message `first_target` on are the targets. Raises `RefusedError`."""
-        messages, tools, breaker = self._made_safe(messages, tools)
-        text, turns = (self._turns_with_tools if tools else self._turns).find(messages, tools)
+    def _turns_of(self, conversation: Conversation) -> Turns:
+        try:
+            return self._turns_under(bool(conversation.tools), json.dumps(conversation.chat_template_kwargs))
+        except SettingsError as error:
+            raise RefusedError(f"with its tools and chat_template_kwargs: {error}") from error
+
+    def encode(self, conversation: Conversation) -> Encoded:
+        """Raises `RefusedError`."""
+        conversation, breaker, hidden = self._made_safe(conversation)
+        finder = self._turns_of(conversation)
+        template = dataclasses.replace(finder.template, tools=conversation.tools, hidden=hidden)
+        written, unwritten = fully_written(template, conversation)
+        text, turns = finder.find(template, written.messages)
+        turns = [turn for turn in turns if turn.message in written.taught]
         ids, starts, ends = self._tokens(text, breaker).T
-        is_target, size = np.zeros(len(ids), bool), 0
-        for turn in turns:
-            if turn.message < first_target or messages[turn.message].get("weight") == 0:
-                continue
-            start, end = (at - (text.count(breaker, 0, at) if breaker else 0) for at in (turn.start, turn.end))
-            is_target |= (ends > start) & (starts < end)
-            size += len(text[turn.start : turn.words_end].replace(breaker, "").encode())
-        return Encoded(ids.astype(np.int32), is_target, size)
+        spans = np.array([(turn.start, turn.end) for turn in turns], np.int64).reshape(-1, 2)
+        if breaker:
+            spans -= np.searchsorted([found.start() for found in re.finditer(breaker, text)], spans)
+        is_target = np.zeros(len(ids), bool)
+        for first, stop in zip(ends.searchsorted(spans[:, 0], "right"), starts.searchsorted(spans[:, 1]), strict=True):
+            is_target[first:stop] = True
+        size = sum(len(text[turn.start : turn.words_end].replace(breaker, "").encode()) for turn in turns)
+        left_out = sum(len(self._tokens(part.text, breaker)) for part in unwritten)
+        return Encoded(ids.astype(np.int32), is_target, size, left_out, written is not conversation)
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """Up to where the assistant's next turn begins."""
-        messages, _, breaker = self._made_safe(messages, ())
-        return list(self._tokens(self._turns.template.render(messages, prompts=True), breaker)[:, 0].tolist())
+        conversation, breaker, _ = self._made_safe(Conversation.of(messages))
+        return list(self._tokens(self.render(conversation.messages, prompts=True), breaker)[:, 0].tolist())
 
-    def writes(self, role: str) -> bool:
-        return self._turns.writes(role)
+    def render(self, messages: Sequence[Message], prompts: bool) -> str:
+        return self._turns.template.render(messages, prompts)
 
     def decode(self, ids: Sequence[int]) -> str:
         """With the markers."""

@@ -9,7 +9,7 @@ import itertools
 import operator
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from headrace.chat.template import RefusedError, Template
 from headrace.errors import SettingsError
@@ -66,19 +66,11 @@ class Turns:
             return text if role == "user" else text.partition(placeholder)[2]
         return ""
 
-    def writes(self, role: str) -> bool:
-        """Whether a message of this role reaches the text of a whole conversation."""
-        said = {"role": role, "content": (placeholder := unused_character())}
-        opening = [said, _QUESTION] if role in ("system", "developer") else [_QUESTION, _answer("."), said]
-        with contextlib.suppress(RefusedError):  # a refusal is no silent loss
-            return placeholder in self.template.render([*opening, _answer(".")])
-        return True
-
-    def _between(self, text: str, messages: Sequence[Message], tools: Sequence[Any], own: list[int]) -> list[str]:
-        placeholder = unused_character(text)
-        emptied = [_answer(placeholder) if at in own else each for at, each in enumerate(messages)]
+    def _between(self, template: Template, text: str, messages: Sequence[Message]) -> list[str]:
+        placeholder = unused_character(text, template.hidden)
+        emptied = [_answer(placeholder) if each["role"] == "assistant" else each for each in messages]
         # A turn that only called a tool now speaks, which a check of the turns' order may not like.
-        return self.template.render(emptied, tools, checks=False).split(placeholder)
+        return template.render(emptied, checks=False).split(placeholder)
 
     def _end_before(self, rest: str, text: str, start: int) -> int:
         """By what follows the turn if anything does, since a call to a tool may end on another token."""
@@ -87,13 +79,13 @@ class Turns:
         found = text.find(self.ending + rest, start)
         return found + len(self.ending) if found >= 0 else -1
 
-    def find(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> tuple[str, list[Turn]]:
-        """The conversation's text, and the assistant's turns in it."""
-        text = self.template.render(messages, tools)
+    def find(self, template: Template, messages: Sequence[Message]) -> tuple[str, list[Turn]]:
+        """The conversation's text, and the assistant's turns in it. `template` is this one, with its tools."""
+        text = template.render(messages)
         own = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
         if not own:
             return text, []
-        first, *others = self._between(text, messages, tools, own)
+        first, *others = self._between(template, text, messages)
         first = first.removesuffix(self._lead)
         first = first if text.startswith(first) else first.rstrip(" ")  # a space before words, but not before a call
         start, turns = len(first), []

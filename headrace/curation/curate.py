@@ -59,7 +59,7 @@ def _filter_shards(split: Split, filters: Filters, workers: Workers) -> list[Pas
         # A digest survives a copy, but covers only the columns that are trained on.
         content = (shard.digest, shard.slice) if shard.digest and not filters.conditions else shard.version
         partitions = partition_values(shard.file.path, filters.conditions)
-        return workers.cache.entry("curation/filtered", 1, content, reading, filters, partitions)
+        return workers.cache.entry("curation/filtered", 1, content, reading.cache_key, filters, partitions)
 
     compute = functools.partial(filter_shard, filters=filters, is_in_mixture=len(split.sources) > 1)
     return workers.map(FILTER_STEP, ShardMapper(cached_passed, compute, _BYTES_A_SECOND), shard_jobs(split, entry))

@@ -70,7 +70,7 @@ class Readers:
         self._columns, self._unit, self._encoding = columns, unit, encoding
         self.counts: collections.Counter[str] = collections.Counter()  # sound `bytes`, and texts with `surrogates`
 
-    def _json_text(self, text: str | bytes) -> bytes:
+    def _json_text(self, text: str) -> bytes:
         content = json_records.text_bytes(text)
         self.counts["surrogates"] += b"\xff" in content
         return content.replace(b"\xff", "\ufffd".encode())

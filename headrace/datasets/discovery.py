@@ -15,8 +15,8 @@ from headrace.datasets.split_syntax import parse_split
 from headrace.datasets.tfds_features import raw_ids_in
 from headrace.datasets.tfds_folder import TfdsFolder
 from headrace.datasets.tfds_names import resolve_name
+from headrace.datasets.tuning_splits import as_tuning_data, with_labels
 from headrace.errors import SettingsError
-from headrace.formats.conversations import DEFAULT_COLUMN
 from headrace.formats.interface import Columns
 
 
@@ -33,7 +33,7 @@ def _with_raw_ids(source: Source, columns: Columns, role: str, folder: str) -> S
 
 class _Discovery:
     def __init__(self, options: DataOptions, cache: Cache, rules: int) -> None:
-        self.options, self._rules = options, rules
+        self.options, self._cache, self._rules = options, cache, rules
         self.notes: list[str] = []
         self._root = builtin.build(cache) if options.dataset_path == BUILTIN_DATASET else options.dataset_path
 
@@ -55,16 +55,12 @@ class _Discovery:
     def _train_folder(self) -> TfdsFolder | DeliveredFolder:
         return self._folder(self.options.dataset_name, self.options.train_split)
 
-    def _split(self, name: str, sources: list[Source], columns: Columns) -> Split:
-        if self.options.use_sft and columns.names == ("text",):  # the default, which is for documents
-            columns = columns._replace(names=(DEFAULT_COLUMN,))
-        split = Split(
-            name=name,
-            sources=tuple(sources),
-            columns=columns,
-            rules=self._rules,
-            holds_conversations=self.options.use_sft,
-        )
+    def _split(self, name: str, sources: list[Source], columns: Columns, role: str) -> Split:
+        options, split = self.options, Split(name=name, sources=tuple(sources), columns=columns, rules=self._rules)
+        if options.use_sft or options.use_dpo:
+            may_be_text = role == EVAL and bool(options.eval_data_columns)
+            split = as_tuning_data(split, self._cache, options.use_dpo, may_be_text)
+        split = with_labels(split, self._cache)
         return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
 
     def _from_folder(self, folder: TfdsFolder | DeliveredFolder, split: str, columns: Columns, role: str) -> Split:
@@ -75,7 +71,7 @@ class _Discovery:
             )
         if self._rules > FIRST_RULES and isinstance(folder, TfdsFolder) and folder.may_describe_features:
             source = _with_raw_ids(source, columns, role, folder.path)
-        return self._split(f"{split} of {folder.path}", [source], columns)
+        return self._split(f"{split} of {folder.path}", [source], columns, role)
 
     def _from_patterns(self, files: str, columns: Columns, role: str) -> Split:
         how = {"first_rules": self._rules == FIRST_RULES, "for_training": role == TRAIN}
@@ -86,7 +82,7 @@ class _Discovery:
         for at, source in enumerate(sources):
             if self._rules > FIRST_RULES and source.shards and source.format != "jsonl":
                 sources[at] = _with_raw_ids(source, columns, role, source.shards[0].file.path.rpartition("/")[0])
-        return self._split(files, sources, columns)
+        return self._split(files, sources, columns, role)
 
     @functools.cached_property
     def _all_training_data(self) -> Split:
@@ -152,7 +148,8 @@ def discover_by_rules(options: DataOptions, cache: Cache, rules: int) -> Manifes
 
 
 def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missing: bool = False) -> Manifest:
-    """Resolves a dataset's folder or file patterns to ordered shards. Reads records only to locate a slice.
+    """Resolves a dataset's folder or file patterns to ordered shards. Reads records only to locate a slice, and
+    to tell the shape of tuning data and token ids.
 
     A missing shard raises `DataError`, unless `allow_missing` leaves it for `validate` to report
     with all other problems.

@@ -101,10 +101,19 @@ class Split(Frozen):
     is_held_out: Annotated[bool, Added(False)] = False
     """Which side."""
     holds_conversations: Annotated[bool, Added(False)] = False
+    named_columns: Annotated[tuple[str, ...] | None, Added(None)] = None
+    """Of tuning data: those that the settings name, if not `columns`. With none, each is known by its name."""
+    shapes: Annotated[tuple[str, ...], Added(())] = ()
+    """Of tuning data: what the first records of its sources hold, and in which columns."""
 
     @property
     def is_plain_text(self) -> bool:
         return self.columns.are_one_text and not self.holds_conversations
+
+    @property
+    def has_messages(self) -> bool:
+        """Whether it goes through a chat template, by the shape that discovery found."""
+        return any("conversations from" in shape for shape in self.shapes)
 
     @property
     def shards(self) -> list[Shard]:
@@ -152,7 +161,8 @@ class Split(Frozen):
         parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]
         side = [self.holdout_fraction, self.is_held_out] if self.holdout_fraction else []
         kind = ["conversations"] if self.holds_conversations else []
-        return [self.columns, parts, self.withheld, *side, *kind]
+        named = [self.named_columns] if self.named_columns is not None and self.rules == LATEST_RULES else []
+        return [self.columns, parts, self.withheld, *side, *kind, *named]
 
     @property
     def content_fingerprint(self) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import pydantic
 
 from headrace import storage
+from headrace.datasets.tuning_records import without_side_columns
 from headrace.errors import SettingsError
 from headrace.formats.interface import FileFormat
 from headrace.growth import Added
@@ -14,6 +15,7 @@ from headrace.roles import Role
 from headrace.schema import Options
 
 BUILTIN_DATASET = "builtin:python"
+UNNAMED = ("text",)  # the default columns, which name none of tuning data
 
 _NAMED_SET = re.compile(r"(?P<name>\w[\w.-]{0,59})\s*=\s*(?P<pattern>\S.*)")
 _WEIGHT = re.compile(r"(?P<pattern>.*),\s*(?P<weight>[-+]?[\d.]+(e[-+]?\d+)?)", re.IGNORECASE)
@@ -89,8 +91,8 @@ class DataOptions(Options):
     """Where there is no evaluation data, this share of the training documents becomes it, chosen by content."""
     grain_file_type: Annotated[FileFormat | None, Role.DATA] = None
     """Detected if unset. Chooses where a folder holds two formats."""
-    train_data_columns: Annotated[tuple[str, ...], Role.ORDER] = ("text",)
-    """The column, like `text` or `meta.body`; for preference pairs, `chosen, rejected`, or `prompt` and those."""
+    train_data_columns: Annotated[tuple[str, ...], Role.ORDER] = UNNAMED
+    """The column, like `text` or `meta.body`. With `use_sft` or `use_dpo`, the usual columns need not be named."""
     eval_data_columns: Annotated[tuple[str, ...] | None, Role.DATA] = None
     """The same as for training if unset."""
     tokenize_train_data: Annotated[bool, Role.ORDER] = True
@@ -100,7 +102,7 @@ class DataOptions(Options):
     use_dpo: Annotated[bool, Role.ORDER | Role.COMPILED] = False
     """The records are preference pairs, and the loss is DPO's."""
     use_sft: Annotated[bool, Role.ORDER | Role.COMPILED, Added(False)] = False
-    """The column, by default `messages`, holds conversations, and only the assistant's turns are trained on."""
+    """The records are conversations or instructions, and only the answers are trained on."""
 
     @pydantic.field_validator("grain_file_type", mode="before")
     @classmethod
@@ -132,14 +134,14 @@ class DataOptions(Options):
     def _check_columns(self) -> Self:
         if self.use_sft and self.use_dpo:
             raise ValueError("use_sft and use_dpo are both set; give one. DPO reads conversations by itself")
-        if self.use_sft and False in (self.tokenize_train_data, self.tokenize_eval_data):
-            raise ValueError("use_sft=true reads messages and not token ids, so leave tokenize_*_data unset")
+        counts = (2, 3) if self.use_dpo else (1, 2, 3) if self.use_sft else (1,)
         for name in ("train_data_columns", "eval_data_columns"):
-            columns = getattr(self, name)
-            if columns is not None and len(columns) not in ((2, 3) if self.use_dpo else (1, 1 + self.use_sft)):
+            columns = getattr(self, name) or UNNAMED
+            parts = without_side_columns(columns) if self.use_sft or self.use_dpo else columns
+            if getattr(self, name) == () or (columns != UNNAMED and len(parts) not in counts):
                 raise ValueError(
-                    f"{name} is {list(columns)}. Give one column, or with use_dpo=true either "
-                    "[chosen, rejected] or [prompt, chosen, rejected], or with use_sft=true [messages, tools]."
+                    f"{name} is {list(getattr(self, name))}. Give one column, or with use_dpo=true [chosen, rejected] "
+                    "or [prompt, chosen, rejected], or with use_sft=true [messages] or [question, answer]."
                 )
         return self
 

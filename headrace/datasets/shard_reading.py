@@ -10,20 +10,59 @@ import numpy as np
 
 from headrace.cache import Cache
 from headrace.datasets.manifest import FIRST_RULES, RawIds, Shard, Source, Split
+from headrace.datasets.tuning_records import (
+    PAIR,
+    Meanings,
+    Record,
+    ShapeError,
+    meanings_of_a_conversation,
+    meanings_of_a_pair,
+    read_conversation,
+    read_pair,
+)
 from headrace.formats import FORMATS, format_for
-from headrace.formats.conversations import ConversationColumns, MalformedError, in_one_form, may_hold_lists
+from headrace.formats.conversations import MalformedError
 from headrace.formats.hashing import are_held_out, document_hashes
-from headrace.formats.interface import Columns, Damage, Documents, FileFormat, Layout, UnreadableShardError, mask_names
+from headrace.formats.interface import (
+    LABELS,
+    Columns,
+    Damage,
+    Documents,
+    FileFormat,
+    Layout,
+    OptionalColumns,
+    UnreadableShardError,
+    is_labelled,
+    label_names,
+    mask_names,
+)
 from headrace.limits import MAX_RECORD_BYTES
 from headrace.meter import note_share
 from headrace.storage import File, git_lfs
 
-_LAST_RULES_OF_READING = 2  # later ones read a file in the same way, and so share what is cached of it
+_SECOND_RULES = 2  # later ones read text and ids in the same way, and so share what is cached of a file
+_IGNORED_LABEL = -100
 
 
 def require_downloaded(file: File) -> None:
     if git_lfs.is_pointer(file):
         raise UnreadableShardError(file.path, Damage("not_downloaded", None, 0, git_lfs.NOT_DOWNLOADED, 0))
+
+
+def _meanings(split: Split) -> Meanings:
+    """Of the columns that are read of tuning data. Empty for any other."""
+    columns = split.columns.names
+    if split.columns.token_ids or split.is_plain_text:
+        return {}
+    by_place = dict(
+        zip(columns, ("messages", "tools") if split.holds_conversations else PAIR[-len(columns) :], strict=False)
+    )
+    if split.rules <= _SECOND_RULES:
+        return by_place
+    if not split.holds_conversations:
+        return meanings_of_a_pair(columns, are_named=split.named_columns != ())
+    # Our own copies hold the whole conversation under the split's column.
+    return meanings_of_a_conversation(columns[:1] if split.named_columns is None else split.named_columns) | by_place
 
 
 class Reading(NamedTuple):
@@ -36,24 +75,38 @@ class Reading(NamedTuple):
     raw_ids: tuple[RawIds, ...]
     holdout_fraction: float
     is_held_out: bool
+    holds_conversations: bool
+    meanings: Meanings
 
     @classmethod
     def of(cls, source: Source, split: Split) -> "Reading":
         padded = split.columns.token_ids and split.rules > FIRST_RULES and not split.tokenized_by
-        columns = ConversationColumns(*split.columns) if split.holds_conversations else split.columns
-        rules = min(split.rules, _LAST_RULES_OF_READING)
-        return cls(source.format, columns, rules, padded, source.raw_ids, split.holdout_fraction, split.is_held_out)
+        rules, side = min(split.rules, _SECOND_RULES), (split.holdout_fraction, split.is_held_out)
+        tuning = split.holds_conversations, _meanings(split)
+        return cls(source.format, split.columns, rules, padded, source.raw_ids, *side, *tuning)
+
+    @property
+    def stored_columns(self) -> Columns:
+        return OptionalColumns(tuple(self.meanings), token_ids=False) if self.meanings else self.columns
 
     @property
     def layout_columns(self) -> Columns | None:
-        return self.columns if self.rules > FIRST_RULES and FORMATS[self.format].by_columns else None
+        return self.stored_columns if self.rules > FIRST_RULES and FORMATS[self.format].by_columns else None
+
+    @property
+    def _more_columns(self) -> list[object]:
+        return [self.meanings] if len(self.meanings) > len(self.columns.names) else []
+
+    @property
+    def cache_key(self) -> list[object]:
+        return [*self[:7], *self._more_columns]
 
     @property
     def cache_marks(self) -> list[object]:
         """For cache keys, beside format and columns. Empty where the first release read the same."""
         is_other = self.layout_columns or self.may_be_padded or self.holdout_fraction
         marks: list[object] = [self.rules, self.raw_ids, self.holdout_fraction] if is_other else []
-        return [*marks, "conversations"] if isinstance(self.columns, ConversationColumns) else marks
+        return [*marks, *(["conversations"] if self.holds_conversations else []), *self._more_columns]
 
     def lay_out(self, file: File, cache: Cache) -> Layout:
         if self.rules > FIRST_RULES:
@@ -75,6 +128,24 @@ class _Stored(NamedTuple):
     columns: Columns
     raw: list[RawIds]  # for each of them, or for none
     masks: dict[int, int]  # from a column's place to its mask's
+    labels: tuple[int, ...] = ()  # the places of those that tell the targets
+
+
+def _targets(ids: Any, labels: dict[str, Any]) -> Any:
+    """1 on the ids that are targets."""
+    is_target = np.ones(len(ids), bool)
+    for name, values in labels.items():
+        counts = values != (_IGNORED_LABEL if name == LABELS else 0)
+        if name == LABELS and counts.all():  # they may be anything, and leave nothing out
+            continue
+        if len(values) != len(ids):
+            raise ValueError(f"the record has {len(ids):,} ids but {len(values):,} entries in {name!r}")
+        if name == LABELS and (values != ids)[counts].any():
+            raise ValueError(
+                f"the record's {name!r} are other ids than its own. Leave them unshifted, as transformers does"
+            )
+        is_target &= counts
+    return is_target.astype(np.int64)
 
 
 class OpenShard:
@@ -87,52 +158,78 @@ class OpenShard:
 
     @functools.cached_property
     def _stored(self) -> _Stored:
-        columns = self._reading.columns
+        columns = self._reading.stored_columns
         if not self._reading.may_be_padded and not any("." in name for name in columns.names):
             return _Stored(columns, [], {})
-        types = self.column_types()
+        known = {each.column: each for each in self._reading.raw_ids}
+        types = {name: "token ids" if name in known else kind for name, kind in self.column_types().items()}
         # TFDS joins the names of nested features with a slash.
         names = [
             other if name not in types and (other := name.replace(".", "/")) in types else name
             for name in columns.names
         ]
         masks = mask_names(columns._replace(names=tuple(names)), types) if self._reading.may_be_padded else {}
+        labels: tuple[int, ...] = ()
+        if is_labelled(columns):
+            names = [names[0], *label_names(types)]
+            labels = tuple(range(1, len(names)))
         places = {names.index(name): len(names) + at for at, name in enumerate(masks)}
         names += masks.values()
-        known = {each.column: each for each in self._reading.raw_ids}
         raw = [known[name] for name in names] if known.keys() >= {*names} else []
-        return _Stored(type(columns)(tuple(names), columns.token_ids and not raw), raw, places)
+        return _Stored(type(columns)(tuple(names), columns.token_ids and not raw), raw, places, labels)
 
     @property
     def stored_names(self) -> tuple[str, ...]:
         """The wanted columns as the shard names them, and then their masks."""
         return self._stored.columns.names
 
-    def _record(self, position: int, values: Sequence[Any]) -> list[Any] | Damage:
-        stored, size = self._stored, sum(map(len, values))
-        if may_hold_lists(self._reading.columns):
-            try:
-                return in_one_form(values, self._reading.columns)
-            except MalformedError as error:
-                return Damage("malformed_conversation", position, size, f"the conversation is malformed: {error}")
+    def _tuning_record(self, position: int, values: Sequence[bytes | None]) -> Record | Damage:
+        reading, size = self._reading, sum(len(each or b"") for each in values)
+        by_name, count = dict(zip(reading.meanings, values, strict=True)), len(reading.columns.names)
+        try:
+            if reading.holds_conversations:
+                return read_conversation(by_name, reading.meanings, tools_apart=count == 2)
+            return read_pair(by_name, reading.meanings, with_prompt=count == 3)
+        except ShapeError as error:
+            return Damage("unknown_shape", position, size, str(error))
+        except MalformedError as error:
+            return Damage("malformed_conversation", position, size, f"the conversation is malformed: {error}")
+
+    def _ids(self, values: Sequence[Any]) -> list[Any]:
+        stored, names = self._stored, self._stored.columns.names
         try:
             values = [*map(_from_bytes, values, stored.raw)] if stored.raw else list(values)
         except (ValueError, zlib.error) as error:
-            return Damage(
-                "wrong_type", position, size, f"the record does not hold the ids that features.json describes ({error})"
-            )
+            raise ValueError(f"the record does not hold the ids that features.json describes ({error})") from error
+        kept = values[: len(self._reading.columns.names)]
+        if labelled := is_labelled(self._reading.columns):
+            kept = [values[0], _targets(values[0], {names[at]: values[at] for at in stored.labels})]
         for column, mask in stored.masks.items():
             if len(values[mask]) != len(values[column]):
                 lengths = f"{len(values[column]):,} ids but {len(values[mask]):,} entries"
-                return Damage(
-                    "wrong_type", position, size, f"the record has {lengths} in {stored.columns.names[mask]!r}"
-                )
-            values[column] = values[column][values[mask] != 0]
-        return values[: len(self._reading.columns.names)]
+                raise ValueError(f"the record has {lengths} in {names[mask]!r}")
+            for at in (0, 1) if labelled else (column,):
+                kept[at] = kept[at][values[mask] != 0]
+        return kept
+
+    def _record(self, position: int, values: Sequence[Any]) -> list[Any] | Damage:
+        if self._reading.meanings:
+            record = self._tuning_record(position, values)
+            return record if isinstance(record, Damage) else record.documents
+        try:
+            return self._ids(values)
+        except ValueError as error:
+            return Damage("wrong_type", position, sum(map(len, values)), str(error))
+
+    def shapes(self) -> list[str]:
+        """Of the sound records at the ends of a shard of tuning data."""
+        ends = self._reader.read_ends(self._span, self._stored.columns)
+        records = (self._tuning_record(0, values) for values in zip(*ends.columns, strict=True))
+        return [each.shape for each in records if isinstance(each, Record)]
 
     def _finished(self, documents: Documents) -> Documents:
         reading = self._reading
-        if self._stored.raw or self._stored.masks or may_hold_lists(reading.columns):
+        if self._stored.raw or self._stored.masks or reading.meanings or is_labelled(reading.columns):
             records = zip(documents.positions, *documents.columns, strict=True)
             documents = Documents([[] for _ in reading.columns.names], [], documents.damage)
             for position, *values in records:
@@ -151,7 +248,7 @@ class OpenShard:
         return self._finished(self._reader.read_blocks(self._span, blocks, block_bytes, self._stored.columns))
 
     def read_all(self, packed: bool = False) -> Iterator[Documents]:
-        packed = packed and not may_hold_lists(self._reading.columns)  # each record is parsed anyway
+        packed = packed and not self._reading.meanings  # each record is parsed anyway
         read: Callable[..., Iterator[Documents]] = self._reader.read_packed if packed else self._reader.read_all
         return map(self._finished, map(self._noted, read(self._span, self._stored.columns)))
 
@@ -162,4 +259,6 @@ class OpenShard:
 def describe_damage(damage: Damage, shard: Shard, file_format: FileFormat) -> str:
     assert shard.layout is not None
     lines = format_for(file_format).lines_at(shard.layout, [damage.offset or 0])
-    return damage.describe(shard.file.path, lines.get(damage.offset or 0))
+    return damage.describe(
+        shard.file.path, lines.get(damage.offset or 0), "record" if shard.layout.of_array else "line"
+    )

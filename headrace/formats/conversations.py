@@ -1,16 +1,17 @@
-"""Conversations as datasets hold them, in one form. As a document, one is a mark and then its JSON."""
+"""Messages as datasets hold them, in one form. As a document, a list or an object is a mark and then its JSON."""
 
 import contextlib
 import json
-from collections.abc import Sequence
+import math
 from typing import Any
 
-from headrace.formats.interface import Columns
+from headrace.limits import MAX_NESTING
 
 Message = dict[str, Any]
 STRUCTURE_MARK = b"\x1e"  # tells a list from a string that only looks like one
-DEFAULT_COLUMN = "messages"
 MESSAGES = "a list of objects"  # such a column's type, as a person is told it
+THOUGHTS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message holds them
+TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
@@ -24,46 +25,70 @@ class MalformedError(ValueError):
     """Says what is wrong with a conversation."""
 
 
-class ConversationColumns(Columns):
-    """A column of messages, and perhaps one of tools. `Columns` itself is stored and public, and gains no field."""
-
-
-def may_hold_lists(columns: Columns) -> bool:
-    """Preference pairs may be strings or messages."""
-    return isinstance(columns, ConversationColumns) or (len(columns.names) > 1 and not columns.token_ids)
-
-
 def as_document(structure: Any) -> bytes:
     return STRUCTURE_MARK + json.dumps(structure, ensure_ascii=False, default=str).encode(errors="replace")
 
 
+def as_field(value: Any) -> bytes:
+    """Any value of a column but a string. A number is read as it is written, and NaN is how pandas writes nothing."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return b""
+    return as_document(value) if isinstance(value, list | dict) else json.dumps(value, default=str).encode()
+
+
 def is_structure(document: bytes) -> bool:
-    return document.startswith(STRUCTURE_MARK + b"[")
+    return document.startswith((STRUCTURE_MARK + b"[", STRUCTURE_MARK + b"{"))
+
+
+def holds_messages(document: bytes) -> bool:
+    return document.startswith((STRUCTURE_MARK + b"[", STRUCTURE_MARK + b'{"messages"'))
+
+
+def _require_shallow(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, list | dict)]
+        if not level:
+            return
+        level = [inner for each in level for inner in each]
+    raise MalformedError(TOO_DEEP)
+
+
+def parsed(text: str, otherwise: str) -> Any:
+    """Many datasets keep a list or an object as a string of JSON. `otherwise` is the error's message."""
+    try:
+        value = json.loads(text or "null")
+    except ValueError:
+        raise MalformedError(otherwise) from None
+    except RecursionError:
+        raise MalformedError(TOO_DEEP) from None
+    _require_shallow(value)
+    return value
 
 
 def structure_of(document: bytes) -> Any:
-    """A string that holds JSON is read too, as many datasets keep their messages so."""
-    try:
-        return json.loads(document.removeprefix(STRUCTURE_MARK).decode(errors="replace") or "null")
-    except (ValueError, RecursionError):
-        raise MalformedError("it is text, and no list of messages") from None
+    return parsed(document.removeprefix(STRUCTURE_MARK).decode(errors="replace"), "it is text, and no list of messages")
 
 
-def _text(content: Any) -> str:
-    """Content may be a list of parts."""
+def _joined(parts: list[Any], key: str) -> str:
+    return "".join(part[key] for part in parts if isinstance(part.get(key), str))
+
+
+def _content(content: Any, role: str) -> Message:
+    """It may be a list of parts, of which some are thoughts. A tool may answer with any JSON."""
     if isinstance(content, str):
-        return content
+        return {"content": content}
     parts = content if isinstance(content, list) else [content]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise MalformedError("has content that is not text")
-    return "".join(part["text"] for part in parts)
+    if all(isinstance(part, dict) and isinstance(part.get("text", part.get("thinking")), str) for part in parts):
+        thoughts = _joined(parts, "thinking")
+        return {"content": _joined(parts, "text")} | ({THOUGHTS[0]: thoughts} if thoughts else {})
+    if role == "tool" or isinstance(content, int | float):
+        return {"content": json.dumps(content, ensure_ascii=False)}
+    raise MalformedError("has content that is not text")
 
 
 def _calls(given: Any) -> list[Any]:
-    try:
-        calls = json.loads(given) if isinstance(given, str) else given
-    except ValueError:
-        raise MalformedError("has a tool call that is not JSON") from None
+    calls = parsed(given, "has a tool call that is not JSON") if isinstance(given, str) else given
     calls = calls if isinstance(calls, list) else [calls]
     functions = [call.get("function", call) if isinstance(call, dict) else None for call in calls]
     if not all(isinstance(each, dict) and each.get("name") for each in functions):
@@ -82,13 +107,15 @@ def _message(given: Any) -> Message:
             "has an unknown role, not one like system, user, assistant or tool" if speaker else "has no role"
         )
     if speaker == "function_call":
-        content, message["tool_calls"] = "", [{"type": "function", "function": call} for call in _calls(content)]
+        content, message["function_call"] = "", content
+    if functions := message.pop("function_call", None):
+        message["tool_calls"] = [{"type": "function", "function": call} for call in _calls(functions)]
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _calls(calls)
     elif content is None:
         raise MalformedError("has no content")
     # In one order of keys, so that equal conversations are equal documents.
-    return dict(sorted((message | {"role": role, "content": _text("" if content is None else content)}).items()))
+    return dict(sorted((message | {"role": role} | _content("" if content is None else content, role)).items()))
 
 
 def messages_in(structure: Any) -> list[Message]:
@@ -103,28 +130,13 @@ def messages_in(structure: Any) -> list[Message]:
     return messages
 
 
-def _tools(document: bytes) -> bytes:
-    with contextlib.suppress(ValueError, TypeError):
-        tools = [json.loads(each) if isinstance(each, str) else each for each in structure_of(document) or []]
-        if all(isinstance(each, dict) for each in tools):
-            return as_document(tools)
-    raise MalformedError("its tools are no list of objects")
-
-
-def _conversation(document: bytes) -> bytes:
-    return as_document(messages_in(structure_of(document)))
-
-
-def in_one_form(record: Sequence[bytes], columns: Columns) -> list[bytes]:
-    """A record that is in that form already stays as it is."""
-    if isinstance(columns, ConversationColumns):
-        return [_conversation(record[0]), *map(_tools, record[1:])]
-    return [_conversation(each) if is_structure(each) else each for each in record]
-
-
 def readable(document: bytes) -> bytes:
     """What is said in a conversation, for whatever samples text. Any other document is returned as it is."""
     if is_structure(document):
-        with contextlib.suppress(MalformedError, AttributeError, TypeError):  # a text may start with the mark too
-            return "\n".join(each.get("content", "") for each in structure_of(document)).encode()
+        with contextlib.suppress(MalformedError, AttributeError, TypeError, KeyError):  # a text may have the mark too
+            held = structure_of(document)
+            if isinstance(held, dict) and "messages" not in held:
+                return str(held["prompt"] + held["completion"]).encode()
+            messages = held["messages"] if isinstance(held, dict) else held
+            return "\n".join(each.get("content", "") for each in messages).encode()
     return document

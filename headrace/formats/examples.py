@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from headrace.formats.interface import Columns, Damage, Documents, Fields
+from headrace.formats.interface import Columns, Damage, Documents, Fields, OptionalColumns
 from headrace.formats.messages import Example, Feature, Int64List, JoinedExamples, ShallowExample
 from headrace.formats.varints import decode_varints, encode_varint
 
 Values = list[bytes] | list[float] | list[int]
+_TEXTS = ("text", "empty")
 _IDS_AT_ONCE = 1 << 18
 _JOINED_BYTES = 16 << 20  # joining makes several copies
 
@@ -146,6 +147,9 @@ def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str
     except DecodeError:
         return "not_an_example", "the record is not a tf.train.Example"
     wanted = "token ids" if columns.token_ids else "text"
+    if isinstance(columns, OptionalColumns):
+        texts = {name: b"".join(each.bytes_list.value) for name, each in features.items() if _type_of(each) in _TEXTS}
+        return [texts.get(name) for name in columns.names]
     for name in columns.names:
         if name not in features:
             return "missing_column", f"the record has no column {name!r}"

@@ -21,6 +21,8 @@ MIN_BLOCK_BYTES = 8 << 10
 # Where positions are bytes, quick validation reads about so many at each end of a shard.
 END_BYTES = 24 << 10
 
+LABELS, TARGET_MASK = "labels", "completion_mask"  # beside ids: -100 and 0 on those that are no targets
+
 
 class Columns(NamedTuple):
     """The columns that a split reads, and whether they hold token ids."""
@@ -33,9 +35,23 @@ class Columns(NamedTuple):
         return len(self.names) == 1 and not self.token_ids
 
 
+class OptionalColumns(Columns):
+    """Of tuning data. Each may hold any value, as `as_field` writes it, and is None in a record that lacks it."""
+
+
+def is_labelled(columns: Columns) -> bool:
+    return columns.token_ids and columns.names[1:] == (TARGET_MASK,)
+
+
+def label_names(types: Mapping[str, str]) -> list[str]:
+    """The columns among `types` that tell which of a record's ids are targets."""
+    found = [name for name in (LABELS, TARGET_MASK, "assistant_masks") if types.get(name) == "token ids"]
+    return found[:1] if LABELS in found else found
+
+
 def mask_names(columns: Columns, types: Mapping[str, str]) -> dict[str, str]:
     """For each column of ids that has one among `types`, the column that is 0 on its padding."""
-    masks = {}
+    masks, columns = {}, Columns(columns.names[:1], True) if is_labelled(columns) else columns
     for name in columns.names if columns.token_ids else ():
         mask = re.sub(r"input_ids$" if len(columns.names) > 1 else r"input_ids$|[^./]+$", "attention_mask", name)
         if mask in types and mask not in columns.names:
@@ -52,9 +68,9 @@ class Damage(NamedTuple):
     message: str
     records: int = 1  # at least this many records are lost
 
-    def describe(self, path: str, line: int | None = None) -> str:
+    def describe(self, path: str, line: int | None = None, unit: str = "line") -> str:
         if line:
-            return f"{path}, line {line}: {self.message}"
+            return f"{path}, {unit} {line}: {self.message}"
         return f"{path}: {self.message}" if self.offset is None else f"{path}, offset {self.offset}: {self.message}"
 
 
@@ -77,6 +93,7 @@ class Layout(Frozen):
     lost: Damage | None = None  # the part of a compressed shard that could not be inflated
     columns: Annotated[tuple[str, ...], Added(())] = ()  # if it holds for reading these alone
     chunked: Annotated[bool, Added(False)] = False  # `file` is a copy of Parquet's columns, and `row_groups` its chunks
+    of_array: Annotated[bool, Added(False)] = False  # `file` is a copy of a JSON array, with a line for each record
 
 
 class Span(NamedTuple):

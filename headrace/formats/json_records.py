@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 import pydantic_core
 
-from headrace.formats.conversations import MESSAGES, ConversationColumns, as_document, may_hold_lists
-from headrace.formats.interface import Columns, Damage, Documents
+from headrace.formats.conversations import MESSAGES, TOO_DEEP, as_field
+from headrace.formats.interface import Columns, Damage, Documents, OptionalColumns
 from headrace.formats.lines import LINE_ENDS, Line
-from headrace.formats.long_strings import parse_long
 from headrace.limits import record_too_large
 
 ABSENT = object()
-_LONG_BYTES = 4 << 20
 _BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*")  # files joined with `cat` keep each one's byte-order mark
-_TYPES = {str: "text", bytes: "text", type(None): "empty", dict: "an object", bool: "true or false"}
+_TYPES = {str: "text", type(None): "empty", dict: "an object", bool: "true or false"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -25,7 +23,7 @@ def is_blank(line: Line) -> bool:
     return line.content is not None and bool(_BLANK.fullmatch(line.content))
 
 
-def _loads(content: bytes | bytearray) -> Any:
+def loads(content: bytes | bytearray) -> Any:
     try:
         return pydantic_core.from_json(content, cache_strings="keys")
     except ValueError:  # the slower parser also takes a byte-order mark, a raw tab and text that is not Unicode
@@ -38,7 +36,7 @@ def parse(line: Line) -> dict[str, Any] | Damage:
     if line.content is None:
         return Damage("record_too_large", line.offset, line.size, record_too_large(line.size))
     try:
-        row = parse_long(line.content, _loads, text_bytes) if line.size > _LONG_BYTES else _loads(line.content)
+        row = loads(line.content)
     except (ValueError, RecursionError) as error:
         if not line.content.endswith(LINE_ENDS) and b"{" in line.content:
             return Damage("truncated", line.offset, line.size, "the file is cut off inside this line")
@@ -63,14 +61,13 @@ def type_of(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
         return MESSAGES
     if isinstance(value, list):
-        return "token ids" if {*map(type, value)} <= {int} and max(map(abs, value), default=0) < 1 << 63 else "a list"
+        are_whole = {*map(type, value)} <= {int, bool} and max(map(abs, value), default=0) < 1 << 63
+        return "token ids" if are_whole else "a list"
     return _TYPES.get(type(value), "a number")
 
 
-def text_bytes(text: str | bytes) -> bytes:
+def text_bytes(text: str) -> bytes:
     """Half a surrogate pair becomes one byte that is not UTF-8, so that it is counted and read as those are."""
-    if isinstance(text, bytes):
-        return text
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -89,17 +86,25 @@ def column_types(row: dict[str, Any]) -> dict[str, str]:
     return dict(_fields(row, ""))
 
 
+def _optional_values(row: dict[str, Any], line: Line, names: tuple[str, ...]) -> list[Any] | Damage:
+    values = (reach(row, name) if "." in name else row.get(name, ABSENT) for name in names)
+    try:
+        return [
+            None if each is ABSENT else text_bytes(each) if isinstance(each, str) else as_field(each) for each in values
+        ]
+    except RecursionError:
+        return Damage("malformed_conversation", line.offset, line.size, TOO_DEEP)
+
+
 def _values(line: Line, columns: Columns) -> list[Any] | Damage:
     """A null is an empty document."""
     if isinstance(row := parse(line), Damage):
         return row
+    if isinstance(columns, OptionalColumns):
+        return _optional_values(row, line, columns.names)
     values, wanted = list[Any](), "token ids" if columns.token_ids else "text"
     for name in columns.names:
         value = reach(row, name)
-        if isinstance(value, list) and may_hold_lists(columns) and (not value or type_of(value) != "token ids"):
-            value = as_document(value)
-        elif value is ABSENT and values and isinstance(columns, ConversationColumns):  # tools may be left out
-            value = None
         if value is ABSENT:
             return Damage("missing_column", line.offset, line.size, f"the record has no column {name!r}")
         if (found := type_of(value)) not in (wanted, "empty"):

@@ -1,10 +1,15 @@
-"""JSON Lines shards, plain or compressed. A block is a byte range, and owns the lines that start in it."""
+"""JSON Lines shards, plain or compressed. A block is a byte range, and owns the lines that start in it.
+
+A JSON array is read through a copy in that form.
+"""
 
 import codecs
 import itertools
+import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
@@ -25,12 +30,13 @@ from headrace.formats.interface import (
 )
 from headrace.formats.lines import Line, line_numbers, scan_lines
 from headrace.formats.seekable_copy import seekable_copy
+from headrace.limits import MAX_JSON_ARRAY_BYTES
 from headrace.meter import followed
 from headrace.storage import File, ReadRange
 
 _HEAD_BYTES = 4096
-# A list of objects, or an object whose first key stands on the next line.
-_ONE_VALUE = re.compile(rb'(\xef\xbb\xbf)?\s*(\[\s*[{\]"]|\{[ \t]*[\r\n]\s*")')
+_ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*[{\]"]')
+_INDENTED = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*[\r\n]\s*"')
 
 
 def _other_kind(head: bytes) -> str | None:
@@ -38,23 +44,60 @@ def _other_kind(head: bytes) -> str | None:
         return f"It is {other}: give it that suffix."
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
         return "It is UTF-16: save it as UTF-8, or use `headrace convert --encoding utf-16`."
-    if _ONE_VALUE.match(head):
+    if _ARRAY.match(head) or _INDENTED.match(head):
         return "It is an array or is indented, and JSON Lines holds one object on each line, as `jq -c` writes them."
     return None
 
 
+def _unreadable(file: File, message: str) -> UnreadableShardError:
+    return UnreadableShardError(file.path, Damage("not_jsonl", None, 0, message, 0))
+
+
 def require_json_lines(file: File, head: bytes) -> None:
     if other := _other_kind(head):
-        raise UnreadableShardError(file.path, Damage("not_jsonl", None, 0, f"not JSON Lines. {other}", 0))
+        raise _unreadable(file, f"not JSON Lines. {other}")
 
 
-def _open_plain(file: File) -> tuple[ReadRange, bool]:
+class _Opened(NamedTuple):
+    read: ReadRange  # of the inflated bytes
+    is_compressed: bool
+    is_array: bool
+
+
+def _opened(file: File) -> _Opened:
     read = followed(verifying_reader(file), file.size)
     if compressed := has_signature(head := read(0, _HEAD_BYTES)):
         read = Inflater(file).read
         head = read(0, _HEAD_BYTES)
-    require_json_lines(file, head)
-    return read, compressed
+    if not (is_array := bool(_ARRAY.match(head))):
+        require_json_lines(file, head)
+    return _Opened(read, compressed, is_array)
+
+
+def _array_as_lines(file: File) -> Iterator[bytes]:
+    read, content = _opened(file).read, bytearray()
+    while max(file.size, len(content)) <= MAX_JSON_ARRAY_BYTES and (more := read(len(content), CHUNK_BYTES)):
+        content += more
+    if max(file.size, len(content)) > MAX_JSON_ARRAY_BYTES:
+        limit = f"a JSON array over the limit of {MAX_JSON_ARRAY_BYTES >> 20:,} MiB"
+        raise _unreadable(file, f"{limit}. Save it as JSON Lines, such as with `jq -c '.[]'`.")
+    try:
+        for record in json_records.loads(content):
+            yield json_records.text_bytes(json.dumps(record, ensure_ascii=False)) + b"\n"
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(file, f"not a whole JSON array: {error}") from error
+
+
+def _copy_array(file: File, scratch: str) -> None:
+    with open(scratch, "wb") as out:
+        out.writelines(_array_as_lines(file))
+
+
+def _lines_reader(file: File) -> ReadRange:
+    if not (opened := _opened(file)).is_array:
+        return opened.read
+    lines = b"".join(_array_as_lines(file))
+    return lambda start, size: lines[start : start + size]
 
 
 class JsonLinesReader(ShardReader):
@@ -94,8 +137,10 @@ class Format(RecordFormat):
     open = JsonLinesReader
 
     def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
-        file, lost = seekable_copy(file, cache, "jsonl", inflate_to) if _open_plain(file)[1] else (file, None)
-        return Layout(file=file, extent=file.size, data_bytes=file.size, lost=lost)
+        opened, lost = _opened(file), None
+        if opened.is_array or opened.is_compressed:
+            file, lost = seekable_copy(file, cache, "jsonl", _copy_array if opened.is_array else inflate_to)
+        return Layout(file=file, extent=file.size, data_bytes=file.size, lost=lost, of_array=opened.is_array)
 
     def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
         chunks = scan_lines(verifying_reader(layout.file), *span, aligned=True, chunk=CHUNK_BYTES)
@@ -110,7 +155,7 @@ class Format(RecordFormat):
     def positions(self, file: File, records: Sequence[int]) -> tuple[list[int], int]:
         found: dict[int, int] = {}
         count = end = 0
-        for lines in scan_lines(_open_plain(file)[0], 0, sys.maxsize, aligned=True, chunk=CHUNK_BYTES):
+        for lines in scan_lines(_lines_reader(file), 0, sys.maxsize, aligned=True, chunk=CHUNK_BYTES):
             offsets = [line.offset for line in lines if not json_records.is_blank(line)]
             found |= {number: offsets[number - count] for number in records if 0 <= number - count < len(offsets)}
             count, end = count + len(offsets), lines[-1].offset + lines[-1].size

@@ -60,7 +60,7 @@ class _RowGroups:
         for group in groups:
             rows = range(starts[group], starts[group + 1])
             try:
-                if fault_in(schema, stored):
+                if fault_in(schema, stored) or not stored.names:
                     yield rows, schema.empty_table()
                 else:
                     yield rows, read_twice(*DECODING_ERRORS)(self._table, metadata, group, stored)
@@ -86,7 +86,8 @@ class ParquetReader(ShardReader):
 
     def _add_rows(self, documents: Documents, table: Any, rows: range, columns: Columns) -> None:
         stored = stored_columns(table.schema, columns)
-        if fault := fault_in(table.schema, stored):
+        fault = fault_in(table.schema, stored) if stored.names else ("missing_column", "the rows have no known column")
+        if fault:
             documents.damage.append(self._lost(*fault, rows))
             return
         values = [*map(parquet_columns.column_values, parquet_columns.plain_columns(table, stored).columns)]
@@ -96,9 +97,12 @@ class ParquetReader(ShardReader):
             large = [(row, size) for row, size in zip(rows, sizes, strict=True) if size > MAX_RECORD_BYTES]
             more = more.only([size <= MAX_RECORD_BYTES for size in sizes])
             more.damage += [Damage("record_too_large", row, size, record_too_large(size)) for row, size in large]
-        documents.extend(
-            more if stored == columns else examples.extract(more.columns[0], more.positions, more.damage, columns)
-        )
+        if holds_examples(table.schema) and stored != columns:
+            more = examples.extract(more.columns[0], more.positions, more.damage, columns)
+        else:
+            by_name = dict(zip(stored.names, more.columns, strict=True))
+            more.columns = [by_name.get(name) or [None] * len(more) for name in columns.names]
+        documents.extend(more)
 
     def _tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, Any]]:
         try:
@@ -108,7 +112,9 @@ class ParquetReader(ShardReader):
 
     def _read(self, span: Span, groups: range, columns: Columns) -> Documents:
         documents = self._decoded(span, groups, columns)
-        give_memory_back(max((len(value) for column in documents.columns for value in column), default=0))
+        give_memory_back(
+            max((len(each) for column in documents.columns for each in column if each is not None), default=0)
+        )
         return documents
 
     def _decoded(self, span: Span, groups: range, columns: Columns) -> Documents:
@@ -184,9 +190,10 @@ def _with_all_columns(file: File, metadata: Any, cache: Cache) -> Layout:
 
 def _with_needed_columns(file: File, metadata: Any, cache: Cache, columns: Columns) -> Layout:
     schema = metadata.schema.to_arrow_schema()
-    if fault_in(schema, stored := stored_columns(schema, columns)):  # the reader reports it, from the footer alone
+    stored = stored_columns(schema, columns)
+    if fault_in(schema, stored) or not stored.names:  # the reader reports it, from the footer alone
         return _in_place(file, metadata, group_bytes(metadata))
-    stored = parquet_columns.with_masks(schema, stored)
+    stored = parquet_columns.with_masks(schema, stored, columns)
     require_within_limits(file, sizes := group_bytes(metadata, list(stored.names)), rows := group_rows(metadata))
     has_small_groups = max(sizes, default=0) <= SMALL_GROUP_BYTES and max(rows, default=0) <= _SMALL_GROUP_ROWS
     if has_small_groups and metadata.serialized_size <= _SMALL_FOOTER_BYTES:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from headrace.formats.conversations import MESSAGES, as_document, may_hold_lists
-from headrace.formats.interface import Columns, mask_names
+from headrace.formats.conversations import MESSAGES, as_field
+from headrace.formats.interface import Columns, OptionalColumns, is_labelled, label_names, mask_names
 
 EXAMPLES = "data"  # the one column of the Parquet that TFDS writes, which holds serialized Examples
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
@@ -42,10 +42,10 @@ def holds_examples(schema: Any) -> bool:
 def fault_in(schema: Any, columns: Columns) -> tuple[str, str] | None:
     """The kind and description of what keeps these columns from being read."""
     types, wanted = column_types(schema), "token ids" if columns.token_ids else "text"
-    for name in columns.names:
+    for name in () if isinstance(columns, OptionalColumns) else columns.names:
         if name not in types:
             return "missing_column", f"the rows have no column {name!r}"
-        if types[name] not in (wanted, "empty", MESSAGES if may_hold_lists(columns) else wanted):
+        if types[name] not in (wanted, "empty"):
             return "wrong_type", f"the column {name!r} holds {types[name]}, not {wanted}"
     return None
 
@@ -54,11 +54,17 @@ def stored_columns(schema: Any, columns: Columns) -> Columns:
     """What has to be read of a file for these columns."""
     if holds_examples(schema) and columns != Columns((EXAMPLES,), token_ids=False):
         return Columns((EXAMPLES,), token_ids=False)
+    if isinstance(columns, OptionalColumns):
+        present = {*schema.names, *column_types(schema)}
+        return columns._replace(names=tuple(name for name in columns.names if name in present))
+    if is_labelled(columns):
+        return columns._replace(names=(columns.names[0], *label_names(column_types(schema))))
     return columns
 
 
-def with_masks(schema: Any, columns: Columns) -> Columns:
-    return columns._replace(names=(*columns.names, *mask_names(columns, column_types(schema)).values()))
+def with_masks(schema: Any, stored: Columns, wanted: Columns | None = None) -> Columns:
+    masks = mask_names(wanted or stored, column_types(schema)) if stored.token_ids else {}
+    return stored._replace(names=(*stored.names, *masks.values()))
 
 
 def _as_ids(column: Any) -> Any:
@@ -77,16 +83,17 @@ def _without_nulls(value: Any) -> Any:
 def plain_columns(table: Any, columns: Columns) -> Any:
     """A record batch of large binaries, or of large lists of int64. A null is an empty document, and a null among
     ids is -1, which no vocabulary holds."""
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
-    plain = {}
+    plain, flat = {}, table
+    while any(pa.types.is_struct(kind) for kind in flat.schema.types):
+        flat = flat.flatten()
     for name in columns.names:
-        column = table[name].chunk(0) if table[name].num_chunks == 1 else table[name].combine_chunks()
+        column = (table if name in table.schema.names else flat)[name]
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if _type_of(column.type) == "empty":
             column = pa.nulls(len(column), pa.list_(pa.int64()) if columns.token_ids else pa.binary())
-        elif _type_of(column.type) == MESSAGES:
+        elif _type_of(column.type) != "text" and isinstance(columns, OptionalColumns):
             rows = column.to_pylist(maps_as_pydicts="lossy")
-            column = pa.array([as_document(_without_nulls(row or [])) for row in rows], pa.large_binary())
+            column = pa.array([as_field(_without_nulls(row)) for row in rows], pa.large_binary())
         plain[name] = _as_ids(column) if columns.token_ids else column.cast(pa.large_binary()).fill_null(b"")
     return pa.record_batch(plain)
 

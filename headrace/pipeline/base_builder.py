@@ -168,8 +168,10 @@ class BaseBuilder(abc.ABC):
 Builder = TypeVar("Builder", bound=BaseBuilder)
 
 
-def for_job(builder: Builder, row_maker: type[RowMaker], order_version: int, scoring: bool = False) -> Builder:
+def for_job(
+    builder: Builder, row_maker: type[RowMaker], order_version: int, scoring: bool = False, fill_to: int = 0
+) -> Builder:
     """Not a method, since row makers are no part of the public API. Unshuffled data has an order too."""
-    builder = builder._with("for_job", order_version=order_version, weights_matter=not scoring)
+    builder = builder._with("for_job", order_version=order_version, weights_matter=not scoring, fill_to=fill_to)
     builder._row_maker = row_maker
     return builder

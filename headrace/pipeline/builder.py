@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES, Manifest
+from headrace.datasets.tuning_records import in_pair_order
 from headrace.errors import SettingsError
-from headrace.formats.interface import Documents
+from headrace.formats.interface import Documents, is_labelled
 from headrace.formats.seekable_copy import cache_of
 from headrace.pipeline.base_builder import BaseBuilder
 from headrace.pipeline.batches import State
@@ -58,12 +59,20 @@ class PipelineBuilder(BaseBuilder):
         if split not in splits:
             raise SettingsError(f"The manifest has no split {split!r}. It has: {', '.join(splits)}.")
         names = [columns] if isinstance(columns, str) else columns or splits[split].columns.names
+        if use_dpo:
+            names = in_pair_order(names)
+        elif is_labelled(splits[split].columns) and tuple(names) == splits[split].columns.names[:1]:
+            names = splits[split].columns.names
         if splits[split].holdout_fraction and tuple(names) != splits[split].columns.names:
             raise SettingsError(
                 f"The manifest holds documents out by the content of {list(splits[split].columns.names)}, so reading "
                 f"{list(names)} would train on them. Give that as train_data_columns to `discover`."
             )
-        self._split = splits[split].replace(columns=splits[split].columns._replace(names=tuple(names)))
+        self._split = splits[split]
+        if tuple(names) != self._split.columns.names:
+            self._split = self._split.replace(
+                columns=self._split.columns._replace(names=tuple(names)), named_columns=None
+            )
         copies = (each.layout.file for each in self._split.shards if each.layout and each.layout.file != each.file)
         self._cache = cache_of(copy) if not cache_dir and (copy := next(copies, None)) else Cache(cache_dir)
         self._max_bad_fraction = manifest.max_bad_fraction

@@ -8,7 +8,7 @@ from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
-from headrace.formats.conversations import is_structure, structure_of
+from headrace.formats.conversations import holds_messages, is_structure, structure_of
 from headrace.formats.interface import Damage, Documents
 from headrace.parallel import FanOut
 from headrace.pipeline.rows import RowMaker
@@ -26,16 +26,16 @@ class Census(Stored):
     conversations: int = 0
     tally: Tally = Tally()
     without_target: int = 0
-    calling_tools: int = 0
-    roles: frozenset[str] = frozenset()
+    rewritten: int = 0
+    templated: int = 0
+    completions: int = 0  # prompts with their answers, as strings that need no template
     refusals: tuple[str, ...] = ()  # the first few, each with its file and record
     refused: int = 0
 
     def plus(self, other: "Census") -> "Census":
-        counts = ("conversations", "without_target", "calling_tools", "refused")
+        counts = ("conversations", "without_target", "rewritten", "templated", "completions", "refused")
         return Census(
             tally=self.tally.plus(other.tally),
-            roles=self.roles | other.roles,
             refusals=(*self.refusals, *other.refusals)[:_LISTED],
             **{name: getattr(self, name) + getattr(other, name) for name in counts},
         )
@@ -49,13 +49,14 @@ def _of_record(rows: RowMaker, job: ShardJob, record: Documents, names_place: bo
         named = (describe_damage(damage, job.shard, job.reading.format),) if names_place else ()
         return Census(conversations=1, refused=1, refusals=named)
     tally = Tally.of_rows(window.tallies).plus(window.outside_rows)
-    messages = [each for (value,) in record.columns if is_structure(value) for each in structure_of(value)]
+    is_templated = any(holds_messages(value) for (value,) in record.columns)
     return Census(
         conversations=1,
         tally=tally,
-        without_target=int(tally.lone_tokens > 0),
-        calling_tools=int(any("tool_calls" in each for each in messages)),
-        roles=frozenset(each["role"] for each in messages if "role" in each),
+        without_target=int(not tally.tokens and not tally.cut_documents),
+        rewritten=window.rewritten_documents,
+        templated=int(is_templated),
+        completions=int(not is_templated and bool(structure_of(record.columns[0][0])["prompt"])),
     )
 
 
@@ -66,6 +67,8 @@ def _of_shard(job: ShardJob, row_maker: type[RowMaker], spec: PipelineSpec, toke
             if any(map(is_structure, values)):  # preference pairs may be strings
                 record = Documents([[each] for each in values], [position], [], job.shard.file.path)
                 census = census.plus(_of_record(rows, job, record, census.refused < _LISTED))
+            else:
+                census = census.replace(completions=census.completions + 1)
     job.entry.save(census)
     return census
 
@@ -75,10 +78,18 @@ def census_of(
 ) -> tuple[Census, bool]:
     """With whether the cache had all of it. `spec` has no tokenizer, which could not be sent to a worker."""
     tokenizer = load_tokenizer(tokenizer_path)
-    encoding = tokenizer.fingerprint, tokenizer.cache_marks, chat_of(tokenizer), spec.length, spec.truncate
+    encoding = (
+        tokenizer.fingerprint,
+        tokenizer.cache_marks,
+        chat_of(tokenizer),
+        spec.length,
+        spec.truncate,
+        spec.bos,
+        spec.eos,
+    )
 
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
-        return cache.entry("conversations", 1, shard.version, reading, row_maker.__name__, encoding)
+        return cache.entry("conversations", 2, shard.version, reading, row_maker.__name__, encoding)
 
     count = functools.partial(_of_shard, row_maker=row_maker, spec=spec, tokenizer_path=tokenizer_path)
     mapper = ShardMapper[ShardJob, Census](lambda job: job.entry.load(Census), count, _BYTES_A_SECOND)

@@ -1,13 +1,16 @@
 """Rows of whole conversations, in which only the assistant's turns are targets."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
+from headrace.chat.completions import prompts_and_answers
 from headrace.chat.encoder import ChatEncoder, Encoded
-from headrace.chat.records import encode_conversation
 from headrace.chat.template import RefusedError
+from headrace.datasets.tuning_records import Completion, example_in
 from headrace.errors import SettingsError
+from headrace.formats.conversations import MalformedError
 from headrace.formats.interface import Documents
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array
 from headrace.pipeline.spec import PipelineSpec
@@ -15,20 +18,35 @@ from headrace.pipeline.tally import Tally
 from headrace.pipeline.text_rows import TextRows, rows_of_pieces, text_batch
 from headrace.tokenizers.tokenizer import chat_of
 
+_NOTHING = Encoded(np.zeros(0, np.int32), np.zeros(0, bool), 0)
 
-def fitted(whole: Encoded, length: int, shift: int, truncate: bool) -> tuple[Encoded | None, Tally]:
+
+def _fitted(whole: Encoded, spec: PipelineSpec) -> tuple[Encoded, Tally]:
     """What a row takes of a conversation, and where its tokens go. It is never continued in another row."""
-    size, room = len(whole.ids), length + shift
-    targets = int(whole.is_target[shift:room].sum())
+    size, room = len(whole.ids), spec.length + spec.shift
+    targets, tally = (
+        int(whole.is_target[spec.shift : room].sum()),
+        Tally(documents=1, lone_tokens=whole.unwritten_tokens),
+    )
     if size <= room and not targets:
-        return None, Tally(documents=1, lone_tokens=size)
+        return _NOTHING, tally.plus(Tally(lone_tokens=size))
     if size <= room:
-        return whole, Tally(tokens=targets, documents=1, text_bytes=whole.target_bytes)
-    if not truncate or not targets:
-        return None, Tally(documents=1, cut_documents=1, truncated_tokens=size)
+        return whole, tally.plus(Tally(tokens=targets, text_bytes=whole.target_bytes))
+    if not spec.truncate or not targets:
+        return _NOTHING, tally.plus(Tally(cut_documents=1, truncated_tokens=size))
     kept = Encoded(whole.ids[:room], whole.is_target[:room], whole.target_bytes * targets // int(whole.is_target.sum()))
-    tally = Tally(tokens=targets, documents=1, cut_documents=1, text_bytes=kept.target_bytes)
-    return kept, tally._replace(truncated_tokens=size - room)
+    cut = Tally(tokens=targets, cut_documents=1, text_bytes=kept.target_bytes, truncated_tokens=size - room)
+    return kept, tally.plus(cut)
+
+
+def _pieces_of_text(whole: Encoded, spec: PipelineSpec) -> list[tuple[int, Tally]]:
+    """Text without a prompt goes on in other rows, as any document does. Each piece has its length and its tally."""
+    targets, pieces = len(whole.ids) - spec.shift, []
+    for start in range(0, targets, spec.length):
+        stop, is_first = min(start + spec.length, targets), int(not start)
+        size = whole.target_bytes * stop // targets - whole.target_bytes * start // targets
+        pieces.append((stop - start, Tally(tokens=stop - start, documents=is_first, text_bytes=size)))
+    return pieces
 
 
 class ChatRows(RowMaker):
@@ -39,35 +57,62 @@ class ChatRows(RowMaker):
         super().__init__(spec)
         if len(names := list(spec.columns.names)) > 2 or spec.columns.token_ids or not spec.tokenizer:
             raise SettingsError(f"Conversations need a column of messages and perhaps one of tools, not {names}.")
-        self._encoder, self._chat = ChatEncoder(spec.tokenizer), chat_of(spec.tokenizer)
+        self._tokenizer, self._chat = spec.tokenizer, chat_of(spec.tokenizer)
+
+    @functools.cached_property
+    def _encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._tokenizer)
 
     @property
     def identity(self) -> list[object]:
         return [*super().identity, self._chat]
 
+    def _of_completion(self, example: Completion) -> Encoded:
+        texts = [each.encode() for each in example]
+        (prompt,), (completion,) = prompts_and_answers(self._tokenizer, [[each] for each in texts])
+        ids = np.concatenate([prompt, completion])
+        bos = self.marks.before_a_prompt(ids)
+        ids = join_tokens([bos, ids, self.marks.after(completion)])
+        return Encoded(ids, np.arange(len(ids)) >= len(bos) + len(prompt), len(texts[1]))
+
+    def _encoded(self, record: Sequence[bytes]) -> tuple[Encoded, bool]:
+        """With whether it may go on in another row."""
+        example = example_in(record)
+        if isinstance(example, Completion):
+            return self._of_completion(example), not example.prompt and not self.spec.truncate
+        return self._encoder.encode(example), False
+
     def window(self, parts: Sequence[Documents]) -> Window:
-        spec, nothing = self.spec, Encoded(np.zeros(0, np.int32), np.zeros(0, bool), 0)
-        conversations, tallies, outside_rows = [], [], Tally()
+        spec, conversations, outside_rows = self.spec, [], Tally()
+        starts, lengths, tallies, end = [], [], [], 0
         for part in parts:
             for position, *record in zip(part.positions, *part.columns, strict=True):
                 try:
-                    whole = encode_conversation(self._encoder, record)
-                    kept, tally = fitted(whole, spec.length, spec.shift, spec.truncate)
-                except RefusedError as error:
-                    kept, tally = None, spec.refused(part.path, position, error)
-                conversations.append(kept or nothing)
-                if kept:
-                    tallies.append(tally)
-                else:
+                    whole, goes_on = self._encoded(record)
+                    kept, tally = _fitted(whole, spec)
+                except (RefusedError, MalformedError) as error:
+                    kept, tally, goes_on = _NOTHING, spec.refused(part.path, position, error), False
+                pieces = [(len(kept.ids) - spec.shift, tally)] if len(kept.ids) else []
+                if goes_on and tally.cut_documents:
+                    kept, pieces = whole, _pieces_of_text(whole, spec)
+                if not pieces:
                     outside_rows = outside_rows.plus(tally)
-        sizes = np.array([len(each.ids) for each in conversations], np.int64)
-        starts, lengths = (np.cumsum(sizes) - sizes)[sizes > 0], sizes[sizes > 0] - spec.shift
+                for number, (length, of_piece) in enumerate(pieces):
+                    starts.append(end + number * spec.length)
+                    lengths.append(length)
+                    tallies.append(of_piece)
+                conversations.append(kept)
+                end += len(kept.ids)
         by_piece = np.array(tallies, np.int64) if tallies else tally_array(0)
-        rows, by_row = rows_of_pieces(starts, lengths, by_piece, spec)
+        rows, by_row = rows_of_pieces(np.array(starts, np.int64), np.array(lengths, np.int64), by_piece, spec)
+        sizes = np.array([len(each.ids) for each in conversations], np.int64)
         origins = Origins(parts, sizes, np.array([each.target_bytes for each in conversations]), spec.shift)
-        is_target = np.concatenate([nothing.is_target, *(each.is_target for each in conversations)])
-        tokens = join_tokens([each.ids for each in conversations])
-        return Window(tokens, rows, by_row, outside_rows, origins, is_target=is_target)
+        is_target = np.concatenate([each.is_target for each in (_NOTHING, *conversations)])
+        tokens, rewritten = (
+            join_tokens([each.ids for each in conversations]),
+            sum(each.is_rewritten for each in conversations),
+        )
+        return Window(tokens, rows, by_row, outside_rows, origins, is_target=is_target, rewritten_documents=rewritten)
 
     def batch(self, rows: Sequence[Row | None]) -> Batch:
         return text_batch(rows, self.spec)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from headrace.errors import HeadraceError, SettingsError
-from headrace.formats.conversations import as_document, is_structure, structure_of
+from headrace.formats.conversations import as_document, holds_messages, is_structure, structure_of
 from headrace.formats.interface import Columns, Documents
 from headrace.formats.json_records import text_bytes
 
@@ -17,6 +17,8 @@ class DocumentFunction(NamedTuple):
 
 
 def _text_or_messages(document: bytes) -> Any:
+    if holds_messages(document) and isinstance(held := structure_of(document), dict):
+        return held["messages"]
     return structure_of(document) if is_structure(document) else document.decode(errors="replace")
 
 
@@ -26,10 +28,13 @@ def _shown(values: Sequence[Any], columns: Columns) -> Any:
     return shown[0] if len(shown) == 1 else dict(zip(columns.names, shown, strict=True))
 
 
-def _stored_value(value: Any, token_ids: bool) -> Any:
+def _stored_value(value: Any, before: Any, token_ids: bool) -> Any:
     if not token_ids and isinstance(value, str):
         return text_bytes(value)
     if not token_ids and isinstance(value, list) and all(isinstance(each, dict) for each in value):
+        held = structure_of(before) if holds_messages(before) else None  # its tools stay with it
+        return as_document(held | {"messages": value} if isinstance(held, dict) else value)
+    if not token_ids and isinstance(value, dict) and value.keys() == {"prompt", "completion"}:
         return as_document(value)
     ids = np.asarray(value)
     if token_ids and ids.ndim == 1 and (ids.dtype.kind in "iu" or not len(ids)):
@@ -40,14 +45,16 @@ def _stored_value(value: Any, token_ids: bool) -> Any:
     )
 
 
-def _stored(document: Any, columns: Columns) -> list[Any]:
+def _stored(document: Any, before: list[Any], columns: Columns) -> list[Any]:
     if len(columns.names) == 1:
-        return [_stored_value(document, columns.token_ids)]
+        return [_stored_value(document, before[0], columns.token_ids)]
     if not isinstance(document, dict) or not document.keys() >= {*columns.names}:
         raise SettingsError(
             f"The function of with_map gave {document!r:.60}, not a dictionary of {list(columns.names)}."
         )
-    return [_stored_value(document[name], columns.token_ids) for name in columns.names]
+    return [
+        _stored_value(document[name], was, columns.token_ids) for name, was in zip(columns.names, before, strict=True)
+    ]
 
 
 def _passed_through(functions: Sequence[DocumentFunction], values: list[Any], columns: Columns) -> list[Any] | None:
@@ -57,7 +64,7 @@ def _passed_through(functions: Sequence[DocumentFunction], values: list[Any], co
         except StopIteration as error:  # it would pass for the end of the data
             raise HeadraceError(f"The function of with_{kind} raised StopIteration.") from error
         if kind == "map":
-            values = _stored(result, columns)
+            values = _stored(result, values, columns)
         elif not result:
             return None
     return values

@@ -6,23 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.chat.completions import prompts_and_answers, shared_start
 from headrace.chat.encoder import ChatEncoder
-from headrace.chat.records import encode_pair
 from headrace.chat.template import RefusedError
+from headrace.datasets.tuning_records import sides_in
 from headrace.errors import SettingsError
-from headrace.formats.conversations import is_structure
+from headrace.formats.conversations import MalformedError, is_structure
 from headrace.formats.interface import Documents
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
+from headrace.tokenizers.tokenizer import Tokenizer
 
 SIDES = ("chosen", "rejected")
-
-
-def _shared_start(chosen: Any, rejected: Any) -> int:
-    shorter = min(len(chosen), len(rejected))
-    different = np.flatnonzero(chosen[:shorter] != rejected[:shorter])
-    return int(different[0]) if len(different) else shorter
 
 
 class Pair(NamedTuple):
@@ -30,16 +26,25 @@ class Pair(NamedTuple):
     prompt: Any
     responses: list[Any]
     scored: list[Any]  # for each token of each response
+    unwritten_tokens: int = 0
+    is_rewritten: bool = False
 
 
 def pair_of_conversations(encoder: ChatEncoder, record: Sequence[bytes]) -> Pair:
-    chosen, rejected = sides = encode_pair(encoder, record)
+    chosen, rejected = sides = [*map(encoder.encode, sides_in(record))]
     if not all(side.is_target.any() for side in sides):
         raise RefusedError("a side of the preference pair has no assistant's turn after the prompt")
-    shared = min(_shared_start(chosen.ids, rejected.ids), *(int(side.is_target.argmax()) for side in sides))
+    shared = min(shared_start(chosen.ids, rejected.ids), *(int(side.is_target.argmax()) for side in sides))
     responses, scored = [side.ids[shared:] for side in sides], [side.is_target[shared:] for side in sides]
     bos = int(shared > 0 and chosen.ids[0] == encoder.bos_id)  # it stays if the prompt loses its start
-    return Pair(chosen.ids[:bos], chosen.ids[bos:shared], responses, scored)
+    is_rewritten = chosen.is_rewritten or rejected.is_rewritten
+    return Pair(chosen.ids[:bos], chosen.ids[bos:shared], responses, scored, chosen.unwritten_tokens, is_rewritten)
+
+
+def ids_of_strings(tokenizer: Tokenizer, columns: Sequence[list[bytes]]) -> list[list[Any]]:
+    """For each of a pair's two or three columns."""
+    no_prompts = [[b""] * len(columns[0])] if len(columns) == 2 else []
+    return prompts_and_answers(tokenizer, [*no_prompts, *columns])[-len(columns) :]
 
 
 class PairRows(RowMaker):
@@ -65,29 +70,33 @@ class PairRows(RowMaker):
         assert self.spec.tokenizer
         return ChatEncoder(self.spec.tokenizer)
 
-    def _of_strings(self, columns: Sequence[Any]) -> Pair:
-        """Without a prompt column, the prompt is what both sides start with."""
-        if len(columns) == 2:
-            shared = _shared_start(*columns)
-            columns = (columns[0][:shared], columns[0][shared:], columns[1][shared:])
-        responses = [join_tokens([response, np.array(self.spec.eos, np.int32)]) for response in columns[1:]]
+    def _of_ids(self, columns: Sequence[Any]) -> Pair:
+        """Without a prompt, the prompt is what both sides start with."""
+        prompt, sides = columns[0], columns[-2:]
+        if len(columns) == 2 or not len(prompt):
+            shared = shared_start(*sides)
+            prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+        responses = [join_tokens([side, self.marks.after(side)]) for side in sides]
         scored = [np.ones(len(each), bool) for each in responses]
-        return Pair(np.array(self.spec.bos, np.int32), columns[0], responses, scored)
+        return Pair(self.marks.before_a_prompt(prompt), prompt, responses, scored)
 
-    def _pairs(self, part: Documents) -> Iterator[Pair | RefusedError]:
+    def _pairs(self, part: Documents) -> Iterator[Pair | ValueError]:
         spec, records = self.spec, [*zip(*part.columns, strict=True)]
         are_chats = np.array([not spec.columns.token_ids and any(map(is_structure, each)) for each in records], bool)
-        strings = [part.only(~are_chats)]
-        tokenized = zip(*(token_column(strings, at, spec)[0] for at in range(len(spec.columns.names))), strict=True)
+        if spec.tokenizer and not spec.columns.token_ids:
+            columns = ids_of_strings(spec.tokenizer, part.only(~are_chats).columns)
+        else:
+            columns = [token_column([part], at, spec)[0] for at in range(len(spec.columns.names))]
+        tokenized = zip(*columns, strict=True)
         for record, is_chat in zip(records, are_chats, strict=True):
             try:
-                yield pair_of_conversations(self._encoder, record) if is_chat else self._of_strings(next(tokenized))
-            except RefusedError as error:
+                yield pair_of_conversations(self._encoder, record) if is_chat else self._of_ids(next(tokenized))
+            except (RefusedError, MalformedError) as error:
                 yield error
 
     def _fitted(self, pair: Pair, place: str) -> tuple[list[Any], list[Any], int]:
         """Each side's tokens, which of them are scored, and how many are cut off."""
-        spec, (bos, prompt, responses, scored) = self.spec, pair
+        spec, (bos, prompt, responses, scored, *_) = self.spec, pair
         room, longest = spec.length - len(bos), max(map(len, responses))
         if len(prompt) + longest > room and not spec.truncate:
             raise SettingsError(
@@ -104,9 +113,10 @@ class PairRows(RowMaker):
 
     def window(self, parts: Sequence[Documents]) -> Window:
         sequences, masks, rows, weighted, truncated, sizes, end, outside_rows = [], [], [], [], [], [], 0, Tally()
+        unwritten, rewritten = [], 0
         for part in parts:
             for position, pair in zip(part.positions, self._pairs(part), strict=True):
-                if isinstance(pair, RefusedError):
+                if isinstance(pair, ValueError):
                     outside_rows = outside_rows.plus(self.spec.refused(part.path, position, pair))
                     sizes.append(0)
                     continue
@@ -116,15 +126,17 @@ class PairRows(RowMaker):
                 masks += scored
                 weighted.append(sum(int(each.sum()) for each in scored))
                 truncated.append(cut_off)
+                unwritten.append(pair.unwritten_tokens)
+                rewritten += pair.is_rewritten
                 sizes.append(len(chosen) + len(rejected))
                 end += sizes[-1]
         cut = np.array(truncated) > 0
-        tallies = tally_array(
-            len(rows), rows=1, documents=1, tokens=weighted, cut_documents=cut, truncated_tokens=truncated
-        )
+        dropped = {"truncated_tokens": truncated, "lone_tokens": unwritten}
+        tallies = tally_array(len(rows), rows=1, documents=1, tokens=weighted, cut_documents=cut, **dropped)
         origins = Origins(parts, np.array(sizes, np.int64), np.zeros(len(sizes), np.int64), 0)
         is_target = np.concatenate([np.zeros(0, bool), *masks])
-        return Window(join_tokens(sequences), rows, tallies, outside_rows, origins, is_target=is_target)
+        tokens = join_tokens(sequences)
+        return Window(tokens, rows, tallies, outside_rows, origins, is_target=is_target, rewritten_documents=rewritten)
 
     def batch(self, rows: Sequence[Row | None]) -> Batch:
         batch = {name: np.zeros((len(rows), self.spec.length), np.int32) for name in self.arrays}

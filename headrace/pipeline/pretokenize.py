@@ -16,6 +16,7 @@ from headrace.formats.interface import Layout
 from headrace.growth import fingerprint
 from headrace.limits import MAX_RECORD_BYTES
 from headrace.parallel import FanOut
+from headrace.pipeline.pair_rows import ids_of_strings
 from headrace.pipeline.tally import Tally
 from headrace.schema import Stored
 from headrace.tokenizers.loading import load_tokenizer
@@ -55,7 +56,9 @@ def _tokenize_shard(job: ShardJob, tokenizer_path: str, skip_damage: bool, withh
             if documents.damage and not skip_damage:
                 raise DataError(describe_damage(documents.damage[0], job.shard, job.reading.format))
             documents, tokens = without(documents, withheld), 0
-            for record in zip(*map(tokenizer.encode_batch, documents.columns), strict=True):
+            columns = documents.columns
+            columns = ids_of_strings(tokenizer, columns) if len(names) > 1 else [tokenizer.encode_batch(columns[0])]
+            for record in zip(*columns, strict=True):
                 payload = serialize_ids(dict(zip(names, record, strict=True)))
                 if len(payload) > MAX_RECORD_BYTES:
                     raise DataError(
@@ -80,6 +83,7 @@ def pretokenize(
     withheld, withheld_key = frozenset(split.withheld), fingerprint(split.withheld)
 
     marks = [*load_tokenizer(report.path).by_rules(split.rules).cache_marks, *filter(None, [split.holdout_fraction])]
+    marks += ["with their prompts"] if len(split.columns.names) > 1 else []
 
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
         content = shard.digest or shard.version  # identical shards share their tokens

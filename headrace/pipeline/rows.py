@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from headrace.chat.completions import Marks
 from headrace.errors import DataError
 from headrace.formats.interface import Documents
 from headrace.pipeline.document_functions import apply_functions
@@ -73,6 +74,7 @@ class Window:
     origins: Origins
     filtered_documents: int = 0
     is_target: Any = None  # for each of `tokens`, unless all are
+    rewritten_documents: int = 0  # conversations that the template had to get in another way
 
     @property
     def left_out(self) -> LeftOut:
@@ -117,7 +119,7 @@ class RowMaker(abc.ABC):
 
     def __init__(self, spec: PipelineSpec) -> None:
         spec.check()
-        self.spec = spec
+        self.spec, self.marks = spec, Marks(spec.tokenizer, spec.bos, spec.eos)
 
     @property
     def identity(self) -> list[object]:
@@ -130,6 +132,8 @@ class RowMaker(abc.ABC):
             parts.append(spec.order_version)
         if spec.tokenizer and spec.tokenizer.special_tokens_in_text == "parse":
             parts.append("parse")
+        if spec.fill_to:
+            parts.append({"fill_to": spec.fill_to})
         return [*parts, *(each.kind for each in spec.functions)]
 
     def window_of(self, parts: Sequence[Documents]) -> Window:

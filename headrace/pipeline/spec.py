@@ -34,6 +34,7 @@ class PipelineSpec:
     batch_size: int = 0
     length: int = 0
     pack: bool = False
+    fill_to: int = 0  # packing adds nothing to a row beyond this; 0: its length
     drop_remainder: bool = False
     lanes: int | None = None
     weights_matter: bool = True  # not where a mixture is only scored

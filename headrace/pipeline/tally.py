@@ -15,7 +15,7 @@ class Tally(NamedTuple):
     cut_documents: int = 0  # longer than a row
     text_bytes: int = 0
     truncated_tokens: int = 0
-    lone_tokens: int = 0  # documents of one token, which predicts nothing
+    lone_tokens: int = 0  # of documents with no target, and of earlier answers that a template leaves out
     skipped_records: int = 0  # damaged; counted in the first epoch only
     skipped_bytes: int = 0
     withheld_documents: int = 0  # of the evaluation and gate sets; counted in the first epoch only

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from headrace.errors import SettingsError
-from headrace.formats.interface import Documents
+from headrace.formats.interface import Documents, is_labelled
 from headrace.pipeline.packing import pack
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
@@ -22,15 +22,23 @@ class TextRows(RowMaker):
 
     def __init__(self, spec: PipelineSpec) -> None:
         super().__init__(spec)
-        if len(names := list(spec.columns.names)) != 1:
+        if len(names := list(spec.columns.names)) != 1 and not is_labelled(spec.columns):
             raise SettingsError(f"Give one column, not {names}, or use_dpo=True for preference pairs.")
+
+    def _marked(self, documents: list[Any]) -> tuple[list[Any], Any]:
+        """The arrays to join, and each document's size with its BOS and EOS."""
+        spec, sizes = self.spec, np.fromiter(map(len, documents), np.int64, len(documents))
+        if spec.tokenizer and spec.tokenizer.special_tokens_in_text == "parse":  # the text may have them already
+            marked = [np.concatenate([self.marks.before(ids), ids, self.marks.after(ids)]) for ids in documents]
+            return marked, np.fromiter(map(len, marked), np.int64, len(marked))
+        bos, eos = np.array(spec.bos, np.int32), np.array(spec.eos, np.int32)
+        marked = [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
+        return marked, sizes + len(bos) + len(eos)
 
     def window(self, parts: Sequence[Documents]) -> Window:
         spec, length = self.spec, self.spec.length
         documents, text_bytes = token_column(parts, 0, spec)
-        sizes = np.fromiter(map(len, documents), np.int64, len(documents)) + len(spec.bos) + len(spec.eos)
-        bos, eos = np.array(spec.bos, np.int32), np.array(spec.eos, np.int32)
-        marked = [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
+        marked, sizes = self._marked(documents)
         fits_two_bytes = spec.tokenizer and not spec.columns.token_ids and spec.tokenizer.vocab_size <= 1 << 16
         tokens = join_tokens(marked, np.uint16 if fits_two_bytes else np.int32)
 
@@ -52,9 +60,23 @@ class TextRows(RowMaker):
             text_bytes=text_bytes[owner] * (offsets + lengths) // whole - text_bytes[owner] * offsets // whole,
             truncated_tokens=first * (targets - kept)[owner],
         )
-        rows, tallies = rows_of_pieces(starts, lengths, by_piece, spec)
         outside_rows = Tally(documents=int((counts == 0).sum()), lone_tokens=int(sizes[counts == 0].sum()))
-        return Window(tokens, rows, tallies, outside_rows, Origins(parts, sizes, text_bytes, spec.shift))
+        is_target = None
+        if is_labelled(spec.columns):
+            is_target = join_tokens([mask for part in parts for mask in part.columns[1]]) != 0
+            before = np.concatenate([[0], np.cumsum(is_target)])
+            by_piece[:, Tally._fields.index("tokens")] = taught = (
+                before[starts + spec.shift + lengths] - before[starts + spec.shift]
+            )
+            idle = taught == 0
+            outside_rows = outside_rows.plus(Tally.of_rows(by_piece[idle])).plus(
+                Tally(lone_tokens=int(lengths[idle].sum()))
+            )
+            starts, lengths, by_piece = starts[~idle], lengths[~idle], by_piece[~idle]
+        rows, tallies = rows_of_pieces(starts, lengths, by_piece, spec)
+        return Window(
+            tokens, rows, tallies, outside_rows, Origins(parts, sizes, text_bytes, spec.shift), is_target=is_target
+        )
 
     def batch(self, rows: Sequence[Row | None]) -> Batch:
         return text_batch(rows, self.spec)
@@ -62,7 +84,12 @@ class TextRows(RowMaker):
 
 def rows_of_pieces(starts: Any, lengths: Any, by_piece: Any, spec: PipelineSpec) -> tuple[list[Any], Any]:
     """Each row's pieces, and its tally."""
-    rows = sorted(map(sorted, pack(lengths, spec.length))) if spec.pack else [[at] for at in range(len(lengths))]
+    room = spec.fill_to or spec.length
+    rows = (
+        sorted(map(sorted, pack(np.minimum(lengths, room), room)))
+        if spec.pack
+        else [[at] for at in range(len(lengths))]
+    )
     row_starts = np.cumsum([0, *map(len, rows)])[:-1]
     tallies = np.add.reduceat(by_piece[[at for row in rows for at in row]], row_starts) if rows else by_piece
     tallies[:, Tally._fields.index("rows")] = 1

@@ -10,6 +10,7 @@ from headrace.cache import verified
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.datasets.shard_reading import OpenShard, Reading
 from headrace.errors import SettingsError
+from headrace.formats.interface import is_labelled
 from headrace.formats.tfrecord import stream_frames
 
 
@@ -42,9 +43,13 @@ def tf_dataset(manifest: Manifest, split: Split) -> Any:
     ids = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
     text = tf.io.FixedLenFeature([], tf.string, "")
     reading = Reading.of(split.sources[0], split)
-    stored = OpenShard(
-        next((shard for shard in split.shards if shard.data_bytes), split.shards[0]), reading
-    ).stored_names
+    first = OpenShard(next((shard for shard in split.shards if shard.data_bytes), split.shards[0]), reading)
+    if is_labelled(split.columns) or reading.meanings.keys() & first.column_types().keys() - {*split.columns.names}:
+        raise SettingsError(
+            f"dataset_type=tfds reads only the columns {list(split.columns.names)} as they are, and this data has "
+            "labels or more of a prompt. Set dataset_type=grain."
+        )
+    stored = split.columns.names if reading.meanings else first.stored_names
     features = dict.fromkeys(stored, ids if split.columns.token_ids else text)
     renamed = dict(zip(stored, split.columns.names, strict=False))
     records = functools.reduce(tf.data.Dataset.concatenate, parts)

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES
+from headrace.datasets.tuning_records import in_pair_order
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats.hashing import without
 from headrace.formats.interface import Columns, Documents, mask_names
@@ -125,7 +126,7 @@ class TfdsPipelineBuilder(BaseBuilder):
         use_dpo: bool = False,
         vocab_size: int | None = None,
     ) -> None:
-        names = (columns,) if isinstance(columns, str) else tuple(columns)
+        names = (columns,) if isinstance(columns, str) else in_pair_order(columns) if use_dpo else tuple(columns)
         specs = dataset.element_spec
         if not isinstance(specs, dict):
             raise SettingsError(f"The dataset's elements must be dictionaries of columns, not {specs}.")

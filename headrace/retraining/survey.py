@@ -41,7 +41,7 @@ class Survey(Stored):
 
 def content_id(shard: Shard, reading: Reading) -> str:
     """After full validation it survives a copy or a `touch`."""
-    return shard.digest or fingerprint(shard.version, reading)
+    return shard.digest or fingerprint(shard.version, reading.cache_key)
 
 
 def content_ids(split: Split) -> list[str]:

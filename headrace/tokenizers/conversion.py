@@ -21,7 +21,7 @@ def _merges(ranks: Mapping[str, float], parts: Mapping[str, Any]) -> list[tuple[
     return [(left, right) for left, right in splits if left in parts and right in parts]
 
 
-def _from_sentencepiece(content: bytes) -> Any:
+def _from_sentencepiece(content: bytes, for_chat: bool) -> Any:
     proto = sentencepiece_model_pb2.ModelProto.FromString(content)
     spec, kinds, trained = proto.normalizer_spec, proto.SentencePiece, proto.trainer_spec
     if trained.model_type == trained.UNIGRAM:
@@ -42,7 +42,10 @@ def _from_sentencepiece(content: bytes) -> Any:
         steps += [normalizers.Replace(tokenizers.Regex(r"\A +| +\z| (?= )"), "")]
     undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE))
+        if for_chat:  # a normalizer would also put the space after each marker
+            converted.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme="first", split=False)
+        else:
+            steps.append(normalizers.Prepend(_SPACE))
         undo.append(decoders.Strip(" ", 1, 0))
     converted.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     converted.decoder = decoders.Sequence(undo)
@@ -66,11 +69,11 @@ def _from_tiktoken(tokenizer: TikTokenTokenizer) -> Any:
     return converted
 
 
-def as_huggingface(tokenizer: Tokenizer) -> Any:
+def as_huggingface(tokenizer: Tokenizer, for_chat: bool = False) -> Any:
     if isinstance(tokenizer, TikTokenTokenizer):
         return _from_tiktoken(tokenizer)
     if tokenizer.type == TokenizerType.SENTENCEPIECE:
-        return _from_sentencepiece(tokenizer.content)
+        return _from_sentencepiece(tokenizer.content, for_chat)
     converted = tokenizers.Tokenizer.from_buffer(tokenizer.content)
     converted.no_truncation()
     converted.no_padding()

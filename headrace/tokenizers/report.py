@@ -44,7 +44,9 @@ def measure(tokenizer: Tokenizer, texts: list[str]) -> dict[str, Any]:
     ids = tokenizer.encode_batch(encoded)
     tokens = max(sum(map(len, ids)), 1)
     fallback = np.isin(np.concatenate([*ids, np.zeros(0, np.int32)]), tokenizer.byte_fallback_ids())
-    unchanged = sum(tokenizer.decode(each.tolist()) == text for each, text in zip(ids, texts, strict=True))
+    is_parsed = tokenizer.special_tokens_in_text == "parse"  # decoding leaves those tokens out
+    expected = [tokenizer.special_pattern.sub(b"", text).decode() for text in encoded] if is_parsed else texts
+    unchanged = sum(tokenizer.decode(each.tolist()) == text for each, text in zip(ids, expected, strict=True))
     return {
         "fingerprint": tokenizer.fingerprint,
         "type": tokenizer.type,

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -26,6 +27,21 @@ class SentencePieceTokenizer(LibraryTokenizer):
     def _spelled(self, texts: list[bytes]) -> list[Any]:
         # One thread: the pipeline's workers are the parallelism.
         return self._processor.encode(texts, return_type="numpy", num_threads=1) if texts else []
+
+    @functools.cached_property
+    def _continuing(self) -> Any:
+        """Puts no space before a text."""
+        processor: Any = sentencepiece.SentencePieceProcessor()
+        processor.LoadFromSerializedProto(self.content)
+        processor.override_normalizer_spec(add_dummy_prefix=False)
+        return processor
+
+    def _spelled_after_a_mark(self, texts: list[bytes]) -> list[Any]:
+        return self._continuing.encode(texts, return_type="numpy", num_threads=1) if texts else []
+
+    @property
+    def cache_marks(self) -> list[str]:
+        return [f"{mark} without spaces" for mark in super().cache_marks]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._processor.decode([int(id) for id in ids]))

@@ -7,7 +7,7 @@ import math
 from headrace.cache import Cache
 from headrace.datasets.blocks import block_sources, laid_out
 from headrace.datasets.manifest import Split
-from headrace.formats.conversations import readable
+from headrace.formats.conversations import holds_messages, readable
 from headrace.schema import Stored
 from headrace.tokenizers.tokenizer import Tokenizer
 
@@ -31,7 +31,8 @@ def count_typed(split: Split, tokenizer: Tokenizer, cache: Cache) -> TypedTokens
         blocks = range(0, len(source), math.ceil(source.data_bytes / _SEARCHED_BYTES) or 1)
         searched += source.data_bytes * len(blocks) / len(source)
         for text in (text for part in source.read_each(blocks) for text in itertools.chain(*part.columns)):
-            counts.update(match[0] for match in tokenizer.special_pattern.finditer(readable(text)))
+            if split.is_plain_text or holds_messages(text):  # tuning's other text has them as tokens
+                counts.update(match[0] for match in tokenizer.special_pattern.finditer(readable(text)))
     share = searched / max(sum(source.data_bytes for source in sources), 1)
     entry.save(found := TypedTokens(counts={text.decode(): count for text, count in counts.most_common()}, share=share))
     return found

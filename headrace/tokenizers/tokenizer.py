@@ -109,10 +109,14 @@ class LibraryTokenizer(Tokenizer):
     @abc.abstractmethod
     def _spelled(self, texts: list[bytes]) -> list[Any]: ...
 
+    def _spelled_after_a_mark(self, texts: list[bytes]) -> list[Any]:
+        return self._spelled(texts)
+
     def _parsed(self, texts: list[bytes]) -> list[Any]:
         def ids_of(text: bytes) -> Any:
             marks = [[self.special_tokens[mark.decode()]] for mark in self.special_pattern.findall(text)]
-            first, *others = self._spelled(self.special_pattern.split(text))
+            start, *rest = self.special_pattern.split(text)
+            (first,), others = self._spelled([start]), self._spelled_after_a_mark(rest)
             parts = (part for pair in zip(marks, others, strict=True) for part in pair)
             return np.concatenate([first, *parts], dtype=np.int32)
 

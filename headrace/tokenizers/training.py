@@ -145,7 +145,7 @@ def _given(manifest: Manifest, options: TokenizerOptions, cache: Cache) -> Token
     splits = _text_splits(manifest)[:1]
     data, rule = [split.content_fingerprint for split in splits], _rule_marks(tokenizer.special_tokens_in_text)
     chat = [chat_of(tokenizer)] if chat_of(tokenizer) != ChatSettings() else []
-    entry = cache.entry("tokenizer", 1, tokenizer.fingerprint, data, *rule, *chat)
+    entry = cache.entry("tokenizer", 2 if rule else 1, tokenizer.fingerprint, data, *rule, *chat)
     if report := _cached(entry):
         return report
     skip = manifest.max_bad_fraction is not None

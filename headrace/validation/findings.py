@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from headrace.datasets.manifest import Shard, Split
+from headrace.datasets.tuning_records import MEANINGS
 from headrace.errors import SettingsError, counted, listed
 from headrace.formats import FORMATS
 from headrace.formats.conversations import MESSAGES
-from headrace.formats.interface import FileFormat
+from headrace.formats.interface import FileFormat, is_labelled
 from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, SplitStatistics
 from headrace.validation.shard_check import ShardResult
 
 # Skipping cannot help: the file is of another kind or not there yet, or blocks would misread it.
 _NEVER_SKIPPED = ("not_tfrecord", "not_jsonl", "not_downloaded", "nested_frame")
-_WRONG_COLUMN = {"missing_column", "wrong_type"}
+_WRONG_COLUMN = {"missing_column", "wrong_type", "unknown_shape"}
 
 
 class CheckedShard(NamedTuple):
@@ -42,9 +43,19 @@ def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> Non
         if not wrong or any(result.all_documents for result in results):
             continue
         types, names = wrong[0].column_types, split.columns.names
+        found = listed([f"{name} ({kind})" for name, kind in types.items()], 40)
+        if not split.columns.token_ids and not split.is_plain_text:
+            problem = next(each.message for each in wrong[0].damage if each.kind in _WRONG_COLUMN)
+            like = "messages or question,answer" if split.holds_conversations else "prompt,chosen,rejected"
+            hint = (
+                ", or for preference pairs set use_dpo=true" if "chosen" in types and split.holds_conversations else ""
+            )
+            raise SettingsError(
+                f"{source.shards[0].file.path}: {problem}. Its columns are: {found}. "
+                f"Name those to read as {role}_data_columns, like {like}{hint}."
+            )
+        names = names[:1] if is_labelled(split.columns) else names
         wanted, other = ("token ids", "text") if split.columns.token_ids else ("text", "token ids")
-        if split.holds_conversations:
-            wanted = other = MESSAGES
         fix = f"Set {role}_data_columns"
         if all(types.get(name) == wanted for name in names):  # the first record has them, so its fault is another
             continue
@@ -52,10 +63,11 @@ def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> Non
             fix = f"Set tokenize_{role}_data={str(split.columns.token_ids).lower()}"
         elif wanted not in types.values() and other in types.values():
             fix += f" and tokenize_{role}_data={str(split.columns.token_ids).lower()}"
-        if MESSAGES in types.values() and split.is_plain_text:
+        known = {MEANINGS.get(name.partition(".")[0]) for name in types}
+        if split.is_plain_text and "chosen" in known:
+            fix += ", or for preference pairs use_dpo=true"
+        elif split.is_plain_text and (MESSAGES in types.values() or known & {"output", "completion"}):
             fix += ", or for conversations use_sft=true"
-        found = listed([f"{name} ({kind})" for name, kind in types.items()], 40)
-        wanted = "messages" if split.holds_conversations else wanted
         raise SettingsError(
             f"{source.shards[0].file.path} has no column {' and '.join(map(repr, names))} of {wanted}. "
             f"Its columns are: {found}. {fix}."
@@ -133,6 +145,8 @@ class SplitFindings:
             line = result.lines.get(offset or 0) if records else None
             note = " (offset in the inflated bytes)" if inflated and records and not line else ""
             severity = "error" if kind in _NEVER_SKIPPED else skipped
+            if line and result.layout and result.layout.of_array:
+                offset, line, message = None, None, f"record {line}: {message}"
             yield Problem(severity=severity, kind=kind, file=path, offset=offset, line=line, message=message + note)
         for kind, count in result.damage_kinds.items():
             if (more := count - sum(damage.kind == kind for damage in result.damage)) > 0:

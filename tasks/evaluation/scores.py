@@ -1,6 +1,7 @@
 """A model's scores on sets and tasks: from the cache, and what is not there from one job."""
 
 import functools
+import logging
 from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
@@ -17,11 +18,15 @@ from tasks.evaluation.content import model_content, tasks_content
 from tasks.planning import starting_point
 from tasks.planning.ownership import owning
 from tasks.runners.stage import current_runner
+from tpu_jobs.exchange.origin import context_length
+from tpu_jobs.exchange.sources import is_trained_on_conversations, prompt_start
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.records import document_scores
 from tpu_jobs.records.history import last_job
 from tpu_jobs.records.spec import JobSpec
 from tpu_jobs.watching.attempts import Work, run_job
+
+log = logging.getLogger(__name__)
 
 _DOCUMENTS = "documents.npy"
 
@@ -83,10 +88,28 @@ def _figures(entry: CacheEntry) -> dict[str, Any]:
     return _Result.load(entry.path("result.json")).figures
 
 
+def require_template_for_tasks(tokenizer: Tokenizer) -> None:
+    if not chat_of(tokenizer).template:
+        raise SettingsError(
+            "apply_chat_template=true needs a template, which this model lacks. Give chat_template_path."
+        )
+    ChatEncoder(tokenizer)  # for its refusals
+
+
+def _as_tasks_see_it(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
+    options, location = config.training, config.model.load_parameters_path
+    applies = options.apply_chat_template
+    if applies := is_trained_on_conversations(location) if applies is None else applies:
+        require_template_for_tasks(tokenizer)
+    length = options.eval_task_length or context_length(location)
+    log.info(f"Tasks are run {'with' if applies else 'without'} the chat template, on up to {length:,} tokens.")
+    return config.replace(apply_chat_template=applies, eval_task_length=length)
+
+
 def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
     """Of the model at `load_parameters_path`. The batch, the packing and the machines do not change a score."""
     cache, tokenizer, options = Cache(config.cache_dir), _tokenizer(config, manifest), config.pipeline
-    if tokenizer and config.data.use_sft:
+    if tokenizer and any(split.has_messages for split in manifest.eval_sets.values()):
         ChatEncoder(tokenizer)  # for its refusals, before a job starts
     shape = starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None)
     rows = tokenizer and tokenizer.fingerprint, options.max_target_length, options.add_bos, options.add_eos
@@ -99,13 +122,19 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
     )
     pairs = (config.training.dpo_beta, options.use_truncation) if config.data.use_dpo else None
     is_chat = config.data.use_sft or config.data.use_dpo
-    chat = [chat_of(tokenizer), options.use_truncation] if tokenizer and is_chat else []
+    chat = [chat_of(tokenizer), options.use_truncation, "checked"] if tokenizer and is_chat else []
     sets = {
         name: cache.entry("scores", 1, model, pairs, each.content_fingerprint, *chat)
         for name, each in manifest.eval_sets.items()
     }
-    own = tasks_content(config.training.eval_task_path) if config.training.eval_tasks else None
-    tasks = {name: cache.entry("scores", 1, model, name, own) for name in config.training.eval_tasks}
+    tasks = {}
+    if config.training.eval_tasks and tokenizer:
+        config, own = _as_tasks_see_it(config, tokenizer), tasks_content(config.training.eval_task_path)
+        prompts = config.training.apply_chat_template, config.training.eval_task_length, chat_of(tokenizer)
+        start = prompt_start(tokenizer, config)
+        tasks = {
+            name: cache.entry("scores", 1, model, name, own, prompts, start) for name in config.training.eval_tasks
+        }
 
     new_sets = [
         name for name, entry in sets.items() if not (entry.load(_Result) and storage.stat(entry.path(_DOCUMENTS)))

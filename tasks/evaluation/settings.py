@@ -10,7 +10,7 @@ from headrace.datasets.options import DataOptions
 from headrace.roles import Role
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import chat_of
-from tpu_jobs.exchange.sources import SavedRun, read_architecture, run_at, tokenizer_of
+from tpu_jobs.exchange.sources import SavedRun, is_trained_on_conversations, read_architecture, run_at, tokenizer_of
 
 _OF_THE_MODEL = ("max_target_length", "add_bos", "add_eos", "dtype", "packing", "dpo_beta")
 _COLUMNS = ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data")
@@ -47,6 +47,8 @@ def _scoring_config(model: str, config: RunConfig, given: Collection[str]) -> Ru
     inherited: dict[str, Any] = {"dtype": "float32"}
     if run := run_at(location):
         location, inherited = run.checkpoint, _inherited(run, any(chosen.get(key) for key in _WHAT_TO_SCORE))
+    if "max_target_length" in chosen:
+        inherited["eval_task_length"] = chosen["max_target_length"]
     if "base_output_directory" in chosen:
         inherited.pop("cache_dir", None)
     return for_scoring(build([inherited, chosen]).with_absolute_paths(), location)
@@ -79,6 +81,17 @@ def scoring_configs(
     # A longer context would flatter a model with no length of its own, and leave out fewer conversations.
     if mine.data.use_sft or not run_at(theirs.model.load_parameters_path):
         theirs = theirs.replace(max_target_length=mine.pipeline.max_target_length)
-    if mine.data.use_sft and not theirs.tokenizer.chat_template_path and _lacks_a_template(theirs):
+    if mine.training.eval_tasks and mine.training.apply_chat_template is None:  # both get the same prompts
+        applies = any(is_trained_on_conversations(each.model.load_parameters_path) for each in (mine, theirs))
+        mine, theirs = (each.replace(apply_chat_template=applies) for each in (mine, theirs))
+    if mine.training.apply_chat_template and not mine.tokenizer.chat_template_path and _lacks_a_template(mine):
+        mine = mine.replace(chat_template_path="" if _lacks_a_template(theirs) else theirs.tokenizer.tokenizer_path)
+    needs_one = mine.data.use_sft or mine.training.apply_chat_template
+    if (
+        needs_one
+        and not _lacks_a_template(mine)
+        and not theirs.tokenizer.chat_template_path
+        and _lacks_a_template(theirs)
+    ):
         theirs = theirs.replace(chat_template_path=mine.tokenizer.tokenizer_path)
     return mine, theirs.replace(use_truncation=mine.pipeline.use_truncation)

@@ -9,8 +9,10 @@ from headrace.stores.checksums import damage_in
 from headrace.stores.run_folder import RunFolder
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.planning.job import PreparedData
+from tasks.planning.learning_rate import default_learning_rate
 from tasks.planning.resuming import plan_of_branch, plan_to_keep
 from tpu_jobs.exchange.origin import keep_origin
+from tpu_jobs.exchange.sources import is_trained_on_conversations
 from tpu_jobs.records.health import Rollbacks
 from tpu_jobs.records.progress import Progress
 from tpu_jobs.records.run_record import RunRecord
@@ -41,9 +43,16 @@ def _forget_rollbacks_from(folder: RunFolder, step: int) -> None:
         Rollbacks(made=tuple(begun)).save(folder.rollbacks)
 
 
-def _record(spec: JobSpec, done: int) -> RunRecord:
-    folder, now = spec.config.run_folder, RunRecord.of(spec)
-    if not (earlier := RunRecord.load_if_present(folder.record)):
+def _record(spec: JobSpec, data: PreparedData, done: int) -> RunRecord:
+    config, folder = spec.config, spec.config.run_folder
+    earlier, start = RunRecord.load_if_present(folder.record), config.model.starting_model
+    if earlier and done:  # its start may be gone by now
+        rate, for_chat = earlier.default_learning_rate, earlier.trained_on_conversations
+    else:
+        rate = default_learning_rate(config, is_night=bool(storage.stat(folder.retraining)))
+        for_chat = data.checked.train.has_messages or bool(start and is_trained_on_conversations(start))
+    now = RunRecord.of(spec).replace(default_learning_rate=rate, trained_on_conversations=for_chat)
+    if not earlier:
         return now
     remedies = {*setting_names(Role.OPTIMIZATION), "skip_step_on_spikes"} - {"steps", "num_epoch"}
     if any(earlier.settings[key] != now.settings[key] for key in remedies):
@@ -59,7 +68,7 @@ def prepare_folder(spec: JobSpec, data: PreparedData) -> None:
             storage.remove(of_another_start)
     for stale in (folder.summary, folder.report):  # they must not say "completed" while a job changes the run
         storage.remove(stale)
-    record = _record(spec, done := _last_usable_checkpoint(folder))
+    record = _record(spec, data, done := _last_usable_checkpoint(folder))
     keep_origin(folder, spec.config.model.starting_model, spec.config.tokenizer.tokenizer_path, is_resumed=done > 0)
     if data.tokenizer:
         path = load_tokenizer(data.tokenizer.path).save(folder.tokenizer)

@@ -6,6 +6,7 @@ from configs.run_config import RunConfig
 from headrace.datasets.manifest import LATEST_RULES, Manifest, Split
 from headrace.datasets.options import DataOptions
 from headrace.errors import SettingsError
+from headrace.stores.run_folder import RunFolder
 from headrace.tokenizers.loading import load_to_compare, load_tokenizer
 from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE
 from tpu_jobs.exchange import sources
@@ -22,17 +23,23 @@ def record_to_resume(config: RunConfig) -> RunRecord | None:
     return RunRecord.load_if_present(config.run_folder.record)
 
 
-def data_as_begun(config: RunConfig) -> Split | None:
-    """The training data with which the run began, or the run that it branches from."""
+def _folder_as_begun(config: RunConfig) -> RunFolder | None:
+    """The run's own if it has begun, or else that of the run that it branches from."""
     folder = config.run_folder
     earlier = RunRecord.load_if_present(folder.record) if config.output.run_name else None
     settings = config.flat()
     same_data = earlier and all(earlier.settings[key] == settings[key] for key in DataOptions.model_fields)
     if earlier and (folder.checkpoint_steps() or (same_data and not earlier.settings["enable_checkpointing"])):
-        return Manifest.load(folder.manifest).train
-    if config.model.load_full_state_path:
-        return Manifest.load(sources.open_run(config.model.load_full_state_path).folder.manifest).train
-    return None
+        return folder
+    return sources.open_run(config.model.load_full_state_path).folder if config.model.load_full_state_path else None
+
+
+def record_as_begun(config: RunConfig) -> RunRecord | None:
+    return RunRecord.load(folder.record) if (folder := _folder_as_begun(config)) else None
+
+
+def data_as_begun(config: RunConfig) -> Split | None:
+    return Manifest.load(folder.manifest).train if (folder := _folder_as_begun(config)) else None
 
 
 def data_rules(config: RunConfig) -> int:
@@ -40,7 +47,7 @@ def data_rules(config: RunConfig) -> int:
     return begun.rules if begun else LATEST_RULES
 
 
-def _inherited_architecture(config: RunConfig) -> Architecture | None:
+def inherited_architecture(config: RunConfig) -> Architecture | None:
     location = config.model.starting_model
     if not location:
         return None
@@ -52,14 +59,14 @@ def _inherited_architecture(config: RunConfig) -> Architecture | None:
 
 def tokenizer_path(config: RunConfig) -> str:
     """The tokenizer to load; nothing if one is to be trained."""
-    if config.tokenizer.tokenizer_path or not _inherited_architecture(config):
+    if config.tokenizer.tokenizer_path or not inherited_architecture(config):
         return config.tokenizer.tokenizer_path
     return sources.tokenizer_of(config.model.starting_model)
 
 
 def vocab_size_for_ids(config: RunConfig) -> int:
     """The model's vocabulary, known before any tokenizer is trained."""
-    if inherited := _inherited_architecture(config):
+    if inherited := inherited_architecture(config):
         return inherited.vocab_size
     options = config.tokenizer
     if options.tokenizer_path:  # a vocab_size that is too small is the tokenizer stage's to refuse
@@ -76,7 +83,7 @@ def _has_only_unused_tokens_past(config: RunConfig, size: int) -> bool:
 
 
 def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Architecture:
-    inherited = _inherited_architecture(config)
+    inherited = inherited_architecture(config)
     if not inherited:
         size = (config.tokenizer.vocab_size or tokenizer_size) if tokenizer_size else vocab_size_for_ids(config)
         return Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE)

@@ -53,8 +53,8 @@ def reached_hashes(folder: RunFolder, step: int) -> Hashes | None:
         return None if progress.tally.get("documents", 0) >= (data.train.records or np.inf) else joined([])
     read = Manifest.load(folder.token_manifest) if config.pipeline.pretokenize else data
     tokenizer = load_tokenizer(folder.tokenizer) if record.tokenizer_fingerprint else None
-    rows, vocab_size = objective_for(config).rows, record.architecture.vocab_size
-    pipelines = Pipelines(config, rows, read, tokenizer, vocab_size, order_version=plan.order_version)
+    rows, vocab_size = objective_for(config, read).rows, record.architecture.vocab_size
+    pipelines = Pipelines(config, rows, read, tokenizer, vocab_size).under(plan)
     given = documents_given(pipelines.training(plan.global_batch_size, plan.data_lanes), progress.position)
     if given is None:
         return None

@@ -15,7 +15,7 @@ _BATCHES_FOR_THE_FULL_RATE = 50
 def for_continuing(config: RunConfig, selection: Selection) -> RunConfig:
     options, batches = config.training, selection.batches or math.inf
     config = config.replace(
-        learning_rate=options.learning_rate * min(batches / _BATCHES_FOR_THE_FULL_RATE, 1),
+        learning_rate=options.peak_rate * min(batches / _BATCHES_FOR_THE_FULL_RATE, 1),
         lr_schedule_type="wsd",
         learning_rate_schedule_steps=None,
         warmup_steps_fraction=_WARMUP_SHARE,

@@ -26,7 +26,11 @@ def _describe(manifest: Manifest) -> Description:
     count = len(manifest.train.shards)
     headline = f"{counted(count, f'{manifest.train.format} shard')} of {size / 1e6:,.1f} MB, {evaluation}"
     headline = headline if manifest.train.sources else evaluation
-    counts = {"shards": count, "bytes": size, "fingerprint": manifest.fingerprint}
+    counts: dict[str, object] = {"shards": count, "bytes": size, "fingerprint": manifest.fingerprint}
+    if shapes := {role: "; ".join(split.shapes) for role, split in manifest.splits() if split.shapes}:
+        counts["shapes"] = shapes
+        headline += f"; {next(iter(shapes.values()))}"
+        tables.insert(1, Table(("Role", "Shape"), [*shapes.items()]))
     return Description(headline, counts, tables=tables, warnings=manifest.notes)
 
 

@@ -20,7 +20,7 @@ from tpu_jobs.watching.attempts import Work, run_job
 
 _FOR_CONVERSATIONS = {
     "Tokens cut off by use_truncation": "Tokens lost in conversations longer than a row",
-    "Tokens alone in their document, with nothing to predict": "Tokens of conversations with no assistant's turn",
+    "Tokens alone in their document, with nothing to predict": "Tokens with no answer, or that prompts lack",
     "Rows filled": "Positions that are targets",
 }
 
@@ -59,6 +59,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         "averaged": result.averaged,
         "fill": tally.tokens / result.positions,
         "jobs": jobs,
+        "learning_rate": config.training.peak_rate,
     }
     tokens = [
         ("Tokens trained on", trained_on),

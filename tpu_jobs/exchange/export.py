@@ -18,7 +18,7 @@ from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of
 from tpu_jobs.exchange.model_config import after_training, architecture_of, is_same_model, llama_config
 from tpu_jobs.exchange.origin import MODEL_FILES, Files, origin_files
-from tpu_jobs.exchange.sources import SavedRun
+from tpu_jobs.exchange.sources import CHAT_MARK, SavedRun
 from tpu_jobs.exchange.tokenizer_export import tokenizer_files
 from tpu_jobs.exchange.weight_files import ONLY_FILE
 from tpu_jobs.exchange.weight_loading import load_weights
@@ -69,8 +69,9 @@ def _of_tokenizer(run: SavedRun, tokenizer: Tokenizer, origin: Files) -> Files:
 
 
 def _is_for_chat(run: SavedRun, tokenizer: Tokenizer) -> bool:
-    trained_so = any(run.record.settings[key] for key in ("use_sft", "use_dpo", "chat_template_path"))
-    return bool(chat_of(tokenizer).template) and (trained_so or tokenizer.type != "huggingface")
+    settings = run.record.settings
+    trained_so = run.record.trained_on_conversations or settings["use_dpo"] or settings["chat_template_path"]
+    return bool(chat_of(tokenizer).template) and bool(trained_so or tokenizer.type != "huggingface")
 
 
 def _generation(run: SavedRun, tokenizer: Tokenizer | None, origin: Files) -> bytes:
@@ -122,6 +123,8 @@ def export(run: SavedRun, target: str, card: str) -> list[str]:
     files = _of_tokenizer(run, tokenizer, origin) if tokenizer else {}
     has_a_readme = storage.read_from(f"{target}/README.md", 0) not in (b"", card.encode())
     files["MODEL_CARD.md" if has_a_readme else "README.md"] = card.encode()
+    if run.record.trained_on_conversations:
+        files[CHAT_MARK] = _as_json({"trained_on_conversations": True})
     files |= {_GENERATION: _generation(run, tokenizer, origin), _CONFIG: _config(run, tokenizer, origin)}
     weights = load_weights(run.checkpoint, shape, create_mesh((1, -1, 1), jax.devices()))
     written = write_weights(weights, shape, target)

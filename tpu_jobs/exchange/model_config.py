@@ -127,6 +127,10 @@ def llama_config(shape: Architecture, length: int) -> Config:
     }
 
 
+def longest_context(config: Config) -> int:
+    return int((families()[config["model_type"]].defaults | config)["max_position_embeddings"])
+
+
 def after_training(config: Config, shape: Architecture, length: int) -> Config:
     """A model's own config, changed only where training has changed the model."""
     read = _DEFAULTS | families()[config["model_type"]].defaults | config

@@ -3,12 +3,14 @@
 Imports no JAX.
 """
 
+import json
 import logging
 from collections.abc import Iterable
 
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.stores.run_folder import RunFolder
+from tpu_jobs.exchange.model_config import longest_context
 from tpu_jobs.exchange.sources import split_checkpoint
 from tpu_jobs.records.run_record import RunRecord
 
@@ -84,6 +86,14 @@ def origin_files(model: str, tokenizer: str) -> Files:
     """Each is a run, or a Hugging Face folder or hub name. Only a model from there gets its tokenizer's files back."""
     of_model = _inherited(model, MODEL_FILES)
     return of_model | _inherited(tokenizer or model, TOKENIZER_FILES) if of_model else {}
+
+
+def context_length(location: str) -> int:
+    """The longest that the model was made for, or was trained with since."""
+    run, content = _run_at(location), _inherited(location, MODEL_FILES[:1]).get(MODEL_FILES[0])
+    return max(
+        run[1].settings["max_target_length"] if run else 0, longest_context(json.loads(content)) if content else 0
+    )
 
 
 def keep_origin(folder: RunFolder, model: str, tokenizer: str, is_resumed: bool) -> None:

@@ -1,16 +1,22 @@
 """Tells what `load_parameters_path` or RUN_DIR points to, and reads its architecture. Imports no JAX."""
 
+import contextlib
 import json
 import re
 from typing import NamedTuple
 
+from configs.run_config import RunConfig
 from headrace import model_files, storage
-from headrace.errors import SettingsError, listed
+from headrace.errors import SettingsError, TransientError, listed
 from headrace.stores.run_folder import RunFolder
+from headrace.tokenizers.conversion import starts_texts_with_bos
+from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.exchange.model_config import architecture_of
 from tpu_jobs.exchange.weight_files import MALFORMED, checked_tensors, has_head_of_its_own, has_weights_at_hand
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.records.run_record import RunRecord
+
+CHAT_MARK = "headrace_chat.json"
 
 
 class SavedRun(NamedTuple):
@@ -68,6 +74,25 @@ def read_architecture(location: str) -> Architecture:
     if has_weights_at_hand(location):  # before a slice is rented to find the same
         checked_tensors(location, shape)
     return shape
+
+
+def is_trained_on_conversations(location: str) -> bool:
+    """By Headrace: a run's record knows it, and an export has it in a file."""
+    if run := run_at(location):
+        return run.record.trained_on_conversations
+    with contextlib.suppress(TransientError):  # without the hub, only what was downloaded is there
+        return model_files.read(location, CHAT_MARK) is not None
+    return False
+
+
+def prompt_start(tokenizer: Tokenizer, config: RunConfig) -> list[int]:
+    """A task's prompts start as a run's documents did. A Hugging Face model's start as its own tokenizer has them."""
+    location, wanted = config.model.load_parameters_path, config.pipeline.add_bos and tokenizer.bos_id is not None
+    if is_trained_on_conversations(location):  # which had no BOS but the template's
+        wanted = wanted and not config.training.apply_chat_template and starts_texts_with_bos(tokenizer)
+    elif not run_at(location):
+        wanted = wanted and starts_texts_with_bos(tokenizer)
+    return [tokenizer.bos_id or 0] if wanted else []
 
 
 def tokenizer_of(location: str) -> str:

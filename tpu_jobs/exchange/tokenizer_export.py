@@ -22,6 +22,7 @@ def tokenizer_files(tokenizer: Tokenizer, add_bos: bool, for_chat: bool = False)
             raise HeadraceError(
                 f"This {tokenizer.type} tokenizer cannot be exported: its ids for {probe!r} would differ."
             )
+    converted = as_huggingface(tokenizer, for_chat=True) if for_chat else converted
     bos, eos = (None if id is None else converted.id_to_token(id) for id in (tokenizer.bos_id, tokenizer.eos_id))
     # A prompt starts as the training documents did, and gets no EOS.
     start = [(bos, tokenizer.bos_id)] if add_bos and bos else []

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from configs.run_config import RunConfig
+from headrace.datasets.manifest import Manifest
+from headrace.formats.interface import is_labelled
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.pair_rows import PairRows
 from headrace.pipeline.rows import RowMaker
@@ -19,7 +21,9 @@ CHAT = Objective(ChatRows, NEXT_TOKEN.loss)
 PREFERENCE = Objective(PairRows, "tpu_jobs.objectives.preference:PreferenceLoss")
 
 
-def objective_for(config: RunConfig) -> Objective:
-    if config.data.use_sft:
-        return CHAT
-    return PREFERENCE if config.data.use_dpo else NEXT_TOKEN
+def objective_for(config: RunConfig, manifest: Manifest | None = None) -> Objective:
+    """The data may say by itself that not all tokens are targets."""
+    if config.data.use_dpo:
+        return PREFERENCE
+    has_labels = manifest and any(is_labelled(split.columns) for _, split in manifest.splits())
+    return CHAT if config.data.use_sft or has_labels else NEXT_TOKEN

@@ -16,6 +16,11 @@ class Plan(Stored):
     data_lanes: int
     learning_rate_schedule_steps: int
     order_version: Annotated[int, Added(1)]
+    row_length: Annotated[int, Added(0)] = 0
+    """For a small set, if all its records are shorter than `max_target_length`."""
+    fill_to: Annotated[int, Added(0)] = 0
+    """For a set that would fill too few rows: packing adds nothing to a row beyond so many tokens."""
+    least_warmup_steps: Annotated[int, Added(0)] = 0
 
 
 def global_batch_size(options: TrainingOptions, devices: int) -> int:

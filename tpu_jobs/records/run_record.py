@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Annotated, Any
 
+from configs.groups import RATE_FOR_NEW_WEIGHTS
 from configs.run_config import added_settings, setting_names
 from headrace.datasets.manifest import Shard, Split
 from headrace.errors import DataError, listed
@@ -37,10 +38,15 @@ class RunRecord(Stored):
     changes: Annotated[tuple[Change, ...], Added(())] = ()
     """Oldest first. `settings` has the last values."""
     chosen_plan: Annotated[ChosenPlan | None, Added(None)] = None
+    default_learning_rate: Annotated[float, Added(RATE_FOR_NEW_WEIGHTS)] = RATE_FOR_NEW_WEIGHTS
+    """What it means for this run to give none."""
+    trained_on_conversations: Annotated[bool, Added(False)] = False
+    """This run was, or one that it comes from."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return super()._upgraded(fields | {"settings": added_settings() | fields["settings"]})
+        settings = added_settings() | fields["settings"]
+        return super()._upgraded({"trained_on_conversations": settings["use_sft"]} | fields | {"settings": settings})
 
     @classmethod
     def of(cls, spec: JobSpec) -> "RunRecord":

@@ -1,43 +1,72 @@
 """A Headrace model as lm-eval sees one. It cuts and pads requests as lm-eval's Hugging Face back end does."""
 
 import contextlib
+import copy
 import functools
 import json
+import logging
 import math
+import random
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import lm_eval
+import numpy as np
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from configs.run_config import RunConfig
-from headrace.errors import HeadraceError, SettingsError
-from headrace.tokenizers.conversion import starts_texts_with_bos
-from headrace.tokenizers.tokenizer import Tokenizer
-from tpu_jobs.exchange.sources import run_at
+from headrace.chat.encoder import ChatEncoder
+from headrace.chat.template import RefusedError
+from headrace.errors import HeadraceError, SettingsError, counted
+from headrace.formats.conversations import Message
+from headrace.tokenizers.tokenizer import Tokenizer, chat_of
+from tpu_jobs.exchange.sources import prompt_start
 from tpu_jobs.model.sampling import continuation_text
 from tpu_jobs.scoring.predictor import Continuing, Predictor
 from tpu_jobs.task_files import loaded_tasks
 
+log = logging.getLogger(__name__)
+
 _UNSUPPORTED_OPTIONS = {"top_k": 0, "top_p": 1, "num_beams": 1, "repetition_penalty": 1}  # with their neutral values
 
 
-def _prompt_start(tokenizer: Tokenizer, config: RunConfig) -> list[int]:
-    """A run's prompts start as its documents did. A Hugging Face model's start as its own tokenizer has them."""
-    wanted = config.pipeline.add_bos and tokenizer.bos_id is not None
-    if wanted and not run_at(config.model.load_parameters_path):
-        wanted = starts_texts_with_bos(tokenizer)
-    return [tokenizer.bos_id or 0] if wanted else []
-
-
 class HarnessModel(TemplateLM):  # type: ignore[misc]
+    """`config` has `apply_chat_template` and `eval_task_length` set."""
+
     def __init__(self, predictor: Predictor, tokenizer: Tokenizer, config: RunConfig) -> None:
         super().__init__()
-        self._predictor, self._tokenizer = predictor, tokenizer
-        self._start, self._length = _prompt_start(tokenizer, config), config.pipeline.max_target_length
+        self._predictor, self._tokenizer = predictor, copy.copy(tokenizer)
+        self._tokenizer.special_tokens_in_text = "parse"  # a task's author means a marker as a token
+        self._start = prompt_start(tokenizer, config)
+        self._length = config.training.eval_task_length or config.pipeline.max_target_length
+        self.encoder = ChatEncoder(self._tokenizer) if config.training.apply_chat_template else None
+        self._end_ids = {tokenizer.eos_id, *chat_of(tokenizer).stop_ids, self.encoder and self.encoder.end_id}
+        self.cut_prompts = 0
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._tokenizer.fingerprint
+
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
+        """Without a generation prompt, the model goes on with the last message. A system message that the template
+        refuses joins the first question."""
+        assert self.encoder
+        try:
+            text = self.encoder.render(chat_history, add_generation_prompt)
+        except RefusedError:
+            system, question, *rest = chat_history
+            if system["role"] != "system":
+                raise
+            joined = question | {"content": f"{system['content']}\n\n{question['content']}"}
+            text = self.encoder.render([joined, *rest], add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        begun = chat_history[-1]["content"]
+        begun = begun if begun in text else begun.strip()  # some templates trim it
+        return text[: text.rindex(begun) + len(begun)]
 
     @property
     def eot_token_id(self) -> int | None:
@@ -48,14 +77,22 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return next((id for id in (self._tokenizer.bos_id, self._tokenizer.eos_id) if id is not None), 0)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return ([] if add_special_tokens is False else self._start) + self._tokenizer.encode(string)
+        ids = self._tokenizer.encode(string)
+        return ids if add_special_tokens is False or ids[:1] == self._start else self._start + ids
+
+    def _last(self, ids: list[int], count: int) -> list[int]:
+        self.cut_prompts += len(ids) > count
+        return ids[-count:]
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         lengths = [len(answer) for _, _, answer in requests]
         if max(lengths, default=0) > self._length:
-            raise SettingsError(f"A task has an answer of {max(lengths):,} tokens. Raise max_target_length to hold it.")
+            raise SettingsError(
+                f"A task has an answer of {max(lengths):,} tokens, over eval_task_length={self._length}."
+            )
         sequences = [
-            ((context or [self.prefix_token_id]) + answer)[-self._length - 1 :] for _, context, answer in requests
+            self._last((context or [self.prefix_token_id]) + answer, self._length + 1)
+            for _, context, answer in requests
         ]
         return self._predictor.likelihoods(sequences, lengths)
 
@@ -70,18 +107,24 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return totals
 
     def _is_finished(self, until: list[str], new: list[int]) -> bool:
-        text = self._tokenizer.decode(new)
-        return new[-1] == self.eot_token_id or any(stop and stop in text for stop in until)
+        text, marks = self._tokenizer.decode(new), map(self._tokenizer.special_tokens.get, until)
+        return new[-1] in self._end_ids or new[-1] in marks or any(stop and stop in text for stop in until)
 
     def _continued(self, contexts: list[str], given: dict[str, Any]) -> list[str]:
         options = normalize_gen_kwargs(given)
         most, until = options["max_gen_toks"], options["until"]
+        if self.encoder and self.encoder.end_id is None:  # then a turn ends on plain text
+            until = [*until, self.encoder.ending]
         if most >= self._length:
-            raise SettingsError(f"A task generates up to {most} tokens. Raise max_target_length above that.")
+            raise SettingsError(
+                f"A task generates up to {most} tokens, which eval_task_length={self._length} cannot hold."
+            )
         for name, neutral in _UNSUPPORTED_OPTIONS.items():
             if options.get(name, neutral) != neutral and (options["do_sample"] or not name.startswith("top_")):
                 raise SettingsError(f"A task generates with {name}, and Headrace samples only by temperature.")
-        prompts = [self.tok_encode(context)[most - self._length :] or [self.prefix_token_id] for context in contexts]
+        prompts = [
+            self._last(self.tok_encode(context), self._length - most) or [self.prefix_token_id] for context in contexts
+        ]
         how = Continuing(most, options.get("temperature", 0), functools.partial(self._is_finished, until))
         pairs = zip(prompts, self._predictor.continuations(prompts, how), strict=True)
         return [postprocess_generated_text(continuation_text(self._tokenizer, *each), until, None) for each in pairs]
@@ -103,24 +146,35 @@ def _metrics(result: dict[str, Any]) -> dict[str, float]:
     return {key.removesuffix(",none"): float(value) for key, value in numbers.items() if math.isfinite(value)}
 
 
+def _results(model: HarnessModel, manager: Any, name: str) -> dict[str, Any]:
+    """With the seeds of `simple_evaluate`, which would also ask git and torch about the machine."""
+    random.seed(0)
+    np.random.seed(1234)
+    loaded = manager.load([name])
+    for task in loaded["tasks"].values():
+        task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0)
+        task.set_fewshot_seed(seed=1234)
+    chat = {"apply_chat_template": bool(model.encoder), "fewshot_as_multiturn": True}
+    return dict(lm_eval.evaluate(model, loaded, log_samples=False, bootstrap_iters=1000, **chat)["results"])
+
+
 def run_tasks(model: HarnessModel, names: Sequence[str], own_folder: str) -> dict[str, dict[str, Any]]:
     found = {}
     with loaded_tasks(names, own_folder) as manager, contextlib.redirect_stdout(sys.stderr):
         for name in names:
+            model.cut_prompts = 0
             try:
-                results = lm_eval.simple_evaluate(
-                    model,
-                    tasks=[name],
-                    task_manager=manager,
-                    log_samples=False,
-                    bootstrap_iters=1000,
-                    torch_random_seed=None,
-                )["results"]
+                results = _results(model, manager, name)
             except HeadraceError:
                 raise
             except Exception as error:  # a task is somebody's templates and code, and can raise anything
                 raise HeadraceError(
                     f"lm-eval could not run the task {name}: {type(error).__name__}: {error}"
                 ) from error
+            if model.cut_prompts:
+                log.warning(
+                    "%s",
+                    f"In {name}, {counted(model.cut_prompts, 'prompt')} lost the start that the context cannot hold.",
+                )
             found[name] = {task: _metrics(result) for task, result in results.items()}
     return found

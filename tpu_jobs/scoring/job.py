@@ -37,7 +37,8 @@ def _state(location: str, steps: StepFunctions) -> TrainState:
 
 def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     """None if the job was asked to stop. Each host leaves its documents' scores in the job's folder."""
-    config, objective, manifest = spec.config, objective_for(spec.config), Manifest.load(spec.manifest_path)
+    config, manifest = spec.config, Manifest.load(spec.manifest_path)
+    objective = objective_for(config, manifest)
     tokenizer = load_tokenizer(config.run_folder.tokenizer) if spec.tokenizer_fingerprint else None
     hosts, mesh = (jax.process_index(), jax.process_count()), create_mesh(config.compute.mesh_axes, jax.devices())
     pipelines = Pipelines(config, objective.rows, manifest, tokenizer, spec.architecture.vocab_size, *hosts)

@@ -15,6 +15,7 @@ from tpu_jobs.model.weights import Weights
 from tpu_jobs.training.this_host import Host
 
 _SHORTEST = 32  # rows are padded to this times a power of two, so that few shapes are compiled
+_LONG_STEP = 1024  # or to a multiple of this, since attention grows with the square
 _TOKENS_A_DEVICE, _MOST_ROWS_A_DEVICE = 4096, 16
 
 
@@ -25,7 +26,7 @@ class Continuing(NamedTuple):
 
 
 def _padded_length(length: int) -> int:
-    return max(_SHORTEST, 1 << (length - 1).bit_length())
+    return min(max(_SHORTEST, 1 << (length - 1).bit_length()), -(-length // _LONG_STEP) * _LONG_STEP)
 
 
 class Predictor:

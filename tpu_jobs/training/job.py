@@ -1,7 +1,6 @@
 """Puts one host's part of a training job together, and runs it."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 from collections.abc import Iterator
@@ -10,13 +9,15 @@ from typing import Any
 
 import jax
 
+from configs.groups import RATE_FOR_NEW_WEIGHTS
+from headrace.chat.encoder import ChatEncoder
 from headrace.datasets.manifest import GATE, Manifest
 from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
 from headrace.stores.checksums import require_intact
 from headrace.tokenizers.loading import load_tokenizer
 from tpu_jobs.checkpoints import Checkpoints, restore
-from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.exchange.sources import is_trained_on_conversations, open_run
 from tpu_jobs.exchange.weight_loading import load_weights
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
@@ -27,12 +28,14 @@ from tpu_jobs.records import document_scores
 from tpu_jobs.records.health import Health, Rollbacks
 from tpu_jobs.records.history import finished_steps
 from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.plan import Plan
+from tpu_jobs.records.plan import Plan, global_batch_size
 from tpu_jobs.records.progress import Progress
+from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.records.save_timer import SaveTimer
 from tpu_jobs.records.spec import JobResult, JobSpec
 from tpu_jobs.records.step_plan import StepPlan
 from tpu_jobs.training.averaging import average_if_better
+from tpu_jobs.training.chat_tokens import with_trainable_tokens
 from tpu_jobs.training.device_batches import BatchPlacer
 from tpu_jobs.training.evaluation import Evaluator, Scores
 from tpu_jobs.training.loop import Loop, StopReason
@@ -46,6 +49,7 @@ from tpu_jobs.training.this_host import Host
 log = logging.getLogger(__name__)
 
 _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
+_LEAST_WARMUP_STEPS = 5  # under a rate that Headrace chose, however short the run
 
 
 def _step_plan(spec: JobSpec) -> StepPlan:
@@ -78,15 +82,15 @@ class Job:
         step_plan = _step_plan(spec)
         mesh = create_mesh(step_plan.mesh, jax.devices())
         self._steps = StepFunctions.from_config(self._config, objective, spec.architecture, mesh, step_plan)
-        self._plan = Plan.load_if_present(self._folder.plan) or self._pipelines.plan(mesh.size, spec.keeps_optimizer)
-        self._pipelines = dataclasses.replace(self._pipelines, order_version=self._plan.order_version)
+        self._plan = Plan.load_if_present(self._folder.plan) or self._new_plan(mesh.size)
+        self._pipelines = self._pipelines.under(self._plan)
         # An evaluation's batch follows the settings, so that `eval_steps` means the same under any plan.
         set_parts = self._config.training.gradient_accumulation_steps
         rows, parts = math.ceil(self._plan.global_batch_size / set_parts), step_plan.gradient_accumulation_steps
         self._evaluator = Evaluator(
             self._steps, self._pipelines, rows, host.stop_requested, lambda *_: self._report(), parts // set_parts
         )
-        shape = step_plan.gradient_accumulation_steps, self._config.pipeline.max_target_length
+        shape = step_plan.gradient_accumulation_steps, self._pipelines.training_length
         self._placer = BatchPlacer(mesh, self._plan.global_batch_size, *shape, objective.rows, jax.process_count())
         self._builder = self._pipelines.training(self._plan.global_batch_size, self._plan.data_lanes)
         self._profiler = Profiler(self._config.training, self._folder, host.is_first)
@@ -94,11 +98,37 @@ class Job:
         if self._host.is_first:
             self._plan.save(self._folder.plan)
 
+    def _new_plan(self, devices: int) -> Plan:
+        options, plan = self._config.training, self._pipelines.plan(devices, self._keeps_optimizer)
+        if plan.global_batch_size != global_batch_size(options, devices) or plan.fill_to:
+            tokens = plan.fill_to or plan.row_length or self._config.pipeline.max_target_length
+            rows = counted(plan.global_batch_size, "row")
+            log.info(f"Chose batches of {rows} of up to {tokens} tokens, to give this small set enough steps.")
+        record = RunRecord.load_if_present(self._folder.record)
+        has_chosen_rate = record and options.learning_rate == record.default_learning_rate != RATE_FOR_NEW_WEIGHTS
+        if has_chosen_rate and options.warmup_steps_fraction and not self._keeps_optimizer:
+            return plan.replace(least_warmup_steps=_LEAST_WARMUP_STEPS)
+        return plan
+
     def _starting_weights(self) -> Weights:
         options, shape, mesh = self._config.model, self._steps.shape, self._steps.runtime.mesh
-        if options.starting_model:
-            return load_weights(options.starting_model, shape, mesh)
-        return initial_weights(shape, mesh, options.init_weights_seed)
+        if not options.starting_model:
+            return initial_weights(shape, mesh, options.init_weights_seed)
+        weights, tokenizer = load_weights(options.starting_model, shape, mesh), self._pipelines.tokenizer
+        if (
+            not tokenizer
+            or not self._manifest.train.has_messages
+            or is_trained_on_conversations(options.starting_model)
+        ):
+            return weights
+        encoder = ChatEncoder(tokenizer)
+        weights, ids = with_trainable_tokens(weights, [id for id in encoder.own_ids if id < shape.vocab_size], mesh)
+        if ids and not self._done:
+            log.info(
+                "%s",
+                f"The model has not learnt {encoder.decode(ids)}, so those start from the mean of the other tokens.",
+            )
+        return weights
 
     def _starting_state(self) -> TrainState:
         parent = open_run(self._config.model.load_parameters_path) if self._keeps_optimizer else None
@@ -132,7 +162,7 @@ class Job:
         log.info(
             f"Training {weight_count(self._steps.shape):,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
             f"{counted(jax.process_count(), 'host')}: batches of {plan.global_batch_size} x "
-            f"{self._config.pipeline.max_target_length}, {counted(plan.data_lanes, 'lane')}."
+            f"{self._pipelines.training_length}, {counted(plan.data_lanes, 'lane')}."
         )
         if placer.padded_batch_size > plan.global_batch_size:
             log.warning(f"The devices do not divide the batch, so it is padded to {placer.padded_batch_size} rows.")
@@ -150,7 +180,7 @@ class Job:
 
     def _loop(self, batches: Any, rollbacks: Rollbacks, compiled: "Future[Any]") -> Loop:
         options, plan, steps = self._config.training, self._plan, self._steps
-        length, sources = self._config.pipeline.max_target_length, len(self._manifest.train.sources)
+        length, sources = self._pipelines.training_length, len(self._manifest.train.sources)
         checkpoints = Checkpoints(self._folder, options.max_num_checkpoints_to_keep, plan.data_lanes, sources)
         checkpoint, progress = self._where_to_start(checkpoints.latest)
         if progress.position:
@@ -162,6 +192,7 @@ class Job:
         return Loop(
             steps=steps,
             schedule_steps=plan.learning_rate_schedule_steps,
+            least_warmup_steps=plan.least_warmup_steps,
             sources=sources,
             state=state,
             progress=progress,
@@ -238,7 +269,7 @@ class Job:
         if not prompt or not tokenizer:
             return None
         sampler = Sampler(self._steps.shape, self._steps.runtime, tokenizer, self._config.pipeline.add_bos)
-        if self._config.data.use_sft:
+        if self._config.data.use_sft and self._manifest.train.has_messages:
             question = [{"role": "user", "content": prompt}]
             return f"{prompt}\n\n{sampler.answer(state['weights'], question, _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE).text}"
         return prompt + sampler.continue_text(state["weights"], prompt, _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE).text
@@ -265,7 +296,7 @@ class Job:
             averaged=progress.averaged,
             skipped_steps=progress.health.skipped_steps,
             skipped_tokens=progress.health.skipped_tokens,
-            positions=rows * self._pipelines.rows.sequences_per_row * self._config.pipeline.max_target_length,
+            positions=rows * self._pipelines.rows.sequences_per_row * self._pipelines.training_length,
             sample=self._sample(loop.state),
             gate_bits_per_byte=gate.get("bits_per_byte"),
             gate_tokens_per_byte=gate["total_weights"] / gate["text_bytes"] if gate.get("text_bytes") else None,

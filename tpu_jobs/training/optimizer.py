@@ -16,18 +16,18 @@ from tpu_jobs.model.weight_specs import weight_specs
 from tpu_jobs.training.muon import scale_by_muon_and_adam
 
 
-def learning_rate(options: TrainingOptions, schedule_steps: int, step: int) -> float:
+def learning_rate(options: TrainingOptions, schedule_steps: int, step: int, least_warmup: int = 0) -> float:
     """Computed on the host, so that a change of schedule needs no new compilation."""
-    warmup = int(options.warmup_steps_fraction * schedule_steps)
+    warmup = max(int(options.warmup_steps_fraction * schedule_steps), least_warmup)
     if step < warmup:
-        return options.learning_rate * (step + 1) / warmup
+        return options.peak_rate * (step + 1) / warmup
     if options.lr_schedule_type == "cosine":
         left = (1 + math.cos(math.pi * min((step - warmup) / max(schedule_steps - 1 - warmup, 1), 1))) / 2
     else:
         decay = min(int(options.wsd_decay_steps_fraction * schedule_steps), schedule_steps - warmup)
         left = min(max(schedule_steps - 1 - step, 0) / decay, 1) if decay else 1.0
     final = options.learning_rate_final_fraction
-    return options.learning_rate * (final + (1 - final) * left)
+    return options.peak_rate * (final + (1 - final) * left)
 
 
 def _clip(limit: float) -> optax.GradientTransformation:

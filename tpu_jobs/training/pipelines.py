@@ -1,17 +1,27 @@
 """The pipelines that a run's settings describe."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from configs.run_config import RunConfig
+from headrace import storage
 from headrace.datasets.manifest import Manifest, Split
 from headrace.pipeline.base_builder import for_job
 from headrace.pipeline.builder import PipelineBuilder
+from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.rows import RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
+from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.records.plan import Plan, global_batch_size
+
+_ENOUGH_STEPS = 50  # in an epoch
+_MOST_ROWS_MEASURED = 1000
+_LENGTH_STEP = 128  # as the splash kernel needs it
 
 TFDS_ADVICE = (
     "dataset_type=tfds shuffles within a buffer, tokenizes every batch on every host and resumes by reading again. "
@@ -36,9 +46,19 @@ class Pipelines:
     host_index: int = 0
     host_count: int = 1
     order_version: int = LATEST_ORDER_VERSION
+    row_length: int = 0  # these two are the plan's, and hold for training only
+    fill_to: int = 0
+
+    def under(self, plan: Plan) -> "Pipelines":
+        return dataclasses.replace(self, **plan.model_dump(include={"order_version", "row_length", "fill_to"}))
+
+    @property
+    def training_length(self) -> int:
+        return self.row_length or self.config.pipeline.max_target_length
 
     def _builder(self, manifest: Manifest, reader: str, truncate: bool, size: int, lanes: int | None) -> Any:
-        split, options = manifest.train, self.config.pipeline
+        split, options, scoring = manifest.train, self.config.pipeline, manifest is not self.manifest
+        length = options.max_target_length if scoring else self.training_length
         shared: Any = {"host_index": self.host_index, "host_count": self.host_count, "vocab_size": self.vocab_size}
         builder: Any
         if reader == "tfds":
@@ -49,7 +69,9 @@ class Pipelines:
             builder = withholding(builder, split.withheld)
         else:
             builder = PipelineBuilder(manifest, **shared)
-        builder = for_job(builder, self.rows, self.order_version, scoring=manifest is not self.manifest)
+        # Their batches have the same arrays, so one step takes both.
+        rows = TextRows if self.rows is ChatRows and not split.holds_conversations else self.rows
+        builder = for_job(builder, rows, self.order_version, scoring, 0 if scoring else self.fill_to)
         builder = builder.with_prefetch(2, workers=options.grain_worker_count)
         if self.tokenizer and (split.tokenized_by or not split.columns.token_ids):
             # The tokenizer stage has already said so if a mark is missing.
@@ -59,8 +81,8 @@ class Pipelines:
         if truncate:
             builder = builder.with_truncation()
         if self.rows.one_row_a_record:
-            return builder.with_batching(size, options.max_target_length, lanes=lanes)
-        return builder.with_shift().with_batching(size, options.max_target_length, pack=options.packing, lanes=lanes)
+            return builder.with_batching(size, length, lanes=lanes)
+        return builder.with_shift().with_batching(size, length, pack=options.packing, lanes=lanes)
 
     def training(self, batch_size: int, lanes: int | None, reader: str | None = None) -> Any:
         options = self.config.pipeline
@@ -80,13 +102,48 @@ class Pipelines:
         limits = config.training.eval_steps or None, config.pipeline.use_truncation, self.manifest.max_bad_fraction
         return {name: EvalSet(split, *limits) for name, split in self.manifest.eval_sets.items()}
 
+    def _measured(self) -> tuple[int, int]:
+        """The positions that one epoch fills, and the longest record's."""
+        alone = dataclasses.replace(self, config=self.config.replace(num_epoch=1), host_index=0, host_count=1)
+        positions = longest = 0
+        with contextlib.closing(iter(alone.training(8, 1, "grain").build())) as batches:
+            for batch in batches:
+                positions += int(np.count_nonzero(batch.get("inputs_segmentation", 0)))
+                longest = max(longest, *(int(each.max()) + 1 for name, each in batch.items() if "position" in name))
+        return positions, longest
+
+    def _fitted_to_a_small_set(self, size: int, devices: int) -> tuple[int, "Pipelines"]:
+        """The batch that gives an epoch enough steps: fewer rows, and then less in each. No record is cut for it."""
+        options, lanes = self.config.pipeline, self.config.pipeline.data_lanes
+        rows = self.training(size, lanes, "grain").estimate_steps_per_epoch() * size
+        if rows >= _ENOUGH_STEPS * size:
+            return size, self
+        least, wanted = (
+            math.lcm(lanes or 1, self.config.training.gradient_accumulation_steps),
+            int(rows / _ENOUGH_STEPS),
+        )
+        size = wanted - wanted % math.lcm(least, devices) or wanted - wanted % least or least
+        if rows > _MOST_ROWS_MEASURED:
+            return size, self
+        (positions, longest), fill_to = self._measured(), 0
+        if options.packing and not self.rows.one_row_a_record:
+            fill_to = options.max_target_length if wanted >= least else math.ceil(positions / _ENOUGH_STEPS / size)
+        length = min(math.ceil(max(longest, fill_to, 1) / _LENGTH_STEP) * _LENGTH_STEP, options.max_target_length)
+        return size, dataclasses.replace(self, row_length=length, fill_to=fill_to if fill_to < length else 0)
+
     def plan(self, devices: int, steps_are_a_limit: bool = False) -> Plan:
         """With `steps_are_a_limit`, the schedule ends with the epochs if they end first."""
-        options, lanes, order = self.config.training, self.config.pipeline.data_lanes, self.order_version
+        config, options, lanes = self.config, self.config.training, self.config.pipeline.data_lanes
         size, steps = global_batch_size(options, devices), options.learning_rate_schedule_steps or options.steps
-        builder = self.training(size, lanes, "grain")
-        lanes = builder.count_lanes() if self.config.pipeline.dataset_type == "grain" else lanes or 1
+        is_tuning, fitted = bool(config.model.starting_model or config.data.use_sft or config.data.use_dpo), self
+        # A night keeps its model's batch, whatever the size of its delivery.
+        is_night = bool(config.output.run_name and storage.stat(config.run_folder.retraining))
+        if is_tuning and not is_night and not options.global_batch_size and not options.per_device_batch_size:
+            size, fitted = self._fitted_to_a_small_set(size, devices)
+        builder = fitted.training(size, lanes, "grain")
+        lanes = builder.count_lanes() if config.pipeline.dataset_type == "grain" else lanes or 1
         if not steps or (steps_are_a_limit and options.epochs):
             estimate = max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1)
             steps = min(steps or estimate, estimate)
-        return Plan(global_batch_size=size, data_lanes=lanes, learning_rate_schedule_steps=steps, order_version=order)
+        rows = {"order_version": self.order_version, "row_length": fitted.row_length, "fill_to": fitted.fill_to}
+        return Plan(global_batch_size=size, data_lanes=lanes, learning_rate_schedule_steps=steps, **rows)

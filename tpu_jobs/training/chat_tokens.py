@@ -1,0 +1,48 @@
+"""Gives a base model's untrained chat tokens a start from which they can be learnt.
+
+A token that pretraining never saw has a row of zeros, or nearly the same row as the other unused tokens, which a
+short tuning cannot pull apart.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from tpu_jobs.model.mesh import replicated
+from tpu_jobs.model.weights import Weights
+
+# Of a row's usual distance from the mean. SmolLM2's chat tokens lie within 0.03 of an unused token before its tuning,
+# and 0.17 away after it.
+_NEAR = 0.05
+
+
+def _near(table_VxD: jax.Array, ids_T: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Which rows lie near each token's, and which tokens are untrained."""
+    limit = _NEAR * jnp.median(jnp.linalg.norm(table_VxD - table_VxD.mean(0), axis=1))
+    near_TxV = jax.lax.map(lambda id: jnp.linalg.norm(table_VxD - table_VxD[id], axis=1) < limit, ids_T)
+    return near_TxV, (near_TxV.sum(1) > 1) | (jnp.linalg.norm(table_VxD[ids_T], axis=1) < limit)
+
+
+def _from_the_mean(table_VxD: jax.Array, ids_T: jax.Array) -> tuple[jax.Array, jax.Array]:
+    near_TxV, untrained_T = _near(table_VxD, ids_T)
+    mean_D = table_VxD.mean(0, where=~(near_TxV & untrained_T[:, None]).any(0)[:, None])
+    return table_VxD.at[ids_T].set(jnp.where(untrained_T[:, None], mean_D, table_VxD[ids_T])), untrained_T
+
+
+def _from_the_mean_of_columns(table_DxV: jax.Array, ids_T: jax.Array) -> tuple[jax.Array, jax.Array]:
+    table_VxD, untrained_T = _from_the_mean(table_DxV.T, ids_T)
+    return table_VxD.T, untrained_T
+
+
+def with_trainable_tokens(weights: Weights, ids: Sequence[int], mesh: Mesh) -> tuple[Weights, list[int]]:
+    """With the tokens whose rows now are the mean of the trained ones."""
+    changed, found = dict(weights), np.zeros(len(ids), bool)
+    for name, reset in (("embedding", _from_the_mean), ("unembedding", _from_the_mean_of_columns)):
+        if name in weights and ids:
+            placed = jax.jit(reset, out_shardings=(weights[name].sharding, replicated(mesh)))
+            changed[name], untrained = placed(weights[name], np.array(ids, np.int32))
+            found |= np.asarray(untrained)
+    return changed, [id for id, is_untrained in zip(ids, found, strict=True) if is_untrained]
