@@ -16,7 +16,9 @@ Kind = Literal["words", "thoughts", "tool call", "definition"]
 _TAG = "zq7h{}h7qz"  # of letters and digits, which no template escapes
 _FOUND_TAG = re.compile(_TAG.format(r"(\d+)"), re.IGNORECASE)
 _MARKUP = re.compile(r"(</?\w+>)")  # templates cut a message at tags such as </think>
-_OPENING, _CLOSING = "<think>", "</think>"
+_OPENING, _CLOSING = THOUGHT_TAGS = "<think>", "</think>"
+_THINKS_TWICE = re.compile(rf"{_CLOSING}\s*{_OPENING}")
+_ADVICE = "Give one that writes all of the conversation as chat_template_path"
 _OTHER_NAMES = {"developer": "system", "ipython": "tool"}
 
 
@@ -129,14 +131,14 @@ def fully_written(template: Template, conversation: Conversation) -> tuple[Conve
     """The conversation as the template has to get it, and the parts that it still leaves out. Those are of answers
     that are only context, which a server's prompt lacks in the same way."""
     lost = lost_parts(template, conversation)
+    given = conversation
     for other_way in _OTHER_WAYS:
         if lost and (changed := other_way(conversation, lost, template.hidden)) != conversation:
             conversation, lost = changed, lost_parts(template, changed)
+    if conversation is not given and _THINKS_TWICE.search(template.render(conversation.messages, checks=False)):
+        raise RefusedError(f"the chat template empties the thoughts of earlier answers. {_ADVICE}")
     for part in lost:
         is_context = part.message >= 0 and conversation.messages[part.message]["role"] == "assistant"
         if not is_context or part.message in conversation.taught:
-            raise RefusedError(
-                f"the chat template leaves out {_described(part, conversation)}. Give one that writes all of the "
-                "conversation as chat_template_path"
-            )
+            raise RefusedError(f"the chat template leaves out {_described(part, conversation)}. {_ADVICE}")
     return conversation, lost

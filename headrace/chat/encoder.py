@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from headrace.chat.coverage import fully_written
+from headrace.chat.coverage import THOUGHT_TAGS, fully_written
 from headrace.chat.template import RefusedError, Template
 from headrace.chat.turns import Turns, unused_character
 from headrace.datasets.tuning_records import Conversation
@@ -53,7 +53,7 @@ class ChatEncoder:
         # Not every tokenizer calls the tokens that frame a turn special.
         framing = self._turns.framing
         markers = [each.content for each in added if each.special or (each.content.strip() and each.content in framing)]
-        self._markers = sorted(markers, key=len, reverse=True)
+        self._markers = sorted({*markers} - {*THOUGHT_TAGS}, key=lambda each: (-len(each), each))
         self._marker = re.compile("|".join(map(re.escape, self._markers)) or "(?!)")
         self._marker_start = re.compile(f"(?=(?:{self._marker.pattern})).", re.DOTALL)  # finds overlapping ones too
         self._spells = tokenizer.special_tokens_in_text == "spell"

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import re
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -63,9 +64,11 @@ def _spend(_: Any, value: Any) -> Any:
 
 def _require_room(name: str, subject: Any, arguments: Any) -> None:
     """Before a method or a filter runs, since afterwards the memory is gone."""
-    size = max(map(_size, arguments), default=0)
+    size: float = max(map(_size, arguments), default=0)
     if name == "replace" and isinstance(subject, str) and len(arguments) > 1:
         size = subject.count(str(arguments[0])) * _size(arguments[1])
+    elif name == "format" and isinstance(subject, str):
+        size = max([size, *map(float, re.findall(r"[%:][-+<>^#0 .]*(\d+)", subject))])
     elif name == "join" and isinstance(subject, Sized):
         size *= len(subject)
     _BUDGET.get().require(size)
@@ -92,11 +95,11 @@ class _Metered(NodeTransformer):
 
 
 class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        for name in ("center", "indent", "batch", "slice", "replace", "join"):
+        for name in ("center", "indent", "batch", "slice", "replace", "join", "format"):
             self.filters[name] = self._guarded(name)
         self.filters["spend"] = _spend
 
@@ -113,11 +116,18 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return self.from_string(tree.set_environment(self))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        if not isinstance(left, int | float) or not isinstance(right, int | float):
+        if operator == "%":
+            _require_room("format", left, ())
+        elif not isinstance(left, int | float) or not isinstance(right, int | float):
             _BUDGET.get().require(_size(left) * _size(right))
         elif isinstance(left, int) and left.bit_length() * (right if operator == "**" else 1) > _MOST_BITS:
             raise OverBudgetError("it computes a number of over a thousand digits")
         return super().call_binop(context, operator, left, right)
+
+    def wrap_str_format(self, value: Any) -> Any:
+        if (wrapped := super().wrap_str_format(value)) is not None:
+            _require_room("format", value.__self__, ())
+        return wrapped
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         _spend(context, None)

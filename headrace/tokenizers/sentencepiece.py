@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
 
 from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.tokenizer import LibraryTokenizer
@@ -31,10 +32,9 @@ class SentencePieceTokenizer(LibraryTokenizer):
     @functools.cached_property
     def _continuing(self) -> Any:
         """Puts no space before a text."""
-        processor: Any = sentencepiece.SentencePieceProcessor()
-        processor.LoadFromSerializedProto(self.content)
-        processor.override_normalizer_spec(add_dummy_prefix=False)
-        return processor
+        model = sentencepiece_model_pb2.ModelProto.FromString(self.content)
+        model.normalizer_spec.add_dummy_prefix = False
+        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
 
     def _spelled_after_a_mark(self, texts: list[bytes]) -> list[Any]:
         return self._continuing.encode(texts, return_type="numpy", num_threads=1) if texts else []

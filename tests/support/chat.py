@@ -8,6 +8,7 @@ import re
 
 import tokenizers
 
+from headrace.datasets.tuning_records import Conversation
 from tests.support import corpus
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<head>", "</head>", "<eot>", "<eom>", "<turn>"]
@@ -104,6 +105,10 @@ def write_tokenizer(folder, template="", **config):
         json.dumps(named | ({"chat_template": template} if template else {}) | config)
     )
     return folder
+
+
+def encode(encoder, messages, tools=(), **options):
+    return encoder.encode(Conversation.of(messages, tools=tools, chat_template_kwargs=options))
 
 
 def write_lines(path, rows):

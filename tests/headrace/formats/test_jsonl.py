@@ -8,7 +8,7 @@ import zstandard
 
 import headrace
 from headrace import CheckOptions, DataError, SettingsError
-from headrace.formats import json_records, lines, long_strings
+from headrace.formats import lines
 from tests.support import corpus
 from tests.support.batches import as_bytes, joined
 
@@ -46,7 +46,7 @@ def test_each_way_of_saving_gives_the_clean_documents(tmp_path, cache_dir, conte
     ("content", "cause"),
     [
         (CLEAN.encode("utf-16"), "UTF-16"),
-        (json.dumps([{"text": "a"}] * 9), "array"),
+        (json.dumps([{"text": "a"}] * 9)[:-20], "not a whole JSON array"),
         (json.dumps({"text": "a"}, indent=2), "indented"),
         (corpus.LFS_POINTER, "not downloaded"),
     ],
@@ -125,13 +125,14 @@ def test_a_line_over_the_limit_costs_only_itself(tmp_path, cache_dir, monkeypatc
     assert corpus.texts_of(report.manifest.train, cache_dir, skip_damage=True) == [*texts[:2], "d"]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_long_line_gives_in_pieces_what_json_gives(monkeypatch, seed):
-    rng = random.Random(seed)
-    monkeypatch.setattr(long_strings, "PIECE_BYTES", rng.randrange(4, 20))
-    text = "".join(rng.choices(["a", " ", "\\", '"', "\n", "u", "d", "é", "\U0001f600", "\ufeff"], k=500))
-    line = json.dumps({"n": [1, "b" * 30], "m": {"t": text}}, ensure_ascii=seed % 2).encode()
-    assert long_strings.parse_long(line, json.loads, json_records.text_bytes)["m"] == {"t": text.encode()}
+def test_an_array_is_read_and_sliced_and_one_over_the_limit_is_refused(tmp_path, cache_dir, monkeypatch):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.json").write_text(json.dumps([{"text": each} for each in TEXTS], indent=1))
+    sliced = headrace.discover(headrace.DataOptions(dataset_path=tmp_path / "data", train_split="train[1:3]"))
+    assert corpus.texts_of(headrace.validate(sliced, cache_dir=cache_dir).manifest.train, cache_dir) == TEXTS[1:3]
+    monkeypatch.setattr("headrace.formats.jsonl.MAX_JSON_ARRAY_BYTES", 20)
+    with pytest.raises(DataError, match="a JSON array over the limit.*jq -c"):
+        headrace.validate(discover(tmp_path / "data/train.json"), cache_dir=str(tmp_path / "other")).require_ok()
 
 
 def test_a_wrong_column_lists_the_nested_ones_and_a_dotted_name_reaches_them(tmp_path, cache_dir):

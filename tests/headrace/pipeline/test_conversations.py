@@ -43,7 +43,7 @@ def steps_of(builder, length=512):
 def encoded(tokenizer, conversations, tools=()):
     encoder = ChatEncoder(tokenizer)
     return sorted(
-        (one.ids.tolist(), one.is_target.tolist()) for one in (encoder.encode(m, tools) for m in conversations)
+        (one.ids.tolist(), one.is_target.tolist()) for one in (chat.encode(encoder, m, tools) for m in conversations)
     )
 
 
@@ -120,13 +120,13 @@ def test_a_malformed_conversation_is_named_by_file_and_line(tmp_path, tokenizer,
 
 
 def test_a_wrong_column_or_mode_gets_advice(tmp_path, tokenizer, cache_dir):
-    path = chat.write_lines(tmp_path / "a.jsonl", [{"conversations": MANY[0]}])
-    with pytest.raises(headrace.SettingsError, match=r"no column 'messages'.*conversations \(a list of objects\)"):
+    path = chat.write_lines(tmp_path / "a.jsonl", [{"talk": MANY[0]}])
+    with pytest.raises(headrace.SettingsError, match=r"neither messages.*talk \(a list of objects\)"):
         builder_of(path, tokenizer, cache_dir)
     with pytest.raises(headrace.SettingsError, match="use_sft=true"):
-        builder_of(path, tokenizer, cache_dir, use_sft=False, train_data_columns=("conversations",))
+        builder_of(path, tokenizer, cache_dir, use_sft=False, train_data_columns=("talk",))
     with pytest.raises(headrace.SettingsError, match="call with_chat_template"):
-        builder_of(path, tokenizer, cache_dir, train_data_columns=("conversations",)).with_batching(1, 8).build()
+        builder_of(path, tokenizer, cache_dir, train_data_columns=("talk",)).with_batching(1, 8).build()
 
 
 def test_a_builder_takes_a_template_and_functions_on_messages_and_its_state_knows_the_template(tmp_path, tokenizer):
@@ -172,7 +172,10 @@ def test_preference_pairs_of_messages_score_only_the_turns_after_the_prompt(tmp_
     (batch,) = builder_of(tmp_path / file, tokenizer, cache_dir, **options).with_batching(1, 128).build()
     encoder = ChatEncoder(tokenizer)
     for side, answer in (("chosen", GOOD), ("rejected", BAD)):
-        assert batch[side][batch[f"{side}_segmentation"] > 0].tolist() == encoder.encode(PROMPT + answer).ids.tolist()
+        assert (
+            batch[side][batch[f"{side}_segmentation"] > 0].tolist()
+            == chat.encode(encoder, PROMPT + answer).ids.tolist()
+        )
         scored = encoder.decode(batch[side][batch[f"{side}_response"] > 0])
         assert scored == f"<think>\n\n</think>\n\n{answer[0]['content']}<|im_end|>"
 
