@@ -146,7 +146,7 @@ class TrainingOptions(Options):
     learning_rate: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(RATE_FOR_NEW_WEIGHTS)] = Field(
         default=None, ge=0
     )
-    """The peak of the schedule, on AdamW's scale. Unset: 3e-4 for new weights, and less for a trained model."""
+    """The schedule's peak, on AdamW's scale. Unset: 3e-4, or from a trained model 2e-5, with DPO 1e-6."""
     lr_schedule_type: Annotated[Literal["cosine", "wsd"], Role.OPTIMIZATION] = "cosine"
     """After the warm-up: cosine decay, or constant and then linear decay."""
     learning_rate_schedule_steps: Annotated[Count, Role.OPTIMIZATION] = None
@@ -167,6 +167,8 @@ class TrainingOptions(Options):
     """Of all weights but the norms' scales."""
     gradient_clipping_threshold: Annotated[float, Role.OPTIMIZATION] = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 turns clipping off."""
+    rehearse_chat: Annotated[bool | None, Role.OPTIMIZATION, Added(None)] = None
+    """With `use_sft`, also train on the model's own general answers. Unset: for a chat model, if no rate is given."""
     dpo_beta: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, gt=0)
     """How strongly DPO holds to the starting model."""
     eval_interval: Annotated[CountFromZero, Role.OUTPUTS] = None

@@ -19,7 +19,7 @@ _TASKS = {
     "Train or choose a tokenizer": "tokenizer.*",
     "Turn documents into batches": "pipeline.*",
     "Shape a new model": "model.*",
-    "Tune for chat or on preferences": "use_sft chat_template_path use_dpo dpo_beta",
+    "Tune for chat or on preferences": "use_sft chat_template_path rehearse_chat use_dpo dpo_beta",
     "Set the optimizer and its schedule": "training.*",
     "Evaluate": "eval_split eval_dataset_name grain_eval_files eval_sets eval_data_columns tokenize_eval_data "
     "eval_interval eval_steps eval_tasks eval_task_path apply_chat_template eval_task_length sample_prompt",

@@ -60,6 +60,7 @@ class ChatEncoder:
         self.bos_id = tokenizer.bos_id
         self.ending, marker = self._turns.ending, self._turns.end_marker
         self.end_id: int | None = self._parsing.token_to_id(marker) if marker else None
+        self.end_ids = {id for id in (self.end_id, tokenizer.eos_id, *chat.stop_ids) if id is not None}
 
     @property
     def own_ids(self) -> list[int]:

@@ -32,6 +32,7 @@ class RunFolder:
         self.claim = f"{path}/flow_run.json"  # of a run that a deployment named
         self.tracking = f"{path}/tracking"
         self.rollbacks = f"{path}/rollbacks.json"
+        self.rehearsal = f"{path}/rehearsal.json"  # a chat model's own answers, from before it was tuned
         self.scores = f"{path}/scores"
         self.metrics = f"{path}/metrics.jsonl"
         self.evaluations = f"{path}/evaluations.jsonl"

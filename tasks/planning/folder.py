@@ -64,7 +64,8 @@ def prepare_folder(spec: JobSpec, data: PreparedData) -> None:
     folder = spec.config.run_folder
     if not (plan := plan_to_keep(spec, data)):
         plan = plan_of_branch(spec, data)
-        for of_another_start in (folder.plan, folder.rollbacks, folder.metrics, folder.evaluations, folder.tracking):
+        results = folder.rollbacks, folder.metrics, folder.evaluations, folder.tracking
+        for of_another_start in (folder.plan, folder.rehearsal, *results):
             storage.remove(of_another_start)
     for stale in (folder.summary, folder.report):  # they must not say "completed" while a job changes the run
         storage.remove(stale)

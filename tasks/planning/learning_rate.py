@@ -12,9 +12,7 @@ from tpu_jobs.records.run_record import RunRecord
 
 log = logging.getLogger(__name__)
 
-# Adam's step moves a layer's output in proportion to its width. At a width of 4,096 these give 1e-5 and 5e-7, as the
-# published recipes for such models do.
-_TUNING_RATE_TIMES_WIDTH, _DPO_RATE_TIMES_WIDTH = 0.04, 0.002
+_TUNING_RATE, _DPO_RATE = 2e-5, 1e-6  # as in TRL
 
 
 def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
@@ -34,10 +32,9 @@ def default_learning_rate(config: RunConfig, is_night: bool = False) -> float:
     earlier = next(_earlier_nights(config), None) if is_night else starting_point.record_as_begun(config)
     if earlier:
         return earlier.default_learning_rate
-    if not (shape := starting_point.inherited_architecture(config)):
+    if not config.model.starting_model:
         return RATE_FOR_NEW_WEIGHTS
-    rate = (_DPO_RATE_TIMES_WIDTH if config.data.use_dpo else _TUNING_RATE_TIMES_WIDTH) / shape.base_emb_dim
-    return min(float(f"{rate:.0e}"), RATE_FOR_NEW_WEIGHTS / (30 if config.data.use_dpo else 3))
+    return _DPO_RATE if config.data.use_dpo else _TUNING_RATE
 
 
 def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
@@ -45,5 +42,5 @@ def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
         return config
     if (rate := default_learning_rate(config, is_night)) != RATE_FOR_NEW_WEIGHTS:
         kind = "DPO on" if config.data.use_dpo else "tuning"
-        log.info(f"Chose learning_rate={rate:g}, which suits {kind} a trained model of this width.")
+        log.info(f"Chose learning_rate={rate:g}, which suits {kind} a trained model.")
     return config.replace(learning_rate=rate)

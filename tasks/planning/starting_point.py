@@ -47,7 +47,7 @@ def data_rules(config: RunConfig) -> int:
     return begun.rules if begun else LATEST_RULES
 
 
-def inherited_architecture(config: RunConfig) -> Architecture | None:
+def _inherited_architecture(config: RunConfig) -> Architecture | None:
     location = config.model.starting_model
     if not location:
         return None
@@ -59,14 +59,14 @@ def inherited_architecture(config: RunConfig) -> Architecture | None:
 
 def tokenizer_path(config: RunConfig) -> str:
     """The tokenizer to load; nothing if one is to be trained."""
-    if config.tokenizer.tokenizer_path or not inherited_architecture(config):
+    if config.tokenizer.tokenizer_path or not _inherited_architecture(config):
         return config.tokenizer.tokenizer_path
     return sources.tokenizer_of(config.model.starting_model)
 
 
 def vocab_size_for_ids(config: RunConfig) -> int:
     """The model's vocabulary, known before any tokenizer is trained."""
-    if inherited := inherited_architecture(config):
+    if inherited := _inherited_architecture(config):
         return inherited.vocab_size
     options = config.tokenizer
     if options.tokenizer_path:  # a vocab_size that is too small is the tokenizer stage's to refuse
@@ -83,7 +83,7 @@ def _has_only_unused_tokens_past(config: RunConfig, size: int) -> bool:
 
 
 def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Architecture:
-    inherited = inherited_architecture(config)
+    inherited = _inherited_architecture(config)
     if not inherited:
         size = (config.tokenizer.vocab_size or tokenizer_size) if tokenizer_size else vocab_size_for_ids(config)
         return Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE)

@@ -50,8 +50,8 @@ def _require_usable(config: RunConfig, name: str, census: Census) -> None:
         raise DataError("\n".join([f"{problem} {fix}", *census.refusals]))
     if census.templated and census.completions:
         raise DataError(
-            f"In {name}, {counted(census.completions, 'record')} are plain strings, which get no chat template, and "
-            f"{census.templated:,} are conversations. Write all as messages, or give each a `system` column."
+            f"In {name}, conversations stand beside {counted(census.completions, 'record')} of plain strings, which "
+            "get no chat template. Write all as messages, or give each a `system` column."
         )
     if census.tally.tokens or not census.conversations:
         return

@@ -59,6 +59,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         "averaged": result.averaged,
         "fill": tally.tokens / result.positions,
         "jobs": jobs,
+        "rehearsed_answers": result.rehearsed_answers,
         "learning_rate": config.training.peak_rate,
     }
     tokens = [
@@ -83,6 +84,8 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         headline += f", loss {result.train_loss:.3f}"
     if result.evaluation:
         headline += f", evaluation loss {result.evaluation['loss']:.3f}"
+    if result.rehearsed_answers:
+        headline += f", rehearsing {result.rehearsed_answers} of its own answers"
     if result.averaged:
         headline += ", averaged with the champion"
     tables = [

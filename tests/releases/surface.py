@@ -21,6 +21,7 @@ from configs.loader import PRESETS
 from configs.reference import _choices
 from configs.run_config import GROUPS
 from flows.cli import app
+from headrace.growth import ChangedDefault
 from tests.releases.story import SETTINGS, documents
 
 _CLOUD = "launcher=queued_resource accelerator_type=v5p-8 project=p zones=us-east5-a"
@@ -107,6 +108,9 @@ def commands_and_settings():
     for group, options in GROUPS.items():
         for key, default in options().model_dump(mode="json").items():
             yield f"setting {group}.{key} defaults to {json.dumps(default)}"
+            for mark in options.model_fields[key].metadata:  # stored runs keep it, and upgrading.md tells of the change
+                if isinstance(mark, ChangedDefault):
+                    yield f"setting {group}.{key} defaults to {json.dumps(mark.earlier)}"
             yield from (f"setting {key}={choice}" for choice in _choices(options.model_fields[key].annotation))
     yield from (f"preset {name}" for name in PRESETS)
     for each in yaml.safe_load(pathlib.Path(definitions.__file__).parents[1].joinpath("prefect.yaml").read_text())[

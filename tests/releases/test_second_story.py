@@ -61,7 +61,7 @@ def test_its_tuning_is_finished_and_a_trial_resumes_with_muon_s_state_and_its_tr
 
 def test_its_chat_run_resumes_and_exports_without_its_source_and_its_failed_run_opens(tmp_path):
     assert claim_name(load_config([f"{RUNS}/chat/settings.yaml"]), "chat", "its flow run") == "chat"
-    assert headrace_in_process("train", f"{RUNS}/chat/settings.yaml", steps=3).ok()["stages"]["conversations"]["cached"]
+    assert headrace_in_process("train", f"{RUNS}/chat/settings.yaml", steps=3).ok()["stages"]["validate"]["cached"]
     storage.remove(CHAT["load_parameters_path"])
     headrace_in_process("export", f"{RUNS}/chat", "--to", tmp_path / "out").ok()
     assert "Qwen3ForCausalLM" in (tmp_path / "out/config.json").read_text()

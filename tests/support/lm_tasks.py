@@ -36,7 +36,7 @@ def starts(count):
     return [" ".join(text.split()[1:25]) for text in corpus.documents(count * 3, 7) if len(text.split()) > 3][:count]
 
 
-def write_tasks(folder, prompts, written):
+def write_tasks(folder, prompts, written, **changes):
     folder.mkdir(exist_ok=True)
     records = (
         {"start": start, "choices": ["the", "of a", "zq xj"], "label": at % 2, "answer": " the", "written": text}
@@ -45,5 +45,7 @@ def write_tasks(folder, prompts, written):
     (folder / "data.json").write_text("".join(json.dumps(record) + "\n" for record in records))
     for name, own in _KINDS.items():
         data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "data.json"}}, "test_split": "test"}
-        (folder / f"{name}.yaml").write_text(json.dumps({"task": name, **data, "doc_to_text": "start"} | own))
+        (folder / f"{name}.yaml").write_text(
+            json.dumps({"task": name, **data, "doc_to_text": "start"} | own | ({} if name == "read" else changes))
+        )
     return folder

@@ -95,7 +95,7 @@ class Sampler(NamedTuple):
             prompt_ids = encoder.prompt(messages)
         except RefusedError as error:
             raise SettingsError(f"This prompt cannot be used: {error}") from error
-        ends = self._end_ids if encoder.end_id is None else [*self._end_ids, encoder.end_id]
+        ends = sorted(encoder.end_ids)
         new_ids = self._new_ids(weights, prompt_ids, (max_tokens, temperature, seed), *ends)
         if encoder.end_id is None:  # then a turn ends on plain text
             has_ended = (encoder.ending in encoder.decode(new_ids[:count]) for count in range(1, len(new_ids) + 1))

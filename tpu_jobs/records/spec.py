@@ -95,6 +95,7 @@ class JobResult(Stored):
     positions: int
     """In all batches, full or not."""
     sample: str | None
+    rehearsed_answers: Annotated[int, Added(0)] = 0
     gate_bits_per_byte: float | None = None
     gate_tokens_per_byte: Annotated[float | None, Added(None)] = None
     starting_scores: Annotated[dict[str, dict[str, Any]], Added({})] = {}

@@ -59,7 +59,7 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
         evaluations[name] = scores
     if options.eval_tasks and tokenizer:
         from tpu_jobs.scoring.harness import HarnessModel, run_tasks
-        from tpu_jobs.scoring.predictor import Predictor
+        from tpu_jobs.training.predictor import Predictor
 
         predictor = Predictor(steps.shape, steps.runtime, state["weights"], tokenizer.vocab_size, host)
         tasks = run_tasks(HarnessModel(predictor, tokenizer, config), options.eval_tasks, options.eval_task_path)

@@ -81,6 +81,12 @@ class BatchPlacer:
         local = rows.reshape(self._parts, -1, rows.shape[1])
         return jax.make_array_from_process_local_data(self._sharding, local, (self._parts, self._rows, rows.shape[1]))
 
+    def put_whole(self, batch: Batch) -> tuple[Arrays, jax.Array]:
+        """A global batch that every host has, and of which there is nothing to tell."""
+        own = slice(self.first_row, self._batch_size * (jax.process_index() + 1) // self._hosts)
+        metadata = self._padded(np.zeros((0, _METADATA_WIDTH), "<u4"))
+        return {name: self._place(self._padded(batch[name][own])) for name in self._names}, self._place(metadata)
+
     def put(self, step: Step, stop: bool = False, save: bool = False, slow: bool = False) -> tuple[Arrays, jax.Array]:
         count, first = len(step.tallies), self.first_row
         metadata = np.zeros((count, _METADATA_WIDTH), "<u4")

@@ -1,6 +1,7 @@
 """Puts one host's part of a training job together, and runs it."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator
@@ -41,8 +42,10 @@ from tpu_jobs.training.evaluation import Evaluator, Scores
 from tpu_jobs.training.loop import Loop, StopReason
 from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.pipelines import TFDS_ADVICE, EvalSet, Pipelines
+from tpu_jobs.training.predictor import Predictor
 from tpu_jobs.training.profiler import Profiler
 from tpu_jobs.training.recovery import require_sound_model, roll_back
+from tpu_jobs.training.rehearsal import Rehearsal
 from tpu_jobs.training.step import StepFunctions
 from tpu_jobs.training.this_host import Host
 
@@ -94,6 +97,8 @@ class Job:
         self._placer = BatchPlacer(mesh, self._plan.global_batch_size, *shape, objective.rows, jax.process_count())
         self._builder = self._pipelines.training(self._plan.global_batch_size, self._plan.data_lanes)
         self._profiler = Profiler(self._config.training, self._folder, host.is_first)
+        self._knows_the_template = False  # of the starting model, once that is loaded
+        self._rehearsal: Rehearsal | None = None
         self._done, self._data_bytes = 0, self._manifest.train.data_bytes
         if self._host.is_first:
             self._plan.save(self._folder.plan)
@@ -106,29 +111,40 @@ class Job:
             log.info(f"Chose batches of {rows} of up to {tokens} tokens, to give this small set enough steps.")
         record = RunRecord.load_if_present(self._folder.record)
         has_chosen_rate = record and options.learning_rate == record.default_learning_rate != RATE_FOR_NEW_WEIGHTS
-        if has_chosen_rate and options.warmup_steps_fraction and not self._keeps_optimizer:
-            return plan.replace(least_warmup_steps=_LEAST_WARMUP_STEPS)
-        return plan
+        return plan.replace(has_chosen_rate=bool(has_chosen_rate) and not self._keeps_optimizer)
 
     def _starting_weights(self) -> Weights:
         options, shape, mesh = self._config.model, self._steps.shape, self._steps.runtime.mesh
         if not options.starting_model:
             return initial_weights(shape, mesh, options.init_weights_seed)
         weights, tokenizer = load_weights(options.starting_model, shape, mesh), self._pipelines.tokenizer
-        if (
-            not tokenizer
-            or not self._manifest.train.has_messages
-            or is_trained_on_conversations(options.starting_model)
-        ):
+        if not tokenizer or not self._manifest.train.has_messages:
+            return weights
+        if is_trained_on_conversations(options.starting_model):
+            self._knows_the_template = True
             return weights
         encoder = ChatEncoder(tokenizer)
         weights, ids = with_trainable_tokens(weights, [id for id in encoder.own_ids if id < shape.vocab_size], mesh)
+        self._knows_the_template = not ids and not self._config.tokenizer.chat_template_path
         if ids and not self._done:
-            log.info(
-                "%s",
-                f"The model has not learnt {encoder.decode(ids)}, so those start from the mean of the other tokens.",
-            )
+            log.info("%s", f"The model has not learnt {encoder.decode(ids)}, so those start from the others' mean.")
         return weights
+
+    def _prepared_rehearsal(self, weights: Weights) -> Rehearsal | None:
+        """A resumed run finds the answers that it began with."""
+        wanted, tokenizer = self._config.training.rehearse_chat, self._pipelines.tokenizer
+        if wanted is False or not tokenizer or not self._config.data.use_sft or not self._manifest.train.has_messages:
+            return None
+        if stored := Rehearsal.load_if_present(self._folder.rehearsal):
+            return stored
+        if not wanted and not (self._plan.has_chosen_rate and self._knows_the_template):
+            return None
+        log.info("The model first answers general prompts, to rehearse them. rehearse_chat=false turns that off.")
+        predictor = Predictor(self._steps.shape, self._steps.runtime, weights, tokenizer.vocab_size, Host())
+        made = Rehearsal.answered_by(predictor, ChatEncoder(tokenizer))
+        if self._host.is_first:
+            made.save(self._folder.rehearsal)
+        return made
 
     def _starting_state(self) -> TrainState:
         parent = open_run(self._config.model.load_parameters_path) if self._keeps_optimizer else None
@@ -187,12 +203,14 @@ class Job:
             batches.set_state(progress.position)
         batches.start_prefetch()
         state = restore(checkpoint, steps.abstract_state()) if checkpoint else self._starting_state()
+        self._rehearsal = rehearsal = self._prepared_rehearsal(state["weights"])
+        rows = {"size": plan.global_batch_size, "length": length, "fill_to": plan.fill_to}
         flops = training_flops(steps.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
         self._host.on_activity("compiling")  # whatever is left of it
         return Loop(
             steps=steps,
             schedule_steps=plan.learning_rate_schedule_steps,
-            least_warmup_steps=plan.least_warmup_steps,
+            least_warmup_steps=_LEAST_WARMUP_STEPS if plan.has_chosen_rate and options.warmup_steps_fraction else 0,
             sources=sources,
             state=state,
             progress=progress,
@@ -209,6 +227,7 @@ class Job:
             stop_requested=self._host.stop_requested,
             on_activity=self._host.on_activity,
             on_progress=self._report,
+            rehearsal=functools.partial(rehearsal.batch, **rows) if rehearsal else None,
         )
 
     def _score_gate(self, state: TrainState) -> Scores | None:
@@ -298,6 +317,7 @@ class Job:
             skipped_tokens=progress.health.skipped_tokens,
             positions=rows * self._pipelines.rows.sequences_per_row * self._pipelines.training_length,
             sample=self._sample(loop.state),
+            rehearsed_answers=len(self._rehearsal.answers) if self._rehearsal else 0,
             gate_bits_per_byte=gate.get("bits_per_byte"),
             gate_tokens_per_byte=gate["total_weights"] / gate["text_bytes"] if gate.get("text_bytes") else None,
         )

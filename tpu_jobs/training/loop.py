@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from configs.groups import TrainingOptions
 from headrace.pipeline.batches import State, Step
+from headrace.pipeline.rows import Batch
 from headrace.pipeline.tally import Tally
 from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.model.weights import TrainState
@@ -32,6 +33,7 @@ from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
 
 StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
 _SECONDS_OF_A_SLOW_STEP = 1.0
+_STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100
 
 
 class _InFlight(NamedTuple):
@@ -63,6 +65,7 @@ class Loop:
     stop_requested: Callable[[], bool]
     on_activity: Callable[[Activity], None]
     on_progress: Callable[[int, Tally], None]
+    rehearsal: Callable[[int], Batch] | None = None  # its batch of each number
 
     def __post_init__(self) -> None:
         self.options: TrainingOptions = self.steps.options
@@ -132,7 +135,15 @@ class Loop:
         if self._stops_after(running):
             return None
         self.state, outputs = self.train_step(self.state, *inputs, step_controls(rate, self._limits(step)))
+        self._rehearse_after(step, outputs, rate)
         return _InFlight(outputs, inputs, batch.state, rate, waited)
+
+    def _rehearse_after(self, step: int, outputs: Outputs, rate: float) -> None:
+        """It is part of that step, so that a checkpoint never lies between the two."""
+        number, rest = divmod(step, max(self.schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL))
+        if self.rehearsal and not rest and jax.device_get(outputs.accepted):
+            inputs = self.placer.put_whole(self.rehearsal(number))
+            self.state, _ = self.train_step(self.state, *inputs, step_controls(rate))
 
     def _finish(self, in_flight: _InFlight | None) -> None:
         if in_flight is None or self._stop_reason == "lasting_spike":

@@ -145,5 +145,5 @@ class Pipelines:
         if not steps or (steps_are_a_limit and options.epochs):
             estimate = max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1)
             steps = min(steps or estimate, estimate)
-        rows = {"order_version": self.order_version, "row_length": fitted.row_length, "fill_to": fitted.fill_to}
+        rows: Any = {"order_version": self.order_version, "row_length": fitted.row_length, "fill_to": fitted.fill_to}
         return Plan(global_batch_size=size, data_lanes=lanes, learning_rate_schedule_steps=steps, **rows)

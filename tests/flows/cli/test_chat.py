@@ -9,8 +9,8 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.support import chat, corpus, families
-from tests.support.commands import contents, metrics
+from tests.support import chat, corpus, families, lm_tasks
+from tests.support.commands import contents, headrace, metrics
 from tests.support.in_process import headrace_in_process
 from tests.support.logits import packed_logits
 
@@ -94,6 +94,34 @@ def test_evaluate_scores_its_conversations_or_plain_text_beside_its_start(tuned,
     assert headrace_in_process("evaluate", root / "run", *beside).ok()["sets"]["text"]["interval"]
 
 
+@pytest.mark.drill
+def test_tasks_get_the_template_the_markers_every_end_token_and_the_model_s_context(tuned, tmp_path):
+    def scores(model, prompts, *words, run=headrace_in_process, **settings):
+        folder = lm_tasks.write_tasks(tmp_path / "tasks", prompts, ["Yes."] * len(prompts))
+        own = {"eval_task_path": folder, "eval_tasks": "write,foresee", "cache_dir": tmp_path / "cache"}
+        return run("evaluate", model, *words, **own | settings)
+
+    def exact(*arguments, **settings):
+        return scores(*arguments, **settings).ok()["tasks"]["write"]["exact_match"]
+
+    run, export = tuned[0] / "run", tmp_path / "out"
+    headrace_in_process("export", run, "--to", export).ok()
+    done = scores(run, QUESTIONS[:3], run=headrace)
+    assert done.ok()["tasks"]["write"]["exact_match"] == exact(export, QUESTIONS[:3]) == 1
+    logs = done.stderr + "".join(path.read_text() for path in (tmp_path / "cache").glob("scoring-jobs/**/*.log"))
+    assert "with the chat template" in logs and "PyTorch" not in logs and "fatal" not in logs
+    assert exact(run, QUESTIONS[:3], apply_chat_template=False) == 0
+    marked = [f"<s><turn>user\n{each}<end_of_turn>\n<turn>model\n" for each in QUESTIONS[:3]]
+    assert exact(export, marked, apply_chat_template=False) == 1
+
+    long = [" ".join(QUESTIONS[:9])]  # longer than the run's rows
+    whole, given, cut = (
+        scores(run, long, **length).ok()["tasks"]["foresee"]["perplexity"]
+        for length in ({}, {"eval_task_length": 4096}, {"max_target_length": 64})
+    )
+    assert whole == pytest.approx(given) != cut
+
+
 def test_a_resume_with_an_edited_template_is_refused(tuned):
     root, settings, _ = tuned
     before = contents(root / "run")
@@ -122,20 +150,21 @@ def test_a_run_that_cannot_learn_is_refused_before_its_job(tuned, tmp_path, rows
     assert not (tmp_path / "run/jobs").exists()
 
 
-def test_what_would_be_lost_is_told_and_a_source_without_targets_is_refused(tuned, tmp_path):
+def test_what_a_template_would_lose_is_kept_or_refused_and_so_is_a_source_without_targets(tuned, tmp_path):
     (tmp_path / "t.jinja").write_text(chat.stock("headers").replace("in messages", "in messages if m.role != 'system'"))
-    rows = [{"messages": chat.turns("a", "b", system="c"), "tools": chat.TOOLS}]
-    good, bad = (
-        chat.write_lines(tmp_path / "a.jsonl", rows),
-        chat.write_lines(tmp_path / "b.jsonl", [{"messages": chat.turns("a")}]),
-    )
     own = tuned[1] | {"chat_template_path": tmp_path / "t.jinja", "holdout_fraction": 0, "run_name": "", "steps": 1}
-    shown = headrace_in_process("batches", "tiny", **own | {"grain_train_files": good})
-    assert (
-        shown.ok() and "leaves out the system messages" in shown.stderr and "column tools that is not" in shown.stderr
-    )
-    mixture = {"grain_train_files": f"{good},1;{bad},1"}
-    headrace_in_process("batches", "tiny", **own | mixture).refused(3, "Nothing in source 2 of train")
+
+    def batches(*rows, others=""):
+        path = chat.write_lines(tmp_path / "a.jsonl", rows)
+        return headrace_in_process("batches", "tiny", "--text", **own | {"grain_train_files": f"{path},1{others}"})
+
+    shown = batches(row := {"question": "a", "answer": "b", "system": "c"})
+    assert "c\n\na<eot>" in shown.ok()["texts"][0]["pieces"][0]["marked"]
+    assert "conversations from question, answer, system" in shown.stderr and "1 rewritten" in shown.stderr
+    batches(row, row | {"tools": chat.TOOLS}).refused(3, "line 2: the chat template leaves out the definitions")
+    batches(row, {"prompt": "a", "completion": "b"}).refused(3, "plain strings, which get no chat template")
+    bad = chat.write_lines(tmp_path / "b.jsonl", [{"messages": chat.turns("a")}])
+    batches(row, others=f";{bad},1").refused(3, "Nothing in source 2 of train")
 
 
 def test_dpo_on_messages_goes_on_from_it_with_its_template(tuned, tmp_path):

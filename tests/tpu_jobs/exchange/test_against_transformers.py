@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from headrace import load_tokenizer
 from tests.support import chat, corpus, families, lm_tasks
 from tests.support.commands import headrace
 from tests.support.in_process import headrace_in_process
@@ -134,10 +135,11 @@ LOSSES = """if True:
 """
 HARNESS = """if True:
     import json, sys, lm_eval, lm_eval.tasks
-    name, length, tasks = sys.argv[1:]
+    name, length, tasks, *template = sys.argv[1:]
     manager = lm_eval.tasks.TaskManager(include_path=".", include_defaults=False)
-    model = {"pretrained": name, "dtype": "float32", "max_length": int(length)}
-    done = lm_eval.simple_evaluate("hf", model, tasks.split(","), device="cpu", task_manager=manager, bootstrap_iters=0)
+    model = {"pretrained": name, "dtype": "float32", "max_length": int(length) or None}
+    how = {"task_manager": manager, "bootstrap_iters": 0, "apply_chat_template": template == ["True"]}
+    done = lm_eval.simple_evaluate("hf", model, tasks.split(","), device="cpu", **how)
     written = [sample["resps"][0][0] for sample in done["samples"]["write"]]
     print(json.dumps({"results": done["results"], "written": written}))
 """
@@ -153,16 +155,36 @@ def test_smollm2_has_the_same_loss_on_each_set(tmp_path):
     assert losses == pytest.approx(json.loads(answer), abs=1e-3)
 
 
-def test_smollm2_gives_lm_eval_the_answers_of_its_own_back_end(tmp_path):
-    prompts = lm_tasks.starts(6)
-    folder = lm_tasks.write_tasks(tmp_path / "tasks", prompts, [""] * 6)
-    command = [TORCH_PYTHON, "-c", HARNESS, SMOL, str(LENGTH), lm_tasks.NAMES]
+def assert_same_answers(model, prompts, tmp_path, length=0, template=False, **changes):
+    folder = lm_tasks.write_tasks(tmp_path / "tasks", prompts, [""] * len(prompts), **changes)
+    command = [TORCH_PYTHON, "-c", HARNESS, model, str(length), lm_tasks.NAMES, str(template)]
     theirs = json.loads(subprocess.check_output(command, cwd=folder).splitlines()[-1])
-    lm_tasks.write_tasks(folder, prompts, theirs["written"])
-    own = {"eval_tasks": lm_tasks.NAMES, "eval_task_path": folder, "max_target_length": LENGTH}
-    ours = headrace("evaluate", SMOL, **own, cwd=tmp_path, env={"XLA_FLAGS": ""}).ok()["tasks"]
+    lm_tasks.write_tasks(folder, prompts, theirs["written"], **changes)
+    own = {"eval_tasks": lm_tasks.NAMES, "eval_task_path": folder, "apply_chat_template": template}
+    own |= {"max_target_length": length} if length else {}
+    ours = headrace("evaluate", model, **own, cwd=tmp_path, env={"XLA_FLAGS": ""}, timeout=1200).ok()["tasks"]
     print(f"tasks: {ours} against {theirs}")
-    assert ours.pop("write")["exact_match"] == 1 and len(set(theirs["written"])) > 3
+    assert ours.pop("write")["exact_match"] == 1 and len(set(theirs["written"])) > len(prompts) / 2
     for task, metrics in ours.items():
         for name in (name for name in metrics if not name.endswith("_stderr")):
             assert metrics[name] == pytest.approx(theirs["results"][task][f"{name},none"], rel=1e-3)
+
+
+def test_smollm2_gives_lm_eval_the_answers_of_its_own_back_end(tmp_path):
+    assert_same_answers(SMOL, lm_tasks.starts(6), tmp_path, LENGTH)
+
+
+@pytest.mark.parametrize("template", [False, True])
+def test_so_does_the_chat_model_with_markers_and_examples_in_a_long_prompt(tmp_path, template):
+    marked = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\n"
+    long = " ".join(" ".join(corpus.documents(80, 3)).split()[:1700])
+    assert 2200 < len(load_tokenizer(SMOL).encode(long)) < 3000
+    shots = [
+        {"start": f"{each} + 1?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"} for each in "123"
+    ]
+    examples = {"num_fewshot": 2, "fewshot_config": {"samples": shots}, "description": "Be brief.\n"}
+    assert_same_answers(f"{SMOL}-Instruct", [marked, long, *lm_tasks.starts(2)], tmp_path, 0, template, **examples)
+
+
+def test_and_where_a_task_begins_the_answer(tmp_path):
+    assert_same_answers(f"{SMOL}-Instruct", lm_tasks.starts(3), tmp_path, 0, True, gen_prefix="It is about")

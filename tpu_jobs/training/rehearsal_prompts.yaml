@@ -1,0 +1,97 @@
+# What a chat model is asked before it is tuned. The prompts are model-written, and meant to be unlike each other.
+- Hello!
+- What is the boiling point of water?
+- Write a haiku about autumn.
+- How do I reverse a list in Python?
+- Translate "good morning" into Spanish.
+- Who was the first person to walk on the moon?
+- What is 17 times 6?
+- Give me three tips for sleeping better.
+- Is a tomato a fruit or a vegetable?
+- "Rewrite this more politely: Send me the file now."
+- Explain photosynthesis to a child.
+- Which river flows through London?
+- Tell me a joke.
+- What does "ephemeral" mean?
+- Write a SQL query that counts the rows of a table.
+- I feel nervous about my exam tomorrow.
+- Name two moons of Mars.
+- When did the Second World War end?
+- Suggest a name for a bakery.
+- Why is the sky blue?
+- "Correct the grammar: She don't like apples."
+- How many days does a leap year have?
+- What can I cook with eggs and rice?
+- Thank you, that was helpful.
+- "Summarize this: The meeting was moved to Friday because two people were ill, and the budget will be discussed first."
+- Who composed The Four Seasons?
+- What is the difference between a virus and a bacterium?
+- Write a short email asking for a day off.
+- Convert 5 kilometres to miles.
+- Who are you?
+- List four mammals that live in the sea.
+- What is the chemical symbol for gold?
+- How does a bicycle stay upright?
+- Give me a synonym for "quick".
+- Write a bash command that lists hidden files.
+- Where is the Great Barrier Reef?
+- Should I rent or buy a flat?
+- Begin a story about a lighthouse keeper.
+- If I have 12 apples and eat 5, how many are left?
+- Can you help me plan a weekend trip?
+- What is inflation?
+- Which instrument has 88 keys?
+- Is this review positive or negative? "The soup was cold and the waiter was rude."
+- Describe a thunderstorm in one sentence.
+- How do I make tea?
+- What year did the Berlin Wall fall?
+- My laptop will not turn on. What should I do?
+- Explain recursion.
+- "Answer yes or no: do penguins fly?"
+- What are the primary colours?
+- Recommend a good book.
+- "Solve for x: 2x + 3 = 11."
+- Good night.
+- Who invented the telephone?
+- What is a noun?
+- Write a slogan for a bicycle shop.
+- How far is the Earth from the sun?
+- Comment allez-vous ?
+- "Put these in alphabetical order: pear, apple, mango."
+- What are the rules of chess?
+- Which metal is liquid at room temperature?
+- Write a JavaScript loop that prints the numbers from 1 to 5.
+- Why do cats purr?
+- I just got a new job!
+- What is the plural of "mouse"?
+- Compare trains and planes for travel.
+- Name a city in Canada.
+- How can I save more money?
+- What does HTTP stand for?
+- Write two lines that rhyme.
+- How many sides does a hexagon have?
+- Tell me about ancient Greece.
+- What should I ask in a job interview?
+- Where do kangaroos live?
+- "Finish the sentence: The best thing about winter is"
+- What is machine learning?
+- Please explain what a mortgage is.
+- How often should I water a cactus?
+- Who wrote Pride and Prejudice?
+- What is the square root of 81?
+- Write a birthday message for my grandmother.
+- Does coffee contain caffeine?
+- What happens during an eclipse?
+- Make a packing list for the beach.
+- How do you say "thank you" in German?
+- What sport is played at Wimbledon?
+- I need a title for an essay about friendship.
+- What is the time in 24-hour format when it is 3 pm?
+- Explain what git commit does.
+- How are you today?
+- Which vitamin do oranges contain?
+- Give one reason to learn a second language.
+- What is a democracy?
+- "Turn this into a question: You like music."
+- Which desert covers much of Mongolia?
+- Sorry, I did not understand. Could you say that again?
