@@ -58,7 +58,7 @@ lint: install-dev
 # The peers get environments of their own: torch stays out of the default install, and MaxText needs Python 3.12.
 .peers/torch/ready: .tools/bin/uv
 	$(PYTHON) -m venv .peers/torch
-	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers accelerate lm-eval
+	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers accelerate lm-eval trl==1.21.0
 	touch $@
 
 test-slow: install-dev .peers/torch/ready .peers/datatrove/ready

@@ -24,6 +24,7 @@ from benchmarks import (  # noqa: E402
     time_to_loss,
     tpu_step,
     training,
+    tuning_data,
     validation,
     year,
 )
@@ -40,6 +41,7 @@ SUITES = {
     "muon": muon.run,
     "tpu-step": tpu_step.run,
     "chat-tuning": chat_tuning.run,
+    "tuning-data": tuning_data.run,
     "guards": guards.run,
     "gate": gate.run,
     "nights": nights.run,

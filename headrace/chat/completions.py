@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from headrace.tokenizers.conversion import starts_texts_with_bos
-from headrace.tokenizers.tokenizer import Tokenizer
+from headrace.tokenizers.tokenizer import Tokenizer, has_latest_rules
 
 
 def shared_start(*sequences: Any) -> int:
@@ -41,7 +41,9 @@ class Marks:
 
     @functools.cached_property
     def _starts_prompts(self) -> bool:
-        return bool(self._tokenizer and len(self._bos) and starts_texts_with_bos(self._tokenizer))
+        if not self._tokenizer or not len(self._bos):
+            return False
+        return not has_latest_rules(self._tokenizer) or starts_texts_with_bos(self._tokenizer)
 
     def before(self, ids: Any) -> Any:
         return self._bos[:0] if np.array_equal(ids[:1], self._bos) else self._bos

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from headrace.chat.template import RefusedError, Template
-from headrace.datasets.tuning_records import Conversation
+from headrace.datasets.tuning_examples import Conversation
 from headrace.formats.conversations import THOUGHTS, Message
 
 Kind = Literal["words", "thoughts", "tool call", "definition"]
@@ -19,6 +19,12 @@ _MARKUP = re.compile(r"(</?\w+>)")  # templates cut a message at tags such as </
 _OPENING, _CLOSING = THOUGHT_TAGS = "<think>", "</think>"
 _THINKS_TWICE = re.compile(rf"{_CLOSING}\s*{_OPENING}")
 _ADVICE = "Give one that writes all of the conversation as chat_template_path"
+_FUNCTIONS: dict[str, Kind] = {  # the keys under which a message may hold them
+    "tool_calls": "tool call",
+    "function_calls": "tool call",
+    "tools": "definition",
+    "functions": "definition",
+}
 _OTHER_NAMES = {"developer": "system", "ipython": "tool"}
 
 
@@ -56,11 +62,14 @@ class _Tagger:
         content = message["content"]
         end = content.rfind(_CLOSING) if message["role"] == "assistant" else -1
         thoughts, words = (content[:end], content[end:]) if end >= 0 else ("", content)
-        tagged = {"content": self._stretches(thoughts, at, "thoughts") + self._stretches(words, at, "words")}
+        tagged: Message = {"content": self._stretches(thoughts, at, "thoughts") + self._stretches(words, at, "words")}
         if THOUGHTS[0] in message:
             tagged |= dict.fromkeys(THOUGHTS, self._tagged(message[THOUGHTS[0]], at, "thoughts"))
-        if calls := message.get("tool_calls"):
-            return message | tagged | {"tool_calls": [self.function(call, at, "tool call") for call in calls]}
+        for key, kind in _FUNCTIONS.items():
+            if isinstance(held := message.get(key), list):
+                tagged[key] = [self.function(each, at, kind) if isinstance(each, dict) else each for each in held]
+            elif held:
+                tagged[key] = self._tagged(held, at, kind)
         return message | tagged
 
 

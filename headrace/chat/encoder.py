@@ -13,7 +13,7 @@ import tokenizers
 from headrace.chat.coverage import THOUGHT_TAGS, fully_written
 from headrace.chat.template import RefusedError, Template
 from headrace.chat.turns import Turns, unused_character
-from headrace.datasets.tuning_records import Conversation
+from headrace.datasets.tuning_examples import Conversation
 from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
 from headrace.tokenizers.conversion import as_huggingface

@@ -137,9 +137,9 @@ class _Discovery:
         return manifest.replace(notes=tuple(dict.fromkeys(self.notes)))
 
 
-def discover_eval_sets(options: DataOptions, cache: Cache) -> Manifest:
+def discover_eval_sets(options: DataOptions, cache: Cache, rules: int) -> Manifest:
     """With an empty training split. Missing shards are left for validation."""
-    return _Discovery(options, cache, LATEST_RULES).manifest(with_training=False)
+    return _Discovery(options, cache, rules).manifest(with_training=False)
 
 
 def discover_by_rules(options: DataOptions, cache: Cache, rules: int) -> Manifest:

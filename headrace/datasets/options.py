@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import pydantic
 
 from headrace import storage
-from headrace.datasets.tuning_records import without_side_columns
+from headrace.datasets.tuning_columns import meanings_of_a_conversation, without_side_columns
 from headrace.errors import SettingsError
 from headrace.formats.interface import FileFormat
 from headrace.growth import Added
@@ -134,7 +134,7 @@ class DataOptions(Options):
     def _check_columns(self) -> Self:
         if self.use_sft and self.use_dpo:
             raise ValueError("use_sft and use_dpo are both set; give one. DPO reads conversations by itself")
-        counts = (2, 3) if self.use_dpo else (1, 2, 3) if self.use_sft else (1,)
+        counts = (2, 3) if self.use_dpo else range(1, 6) if self.use_sft else (1,)
         for name in ("train_data_columns", "eval_data_columns"):
             columns = getattr(self, name) or UNNAMED
             parts = without_side_columns(columns) if self.use_sft or self.use_dpo else columns
@@ -143,6 +143,8 @@ class DataOptions(Options):
                     f"{name} is {list(getattr(self, name))}. Give one column, or with use_dpo=true [chosen, rejected] "
                     "or [prompt, chosen, rejected], or with use_sft=true [messages] or [question, answer]."
                 )
+            if self.use_sft:
+                meanings_of_a_conversation(parts)  # for its refusal
         return self
 
     def with_absolute_paths(self) -> Self:

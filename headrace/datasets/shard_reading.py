@@ -10,16 +10,8 @@ import numpy as np
 
 from headrace.cache import Cache
 from headrace.datasets.manifest import FIRST_RULES, RawIds, Shard, Source, Split
-from headrace.datasets.tuning_records import (
-    PAIR,
-    Meanings,
-    Record,
-    ShapeError,
-    meanings_of_a_conversation,
-    meanings_of_a_pair,
-    read_conversation,
-    read_pair,
-)
+from headrace.datasets.tuning_columns import PAIR, Meanings, meanings_of_a_conversation, meanings_of_a_pair
+from headrace.datasets.tuning_records import Record, ShapeError, read_conversation, read_pair
 from headrace.formats import FORMATS, format_for
 from headrace.formats.conversations import MalformedError
 from headrace.formats.hashing import are_held_out, document_hashes
@@ -60,7 +52,7 @@ def _meanings(split: Split) -> Meanings:
     if split.rules <= _SECOND_RULES:
         return by_place
     if not split.holds_conversations:
-        return meanings_of_a_pair(columns, are_named=split.named_columns != ())
+        return meanings_of_a_pair(columns if split.named_columns is None else split.named_columns)
     # Our own copies hold the whole conversation under the split's column.
     return meanings_of_a_conversation(columns[:1] if split.named_columns is None else split.named_columns) | by_place
 

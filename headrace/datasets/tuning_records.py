@@ -1,14 +1,16 @@
-"""The one reader of tuning data. It gives a record's columns their meaning by name, and leaves one form.
+"""The one reader of tuning data. It takes a record's columns by their meaning, and leaves one form.
 
 A conversation is a list of messages or, if there is more to it, an object with `messages`, `tools` and
 `chat_template_kwargs`. Text that needs no template is an object with `prompt` and `completion`. A preference pair is
 a prompt and two sides, which are strings or conversations.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+import contextlib
+import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from headrace.datasets.tuning_columns import ANSWERS, FOR_THE_TEMPLATE, PAIR, QUESTIONS, Meanings
 from headrace.errors import listed
 from headrace.formats.conversations import (
     THOUGHTS,
@@ -22,31 +24,7 @@ from headrace.formats.conversations import (
 )
 from headrace.limits import MAX_CONVERSATION_BYTES
 
-Meanings = dict[str, str]  # by column
-PAIR = ("prompt", "chosen", "rejected")
-TEXT = "text"
-
-_COLUMNS = {
-    "messages": "messages conversations conversation",
-    "prompt": "prompt",
-    "completion": "completion",
-    "instruction": "instruction question query",
-    "input": "input context",
-    "output": "output response answer",
-    "history": "history",
-    "chosen": "chosen chosen_response preferred_output",
-    "rejected": "rejected rejected_response non_preferred_output",
-    "label": "label kto_tag",
-    TEXT: "text",
-    "system": "system system_prompt",
-    "tools": "tools functions",
-    "chat_template_kwargs": "chat_template_kwargs",
-}
-MEANINGS: Meanings = {name: meaning for meaning, names in _COLUMNS.items() for name in names.split()}
-QUESTIONS = ("instruction", "prompt", "input", "messages")
-_ANSWERS = ("output", "completion")
-_FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs")
-_BESIDE = ("system", *_FOR_THE_TEMPLATE)  # read whichever columns are named
+TEXT = "text"  # the shape of a record that has nothing else
 
 
 class ShapeError(MalformedError):
@@ -58,62 +36,12 @@ class Record(NamedTuple):
     shape: str
 
 
-def _of(*wanted: str) -> Meanings:
-    return {name: meaning for name, meaning in MEANINGS.items() if meaning in wanted}
+def _are_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool(first.keys() & {"role", "from"})
 
 
-def without_side_columns(names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(name for name in names if MEANINGS.get(name) not in _BESIDE)
-
-
-def in_pair_order(names: Sequence[str]) -> tuple[str, ...]:
-    """A name that says which part it is takes that place, and the others keep their order."""
-    if len(names) not in (2, 3):
-        return tuple(names)
-    places: dict[str, str] = {}
-    for name in names:
-        said = {*re.split(r"[\W_]+", name.lower()), MEANINGS.get(name)}
-        said = {"prompt" if each in ("instruction", "messages") else each for each in said}
-        if len(parts := said & {*PAIR[-len(names) :]}) == 1:
-            places.setdefault(str(parts.pop()), name)
-    others = (name for name in names if name not in places.values())
-    return tuple(places.get(part) or next(others, names[-1]) for part in PAIR[-len(names) :])
-
-
-def meanings_of_a_pair(columns: Sequence[str], are_named: bool) -> Meanings:
-    """`columns` are in their order."""
-    beside = _of(*_BESIDE, "history")
-    if not are_named:
-        return _of(*QUESTIONS, "chosen", "rejected") | beside
-    named = dict(zip(columns, PAIR[-len(columns) :], strict=True))
-    if len(columns) == 2 or columns[0] == "prompt":
-        return _of(*QUESTIONS) | beside | named
-    first = MEANINGS.get(columns[0], "")
-    meaning = first if first in QUESTIONS else "prompt"
-    return (_of("input") if meaning == "instruction" else {}) | beside | named | {columns[0]: meaning}
-
-
-def meanings_of_a_conversation(named: Sequence[str]) -> Meanings:
-    """One named column holds messages, whatever it is called. Of several, unknown ones are the question and the
-    answer."""
-    names = without_side_columns(named)
-    if not names:
-        return {name: meaning for name, meaning in MEANINGS.items() if meaning not in ("chosen", "rejected")}
-    if len(names) == 1:
-        return _of(*_BESIDE) | {names[0]: "messages"}
-    roles = {"instruction": ("prompt", "instruction", "messages"), "input": ("input",), "output": _ANSWERS}
-    parts = (*QUESTIONS, *_ANSWERS, "history")
-    known = {name: MEANINGS[name.lower()] for name in names if MEANINGS.get(name.lower()) in parts}
-    free = [role for role, taken_by in roles.items() if not {*taken_by} & {*known.values()}]
-    unknown = [name for name in names if name not in known]
-    if len(free) > len(unknown) and "input" in free:
-        free.remove("input")
-    meanings = known | dict(zip(unknown, free[len(free) - len(unknown) :], strict=False))
-    is_alpaca = "instruction" in known.values() and "input" not in meanings.values()
-    return _of(*_BESIDE, "history", "input" if is_alpaca else "") | meanings
-
-
-class _Fields:
+class Fields:
     """A record's values by their meaning. A column that is empty says nothing."""
 
     def __init__(self, values: Mapping[str, bytes | None], meanings: Meanings) -> None:
@@ -128,27 +56,32 @@ class _Fields:
                 self._add(meanings[name], name, value)
 
     def _add(self, meaning: str, name: str, value: Any) -> None:
-        if isinstance(value, dict) and "messages" in value and meaning not in _FOR_THE_TEMPLATE:
-            for key in _FOR_THE_TEMPLATE:
+        if meaning in (*PAIR, "completion") and isinstance(value, str) and value.startswith("[{"):
+            with contextlib.suppress(MalformedError):  # tables often keep messages as a string of JSON
+                value = messages_in(parsed(value, ""))
+        if isinstance(value, dict) and "messages" in value and meaning not in FOR_THE_TEMPLATE:
+            for key in FOR_THE_TEMPLATE:
                 self._add(key, f"{name}.{key}", value.get(key))
             value = value["messages"]
+        if meaning in ("input", *ANSWERS) and not isinstance(value, str) and not _are_messages(value):
+            value = json.dumps(value, ensure_ascii=False) if value or meaning != "input" else ""  # a structured answer
         if value:
             self._values.setdefault(meaning, {})[name] = value
 
     def has(self, *meanings: str) -> bool:
         return any(meaning in self._values for meaning in meanings)
 
-    def peek(self, meaning: str) -> list[Any]:
-        return [*self._values.get(meaning, {}).values()]
+    def peek(self, meaning: str) -> Any:
+        return next(iter(self._values.get(meaning, {}).values()), None)
 
-    def columns(self, meaning: str) -> list[str]:
-        return [*self._values.get(meaning, {})]
+    def differing(self, *meanings: str) -> ShapeError:
+        names = (repr(name) for meaning in meanings for name in self._values[meaning])
+        return ShapeError(f"the columns {' and '.join(names)} differ, and either could be meant")
 
     def take(self, meaning: str) -> Any:
-        found = self._values.get(meaning, {})
-        first = next(iter(found.values()), None)
+        found, first = self._values.get(meaning, {}), self.peek(meaning)
         if any(value != first for value in found.values()):
-            raise ShapeError(f"the columns {' and '.join(map(repr, found))} differ, and either could be the {meaning}")
+            raise self.differing(meaning)
         self.used += found
         return first
 
@@ -159,6 +92,17 @@ class _Fields:
 
     def structure(self, meaning: str, otherwise: str) -> Any:
         return parsed(value, otherwise) if isinstance(value := self.take(meaning), str) else value
+
+    def words(self, meaning: str) -> str:
+        return _words(_as_messages(self.peek(meaning) or "", "user"))
+
+    def require_within(self, part: str, whole: str) -> None:
+        """Many datasets keep both a finished text and what it was made from."""
+        if self.has(part) and self.has(whole) and self.words(part) not in self.words(whole):
+            raise self.differing(whole, part)
+
+    def shape(self, kind: str) -> str:
+        return f"{kind} from {listed([*dict.fromkeys(self.used)])}"
 
 
 def _turn(role: str, content: str) -> Message:
@@ -171,97 +115,119 @@ def _as_messages(value: Any, role_of_a_string: str) -> list[Message]:
     return messages_in([value] if isinstance(value, dict) else value)
 
 
-def _history(fields: _Fields) -> list[Message]:
+def _words(messages: list[Message]) -> str:
+    return "\n".join(each["content"] for each in messages).strip()
+
+
+def _history(fields: Fields) -> list[Message]:
     """LLaMA-Factory's pairs of a question and its answer, or messages."""
     earlier = fields.structure("history", "its history is text, and no list") or []
     if isinstance(earlier, list) and all(isinstance(each, list) and len(each) == 2 for each in earlier):
-        earlier = [
-            _turn(role, text) for each in earlier for role, text in zip(("user", "assistant"), each, strict=True)
-        ]
+        earlier = [_turn(*turn) for each in earlier for turn in zip(("user", "assistant"), each, strict=True)]
     return messages_in(earlier) if earlier else []
 
 
-def _question(fields: _Fields, meaning: str) -> list[Message]:
-    """A prompt or an instruction, with its input and its history."""
+def _question(fields: Fields, meaning: str) -> list[Message]:
+    """With its history."""
     if meaning == "messages":
         return messages_in(fields.structure(meaning, "it is text, and no list of messages"))
     asked = fields.take(meaning)
-    if isinstance(asked, str) and meaning != "input" and fields.has("input"):
-        given = fields.text("input")
-        asked = asked if meaning == "prompt" and given in asked else f"{asked}\n{given}"
+    is_finished = meaning == "input" or (meaning == "prompt" and not fields.has("output"))
+    if isinstance(asked, str) and not is_finished and fields.peek("input") not in (None, asked):
+        asked = f"{asked}\n{fields.text('input')}"
     return _history(fields) + _as_messages(asked, "user")
 
 
-def _with_system(fields: _Fields, messages: list[Message]) -> list[Message]:
+def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
     """A conversation's own system message comes before the column's, as in LLaMA-Factory."""
-    if not fields.has("system") or (messages and messages[0]["role"] in ("system", "developer")):
+    if not fields.has("system") or messages[0]["role"] in ("system", "developer"):
         return messages
     return _as_messages(fields.take("system"), "system") + messages
 
 
-def _for_the_template(fields: _Fields) -> dict[str, Any]:
+def _beyond(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Many datasets repeat the prompt in the answer's column, with its system message or without."""
+    asked, said = (each[1:] if each and each[0]["role"] == "system" else each for each in (prompt, answer))
+    if not asked or said[: len(asked)] != asked:
+        return prompt, answer
+    return max(prompt, answer[: len(answer) - len(said) + len(asked)], key=len), said[len(asked) :]
+
+
+def for_the_template(fields: Fields) -> dict[str, Any]:
     not_tools, not_options = "its tools are no list of objects", "its chat_template_kwargs are no object"
-    tools = fields.structure("tools", not_tools) or []
-    tools = tools if isinstance(tools, list) else [tools]
-    tools = [parsed(each, not_tools) if isinstance(each, str) else each for each in tools]
-    if not all(isinstance(each, dict) and not each.keys() & {"role", "from"} for each in tools):
-        raise MalformedError(not_tools)
     if not isinstance(options := fields.structure("chat_template_kwargs", not_options) or {}, dict):
         raise MalformedError(not_options)
-    return {key: value for key, value in zip(_FOR_THE_TEMPLATE, (tools, options), strict=True) if value}
+    tools = fields.structure("tools", not_tools) or options.get("tools") or []
+    tools = [
+        parsed(each, not_tools) if isinstance(each, str) else each
+        for each in (tools if isinstance(tools, list) else [tools])
+    ]
+    if not all(isinstance(each, dict) and not _are_messages(each) for each in tools):
+        raise MalformedError(not_tools)
+    options = {key: value for key, value in options.items() if key != "tools"}
+    return {key: value for key, value in zip(FOR_THE_TEMPLATE, (tools, options), strict=True) if value}
 
 
 def _document(messages: list[Message], beside: Mapping[str, Any]) -> bytes:
     return as_document({"messages": messages, **beside} if beside else messages)
 
 
-def _needs_no_template(fields: _Fields, *parts: str) -> bool:
-    """Strings under TRL's names are ready as they are, unless the record has something that only a template writes."""
-    are_strings = all(isinstance(value, str) for part in parts for value in fields.peek(part))
-    return are_strings and not fields.present & {*_BESIDE} and not fields.has("history", "input", "instruction")
+def _is_ready_text(fields: Fields, *answers: str) -> bool:
+    """Strings under TRL's names are, unless the record has something more that only a template can write."""
+    if not all(isinstance(fields.peek(each) or "", str) for each in ("prompt", *answers)):
+        return False
+    text = "".join(fields.peek(each) or "" for each in ("prompt", *answers))
+    has_more = fields.has("history") or for_the_template(fields) or fields.words("system") not in text
+    return not has_more and fields.words("thoughts") in text
 
 
-def _answered(fields: _Fields, question: str, answer: str) -> list[Message]:
-    asked = _question(fields, question)
-    if question == "messages" or isinstance(fields.peek(question)[0], list):  # their own answers are only context
+def _answered(fields: Fields, question: str, answer: str) -> list[Message]:
+    asked, said = _beyond(_question(fields, question), _as_messages(fields.take(answer), "assistant"))
+    if question == "messages" or not isinstance(fields.peek(question), str):  # their own answers are only context
         asked = [each | {"weight": 0} if each["role"] == "assistant" else each for each in asked]
-    return messages_in(asked + _as_messages(fields.take(answer), "assistant"))
+    if said and fields.words("thoughts") not in _words(said):
+        said = [said[0] | {THOUGHTS[0]: fields.text("thoughts")}, *said[1:]]
+    return messages_in(asked + said)
 
 
-def _words(value: Any) -> str:
-    return "\n".join(each["content"] for each in _as_messages(value, "user")).strip()
+def _question_and_answer(fields: Fields) -> tuple[str | None, str | None]:
+    """Their meanings. Of a text and what it was made from, that is the text."""
+    fields.require_within("instruction", "prompt")
+    fields.require_within("output", "completion")
+    question, answer = (next(filter(fields.has, each), None) for each in (QUESTIONS, ANSWERS))
+    if question != "prompt" or answer != "output" or not fields.has("instruction"):
+        return question, answer
+    if fields.words("prompt") != fields.words("instruction") and fields.words("output") not in fields.words("prompt"):
+        raise fields.differing("prompt", "instruction")
+    return "instruction", answer  # the prompt is the whole record, as some trainer saw it
 
 
-def _require_within(fields: _Fields, part: str, whole: str, text: str | None = None) -> None:
-    """Many datasets keep both a finished text and what it was made from. Two that differ leave the choice open."""
-    if not fields.has(part) or not fields.has(whole):
-        return
-    if _words(fields.peek(part)[0]) not in (_words(fields.peek(whole)[0]) if text is None else text):
-        names = [name for meaning in (whole, part) for name in fields.columns(meaning)]
-        raise ShapeError(f"the columns {' and '.join(map(repr, names))} differ, and either could be meant")
-
-
-def _conversation(fields: _Fields) -> list[Message] | dict[str, str]:
+def conversation_in(fields: Fields) -> list[Message] | dict[str, str]:
     """Messages, or a prompt and its completion."""
-    if isinstance(held := next(iter(fields.peek("messages")), None), dict) and held.keys() == {"prompt", "completion"}:
+    if isinstance(held := fields.peek("messages"), dict) and held.keys() == {"prompt", "completion"}:
         return {key: str(value) for key, value in fields.take("messages").items()}  # it is in that form already
-    if "false" in fields.peek("label"):
-        raise ShapeError(f"{fields.columns('label')[0]!r} marks an answer as one to avoid, which use_sft would teach")
-    question, answer = (next(filter(fields.has, each), None) for each in (QUESTIONS, _ANSWERS))
+    if fields.words("label").lower() == "false" and "false" not in (fields.words(each).lower() for each in ANSWERS):
+        raise ShapeError(
+            "its label marks an answer to avoid, which use_sft would teach; keep_where can leave those out"
+        )
     if fields.has("messages"):
-        messages = _question(fields, "messages")
+        messages, answer = _question(fields, "messages"), next(filter(fields.has, ANSWERS), None)
         if answer and messages[-1]["role"] != "assistant":
             return _answered(fields, "messages", answer)
-        if answer and question != "messages":
-            _require_within(fields, answer, "messages", _words(messages))
+        if answer and fields.has(*QUESTIONS[:-1]) and fields.words(answer) not in _words(messages):
+            raise fields.differing("messages", answer)
         return messages
-    _require_within(fields, "instruction", "prompt")
-    _require_within(fields, "output", "completion")
-    if answer == "completion" and "prompt" in fields.present and _needs_no_template(fields, "prompt", answer):
+    question, answer = _question_and_answer(fields)
+    if (
+        answer == "completion"
+        and question in ("prompt", None)
+        and "prompt" in fields.present
+        and _is_ready_text(fields, answer)
+    ):
         return {"prompt": fields.text("prompt"), "completion": fields.text(answer)}
     if question and answer:
         return _answered(fields, question, answer)
-    if fields.present & {*_ANSWERS} and fields.present & {*QUESTIONS}:
+    if fields.present & {*ANSWERS} and fields.present & {*QUESTIONS}:
         raise MalformedError(f"its {'answer' if question else 'question'} is empty")
     if "messages" in fields.present:
         raise MalformedError("it has no messages")
@@ -270,42 +236,39 @@ def _conversation(fields: _Fields) -> list[Message] | dict[str, str]:
     raise ShapeError("the record has neither messages, nor a question or prompt with its answer")
 
 
-def _shape(fields: _Fields, kind: str) -> str:
-    return f"{kind} from {listed([*dict.fromkeys(fields.used)])}"
-
-
 def read_conversation(values: Mapping[str, bytes | None], meanings: Meanings, tools_apart: bool = False) -> Record:
-    fields = _Fields(values, meanings)
-    if isinstance(held := _conversation(fields), dict):
-        return Record([as_document(held)], _shape(fields, "completions") if held["prompt"] else TEXT)
-    messages, beside = _with_system(fields, held), _for_the_template(fields)
+    fields = Fields(values, meanings)
+    if isinstance(held := conversation_in(fields), dict):
+        return Record([as_document(held)], fields.shape("completions") if held["prompt"] else TEXT)
+    messages, beside = _with_system(fields, held), for_the_template(fields)
     apart = [as_document(beside.pop("tools", []))] if tools_apart else []
-    return Record([_document(messages, beside), *apart], _shape(fields, "conversations"))
+    return Record([_document(messages, beside), *apart], fields.shape("conversations"))
 
 
-def _prompt_of_a_pair(fields: _Fields, sides: list[list[Message]]) -> list[Message]:
+def _prompt_of_a_pair(fields: Fields, sides: list[list[Message]]) -> list[Message]:
     if all(side[0]["role"] != "assistant" for side in sides):  # they hold it, and a string beside them is a label
-        return _question(fields, "prompt") if any(isinstance(each, list) for each in fields.peek("prompt")) else []
-    if fields.has("messages") and (messages := _question(fields, "messages"))[-1]["role"] != "assistant":
-        return messages
-    _require_within(fields, "instruction", "prompt")
+        return _question(fields, "prompt") if isinstance(fields.peek("prompt"), list) else []
+    if fields.has("messages"):
+        messages = _question(fields, "messages")
+        return messages[:-1] if any(messages[-1:] == side for side in sides) else messages
+    fields.require_within("instruction", "prompt")
     question = next(filter(fields.has, QUESTIONS), None)
     return _question(fields, question) if question else []
 
 
-def _whole_sides(fields: _Fields) -> list[list[Message]] | None:
-    """Each side as a whole conversation. None if they are strings that need no template."""
+def whole_sides(fields: Fields) -> list[list[Message]] | None:
+    """Each side of a pair as a whole conversation. None if they are strings that need no template."""
     if not fields.present >= {"chosen", "rejected"}:
         raise ShapeError("the record has no chosen and rejected answer")
     given = [fields.take("chosen"), fields.take("rejected")]
+    question = "messages" if fields.has("messages") else next(filter(fields.has, QUESTIONS), "prompt")
+    if question == "prompt" and _is_ready_text(fields, "chosen", "rejected"):
+        fields.require_within("instruction", "prompt")
+        return None
     are_strings = all(isinstance(each or "", str) for each in given)
-    if are_strings and not fields.has(*QUESTIONS, *_BESIDE):
-        return None
-    if are_strings and _needs_no_template(fields, "prompt") and not fields.has("messages"):
-        return None
     sides = [_as_messages(each or ("" if are_strings else []), "assistant") for each in given]
     prompt = _prompt_of_a_pair(fields, sides)
-    return [_with_system(fields, side if side[: len(prompt)] == prompt else prompt + side) for side in sides]
+    return [_with_system(fields, [*asked, *said]) for asked, said in (_beyond(prompt, side) for side in sides)]
 
 
 def _as_it_is(value: Any) -> bytes:
@@ -315,8 +278,13 @@ def _as_it_is(value: Any) -> bytes:
 
 
 def read_pair(values: Mapping[str, bytes | None], meanings: Meanings, with_prompt: bool) -> Record:
-    fields = _Fields(values, meanings)
-    sides, beside = _whole_sides(fields), _for_the_template(fields)
+    """Where a pair's own columns hold all of it, they stay as they are, since stored runs know it by their hash."""
+    fields = Fields(values, meanings)
+    sides, beside = whole_sides(fields), for_the_template(fields)
+    if with_prompt and "instruction" in meanings.values() and not fields.has(*QUESTIONS):
+        starts = [side[0] for side in sides] if sides else [fields.words(side)[:1] for side in PAIR[1:]]
+        if starts[0] != starts[1]:
+            raise ShapeError("the record has no prompt, and its two sides do not start with one")
     columns = PAIR if with_prompt or not sides else PAIR[1:]
     documents = [_as_it_is(fields.take(part)) for part in columns]
     is_all_there = {meanings.get(name) for name in fields.used} <= {*columns} and any(map(is_structure, documents))
@@ -324,61 +292,4 @@ def read_pair(values: Mapping[str, bytes | None], meanings: Meanings, with_promp
         documents = [b"", _document(sides[0], beside), as_document(sides[1])][-len(columns) :]
     if not sides and not with_prompt:
         documents = [documents[0] + each for each in documents[1:]]
-    return Record(documents, _shape(fields, "pairs of conversations" if sides else "pairs of strings"))
-
-
-def _is_taught(message: Message) -> bool:
-    says_no = any(message.get(key) == 0 for key in ("weight", "loss", "loss_weight", "training", "train"))
-    return message["role"] == "assistant" and not says_no and not message.get("masked")
-
-
-def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's files hold the arguments as a string of JSON, which a template would encode again."""
-    function = given.get("function", given)
-    if isinstance(arguments := function.get("arguments", {}), str):
-        arguments = parsed(arguments.strip() or "{}", "a tool call's arguments are not JSON")
-    function = function | {"arguments": arguments}
-    return given | {"function": function} if "function" in given else function
-
-
-def _for_any_template(message: Message) -> Message:
-    """Templates differ in the key under which they look for thoughts."""
-    thoughts = next((each for each in map(message.get, THOUGHTS) if isinstance(each, str) and each.strip()), None)
-    own: Message = dict.fromkeys(THOUGHTS, thoughts) if thoughts else {}
-    if "tool_calls" in message:
-        own["tool_calls"] = [*map(_call, message["tool_calls"])]
-    return {key: value for key, value in message.items() if key not in THOUGHTS} | own
-
-
-class Conversation(NamedTuple):
-    messages: list[Message]
-    taught: frozenset[int]  # the assistant's messages that are targets
-    tools: Sequence[Any] = ()
-    chat_template_kwargs: Mapping[str, Any] = {}
-
-    @classmethod
-    def of(cls, messages: Sequence[Message], first_target: int = 0, **beside: Any) -> "Conversation":
-        taught = frozenset(at for at, each in enumerate(messages) if at >= first_target and _is_taught(each))
-        return cls([*map(_for_any_template, messages)], taught, **beside)
-
-
-class Completion(NamedTuple):
-    prompt: str
-    completion: str
-
-
-def example_in(documents: Sequence[bytes]) -> Conversation | Completion:
-    """What `read_conversation` has left, perhaps after a user's function."""
-    columns = ("messages", "tools")
-    fields = _Fields(dict(zip(columns, documents, strict=False)), MEANINGS)
-    held = _conversation(fields)
-    return Completion(**held) if isinstance(held, dict) else Conversation.of(held, **_for_the_template(fields))
-
-
-def sides_in(documents: Sequence[bytes]) -> list[Conversation]:
-    """Of a pair of conversations. The turns that both sides start with are its prompt, and no targets."""
-    fields = _Fields(dict(zip(PAIR[-len(documents) :], documents, strict=True)), MEANINGS)
-    chosen, rejected = sides = _whole_sides(fields) or [[], []]
-    shortest = min(len(chosen), len(rejected))
-    shared = next((at for at in range(shortest) if chosen[at] != rejected[at]), max(shortest - 1, 0))
-    return [Conversation.of(side, shared, **_for_the_template(fields)) for side in sides]
+    return Record(documents, fields.shape("pairs of conversations" if sides else "pairs of strings"))

@@ -9,7 +9,8 @@ from headrace.cache import Cache
 from headrace.datasets.manifest import LATEST_RULES, Shard, Source, Split
 from headrace.datasets.options import UNNAMED
 from headrace.datasets.shard_reading import OpenShard, Reading
-from headrace.datasets.tuning_records import MEANINGS, PAIR, QUESTIONS, TEXT, in_pair_order, without_side_columns
+from headrace.datasets.tuning_columns import MEANINGS, PAIR, QUESTIONS, in_pair_order, without_side_columns
+from headrace.datasets.tuning_records import TEXT
 from headrace.errors import DataError
 from headrace.formats import format_for
 from headrace.formats.interface import TARGET_MASK, Columns, label_names
@@ -59,7 +60,8 @@ def _as_pairs(split: Split, cache: Cache) -> Split:
         names, split = PAIR, split.replace(named_columns=())
     elif len(names) == 2 and not split.columns.token_ids and split.rules == LATEST_RULES:
         seen = {MEANINGS.get(name) for source in split.sources for name in _column_types(source, split, cache)}
-        names = (PAIR[0], *names) if seen & {*QUESTIONS} else names
+        if seen & {*QUESTIONS}:
+            names, split = (PAIR[0], *names), split.replace(named_columns=names)
     split = split.replace(columns=split.columns._replace(names=names))
     return split if split.columns.token_ids else _with_shapes(split, cache)
 

@@ -11,6 +11,7 @@ Message = dict[str, Any]
 STRUCTURE_MARK = b"\x1e"  # tells a list from a string that only looks like one
 MESSAGES = "a list of objects"  # such a column's type, as a person is told it
 THOUGHTS = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message holds them
+PARTLY_TAUGHT = "marks only a part of itself as a target, and Headrace trains on whole turns"
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
 _ROLES = {
@@ -70,8 +71,15 @@ def structure_of(document: bytes) -> Any:
     return parsed(document.removeprefix(STRUCTURE_MARK).decode(errors="replace"), "it is text, and no list of messages")
 
 
-def _joined(parts: list[Any], key: str) -> str:
-    return "".join(part[key] for part in parts if isinstance(part.get(key), str))
+def is_left_untaught(said: dict[str, Any]) -> bool:
+    says_no = any(said.get(key) == 0 for key in ("weight", "loss", "loss_weight", "training", "train"))
+    return says_no or bool(said.get("masked"))
+
+
+def _is_a_part(part: Any, role: str) -> bool:
+    if not isinstance(part, dict) or not isinstance(part.get("text", part.get("thinking")), str):
+        return False
+    return role != "tool" or part.keys() <= {"type", "text"}
 
 
 def _content(content: Any, role: str) -> Message:
@@ -79,9 +87,16 @@ def _content(content: Any, role: str) -> Message:
     if isinstance(content, str):
         return {"content": content}
     parts = content if isinstance(content, list) else [content]
-    if all(isinstance(part, dict) and isinstance(part.get("text", part.get("thinking")), str) for part in parts):
-        thoughts = _joined(parts, "thinking")
-        return {"content": _joined(parts, "text")} | ({THOUGHTS[0]: thoughts} if thoughts else {})
+    if (parts or role != "tool") and all(_is_a_part(part, role) for part in parts):
+        if role == "assistant" and any(map(is_left_untaught, parts)):
+            raise MalformedError(PARTLY_TAUGHT)
+        thoughts = [part for part in parts if part.get("type") in THOUGHTS or "text" not in part]
+        found = {"content": "".join(part["text"] for part in parts if part not in thoughts)}
+        return (
+            found | {THOUGHTS[0]: "".join(part.get("text") or part.get("thinking", "") for part in thoughts)}
+            if thoughts
+            else found
+        )
     if role == "tool" or isinstance(content, int | float):
         return {"content": json.dumps(content, ensure_ascii=False)}
     raise MalformedError("has content that is not text")
@@ -107,7 +122,8 @@ def _message(given: Any) -> Message:
             "has an unknown role, not one like system, user, assistant or tool" if speaker else "has no role"
         )
     if speaker == "function_call":
-        content, message["function_call"] = "", content
+        thoughts, end, call = content.rpartition("</think>") if isinstance(content, str) else ("", "", content)
+        content, message["function_call"] = thoughts + end, call
     if functions := message.pop("function_call", None):
         message["tool_calls"] = [{"type": "function", "function": call} for call in _calls(functions)]
     if calls := message.pop("tool_calls", None):

@@ -45,8 +45,7 @@ def is_labelled(columns: Columns) -> bool:
 
 def label_names(types: Mapping[str, str]) -> list[str]:
     """The columns among `types` that tell which of a record's ids are targets."""
-    found = [name for name in (LABELS, TARGET_MASK, "assistant_masks") if types.get(name) == "token ids"]
-    return found[:1] if LABELS in found else found
+    return [name for name in (LABELS, TARGET_MASK, "assistant_masks") if types.get(name) == "token ids"]
 
 
 def mask_names(columns: Columns, types: Mapping[str, str]) -> dict[str, str]:

@@ -35,7 +35,7 @@ from headrace.meter import followed
 from headrace.storage import File, ReadRange
 
 _HEAD_BYTES = 4096
-_ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*[{\]"]')
+_ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*[\[{\]"]')
 _INDENTED = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*[\r\n]\s*"')
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES, Manifest
-from headrace.datasets.tuning_records import in_pair_order
+from headrace.datasets.tuning_columns import in_pair_order
 from headrace.errors import SettingsError
 from headrace.formats.interface import Documents, is_labelled
 from headrace.formats.seekable_copy import cache_of

@@ -9,14 +9,14 @@ import numpy as np
 from headrace.chat.completions import prompts_and_answers, shared_start
 from headrace.chat.encoder import ChatEncoder
 from headrace.chat.template import RefusedError
-from headrace.datasets.tuning_records import sides_in
+from headrace.datasets.tuning_examples import sides_in
 from headrace.errors import SettingsError
 from headrace.formats.conversations import MalformedError, is_structure
 from headrace.formats.interface import Documents
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
-from headrace.tokenizers.tokenizer import Tokenizer
+from headrace.tokenizers.tokenizer import Tokenizer, has_latest_rules
 
 SIDES = ("chosen", "rejected")
 
@@ -43,6 +43,8 @@ def pair_of_conversations(encoder: ChatEncoder, record: Sequence[bytes]) -> Pair
 
 def ids_of_strings(tokenizer: Tokenizer, columns: Sequence[list[bytes]]) -> list[list[Any]]:
     """For each of a pair's two or three columns."""
+    if not has_latest_rules(tokenizer):
+        return [*map(tokenizer.encode_batch, columns)]
     no_prompts = [[b""] * len(columns[0])] if len(columns) == 2 else []
     return prompts_and_answers(tokenizer, [*no_prompts, *columns])[-len(columns) :]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace import storage
 from headrace.cache import Cache, CacheEntry
-from headrace.datasets.manifest import Manifest, Shard, Source
+from headrace.datasets.manifest import LATEST_RULES, Manifest, Shard, Source
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.errors import DataError
@@ -44,10 +44,12 @@ def _cached(job: ShardJob) -> _TokenShard | None:
     return done if done and done.shard.file == storage.stat(done.shard.file.path) else None
 
 
-def _tokenize_shard(job: ShardJob, tokenizer_path: str, skip_damage: bool, withheld: frozenset[int]) -> _TokenShard:
+def _tokenize_shard(
+    job: ShardJob, tokenizer_path: str, rules: int, skip_damage: bool, withheld: frozenset[int]
+) -> _TokenShard:
     names = job.reading.columns.names
     tokenizer, path = (
-        load_tokenizer(tokenizer_path).by_rules(job.reading.rules),
+        load_tokenizer(tokenizer_path).by_rules(rules),
         job.entry.unused_path("tokens", "tfrecord"),
     )
     tally = Tally()
@@ -83,7 +85,7 @@ def pretokenize(
     withheld, withheld_key = frozenset(split.withheld), fingerprint(split.withheld)
 
     marks = [*load_tokenizer(report.path).by_rules(split.rules).cache_marks, *filter(None, [split.holdout_fraction])]
-    marks += ["with their prompts"] if len(split.columns.names) > 1 else []
+    marks += ["with their prompts"] if len(split.columns.names) > 1 and split.rules == LATEST_RULES else []
 
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
         content = shard.digest or shard.version  # identical shards share their tokens
@@ -91,7 +93,9 @@ def pretokenize(
             "tokens", 1, reading.format, content, reading.columns, report.fingerprint, skip, withheld_key, *marks
         )
 
-    tokenize = functools.partial(_tokenize_shard, tokenizer_path=report.path, skip_damage=skip, withheld=withheld)
+    tokenize = functools.partial(
+        _tokenize_shard, tokenizer_path=report.path, rules=split.rules, skip_damage=skip, withheld=withheld
+    )
     mapper = ShardMapper(_cached, tokenize, _BYTES_A_SECOND, releases_gil=True)
     results, written = mapper.map(shard_jobs(split, entry), fan_out or FanOut(), workers)
     tally = functools.reduce(Tally.plus, (Tally(**each.model_dump(include={*Tally._fields})) for each in results))

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES
-from headrace.datasets.tuning_records import in_pair_order
+from headrace.datasets.tuning_columns import in_pair_order
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats.hashing import without
 from headrace.formats.interface import Columns, Documents, mask_names

@@ -39,10 +39,6 @@ class SentencePieceTokenizer(LibraryTokenizer):
     def _spelled_after_a_mark(self, texts: list[bytes]) -> list[Any]:
         return self._continuing.encode(texts, return_type="numpy", num_threads=1) if texts else []
 
-    @property
-    def cache_marks(self) -> list[str]:
-        return [f"{mark} without spaces" for mark in super().cache_marks]
-
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._processor.decode([int(id) for id in ids]))
 

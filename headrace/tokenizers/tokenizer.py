@@ -75,7 +75,7 @@ class Tokenizer(abc.ABC):
     @property
     def cache_marks(self) -> list[str]:
         """What decides ids beside the fingerprint. Empty where the first release gave the same."""
-        return ["parse"] if self.special_tokens_in_text == "parse" else []
+        return ["parse", "once"] if self.special_tokens_in_text == "parse" else []
 
     def by_rules(self, rules: int) -> Self:
         """As it reads the data of a manifest with these rules."""
@@ -95,6 +95,10 @@ class Tokenizer(abc.ABC):
 def chat_of(tokenizer: Tokenizer) -> ChatSettings:
     """Not an attribute, since these settings are no part of the public API."""
     return tokenizer._chat
+
+
+def has_latest_rules(tokenizer: Tokenizer) -> bool:
+    return tokenizer._rules == LATEST_RULES
 
 
 def with_chat(tokenizer: Tokenizer, **changes: object) -> Tokenizer:

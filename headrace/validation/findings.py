@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from headrace.datasets.manifest import Shard, Split
-from headrace.datasets.tuning_records import MEANINGS
+from headrace.datasets.tuning_columns import MEANINGS
 from headrace.errors import SettingsError, counted, listed
 from headrace.formats import FORMATS
 from headrace.formats.conversations import MESSAGES

@@ -47,6 +47,16 @@ def data_rules(config: RunConfig) -> int:
     return begun.rules if begun else LATEST_RULES
 
 
+def rules_for_scoring(config: RunConfig) -> int:
+    """Documents are held out by their hash, so under other rules a run would be scored on what it has trained on."""
+    run = sources.run_at(config.model.load_parameters_path) if config.data.holdout_fraction else None
+    return (
+        Manifest.load(run.folder.manifest).train.rules
+        if run and run.record.settings["holdout_fraction"]
+        else LATEST_RULES
+    )
+
+
 def _inherited_architecture(config: RunConfig) -> Architecture | None:
     location = config.model.starting_model
     if not location:

@@ -51,7 +51,7 @@ def _require_usable(config: RunConfig, name: str, census: Census) -> None:
     if census.templated and census.completions:
         raise DataError(
             f"In {name}, conversations stand beside {counted(census.completions, 'record')} of plain strings, which "
-            "get no chat template. Write all as messages, or give each a `system` column."
+            "get no chat template. Write all as messages, or call the prompt's column `question`."
         )
     if census.tally.tokens or not census.conversations:
         return

@@ -5,7 +5,7 @@ from headrace.cache import Cache
 from headrace.datasets.discovery import discover_by_rules, discover_eval_sets
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
-from tasks.planning.starting_point import data_rules
+from tasks.planning.starting_point import data_rules, rules_for_scoring
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
 
@@ -44,5 +44,5 @@ def discover_dataset(config: RunConfig) -> tuple[Manifest, Description]:
 @stage("discover")
 def discover_sets(config: RunConfig) -> tuple[Manifest, Description]:
     """Only the evaluation data."""
-    manifest = discover_eval_sets(config.data, Cache(config.cache_dir))
+    manifest = discover_eval_sets(config.data, Cache(config.cache_dir), rules_for_scoring(config))
     return manifest, _describe(manifest)

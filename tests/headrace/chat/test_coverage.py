@@ -81,6 +81,7 @@ def test_a_role_that_a_template_passes_over_is_written_under_another(written):
         (chat.stock("alternating"), chat.WITH_A_CALL[:2], (), "the tool call of a message by the assistant"),
         (HEADERS.replace(".function | tojson", ".function.name"), chat.WITH_A_CALL, (), "the tool call"),
         (HEADERS, [chat.WITH_A_CALL[0], chat.WITH_A_CALL[1] | {"content": "Wait."}], (), "the words of"),
+        (HEADERS, [{"role": "system", "content": "a", "tools": chat.TOOLS}, *chat.turns("a", "b")], (), "definitions"),
         (without("tool"), chat.WITH_A_CALL, (), "the words of a message by the tool"),
         (HEADERS.replace("in messages", "in messages[-2:]"), chat.turns("a", "a", "a", "a"), (), "by the user"),
     ],

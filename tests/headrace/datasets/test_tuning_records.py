@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace
+from headrace.cache import Cache
+from headrace.datasets.discovery import discover_by_rules
 from headrace.tokenizers.tokenizer import with_chat
 from tests.support import chat, corpus, tuning_shapes
 from tests.support.tokenizers import from_hub
@@ -111,8 +113,10 @@ def test_our_own_copies_hold_every_shape_whole(checked, tokenizer, cache_dir, ki
         ("completion,prompt", {"prompt": [ASK], "completion": [ANSWER], "messages": EARLIER}),
         ("Frage,Antwort", {"Frage": ASK["content"], "Antwort": ANSWER["content"], "messages": EARLIER}),
         ("Response,Question", {"Question": ASK["content"], "Response": ANSWER["content"]}),
-        ("task,data,result", {"task": "Add these.", "data": "2 and 2", "result": ANSWER["content"]}),
+        ("task,context,result", {"task": "Add these.", "context": "2 and 2", "result": ANSWER["content"]}),
         ("instruction,output", tuning_shapes.ALPACA | {"output": ANSWER["content"]}),
+        ("instruction,question,answer", {"instruction": "Add these.", "question": "2 and 2", "answer": "It is 4."}),
+        ("prompt,chosen", {"prompt": ASK["content"], "chosen": [ASK, ANSWER]}),
         ("chosen", {"chosen": [ASK, ANSWER], "rejected": [ASK, WRONG]}),
         ("chat,definitions", {"chat": [ASK, ANSWER], "definitions": []}),
         ("tools,messages", {"messages": [ASK, ANSWER], "question": "Other?", "answer": "Other."}),
@@ -121,6 +125,68 @@ def test_our_own_copies_hold_every_shape_whole(checked, tokenizer, cache_dir, ki
 def test_named_columns_are_read_and_no_others(checked, tokenizer, columns, row):
     manifest = checked([row], train_data_columns=columns.split(","), **SFT)
     assert sequences(manifest, tokenizer) == [TRL["tuning"]["Alpaca"]]
+
+
+def calling(call, answer):
+    return {"messages": [ASK, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": answer}, ANSWER]}
+
+
+THINKING = {"messages": chat.turns("Why?", "<think>\nHm.\n</think>\n\nSo.")}
+PLAIN = {"prompt": "Be brief. Why?", "completion": " Hm, so."}
+PARTS = [{"type": "reasoning", "text": "Hm."}, {"type": "text", "text": "So."}]
+FOUND = [{"title": "A", "text": "one"}, {"title": "B", "text": "two"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "plainly", "options"),
+    [
+        ({"question": "Why?", "reasoning": "Hm.", "answer": "So."}, THINKING, SFT),
+        ({"messages": chat.turns("Why?", PARTS)}, THINKING, SFT),
+        (PLAIN | {"question": "Why?", "answer": "so", "context": "Be brief."}, PLAIN, SFT),
+        (PLAIN | {"system": "Be brief.", "tools": None, "reasoning": "Hm"}, PLAIN, SFT),
+        ({"prompt": json.dumps([ASK]), "completion": json.dumps([ANSWER])}, {"messages": [ASK, ANSWER]}, SFT),
+        ({"instruction": "a", "output": {"b": [1]}}, {"messages": chat.turns("a", '{"b": [1]}')}, SFT),
+        ({"instruction": "a", "output": "false", "label": False}, {"messages": chat.turns("a", "false")}, SFT),
+        (
+            calling({"function": {"name": "f", "parameters": {"a": 1}}}, FOUND),
+            calling({"function": {"name": "f", "arguments": {"a": 1}}}, json.dumps(FOUND)),
+            SFT,
+        ),
+        ({"messages": EARLIER, "chat_template_kwargs": {"tools": TOOLS}}, {"messages": EARLIER, "tools": TOOLS}, SFT),
+        (
+            {"prompt": [SYSTEM, ASK], "chosen": [ASK, ANSWER], "rejected": [ASK, WRONG]},
+            PAIR | {"prompt": [SYSTEM, ASK]},
+            DPO,
+        ),
+        (
+            {"messages": [SYSTEM, ASK, ANSWER], "prompt": "Add"} | tuning_shapes.AS_STRINGS,
+            PAIR | {"prompt": [SYSTEM, ASK]},
+            DPO,
+        ),
+        (PAIR | {"messages": EARLIER, "question": "Other?"}, PAIR, DPO | {"train_data_columns": [*PAIR]}),
+    ],
+)
+def test_nothing_is_lost_or_doubled_where_a_record_says_it_another_way(checked, tokenizer, row, plainly, options):
+    read = sequences if options == SFT else pair
+    assert read(checked([row], **options), tokenizer) == read(checked([plainly], "b.jsonl", **options), tokenizer)
+
+
+def test_a_run_of_0_2_0_keeps_its_holdout_and_its_pairs(tmp_path, tokenizer, cache_dir):
+    def by_its_rules(rows, **options):
+        given = headrace.DataOptions(grain_train_files=chat.write_lines(tmp_path / "a.jsonl", rows), **options)
+        return headrace.validate(discover_by_rules(given, Cache(cache_dir), 2), cache_dir=cache_dir).require_ok()
+
+    rows = [{"messages": chat.turns(str(at), "b")} for at in range(30)]
+    alone, beside = (
+        by_its_rules([row | more for row in rows], holdout_fraction=0.3, **SFT) for more in ({}, {"system": "c"})
+    )
+    assert corpus.texts_of(alone.eval, cache_dir) == corpus.texts_of(beside.eval, cache_dir)
+    row = PREFERENCES["strings"][0]
+    prompt, chosen, _ = pair(by_its_rules([row], train_data_columns=[*row], **DPO), tokenizer)
+    assert (prompt, chosen[:-1]) == (
+        [tokenizer.bos_id, *tokenizer.encode(row["prompt"])],
+        tokenizer.encode(row["chosen"]),
+    )
 
 
 @pytest.mark.parametrize("shape", ["messages", "strings"])
@@ -170,7 +236,11 @@ def test_labels_are_obeyed_without_use_sft_also_with_padding_and_across_rows(che
         ({"messages": EARLIER, "conversations": [ASK, ANSWER]}, SFT, "'messages' and 'conversations' differ"),
         ({"messages": EARLIER, "prompt": "a", "completion": "b"}, SFT, "'messages' and 'completion' differ"),
         ({"prompt": "a", "question": "b", "answer": "c"}, SFT, "'prompt' and 'question' differ"),
-        ({"prompt": "a", "completion": "b", "label": False}, SFT, "'label' marks an answer as one to avoid"),
+        ({"prompt": "a", "completion": "b", "label": False}, SFT, "its label marks an answer to avoid"),
+        ({"prompt": "Read this. Why?", "question": "Why?", "answer": "c"}, SFT, "'prompt' and 'question' differ"),
+        ({"problem": "a", "chosen": "Yes.", "rejected": "No."}, DPO, "has no prompt"),
+        ({"problem": "a", "chosen": [ANSWER], "rejected": [WRONG]}, DPO, "has no prompt"),
+        ({"a": "b"}, SFT | {"train_data_columns": ["question", "answer", "why"]}, "not one question and one answer"),
         (PAIR, SFT, "set use_dpo=true"),
         ({"messages": EARLIER}, DPO, "no chosen and rejected answer"),
         (TUNING["Dolly"][0], {}, "use_sft=true"),
@@ -192,10 +262,11 @@ def nested(depth):
     [
         ({"instruction": "a", "output": ""}, "its answer is empty"),
         ({"messages": [ASK, ANSWER | {"more": nested(600)}]}, "nested deeper than the limit of 64"),
+        ({"messages": chat.turns("a", [{"type": "text", "text": "b", "train": False}])}, "only a part of itself"),
         ({"messages": EARLIER, "tools": "none of them"}, "its tools are no list"),
         ({"messages": chat.turns("a" * (17 << 20), "b")}, "over the limit of 16 MiB"),
     ],
-    ids=["empty", "deep", "tools", "long"],
+    ids=["empty", "deep", "partly", "tools", "long"],
 )
 def test_a_bad_record_is_named_or_skipped(checked, row, cause):
     rows = [{"messages": EARLIER}, row]

@@ -162,7 +162,7 @@ def assert_same_answers(model, prompts, tmp_path, length=0, template=False, **ch
     lm_tasks.write_tasks(folder, prompts, theirs["written"], **changes)
     own = {"eval_tasks": lm_tasks.NAMES, "eval_task_path": folder, "apply_chat_template": template}
     own |= {"max_target_length": length} if length else {}
-    ours = headrace("evaluate", model, **own, cwd=tmp_path, env={"XLA_FLAGS": ""}, timeout=1200).ok()["tasks"]
+    ours = headrace("evaluate", model, **own, cwd=tmp_path, env={"XLA_FLAGS": ""}).ok()["tasks"]
     print(f"tasks: {ours} against {theirs}")
     assert ours.pop("write")["exact_match"] == 1 and len(set(theirs["written"])) > len(prompts) / 2
     for task, metrics in ours.items():
