@@ -22,6 +22,7 @@ from tpu_jobs.records.health import Limits
 from tpu_jobs.records.step_plan import StepPlan
 from tpu_jobs.training.gradients import summed_gradients
 from tpu_jobs.training.optimizer import as_named, from_named, optimizer_for
+from tpu_jobs.training.rounding import with_dithered_weights
 
 
 class Outputs(NamedTuple):
@@ -44,6 +45,7 @@ class StepFunctions:
     runtime: Runtime
     options: TrainingOptions
     loss: Loss
+    dithers: bool = False
 
     @classmethod
     def from_config(
@@ -51,7 +53,12 @@ class StepFunctions:
     ) -> Self:
         plan = plan or StepPlan.as_set(config)
         runtime = Runtime(mesh, config.model.dtype, config.model.attention, plan.remat_policy, plan.gathers_once)
-        return cls(shape, runtime, config.training, pkgutil.resolve_name(objective.loss)(config.training))
+        is_tuning = bool(config.model.starting_model) and (config.data.use_sft or config.data.use_dpo)
+        loss = pkgutil.resolve_name(objective.loss)(config.training)
+        return cls(shape, runtime, config.training, loss, dithers=is_tuning and config.model.dtype == "bfloat16")
+
+    def _as_computed(self, state: TrainState) -> TrainState:
+        return with_dithered_weights(state, self.shape) if self.dithers else state
 
     def _state_around(self, weights: Weights) -> TrainState:
         optimizer = as_named(optimizer_for(self.options, self.shape, self.runtime, 0.0).init(weights))
@@ -74,8 +81,8 @@ class StepFunctions:
     def _train(self, state: TrainState, batch: Arrays, metadata: Any, controls: Any) -> tuple[TrainState, Outputs]:
         rate, limits = controls[0], Limits(*controls[1:])
         weights, terms = state["weights"], self.loss.count(batch)
-        gradients, sums, by_row = summed_gradients(self.shape, self.runtime, self.loss, state, batch)
-        gradients = optax.tree.scale(1 / jnp.maximum(terms, 1), gradients)
+        gradients, sums, by_row = summed_gradients(self.shape, self.runtime, self.loss, self._as_computed(state), batch)
+        gradients = optax.tree.scale(1 / jnp.maximum(terms, 1), optax.tree.cast(gradients, jnp.float32))
         optimizer = optimizer_for(self.options, self.shape, self.runtime, rate)
         before = from_named(state["optimizer"], jax.eval_shape(optimizer.init, weights))
         updates, after = optimizer.update(gradients, before, weights)
@@ -86,6 +93,7 @@ class StepFunctions:
         return state | kept, Outputs(sums, terms, metadata, by_row, norm, accepted)
 
     def _evaluate(self, state: TrainState, batch: Arrays, metadata: Any) -> Outputs:
+        state = self._as_computed(state)
         model = Decoder(self.shape, self.runtime, state["weights"])
         sums = jax.lax.map(lambda part: self.loss.sums(model, state, part), batch)
         by_position = jax.lax.collapse(sums.pop(BY_POSITION), 0, 2) if BY_POSITION in sums else None
