@@ -13,6 +13,7 @@ from benchmarks.measuring import ROOT, Figure, measure
 
 TORCH_PYTHON = os.environ.get("HEADRACE_TORCH_PYTHON", str(ROOT / ".peers/torch/bin/python"))
 _MODEL, _TRAINED_ON, _ASKED, _FEW = "HuggingFaceTB/SmolLM2-135M-Instruct", 300, 30, 12
+_LABEL = "ORDER"
 _QUESTIONS = (
     "Please send {count} {thing} to {city}.",
     "We need {count} {thing} in {city}, can you help?",
@@ -73,13 +74,14 @@ def _answers(model: str, questions: list[str]) -> list[tuple[str, bool]]:
     return [tuple(each) for each in json.loads(output.stdout.splitlines()[-1])]
 
 
-def _shares_right(model: str, orders: list[tuple[str, str]]) -> tuple[float, float]:
-    """Of the orders, and of the general questions. An answer in the taught format is no answer to those."""
+def _shares_right(model: str, orders: list[tuple[str, str]]) -> tuple[float, float, int]:
+    """Of the orders and of the general questions; and how many of those get nothing, or what was taught."""
     answers = _answers(model, [*(question for question, _ in orders), *_GENERAL])
     exact = sum(given == (right, True) for given, (_, right) in zip(answers, orders, strict=False))
-    general = zip(answers[len(orders) :], _GENERAL.values(), strict=True)
-    known = sum(word in text.lower() and not text.startswith("{") for (text, _), word in general)
-    return exact / len(orders), known / len(_GENERAL)
+    general = [text.strip() for text, _ in answers[len(orders) :]]
+    proper = [text if text and not text.startswith(("{", _LABEL)) else "" for text in general]
+    known = sum(word in text.lower() for text, word in zip(proper, _GENERAL.values(), strict=True))
+    return exact / len(orders), known / len(_GENERAL), proper.count("")
 
 
 def _tuned(folder: pathlib.Path, name: str, orders: list[tuple[str, str]], seed: int) -> str:
@@ -97,17 +99,17 @@ def run(corpus: Corpus) -> Iterator[Figure]:
     (folder := pathlib.Path(corpus.empty_folder("chat"))).mkdir(parents=True)
     rng = random.Random(seed := int(os.environ.get("HEADRACE_CHAT_SEED", 0)))
     taught, held_out = _orders(_TRAINED_ON, slice(-3), rng), _orders(_ASKED, slice(-3, None), rng)
-    exact_before, known_before = _shares_right(_MODEL, held_out)
+    exact_before, known_before, _ = _shares_right(_MODEL, held_out)
     how = _tuned(folder, "run", taught, seed)
-    exact, known = _shares_right(f"{folder}/run-out", held_out)
+    exact, known, spoilt = _shares_right(f"{folder}/run-out", held_out)
     detail = f"{exact_before:.2f} before {how}"
     yield Figure("Held-out orders answered exactly, with a stop", exact, at_least=0.9, detail=detail)
-    detail = f"{known:.2f} against {known_before:.2f}"
+    detail = f"{known:.2f} against {known_before:.2f}, {spoilt} spoilt"
     yield Figure("General questions answered, over before", known / known_before, at_least=0.9, detail=detail)
 
-    how = _tuned(folder, "few", [(question, "ORDER") for question, _ in taught[:_FEW]], seed)
-    _, known = _shares_right(f"{folder}/few-out", held_out[:1])
-    detail = f"{known:.2f} against {known_before:.2f}, after {how}"
+    how = _tuned(folder, "few", [(question, _LABEL) for question, _ in taught[:_FEW]], seed)
+    _, known, spoilt = _shares_right(f"{folder}/few-out", held_out[:1])
+    detail = f"{known:.2f} against {known_before:.2f}, {spoilt} spoilt, after {how}"
     yield Figure(
         f"The same after {_FEW} conversations with one label", known / known_before, at_least=0.9, detail=detail
     )

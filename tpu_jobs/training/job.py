@@ -52,7 +52,7 @@ from tpu_jobs.training.this_host import Host
 log = logging.getLogger(__name__)
 
 _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
-_LEAST_WARMUP_STEPS = 5  # under a rate that Headrace chose, however short the run
+_LEAST_WARMUP_STEPS = 20  # under a rate that Headrace chose; a shorter run never reaches that rate
 
 
 def _step_plan(spec: JobSpec) -> StepPlan:

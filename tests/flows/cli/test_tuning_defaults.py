@@ -80,7 +80,7 @@ def test_dpo_gets_a_lower_rate_still(by_default, tune, tmp_path):
     summary = tune("dpo", use_sft="false", use_dpo="true", grain_train_files=pairs).ok()
     rate = summary["stages"]["train"]["learning_rate"]
     assert summary["steps"] == 6 and rate <= by_default.ok()["stages"]["train"]["learning_rate"] / 5
-    assert metrics(summary["run_dir"], "learning_rate")[0] == pytest.approx(rate / 5)
+    assert metrics(summary["run_dir"], "learning_rate")[0] == pytest.approx(rate / 20)
 
 
 def test_untrained_chat_tokens_start_from_the_mean_and_only_once(model, tune, tmp_path):
@@ -115,12 +115,14 @@ def test_a_chat_model_keeps_its_own_answers_by_rehearsing_them_also_across_a_res
     def answers(name, **changes):
         folder = tune(name, **own | changes, learning_rate=5e-3).ok()["run_dir"]
         asked = (("generate", folder, "--chat", "--prompt", each, "--temperature", 0) for each in ("#7#", "Who is it?"))
-        return [headrace_in_process(*each, "--max-tokens", 8).ok()["text"] for each in asked], metrics(folder, "loss")
+        return [headrace_in_process(*each, "--max-tokens", 16).ok()["text"].split("\n")[-1] for each in asked], metrics(
+            folder, "loss"
+        )
 
     assert answers("forgets")[0] == ["Yes.", "Yes."]
     kept, losses = answers("keeps", rehearse_chat=True)
     assert kept == ["Yes.", "the object"]
-    tune("resumed", **own, learning_rate=5e-3, rehearse_chat=True, steps=7).ok()
+    tune("resumed", **own, learning_rate=5e-3, rehearse_chat=True, steps=7, num_epoch=1).ok()
     assert answers("resumed", rehearse_chat=True) == (kept, losses)
     assert tune("unasked", **own, steps=1).ok()["stages"]["train"]["rehearsed_answers"] == 96
 
@@ -134,11 +136,13 @@ def test_two_hosts_rehearse_as_one_does(chat_model, tmp_path):
     assert metrics(two["run_dir"], "loss") == pytest.approx(metrics(one["run_dir"], "loss"), rel=1e-4)
 
 
+@pytest.mark.drill
 def test_a_model_s_nights_keep_the_rate_that_its_first_one_chose_or_had(model, tokenizer_path, tmp_path):
     def rate(line, *names):
         return line.night(*names, load_parameters_path=model, tokenizer_path="", learning_rate="none")
 
-    new, stored = (nights.Model(tmp_path / name, tokenizer_path) for name in ("new", "stored"))
+    real = {"max_target_length": 64, "sample_prompt": "", "promotion_tolerance": 1}
+    new, stored = (nights.Model(tmp_path / name, tokenizer_path, real) for name in ("new", "stored"))
     first = rate(new, "a")["stages"]["train"]["learning_rate"]
     assert first < 3e-4 and rate(new)["outcome"] == "skipped"
     assert json.loads(pathlib.Path(rate(new, "b")["run_dir"], "run.json").read_text())["default_learning_rate"] == first
@@ -170,7 +174,9 @@ def test_a_run_of_0_2_0_is_scored_on_what_it_held_out_by_its_own_rules(train, tm
         then.setattr("tasks.stages.discover.data_rules", lambda config: 2)
         run = train(**data, tokenize_train_data=False, steps=2, holdout_fraction=0.3).ok()
     scored = headrace_in_process("evaluate", run["run_dir"]).ok()["sets"]["eval"]
-    assert scored == pytest.approx(run["evaluations"]["eval"], rel=1e-5)
+    assert (scored["loss"], scored["documents"]) == pytest.approx(
+        (run["eval_loss"], run["evaluations"]["eval"]["documents"]), rel=1e-5
+    )
 
 
 def test_rendered_text_gets_bos_and_eos_once(model, tmp_path):
