@@ -153,6 +153,8 @@ class TrainingOptions(Options):
     """Unset: `steps`, or an estimate of the epochs' steps. Past it, the final rate holds."""
     warmup_steps_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
     """The share of the schedule that warms up."""
+    min_warmup_steps: Annotated[CountFromZero, Role.OPTIMIZATION, Added(0)] = None
+    """The warm-up is at least this long. Unset: 20 from a trained model if no rate is set, and else 0."""
     wsd_decay_steps_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
     """The share of a `wsd` schedule that decays."""
     learning_rate_final_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
@@ -167,8 +169,8 @@ class TrainingOptions(Options):
     """Of all weights but the norms' scales."""
     gradient_clipping_threshold: Annotated[float, Role.OPTIMIZATION] = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 turns clipping off."""
-    rehearse_chat: Annotated[bool | None, Role.OPTIMIZATION, Added(None)] = None
-    """With `use_sft`, also train on the model's own general answers. Unset: for a chat model, if no rate is given."""
+    rehearse_chat: Annotated[bool | Literal["auto"] | None, Role.OPTIMIZATION, Added(False)] = None
+    """Also train on the model's own general answers; `auto` if it is a chat model. Unset: `auto` if no rate is set."""
     dpo_beta: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, gt=0)
     """How strongly DPO holds to the starting model."""
     eval_interval: Annotated[CountFromZero, Role.OUTPUTS] = None

@@ -39,7 +39,9 @@ def _choices(annotation: Any) -> list[str]:
         return list(typing.get_args(annotation))
     if isinstance(annotation, enum.EnumType):
         return [*map(str, annotation)]
-    return [choice for part in typing.get_args(annotation) for choice in _choices(part)]
+    parts = typing.get_args(annotation)
+    choices = [choice for part in parts for choice in _choices(part)]
+    return [*choices, "true", "false"] if choices and bool in parts else choices
 
 
 def choices_of(key: str) -> list[str]:

@@ -32,6 +32,19 @@ def _copy(tokenizer: Any, **changes: object) -> Any:
     return tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | changes))
 
 
+_last_converted: dict[str, Any] = {}
+
+
+def _converted(tokenizer: Tokenizer) -> Any:
+    """Kept, since a run makes several encoders and a large vocabulary takes seconds."""
+    if (found := _last_converted.get(tokenizer.fingerprint)) is None:
+        # Its post-processor would leave spaces out of the tokens' offsets.
+        found = _copy(as_huggingface(tokenizer, for_chat=True), post_processor=None)
+        _last_converted.clear()
+        _last_converted[tokenizer.fingerprint] = found
+    return found
+
+
 class ChatEncoder:
     """Safe to share between threads."""
 
@@ -41,8 +54,7 @@ class ChatEncoder:
                 "The tokenizer has no chat template, which conversations need. Give chat_template_path: a Jinja "
                 "file, or a Hugging Face model that has one."
             )
-        # Its post-processor would leave spaces out of the tokens' offsets.
-        self._parsing = _copy(as_huggingface(tokenizer, for_chat=True), post_processor=None)
+        self._parsing = _converted(tokenizer)
         ends = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
         named = {name: self._parsing.id_to_token(id) for name, id in ends.items() if id is not None}
         added = self._parsing.get_added_tokens_decoder().values()

@@ -19,6 +19,7 @@ def for_continuing(config: RunConfig, selection: Selection) -> RunConfig:
         lr_schedule_type="wsd",
         learning_rate_schedule_steps=None,
         warmup_steps_fraction=_WARMUP_SHARE,
+        min_warmup_steps=0,
         wsd_decay_steps_fraction=_COOLDOWN_SHARE,
         learning_rate_final_fraction=0.0,
     )

@@ -20,8 +20,6 @@ class Plan(Stored):
     """For a small set, if all its records are shorter than `max_target_length`."""
     fill_to: Annotated[int, Added(0)] = 0
     """For a set that would fill too few rows: packing adds nothing to a row beyond so many tokens."""
-    has_chosen_rate: Annotated[bool, Added(False)] = False
-    """Headrace chose it for a trained model, and with it the least warm-up and the rehearsal."""
 
 
 def global_batch_size(options: TrainingOptions, devices: int) -> int:

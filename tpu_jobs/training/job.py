@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from configs.groups import RATE_FOR_NEW_WEIGHTS
 from headrace.chat.encoder import ChatEncoder
 from headrace.datasets.manifest import GATE, Manifest
 from headrace.errors import DataError, HeadraceError, SettingsError, counted
@@ -31,7 +30,6 @@ from tpu_jobs.records.history import finished_steps
 from tpu_jobs.records.job_folder import JobFolder
 from tpu_jobs.records.plan import Plan, global_batch_size
 from tpu_jobs.records.progress import Progress
-from tpu_jobs.records.run_record import RunRecord
 from tpu_jobs.records.save_timer import SaveTimer
 from tpu_jobs.records.spec import JobResult, JobSpec
 from tpu_jobs.records.step_plan import StepPlan
@@ -52,7 +50,6 @@ from tpu_jobs.training.this_host import Host
 log = logging.getLogger(__name__)
 
 _SAMPLE_TOKENS, _SAMPLE_TEMPERATURE = 48, 0.7
-_LEAST_WARMUP_STEPS = 20  # under a rate that Headrace chose; a shorter run never reaches that rate
 
 
 def _step_plan(spec: JobSpec) -> StepPlan:
@@ -109,9 +106,7 @@ class Job:
             tokens = plan.fill_to or plan.row_length or self._config.pipeline.max_target_length
             rows = counted(plan.global_batch_size, "row")
             log.info(f"Chose batches of {rows} of up to {tokens} tokens, to give this small set enough steps.")
-        record = RunRecord.load_if_present(self._folder.record)
-        has_chosen_rate = record and options.learning_rate == record.default_learning_rate != RATE_FOR_NEW_WEIGHTS
-        return plan.replace(has_chosen_rate=bool(has_chosen_rate) and not self._keeps_optimizer)
+        return plan
 
     def _starting_weights(self) -> Weights:
         options, shape, mesh = self._config.model, self._steps.shape, self._steps.runtime.mesh
@@ -133,11 +128,11 @@ class Job:
     def _prepared_rehearsal(self, weights: Weights) -> Rehearsal | None:
         """A resumed run finds the answers that it began with."""
         wanted, tokenizer = self._config.training.rehearse_chat, self._pipelines.tokenizer
-        if wanted is False or not tokenizer or not self._config.data.use_sft or not self._manifest.train.has_messages:
+        if not wanted or not tokenizer or not self._config.data.use_sft or not self._manifest.train.has_messages:
             return None
         if stored := Rehearsal.load_if_present(self._folder.rehearsal):
             return stored
-        if not wanted and not (self._plan.has_chosen_rate and self._knows_the_template):
+        if wanted == "auto" and not self._knows_the_template:
             return None
         log.info("The model first answers general prompts, to rehearse them. rehearse_chat=false turns that off.")
         predictor = Predictor(self._steps.shape, self._steps.runtime, weights, tokenizer.vocab_size, Host())
@@ -210,7 +205,6 @@ class Job:
         return Loop(
             steps=steps,
             schedule_steps=plan.learning_rate_schedule_steps,
-            least_warmup_steps=_LEAST_WARMUP_STEPS if plan.has_chosen_rate and options.warmup_steps_fraction else 0,
             sources=sources,
             state=state,
             progress=progress,

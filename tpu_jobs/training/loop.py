@@ -48,7 +48,6 @@ class _InFlight(NamedTuple):
 class Loop:
     steps: StepFunctions
     schedule_steps: int
-    least_warmup_steps: int
     sources: int
     state: TrainState
     progress: Progress
@@ -127,9 +126,7 @@ class Loop:
         batch = next(self.batches)
         waited, skipped = time.perf_counter() - start, self.progress.health.skipped_before(step)
         # The schedule is laid over the updates, or skipped steps would use up the part of it that they fall into.
-        rate = learning_rate(
-            self.options, max(self.schedule_steps - skipped, 1), step - skipped, self.least_warmup_steps
-        )
+        rate = learning_rate(self.options, max(self.schedule_steps - skipped, 1), step - skipped)
         is_slow = self._step_seconds > _SECONDS_OF_A_SLOW_STEP
         inputs = self.placer.put(batch, self.stop_requested(), self.save_timer.is_due(start), is_slow)
         if self._stops_after(running):

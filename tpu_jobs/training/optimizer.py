@@ -16,9 +16,9 @@ from tpu_jobs.model.weight_specs import weight_specs
 from tpu_jobs.training.muon import scale_by_muon_and_adam
 
 
-def learning_rate(options: TrainingOptions, schedule_steps: int, step: int, least_warmup: int = 0) -> float:
+def learning_rate(options: TrainingOptions, schedule_steps: int, step: int) -> float:
     """Computed on the host, so that a change of schedule needs no new compilation."""
-    warmup = max(int(options.warmup_steps_fraction * schedule_steps), least_warmup)
+    warmup = max(int(options.warmup_steps_fraction * schedule_steps), options.min_warmup_steps or 0)
     if step < warmup:
         return options.peak_rate * (step + 1) / warmup
     if options.lr_schedule_type == "cosine":

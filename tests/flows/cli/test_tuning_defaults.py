@@ -67,12 +67,14 @@ def test_a_batch_that_is_given_is_kept_and_a_long_conversation_is_not_lost_to_a_
     assert chosen["steps"] >= 40 and (chosen["documents"], chosen["dropped_tokens"]) == (121, 0)
 
 
+@pytest.mark.drill
 def test_a_stored_run_keeps_the_rate_that_it_had(tune):
     folder = tune("stored", steps=2, learning_rate=3e-4).ok()["run_dir"]
     as_released(folder)
     assert tune("stored", steps=3).ok()["stages"]["train"]["learning_rate"] == 3e-4
 
 
+@pytest.mark.drill
 def test_dpo_gets_a_lower_rate_still(by_default, tune, tmp_path):
     pairs = chat.write_lines(
         tmp_path / "a.jsonl", ({"question": each, "chosen": "Yes.", "rejected": "No."} for each in QUESTIONS[:6])
@@ -150,6 +152,7 @@ def test_a_model_s_nights_keep_the_rate_that_its_first_one_chose_or_had(model, t
     assert rate(stored)["outcome"] == "skipped"
 
 
+@pytest.mark.drill
 def test_plain_text_beside_conversations_is_scored_as_text(model, tune, tmp_path):
     text = corpus.write_shard(tmp_path / "text.jsonl", corpus.documents(4, mean_words=60), "jsonl")
     short = {"max_target_length": 128, "dtype": "float32", "steps": 1}
@@ -167,6 +170,7 @@ def test_labels_decide_the_targets_of_a_run_on_ids(train, tmp_path):
     assert scored["tokens"] == 2 * scored["documents"] == 40 - trained["tokens"]
 
 
+@pytest.mark.drill
 def test_a_run_of_0_2_0_is_scored_on_what_it_held_out_by_its_own_rules(train, tmp_path, monkeypatch):
     rows = [{"input_ids": [at, 4, 5], "labels": [at, 4, 5]} for at in range(9, 69)]
     data = {"grain_train_files": chat.write_lines(tmp_path / "a.jsonl", rows), "train_data_columns": "input_ids"}
