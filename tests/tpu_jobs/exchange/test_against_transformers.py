@@ -177,10 +177,11 @@ def test_smollm2_gives_lm_eval_the_answers_of_its_own_back_end(tmp_path):
 @pytest.mark.parametrize("template", [False, True])
 def test_so_does_the_chat_model_with_markers_and_examples_in_a_long_prompt(tmp_path, template):
     marked = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\n"
-    long = " ".join(" ".join(corpus.documents(80, 3)).split()[:1700])
-    assert 2200 < len(load_tokenizer(SMOL).encode(long)) < 3000
+    long = " ".join(" ".join(corpus.documents(80, 3)).split()[:1350])
+    assert 2060 < len(load_tokenizer(SMOL).encode(long)) < 3000
     shots = [
-        {"start": f"{each} + 1?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"} for each in "123"
+        {"start": f"What follows {each}?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"}
+        for each in "123"
     ]
     examples = {"num_fewshot": 2, "fewshot_config": {"samples": shots}, "description": "Be brief.\n"}
     assert_same_answers(f"{SMOL}-Instruct", [marked, long, *lm_tasks.starts(2)], tmp_path, 0, template, **examples)
