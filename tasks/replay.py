@@ -102,8 +102,10 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, t
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
     rows = objective_for(config, data.to_read).rows
     pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size)
-    planned = plan or pipelines.plan(_devices(config))
-    pipelines, batch_size, lanes = pipelines.under(planned), planned.global_batch_size, planned.data_lanes
+    batch_size, pipelines = (
+        (plan.global_batch_size, pipelines.under(plan)) if plan else pipelines.first_batch(_devices(config))
+    )
+    lanes = plan.data_lanes if plan else config.pipeline.data_lanes
     shape = batch_size, pipelines.training_length
     position, epochs = _nearest_position(config, start) if plan else None, _epochs_by_step(config, bool(plan))
     tally, digests, filled = Tally(), [], 0

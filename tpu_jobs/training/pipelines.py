@@ -131,15 +131,21 @@ class Pipelines:
         length = min(math.ceil(max(longest, fill_to, 1) / _LENGTH_STEP) * _LENGTH_STEP, options.max_target_length)
         return size, dataclasses.replace(self, row_length=length, fill_to=fill_to if fill_to < length else 0)
 
+    def first_batch(self, devices: int) -> tuple[int, "Pipelines"]:
+        """The global batch size of a new run, and the pipelines with its rows."""
+        config, options = self.config, self.config.training
+        size = global_batch_size(options, devices)
+        is_tuning = config.model.starting_model or config.data.use_sft or config.data.use_dpo
+        if not is_tuning or options.global_batch_size or options.per_device_batch_size:
+            return size, self
+        # A night keeps its model's batch, whatever the size of its delivery.
+        is_night = config.output.run_name and storage.stat(config.run_folder.retraining)
+        return (size, self) if is_night else self._fitted_to_a_small_set(size, devices)
+
     def plan(self, devices: int, steps_are_a_limit: bool = False) -> Plan:
         """With `steps_are_a_limit`, the schedule ends with the epochs if they end first."""
         config, options, lanes = self.config, self.config.training, self.config.pipeline.data_lanes
-        size, steps = global_batch_size(options, devices), options.learning_rate_schedule_steps or options.steps
-        is_tuning, fitted = bool(config.model.starting_model or config.data.use_sft or config.data.use_dpo), self
-        # A night keeps its model's batch, whatever the size of its delivery.
-        is_night = bool(config.output.run_name and storage.stat(config.run_folder.retraining))
-        if is_tuning and not is_night and not options.global_batch_size and not options.per_device_batch_size:
-            size, fitted = self._fitted_to_a_small_set(size, devices)
+        (size, fitted), steps = self.first_batch(devices), options.learning_rate_schedule_steps or options.steps
         builder = fitted.training(size, lanes, "grain")
         lanes = builder.count_lanes() if config.pipeline.dataset_type == "grain" else lanes or 1
         if not steps or (steps_are_a_limit and options.epochs):

@@ -177,7 +177,7 @@ def test_smollm2_gives_lm_eval_the_answers_of_its_own_back_end(tmp_path):
 @pytest.mark.parametrize("template", [False, True])
 def test_so_does_the_chat_model_with_markers_and_examples_in_a_long_prompt(tmp_path, template):
     marked = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\n"
-    long = " ".join(" ".join(corpus.documents(80, 3)).split()[:1350])
+    long = " ".join(["So", *" ".join(corpus.documents(80, 3)).split()[:1350]])  # transformers cuts before a digit
     assert 2060 < len(load_tokenizer(SMOL).encode(long)) < 3000
     shots = [
         {"start": f"What follows {each}?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"}
