@@ -8,6 +8,7 @@ from headrace import storage
 from headrace.growth import fingerprint
 from headrace.roles import Role
 from headrace.schema import Stored
+from tasks.planning.learning_rate import with_learning_rate
 from tasks.reports.summary import RunSummary
 from tpu_jobs.records.run_record import RunRecord
 
@@ -29,7 +30,7 @@ def _is_unfinished_twin(config: RunConfig, earlier: _Claim | None, claim: _Claim
     if summary and summary.status in ("completed", "skipped"):
         return False
     if record := RunRecord.load_if_present(config.run_folder.record):
-        settings = config.flat()
+        settings = with_learning_rate(config).flat()  # as the record has them
         return all(record.settings[key] == settings[key] for key in setting_names(Role.TRAINED_MODEL))
     # One that ended before it trained has nothing to resume, and keeps its report.
     return bool(earlier and earlier.settings == claim.settings and not summary)
