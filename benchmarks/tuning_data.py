@@ -12,7 +12,7 @@ from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, Measures, measure, tree_cpu_seconds
 
-_MODEL, _EXCHANGES, _RECORDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1200, 5000
+_MODEL, _EXCHANGES, _RECORDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 1200, 1000
 
 
 def prepared(path: str, output: str) -> Measures:
