@@ -75,8 +75,12 @@ class Started:
 
     def family(self):
         """Like `group`, with the descendants that have sessions of their own."""
-        descendants = psutil.Process(self.process.pid).children(recursive=True)
-        return [each for each in {*self.group(), *descendants} if each.status() != psutil.STATUS_ZOMBIE]
+        members = []
+        for process in {*self.group(), *psutil.Process(self.process.pid).children(recursive=True)}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    members.append(process)
+        return members
 
     def trainers(self):
         return sorted((p for p in self.group() if "tpu_jobs.trainer" in p.cmdline()), key=lambda p: p.cmdline()[-3:])
