@@ -22,6 +22,7 @@ from headrace.formats.interface import (
     Documents,
     FileFormat,
     Layout,
+    MaskedColumns,
     OptionalColumns,
     UnreadableShardError,
     is_labelled,
@@ -69,17 +70,29 @@ class Reading(NamedTuple):
     is_held_out: bool
     holds_conversations: bool
     meanings: Meanings
+    knows_all_masks: bool
 
     @classmethod
     def of(cls, source: Source, split: Split) -> "Reading":
         padded = split.columns.token_ids and split.rules > FIRST_RULES and not split.tokenized_by
-        rules, side = min(split.rules, _SECOND_RULES), (split.holdout_fraction, split.is_held_out)
-        tuning = split.holds_conversations, _meanings(split)
-        return cls(source.format, split.columns, rules, padded, source.raw_ids, *side, *tuning)
+        return cls(
+            format=source.format,
+            columns=split.columns,
+            rules=min(split.rules, _SECOND_RULES),
+            may_be_padded=padded,
+            raw_ids=source.raw_ids,
+            holdout_fraction=split.holdout_fraction,
+            is_held_out=split.is_held_out,
+            holds_conversations=split.holds_conversations,
+            meanings=_meanings(split),
+            knows_all_masks=padded and split.rules > _SECOND_RULES,
+        )
 
     @property
     def stored_columns(self) -> Columns:
-        return OptionalColumns(tuple(self.meanings), token_ids=False) if self.meanings else self.columns
+        if self.meanings:
+            return OptionalColumns(tuple(self.meanings), token_ids=False)
+        return MaskedColumns(*self.columns) if self.knows_all_masks else self.columns
 
     @property
     def layout_columns(self) -> Columns | None:
@@ -87,11 +100,14 @@ class Reading(NamedTuple):
 
     @property
     def _more_columns(self) -> list[object]:
+        if self.knows_all_masks:
+            return ["all masks"]
         return [self.meanings] if len(self.meanings) > len(self.columns.names) else []
 
     @property
     def cache_key(self) -> list[object]:
-        return [*self[:7], *self._more_columns]
+        how = [self.format, self.columns, self.rules, self.may_be_padded, self.raw_ids]
+        return [*how, self.holdout_fraction, self.is_held_out, *self._more_columns]
 
     @property
     def cache_marks(self) -> list[object]:
@@ -128,7 +144,7 @@ def _targets(ids: Any, labels: dict[str, Any]) -> Any:
     is_target = np.ones(len(ids), bool)
     for name, values in labels.items():
         counts = values != (_IGNORED_LABEL if name == LABELS else 0)
-        if name == LABELS and counts.all():  # they may be anything, and leave nothing out
+        if not len(values) or (name == LABELS and counts.all()):  # they may be anything, and leave nothing out
             continue
         if len(values) != len(ids):
             raise ValueError(f"the record has {len(ids):,} ids but {len(values):,} entries in {name!r}")

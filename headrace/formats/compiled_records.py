@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.frames import FRAME_BYTES, HEADER_BYTES
-from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents
+from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, unread_masks
 from headrace.formats.machine import compiled, crc32c, load_8, load_32, load_64
 from headrace.formats.packed import Packed
 
@@ -176,6 +176,8 @@ def take_records(content: bytes, base: int, stop: int, columns: Columns) -> tupl
     buffer, edges = np.frombuffer(content, np.uint8), np.empty(len(content) // FRAME_BYTES + 1, np.int64)
     edges[0] = 0
     count, found = _walk_frames(buffer, base, stop - base, edges), []
+    if any(name.encode() in content for name in unread_masks(columns)):
+        count = 0  # the general reader tells which records have it
     for name in columns.names:
         values, bounds, key = buffer, np.empty((count, 2), np.int64), np.frombuffer(name.encode(), np.uint8)
         count = _find_values(buffer, edges[: count + 1], key, _THIRD if columns.token_ids else _FIRST, bounds)

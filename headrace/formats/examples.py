@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from headrace.formats.interface import Columns, Damage, Documents, Fields, OptionalColumns
+from headrace.formats.interface import (
+    Columns,
+    Damage,
+    Documents,
+    Fields,
+    OptionalColumns,
+    unread_mask_fault,
+    unread_masks,
+)
 from headrace.formats.messages import Example, Feature, Int64List, JoinedExamples, ShallowExample
 from headrace.formats.varints import decode_varints, encode_varint
 
@@ -126,6 +134,8 @@ def _extract_regular(payloads: list[bytes], columns: Columns) -> list[list[Any]]
         records = JoinedExamples.FromString(b"".join(payloads)).features
     except DecodeError:
         return None
+    if any(name in record.feature for name in unread_masks(columns) for record in records):
+        return None
     found = []
     for name in columns.names:
         features = [record.feature[name] for record in records]
@@ -139,17 +149,20 @@ def _extract_regular(payloads: list[bytes], columns: Columns) -> list[list[Any]]
     return found
 
 
-def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str]:
+def _extract_one(payload: bytes, columns: Columns, unread: list[str]) -> list[Any] | tuple[str, str]:
     """The record's values, or the kind and description of its fault."""
     try:
         unparsed = ShallowExample.FromString(payload).features.feature
-        features = {name: Feature.FromString(unparsed[name]) for name in columns.names if name in unparsed}
+        features = {name: Feature.FromString(unparsed[name]) for name in (*columns.names, *unread) if name in unparsed}
     except DecodeError:
         return "not_an_example", "the record is not a tf.train.Example"
     wanted = "token ids" if columns.token_ids else "text"
     if isinstance(columns, OptionalColumns):
         texts = {name: b"".join(each.bytes_list.value) for name, each in features.items() if _type_of(each) in _TEXTS}
         return [texts.get(name) for name in columns.names]
+    for name in unread:
+        if name in features and features[name].int64_list.value:
+            return unread_mask_fault(name)
     for name in columns.names:
         if name not in features:
             return "missing_column", f"the record has no column {name!r}"
@@ -163,9 +176,9 @@ def _extract_one(payload: bytes, columns: Columns) -> list[Any] | tuple[str, str
 def extract(payloads: list[bytes], positions: list[int], damage: list[Damage], columns: Columns) -> Documents:
     if max(map(len, payloads), default=0) < _JOINED_BYTES and (values := _extract_regular(payloads, columns)):
         return Documents(values, positions, damage)
-    documents = Documents([[] for _ in columns.names], [], list(damage))
+    documents, unread = Documents([[] for _ in columns.names], [], list(damage)), unread_masks(columns)
     for payload, position in zip(payloads, positions, strict=True):
-        record = _extract_one(payload, columns)
+        record = _extract_one(payload, columns, unread)
         documents.add(
             position, Damage(record[0], position, len(payload), record[1]) if isinstance(record, tuple) else record
         )

@@ -22,6 +22,7 @@ MIN_BLOCK_BYTES = 8 << 10
 END_BYTES = 24 << 10
 
 LABELS, TARGET_MASK = "labels", "completion_mask"  # beside ids: -100 and 0 on those that are no targets
+_LABEL_NAMES, _PADDING_MASK = (LABELS, TARGET_MASK, "assistant_masks"), "attention_mask"
 
 
 class Columns(NamedTuple):
@@ -39,23 +40,42 @@ class OptionalColumns(Columns):
     """Of tuning data. Each may hold any value, as `as_field` writes it, and is None in a record that lacks it."""
 
 
+class MaskedColumns(Columns):
+    """Ids, and every label and mask that their first record has. A record with another would be misread."""
+
+
 def is_labelled(columns: Columns) -> bool:
     return columns.token_ids and columns.names[1:] == (TARGET_MASK,)
 
 
 def label_names(types: Mapping[str, str]) -> list[str]:
     """The columns among `types` that tell which of a record's ids are targets."""
-    return [name for name in (LABELS, TARGET_MASK, "assistant_masks") if types.get(name) == "token ids"]
+    return [name for name in _LABEL_NAMES if types.get(name) in ("token ids", "empty")]
+
+
+def _padding_masks(ids: Sequence[str]) -> dict[str, str]:
+    pattern = r"input_ids$" if len(ids) > 1 else r"input_ids$|[^./]+$"
+    return {name: re.sub(pattern, _PADDING_MASK, name) for name in ids}
 
 
 def mask_names(columns: Columns, types: Mapping[str, str]) -> dict[str, str]:
     """For each column of ids that has one among `types`, the column that is 0 on its padding."""
-    masks, columns = {}, Columns(columns.names[:1], True) if is_labelled(columns) else columns
-    for name in columns.names if columns.token_ids else ():
-        mask = re.sub(r"input_ids$" if len(columns.names) > 1 else r"input_ids$|[^./]+$", "attention_mask", name)
-        if mask in types and mask not in columns.names:
-            masks[name] = mask
-    return masks
+    ids = columns.names[:1] if is_labelled(columns) else columns.names
+    masks = _padding_masks(ids) if columns.token_ids else {}
+    return {name: mask for name, mask in masks.items() if mask in types and mask not in ids}
+
+
+def unread_masks(columns: Columns) -> list[str]:
+    """The labels and masks that no record may have, since they are not among the columns."""
+    if not isinstance(columns, MaskedColumns) or not columns.token_ids:
+        return []
+    ids = [name for name in columns.names if name not in _LABEL_NAMES and not name.endswith(_PADDING_MASK)]
+    possible = [*_padding_masks(ids).values(), *(_LABEL_NAMES if len(ids) == 1 else ())]
+    return [name for name in possible if name not in columns.names]
+
+
+def unread_mask_fault(name: str) -> tuple[str, str]:
+    return "unread_mask", f"the data has {name!r} here, but not in its first record. Give it to every record"
 
 
 class Damage(NamedTuple):

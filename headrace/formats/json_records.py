@@ -9,7 +9,7 @@ import numpy as np
 import pydantic_core
 
 from headrace.formats.conversations import MESSAGES, TOO_DEEP, as_field
-from headrace.formats.interface import Columns, Damage, Documents, OptionalColumns
+from headrace.formats.interface import Columns, Damage, Documents, OptionalColumns, unread_mask_fault, unread_masks
 from headrace.formats.lines import LINE_ENDS, Line
 from headrace.limits import record_too_large
 
@@ -96,12 +96,16 @@ def _optional_values(row: dict[str, Any], line: Line, names: tuple[str, ...]) ->
         return Damage("malformed_conversation", line.offset, line.size, TOO_DEEP)
 
 
-def _values(line: Line, columns: Columns) -> list[Any] | Damage:
+def _values(line: Line, columns: Columns, unread: list[str]) -> list[Any] | Damage:
     """A null is an empty document."""
     if isinstance(row := parse(line), Damage):
         return row
     if isinstance(columns, OptionalColumns):
         return _optional_values(row, line, columns.names)
+    for name in unread:
+        if type_of(reach(row, name) or None) == "token ids":
+            kind, message = unread_mask_fault(name)
+            return Damage(kind, line.offset, line.size, message)
     values, wanted = list[Any](), "token ids" if columns.token_ids else "text"
     for name in columns.names:
         value = reach(row, name)
@@ -115,8 +119,8 @@ def _values(line: Line, columns: Columns) -> list[Any] | Damage:
 
 
 def extract(lines: list[Line], columns: Columns) -> Documents:
-    documents = Documents.none_of(columns)
+    documents, unread = Documents.none_of(columns), unread_masks(columns)
     for line in lines:
         if not is_blank(line):
-            documents.add(line.offset, _values(line, columns))
+            documents.add(line.offset, _values(line, columns, unread))
     return documents

@@ -190,10 +190,9 @@ def _with_all_columns(file: File, metadata: Any, cache: Cache) -> Layout:
 
 def _with_needed_columns(file: File, metadata: Any, cache: Cache, columns: Columns) -> Layout:
     schema = metadata.schema.to_arrow_schema()
-    stored = stored_columns(schema, columns)
+    stored = parquet_columns.with_masks(schema, stored_columns(schema, columns), columns)
     if fault_in(schema, stored) or not stored.names:  # the reader reports it, from the footer alone
         return _in_place(file, metadata, group_bytes(metadata))
-    stored = parquet_columns.with_masks(schema, stored, columns)
     require_within_limits(file, sizes := group_bytes(metadata, list(stored.names)), rows := group_rows(metadata))
     has_small_groups = max(sizes, default=0) <= SMALL_GROUP_BYTES and max(rows, default=0) <= _SMALL_GROUP_ROWS
     if has_small_groups and metadata.serialized_size <= _SMALL_FOOTER_BYTES:

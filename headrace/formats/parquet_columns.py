@@ -7,7 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from headrace.formats.conversations import MESSAGES, as_field
-from headrace.formats.interface import Columns, OptionalColumns, is_labelled, label_names, mask_names
+from headrace.formats.interface import (
+    Columns,
+    OptionalColumns,
+    is_labelled,
+    label_names,
+    mask_names,
+    unread_mask_fault,
+    unread_masks,
+)
 
 EXAMPLES = "data"  # the one column of the Parquet that TFDS writes, which holds serialized Examples
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
@@ -47,7 +55,7 @@ def fault_in(schema: Any, columns: Columns) -> tuple[str, str] | None:
             return "missing_column", f"the rows have no column {name!r}"
         if types[name] not in (wanted, "empty"):
             return "wrong_type", f"the column {name!r} holds {types[name]}, not {wanted}"
-    return None
+    return next((unread_mask_fault(name) for name in unread_masks(columns) if types.get(name) == "token ids"), None)
 
 
 def stored_columns(schema: Any, columns: Columns) -> Columns:

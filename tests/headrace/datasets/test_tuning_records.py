@@ -6,6 +6,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -273,6 +274,35 @@ def test_a_bad_record_is_named_or_skipped(checked, row, cause):
     with pytest.raises(headrace.DataError, match=f"a.json: record 2: .*{cause}"):
         checked(rows, "a.json", **SFT)
     assert checked(rows, checks=headrace.CheckOptions(on_bad_data="skip", max_bad_fraction=1), **SFT).train.records == 1
+
+
+AS_IDS = {"train_data_columns": ["input_ids"], "tokenize_train_data": False}
+MASKS = {"labels": [-100] * 4 + IDS[4:], "completion_mask": [0] * 4 + [1, 1], "attention_mask": [1] * 4 + [0, 0]}
+
+
+@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("file", ["a.jsonl", "a.json", "a.tfrecord", "packed.tfrecord"])
+def test_a_mask_that_only_a_later_record_has_is_refused(checked, monkeypatch, file, name):
+    if "packed" in file:
+        monkeypatch.setattr(sys.modules["headrace.validation.validate"], "_PACKED_FROM_BYTES", 0)
+    with pytest.raises(headrace.DataError, match=f"has '{name}' here, but not in its first record"):
+        checked([{"input_ids": IDS}, {"input_ids": IDS, name: MASKS[name]}], file, **AS_IDS)
+
+
+@pytest.mark.parametrize("small_bytes", [1, 1 << 20])
+def test_so_are_labels_that_only_a_later_file_has(checked, tmp_path, monkeypatch, small_bytes):
+    monkeypatch.setattr("headrace.formats.parquet.SMALL_GROUP_BYTES", small_bytes)
+    for name, more in {"a": {}, "b": {"labels": MASKS["labels"]}}.items():
+        pq.write_table(pa.Table.from_pylist([{"input_ids": IDS} | more]), tmp_path / f"{name}.parquet")
+    with pytest.raises(headrace.DataError, match=r"b\.parquet.*has 'labels' here"):
+        checked([], "*.parquet*", **AS_IDS)
+
+
+@pytest.mark.parametrize("name", ["labels", "completion_mask"])
+@pytest.mark.parametrize("file", FILES)
+def test_labels_that_are_null_at_first_are_obeyed_later(checked, file, name):
+    manifest = checked([{"input_ids": IDS, name: None}, {"input_ids": IDS, name: MASKS[name]}], file, **AS_IDS)
+    assert sequences(manifest, None) == [[IDS, [1, 2, 3, 4, 5]], TRL["tuning"]["labels"]]
 
 
 def test_labels_that_are_shifted_are_refused(checked):

@@ -134,12 +134,14 @@ LOSSES = """if True:
     print(json.dumps(losses))
 """
 HARNESS = """if True:
-    import json, sys, lm_eval, lm_eval.tasks
+    import json, sys, lm_eval, lm_eval.models.huggingface, lm_eval.tasks, transformers
     name, length, tasks, *template = sys.argv[1:]
     manager = lm_eval.tasks.TaskManager(include_path=".", include_defaults=False)
-    model = {"pretrained": name, "dtype": "float32", "max_length": int(length) or None}
+    # AutoTokenizer of transformers 5 drops the rule for digits that SmolLM2's tokenizer.json has.
+    own = {"tokenizer": transformers.PreTrainedTokenizerFast.from_pretrained(name), "max_length": int(length) or None}
+    model = lm_eval.models.huggingface.HFLM(name, dtype="float32", device="cpu", **own)
     how = {"task_manager": manager, "bootstrap_iters": 0, "apply_chat_template": template == ["True"]}
-    done = lm_eval.simple_evaluate("hf", model, tasks.split(","), device="cpu", **how)
+    done = lm_eval.simple_evaluate(model, tasks=tasks.split(","), **how)
     written = [sample["resps"][0][0] for sample in done["samples"]["write"]]
     print(json.dumps({"results": done["results"], "written": written}))
 """
@@ -177,14 +179,16 @@ def test_smollm2_gives_lm_eval_the_answers_of_its_own_back_end(tmp_path):
 @pytest.mark.parametrize("template", [False, True])
 def test_so_does_the_chat_model_with_markers_and_examples_in_a_long_prompt(tmp_path, template):
     marked = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\n"
-    long = " ".join(["So", *" ".join(corpus.documents(80, 3)).split()[:1350]])  # transformers cuts before a digit
+    long = " ".join(" ".join(corpus.documents(80, 3)).split()[:1350])
     assert 2060 < len(load_tokenizer(SMOL).encode(long)) < 3000
     shots = [
-        {"start": f"What follows {each}?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"}
+        {"start": f"{each} is followed by what?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"}
         for each in "123"
     ]
     examples = {"num_fewshot": 2, "fewshot_config": {"samples": shots}, "description": "Be brief.\n"}
-    assert_same_answers(f"{SMOL}-Instruct", [marked, long, *lm_tasks.starts(2)], tmp_path, 0, template, **examples)
+    assert_same_answers(
+        f"{SMOL}-Instruct", [marked, long, "12 +   7 =", *lm_tasks.starts(2)], tmp_path, 0, template, **examples
+    )
 
 
 def test_and_where_a_task_begins_the_answer(tmp_path):
