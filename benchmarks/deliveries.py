@@ -48,7 +48,7 @@ def command(*words: str) -> Measures:
 def resume_and_report(folder: str, steps: int) -> Measures:
     from configs.loader import load_config
     from tasks.reports.training import curves, mixture_figures
-    from tpu_jobs.records.history import cost_of
+    from tpu_jobs.protocol.history import cost_of
     from tpu_jobs.training.metrics import MetricsWriter
 
     config = load_config(["tiny", f"base_output_directory={folder}", "run_name=long", "grain_train_files=a,1;b,1"])

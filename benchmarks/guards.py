@@ -21,7 +21,7 @@ def alternating_steps(settings: list[str]) -> Measures:
     from tpu_jobs.model.mesh import create_mesh
     from tpu_jobs.model.weights import initial_weights
     from tpu_jobs.objectives import NEXT_TOKEN
-    from tpu_jobs.records.health import Health, Limits
+    from tpu_jobs.progress import Health, Limits
     from tpu_jobs.training.device_batches import BatchPlacer
     from tpu_jobs.training.pipelines import Pipelines
     from tpu_jobs.training.step import StepFunctions, step_controls

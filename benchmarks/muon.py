@@ -7,7 +7,7 @@ from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, Measures, measure
 from benchmarks.real_corpora import DICTIONARY, dictionary_pages, source_pages, write_splits
-from headrace.stores.run_folder import read_lines
+from headrace.run_folder import read_lines
 
 _FEWER, _HELD_OUT = 1.4, 200
 # The corpus, the model's width, AdamW's steps and its rates.

@@ -11,7 +11,7 @@ from benchmarks.real_corpora import DICTIONARY, dictionary_pages
 from benchmarks.training import SHAPE, TimedRun, headrace_run, maxtext_run
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
-from headrace.stores.run_folder import read_lines
+from headrace.run_folder import read_lines
 
 _STEPS, _HELD_OUT_BATCHES, _ROWS = 300, 25, 8
 _RATES = {"adamw": ("3e-3", "6e-3", "1.2e-2"), "muon": ("8e-3", "1.6e-2", "3.2e-2")}

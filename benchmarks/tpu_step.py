@@ -16,14 +16,13 @@ from typing import NamedTuple
 from benchmarks.data import Corpus
 from benchmarks.measuring import MAXTEXT_PYTHON, ROOT, Figure
 from configs.loader import PRESETS, load_config
-from tasks.planning.starting_point import architecture
+from tasks.starting.starting_point import architecture
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.compiling.choosing import Candidates, compile_for_slice
-from tpu_jobs.compiling.cost import Cost, cost_of
-from tpu_jobs.compiling.hlo import Instruction, Program
+from tpu_jobs.compiling.cost import Cost, Instruction, Program, cost_of
 from tpu_jobs.compiling.libtpu import compiler_environment, has_libtpu
 from tpu_jobs.compiling.step import lower_plan
-from tpu_jobs.records.step_plan import StepPlan
+from tpu_jobs.step_plan import StepPlan
 
 _WITH_TARGETS, _LISTED = "1b-v5p-8", 5
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.data import Corpus
 from benchmarks.measuring import MAXTEXT_PYTHON, ROOT, Figure
-from headrace.stores.run_folder import read_lines
+from headrace.run_folder import read_lines
 
 _STEPS, _WARM_STEPS = 100, 5
 _SHAPE = (

@@ -29,7 +29,7 @@ def encoding(path: str, is_ours: bool) -> Measures:
 
     import headrace
     from headrace.chat.encoder import ChatEncoder
-    from headrace.datasets.tuning_examples import Conversation
+    from headrace.datasets.tuning_records import Conversation
 
     chats = [json.loads(line)["messages"] for line in pathlib.Path(path).read_text().splitlines()]
     ours, theirs = ChatEncoder(headrace.load_tokenizer(_MODEL)), transformers.AutoTokenizer.from_pretrained(_MODEL)

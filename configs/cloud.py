@@ -6,9 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field
 
-from headrace.growth import Added
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Added, Options, Role
 
 OWNER_LABEL = "managed-by"
 

@@ -7,9 +7,7 @@ import pydantic
 from pydantic import Field
 
 from headrace.datasets.options import PathText
-from headrace.growth import Added, ChangedDefault
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Added, ChangedDefault, Options, Role
 
 RATE_FOR_NEW_WEIGHTS = 3e-4
 

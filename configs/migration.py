@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pydantic
 import yaml
 
-from configs import loader, yaml_files
+from configs import loader
 from configs.run_config import GROUP_OF, GROUPS
 from headrace import storage
 from headrace.errors import SettingsError
@@ -32,7 +32,7 @@ class Migration(NamedTuple):
 
 
 def _with_bases(path: str, not_carried: dict[str, str], depth: int = 0) -> dict[str, Any]:
-    settings = yaml_files.read_mapping(path, repeats=True)
+    settings = loader.read_mapping(path, repeats=True)
     for name in (*GROUPS, "dpo"):
         if isinstance(settings.get(name), dict):
             settings |= {str(key): value for key, value in settings.pop(name).items()}

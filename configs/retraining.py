@@ -9,9 +9,7 @@ import pydantic
 from cronsim import CronSim, CronSimError
 from pydantic import Field
 
-from headrace.growth import Added
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Added, Options, Role
 
 
 class RetrainingOptions(Options):

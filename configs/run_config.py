@@ -12,11 +12,9 @@ from configs.retraining import RetrainingOptions
 from headrace import model_files, storage
 from headrace.curation.options import CurationOptions
 from headrace.datasets.options import DataOptions
-from headrace.growth import added_fields, first_default
-from headrace.roles import Role, names_with
-from headrace.schema import Options
-from headrace.stores.registry import Registry
-from headrace.stores.run_folder import RunFolder
+from headrace.registry import Registry
+from headrace.run_folder import RunFolder
+from headrace.schema import Options, Role, added_fields, first_default, names_with
 from headrace.tokenizers.options import TokenizerOptions
 from headrace.validation.options import CheckOptions
 

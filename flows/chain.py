@@ -13,9 +13,6 @@ from headrace.errors import SettingsError
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.evaluation.scores import require_template_for_tasks
 from tasks.evaluation.settings import for_scoring
-from tasks.planning.job import PreparedData
-from tasks.planning.learning_rate import with_learning_rate
-from tasks.planning.withholding import without_evaluation_documents
 from tasks.reports.summary import SummaryFields, of_result
 from tasks.runners.stage import current_runner, named
 from tasks.stages.compile import compile_step
@@ -24,14 +21,15 @@ from tasks.stages.curate import curate_documents
 from tasks.stages.discover import discover_dataset, discover_sets
 from tasks.stages.evaluate import evaluate_model, require_known_tasks
 from tasks.stages.preflight import check_cloud
-from tasks.stages.pretokenize import write_token_shards
-from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer
+from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer, write_token_shards
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_shards
+from tasks.starting.starting_point import PreparedData, with_learning_rate
+from tasks.starting.withholding import without_evaluation_documents
 from tasks.tracking.services import require_trackers
-from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.huggingface.sources import open_run
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.records.step_plan import ChosenPlan
+from tpu_jobs.step_plan import ChosenPlan
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,10 @@ from pydantic import Field
 
 from configs.loader import given_settings
 from configs.run_config import RunConfig
-from flows import chain, liveness, retraining, tuning
-from flows.execution import end_dead_runs, execute, on_crash, settle_pauses, with_settings
-from flows.form import (
+from flows import chain, retraining, tuning
+from flows.serving import liveness
+from flows.serving.execution import as_subflow, end_dead_runs, execute, on_crash, settle_pauses, with_settings
+from flows.serving.form import (
     SERVED,
     WORKING_FOLDER,
     Data,
@@ -30,8 +31,7 @@ from flows.form import (
     Steps,
     is_on_a_pool,
 )
-from flows.slot import outlast_server_outages
-from flows.subflows import as_subflow
+from flows.serving.slot import outlast_server_outages
 from headrace.errors import SettingsError
 from tasks.evaluation.settings import given_in_form, scoring_configs
 from tasks.reports.summary import SummaryFields
@@ -41,7 +41,7 @@ from tasks.runners.stage import named
 from tasks.stages.curate import Outputs, curate_to
 from tasks.stages.evaluate import evaluate_model
 from tasks.stages.sweep import sweep_slices
-from tasks.tuning.grid import trials_of
+from tasks.trials import trials_of
 
 log = logging.getLogger(__name__)
 

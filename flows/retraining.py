@@ -5,45 +5,43 @@ from collections.abc import Sequence
 
 from configs.loader import given_settings, load_config, split_arguments
 from configs.run_config import RunConfig
-from flows import alerts, chain
+from flows import chain
 from flows.run import Run
+from flows.serving import alerts
 from headrace import storage
 from headrace.curation.curate import require_curatable
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import HeadraceError, SettingsError, counted
-from headrace.stores.candidates import Candidate
+from headrace.registry import Candidate
 from headrace.validation.report import ValidationReport
-from tasks.planning.earlier_work import (
+from tasks.reports import history
+from tasks.reports.alerts import of_pruning
+from tasks.reports.summary import RunSummary, SummaryFields, of_result
+from tasks.retraining.curate_delivery import curate_delivery
+from tasks.retraining.drift import measure_drift
+from tasks.retraining.earlier_work import (
     LostRegistryError,
     look_up_by_stamps,
     look_up_work,
     require_retrainable,
     settings_key,
 )
-from tasks.planning.learning_rate import with_learning_rate
-from tasks.planning.starting_point import data_rules
-from tasks.planning.withholding import evaluation_hashes
-from tasks.pruning.prune import prune
-from tasks.reports import history
-from tasks.reports.alerts import of_pruning
-from tasks.reports.summary import RunSummary, SummaryFields, of_result
-from tasks.retraining.backlog import known_backlog, note_backlog, why_stuck
-from tasks.retraining.freshness import require_fresh
-from tasks.retraining.judging import bars_for_averaging
+from tasks.retraining.feed import known_backlog, note_backlog, require_fresh, why_stuck
+from tasks.retraining.gate import bars_for_averaging
+from tasks.retraining.gate_scores import complete_champion
 from tasks.retraining.plan import NightPlan, plan_if_begun
-from tasks.retraining.quarantine import without_quarantined
+from tasks.retraining.promote import Entry, submit_candidate
+from tasks.retraining.prune import prune
+from tasks.retraining.quarantine import list_quarantine, without_quarantined
+from tasks.retraining.select import NothingToTrain, select_documents
+from tasks.retraining.start import as_planned, choose_start
+from tasks.runners.progress import terminal_progress
 from tasks.runners.stage import named
-from tasks.runners.terminal import terminal_progress
-from tasks.stages.curate_delivery import curate_delivery
 from tasks.stages.discover import discover_dataset
-from tasks.stages.drift import measure_drift
-from tasks.stages.gate import complete_champion
-from tasks.stages.promote import Entry, submit_candidate
-from tasks.stages.quarantine import list_quarantine
-from tasks.stages.select import NothingToTrain, select_documents
-from tasks.stages.start import as_planned, choose_start
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_delivery
+from tasks.starting.starting_point import data_rules, with_learning_rate
+from tasks.starting.withholding import evaluation_hashes
 from tasks.tracking.services import require_trackers
 
 log = logging.getLogger(__name__)

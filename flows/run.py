@@ -7,28 +7,26 @@ from collections.abc import Callable
 from typing import Any
 
 from configs.run_config import RunConfig
-from flows import alerts
+from flows.serving import alerts
 from headrace import storage
 from headrace.datasets.manifest import EVAL
 from headrace.errors import HeadraceError, in_words
-from headrace.growth import fingerprint
-from headrace.roles import Role
-from headrace.stores.candidates import now
-from headrace.stores.run_folder import RunFolder
-from tasks.planning.ownership import owning
-from tasks.pruning import cache_use
+from headrace.registry import now
+from headrace.run_folder import RunFolder
+from headrace.schema import Role, fingerprint
 from tasks.reports.description import StageRecord
 from tasks.reports.report import render_report
 from tasks.reports.summary import RunSummary, SummaryFields, eval_data_of
+from tasks.runners import cache_use
 from tasks.runners.stage import StageRunner
-from tpu_jobs.launchers.budget import OutOfChipHours
+from tasks.starting.ownership import owning
 from tpu_jobs.model.weight_specs import weight_count
-from tpu_jobs.records.health import Rollbacks
-from tpu_jobs.records.history import cost_of, last_job
-from tpu_jobs.records.run_record import RunRecord
-from tpu_jobs.records.spec import placement_of
+from tpu_jobs.progress import Rollbacks
+from tpu_jobs.protocol.history import OutOfChipHours, cost_of, last_job
+from tpu_jobs.protocol.spec import placement_of
+from tpu_jobs.run_record import RunRecord
 from tpu_jobs.watching.attempts import Cancelled
-from tpu_jobs.watching.interruption import Pause, Stop
+from tpu_jobs.watching.watcher import Pause, Stop
 
 log = logging.getLogger(__name__)
 

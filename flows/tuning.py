@@ -1,34 +1,87 @@
 """`tune`: the data stages once, a run for each combination of settings, and then their ranking."""
 
+import contextvars
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import queue
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from configs.run_config import RunConfig
 from flows import chain
 from flows.run import Run
-from flows.side_by_side import side_by_side
 from headrace import storage
 from headrace.datasets.manifest import Manifest
 from headrace.datasets.options import DataOptions
 from headrace.errors import HeadraceError, SettingsError
-from headrace.growth import fingerprint
-from headrace.roles import Role
-from tasks.planning.job import PreparedData
-from tasks.planning.learning_rate import with_learning_rate
+from headrace.schema import Role, fingerprint
 from tasks.reports.summary import RunSummary, SummaryFields, of_result
+from tasks.runners.progress import CURRENT_NAME
 from tasks.runners.stage import StageRunner, current_runner, named
 from tasks.stages.rank import rank_trials
 from tasks.stages.train import train_model
+from tasks.starting.starting_point import PreparedData, with_learning_rate
 from tasks.tracking.services import require_trackers
-from tasks.tuning.fairness import earlier_result, require_comparable
-from tasks.tuning.grid import Trial, TrialList
-from tasks.tuning.results import TrialResult
-from tpu_jobs.records.step_plan import ChosenPlan
+from tasks.trials import Trial, TrialList, TrialResult, earlier_result, require_comparable
+from tpu_jobs.step_plan import ChosenPlan
 from tpu_jobs.watching.attempts import Cancelled
+from tpu_jobs.watching.watcher import INTERRUPTED, Interruption, Stop
 
 log = logging.getLogger(__name__)
+
+
+# Runs several runs at once in threads, and lets them all save and release their machines on a cancellation.
+
+
+Result = TypeVar("Result")
+
+
+def _wait_for(threads: list[threading.Event], interrupted: Interruption) -> None:
+    """However long a slice takes to be released. A first signal hurries them, and only a second ends the wait."""
+    try:
+        for has_ended in threads:  # Thread.join cannot be called again once a signal has interrupted it
+            has_ended.wait()
+    except BaseException as signalled:
+        if isinstance(signalled, Stop) or isinstance(interrupted.cause, Stop | Exception):
+            interrupted.cause = interrupted.cause if isinstance(signalled, Stop) else signalled
+            _wait_for(threads, interrupted)
+        raise
+
+
+def side_by_side(calls: Mapping[str, Callable[[], Result]], at_once: int) -> dict[str, Result]:
+    """Starts them in order. An error in one stops the others."""
+    ended: queue.SimpleQueue[tuple[str, Result] | BaseException] = queue.SimpleQueue()
+    interrupted, waiting = Interruption(), [*calls]
+    threads: list[threading.Event] = []
+    results: dict[str, Result] = {}
+
+    def call(name: str, has_ended: threading.Event) -> None:
+        INTERRUPTED.set(interrupted)
+        CURRENT_NAME.set(name if at_once > 1 else "")
+        try:
+            ended.put((name, calls[name]()))
+        except BaseException as error:
+            ended.put(error)
+        finally:
+            has_ended.set()
+
+    try:
+        while len(results) < len(calls):
+            while waiting and len(threads) - len(results) < at_once:
+                context, has_ended = contextvars.copy_context(), threading.Event()
+                threading.Thread(target=context.run, args=(call, waiting.pop(0), has_ended), daemon=True).start()
+                threads.append(has_ended)
+            if isinstance(news := ended.get(), BaseException):
+                raise news
+            results[news[0]] = news[1]
+    except BaseException as error:
+        interrupted.cause = error
+        raise
+    finally:
+        _wait_for(threads, interrupted)
+    return results
+
 
 # Gives a trial its runner. The flow's version makes a subflow around it.
 StartTrial = Callable[[Trial, Callable[[StageRunner], TrialResult]], TrialResult]

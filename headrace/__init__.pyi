@@ -1,7 +1,7 @@
 from .curation.curate import curate
 from .curation.options import CurationOptions
+from .curation.quality.rules import Rule
 from .curation.report import CurationReport, DocumentPlace, Removal, RemovedByRule
-from .curation.rules import Rule
 from .datasets.discovery import discover
 from .datasets.manifest import Lengths, Manifest, RawIds, Shard, Source, Split
 from .datasets.options import DataOptions

@@ -16,8 +16,7 @@ import google_crc32c
 
 from headrace import storage
 from headrace.errors import DataError, HeadraceError
-from headrace.growth import fingerprint
-from headrace.schema import DamagedFileError, Stored
+from headrace.schema import DamagedFileError, Stored, fingerprint
 from headrace.storage import File, ReadRange
 
 Result = TypeVar("Result", bound=Stored)

@@ -8,7 +8,6 @@ from headrace import storage
 from headrace.errors import SettingsError, TransientError
 from headrace.limits import MAX_MODEL_FILE_BYTES
 from headrace.meter import Meter, is_heard
-from headrace.storage import git_lfs
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".model", ".json", ".tiktoken", ".spm", ".jinja", ".j2", ".txt")
@@ -94,8 +93,8 @@ def _download(repository: str, name: str) -> str | None:
 
 def _downloaded(path: str | None) -> storage.File | None:
     file = storage.stat(path) if path else None
-    if file and git_lfs.is_pointer(file):
-        raise NotDownloadedError(f"{path} is {git_lfs.NOT_DOWNLOADED}.")
+    if file and storage.is_pointer(file):
+        raise NotDownloadedError(f"{path} is {storage.NOT_DOWNLOADED}.")
     return file
 
 

@@ -1,14 +1,133 @@
-"""Base classes for what users set and for what Headrace stores."""
+"""What users set and what Headrace stores: the base classes, each setting's role, and how both gain fields."""
 
+import dataclasses
+import enum
+import functools
+import hashlib
 import json
 import os
 from typing import TYPE_CHECKING, Any, Self
 
 import pydantic
+import pydantic_core
 
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, listed
-from headrace.growth import STORED, Growing
+
+# How settings and stored files gain fields, while old files still load and old fingerprints still match.
+
+
+STORED = "stored"  # the context of a validation that reads what some release wrote
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Added:
+    """Marks a field that the first release lacked, with the value that says what Headrace did then."""
+
+    earlier: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChangedDefault:
+    """Marks a setting whose default is no longer the first release's."""
+
+    earlier: Any
+
+
+@functools.cache
+def added_fields(model: type[pydantic.BaseModel]) -> dict[str, Any]:
+    fields = model.model_fields.items()
+    return {name: mark.earlier for name, field in fields for mark in field.metadata if isinstance(mark, Added)}
+
+
+def first_default(model: type[pydantic.BaseModel], name: str) -> Any:
+    """What a user of the first release got by not setting it."""
+    field = model.model_fields[name]
+    return next((mark.earlier for mark in field.metadata if isinstance(mark, Added | ChangedDefault)), field.default)
+
+
+class Growing(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The one upgrade hook: stored fields as today's. A class extends it where `Added` cannot say enough."""
+        return added_fields(cls) | fields
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _upgrade_if_stored(cls, fields: Any, info: pydantic.ValidationInfo) -> Any:
+        return cls._upgraded(fields) if info.context == STORED and isinstance(fields, dict) else fields
+
+
+def used_fields(model: pydantic.BaseModel) -> dict[str, Any]:
+    """All but the added ones that still have their earlier value."""
+    added = added_fields(type(model))
+    return {name: value for name, value in model if name not in added or value != added[name]}
+
+
+def _without_unused_additions(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [each if isinstance(each, str | int) else _without_unused_additions(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _without_unused_additions(each) for key, each in value.items()}
+    if isinstance(value, pydantic.BaseModel):
+        return _without_unused_additions(used_fields(value))
+    return value
+
+
+def fingerprint(*parts: object) -> str:
+    """A stable hash of models and JSON-like values. An added field counts only once it leaves its earlier value."""
+    text = json.dumps(pydantic_core.to_jsonable_python(_without_unused_additions(parts)), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+# The role that each setting declares on its field.
+
+
+class Role(enum.Flag):
+    """What a setting changes. Resuming, retraining and the caches choose settings by this alone."""
+
+    DATA = enum.auto()
+    """Which documents are read. A resumed run compares their content, so the data may move."""
+    TOKENIZER = enum.auto()
+    """Which tokenizer is loaded or trained. A resumed run compares its content too."""
+    ORDER = enum.auto()
+    """What each step sees of those documents. Fixed for a run."""
+    MODEL = enum.auto()
+    """What the weights are, and where they start. Fixed for a run."""
+    OPTIMIZER = enum.auto()
+    """Which state the optimizer keeps. Fixed for a run and its branches."""
+    OPTIMIZATION = enum.auto()
+    """How the weights are trained. A resumed run may change it."""
+    OUTPUTS = enum.auto()
+    """What a run scores and saves along the way. The model stays the same."""
+    EXECUTION = enum.auto()
+    """Only when, where and how fast it runs."""
+
+    # A setting may have these two beside one of the above.
+    COMPILED = enum.auto()
+    """It shapes the compiled step."""
+    PLACEMENT = enum.auto()
+    """It is needed to find a job's machines and release them."""
+
+    FIXED = ORDER | MODEL | OPTIMIZER
+    TRAINED_MODEL = DATA | TOKENIZER | ORDER | MODEL | OPTIMIZER | OPTIMIZATION
+
+
+def names_with(roles: Role, group: type[pydantic.BaseModel]) -> list[str]:
+    """The group's settings that have any of these roles."""
+    fields = group.model_fields.items()
+    return [name for name, field in fields for mark in field.metadata if isinstance(mark, Role) and mark & roles]
+
+
+def fields_with(roles: Role, options: pydantic.BaseModel) -> dict[str, Any]:
+    """For a cache key. Like a fingerprint, it leaves out an added setting that has its earlier value."""
+    used = used_fields(options)
+    return {name: used[name] for name in names_with(roles, type(options)) if name in used}
+
+
+# Base classes for what users set and for what Headrace stores.
 
 
 def _without_example(schema: dict[str, Any]) -> None:

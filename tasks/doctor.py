@@ -11,8 +11,8 @@ from tasks.stages.preflight import check_hosts, check_settings, require_writable
 from tasks.tracking.services import require_trackers
 from tpu_jobs.compiling.libtpu import has_libtpu
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.checks import Check, checked
 from tpu_jobs.launchers.cloud.slices import region_of
+from tpu_jobs.launchers.interface import Check, checked
 
 
 def _bucket_advice(config: RunConfig) -> Iterator[Check]:

@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -16,21 +17,79 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError
 from headrace.meter import Meter
-from headrace.pipeline.batches import State, Step
+from headrace.pipeline.batches import State, Step, rows_of
 from headrace.pipeline.chat_rows import ChatRows
+from headrace.pipeline.rows import Row
 from headrace.pipeline.tally import Tally
+from headrace.tokenizers.conversion import as_huggingface
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.planning.job import PreparedData, job_spec
-from tasks.planning.learning_rate import with_learning_rate
-from tasks.planning.resuming import plan_to_keep
-from tasks.reports.row_texts import RowTexts
+from headrace.tokenizers.tokenizer import Tokenizer
 from tasks.reports.training import source_names
+from tasks.starting.resuming import plan_to_keep
+from tasks.starting.starting_point import PreparedData, job_spec, with_learning_rate
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.objectives import objective_for
-from tpu_jobs.records.progress import Progress
-from tpu_jobs.records.run_record import RunRecord
+from tpu_jobs.progress import Progress
+from tpu_jobs.run_record import RunRecord
 from tpu_jobs.training.device_batches import batch_digest
 from tpu_jobs.training.pipelines import Pipelines
+
+# The rows of a batch as text, for `batches --text`.
+
+
+OPENING, CLOSING = "\u27e6", "\u27e7"  # around targets
+
+
+class RowTexts:
+    def __init__(self, tokenizer: Tokenizer | None, sources: Sequence[str], is_shifted: bool) -> None:
+        self._tokenizer, self._sources, self._is_shifted = tokenizer, sources, is_shifted
+
+    @functools.cached_property
+    def _converted(self) -> Any:
+        assert self._tokenizer
+        return as_huggingface(self._tokenizer)
+
+    def _decode(self, ids: Any, with_markers: bool = False) -> str:
+        if not self._tokenizer:
+            return " ".join(map(str, ids))
+        if with_markers:
+            return str(self._converted.decode(ids.tolist(), skip_special_tokens=False))
+        return self._tokenizer.decode(ids)
+
+    def _marked(self, ids: Any, is_target: Any) -> dict[str, Any]:
+        firsts = [0, *(np.flatnonzero(np.diff(is_target)) + 1).tolist()]
+        # By what comes before, since a run that is decoded alone might lose its leading space.
+        edges = [len(self._decode(ids[:first], with_markers=True)) for first in firsts]
+        text = self._decode(ids, with_markers=True)
+        parts = (text[start:stop] for start, stop in itertools.pairwise([*edges, None]))
+        runs = [*zip(parts, is_target[firsts], strict=True)]
+        marked = "".join(f"{OPENING}{part}{CLOSING}" if counts else part for part, counts in runs)
+        return {"text": text, "marked": marked, "targets": [part for part, counts in runs if counts]}
+
+    def _pieces(self, row: Row) -> Iterator[dict[str, Any]]:
+        window = row.window
+        places = ((start, length) for start, length in window.rows[row.number] if length)
+        for piece, (start, length) in zip(window.pieces(row.number), places, strict=True):
+            shown = {"file": piece.path, "offset": piece.position, "text": self._decode(piece.ids)}
+            if window.is_target is None:
+                yield shown
+                continue
+            whole = slice(start, start + length + self._is_shifted)
+            marks = self._marked(window.tokens[whole], window.is_target[whole])
+            yield shown | marks if self._is_shifted else marks | shown  # a pair's `text` is without markers
+
+    def of_step(self, step: Step, number: int) -> Iterator[dict[str, Any]]:
+        for place, row in enumerate(rows_of(step)):
+            if row:
+                pieces = [*self._pieces(row)]
+                text = "\n".join(piece["text"] for piece in pieces)
+                yield {
+                    "step": number,
+                    "row": place,
+                    "source": self._sources[row.source],
+                    "text": text,
+                    "pieces": pieces,
+                }
 
 
 def _devices(config: RunConfig) -> int:

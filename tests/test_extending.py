@@ -11,19 +11,18 @@ from configs.loader import load_config
 from flows.chain import checked_manifest, prepare_tokens
 from flows.run import Run
 from headrace.pipeline.text_rows import TextRows
-from tasks.planning.folder import prepare_folder
-from tasks.planning.job import job_spec
 from tasks.reports.description import Description, Table
 from tasks.reports.summary import of_result
 from tasks.runners.prefect_runner import PrefectRunner
 from tasks.runners.stage import StageRunner, named, stage
+from tasks.starting.resuming import prepare_folder
+from tasks.starting.starting_point import job_spec
 from tests.support.commands import metrics
 from tpu_jobs.objectives import Objective
-from tpu_jobs.objectives.loss import Loss
-from tpu_jobs.objectives.token_losses import token_losses
-from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.objectives.losses import Loss, token_losses
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.training.job import Job
-from tpu_jobs.training.this_host import Host
 
 
 class EvenTokenRows(TextRows):

@@ -15,11 +15,10 @@ from headrace import storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.meter import Meter, is_heard
 from headrace.pipeline.batches import State
-from headrace.stores.checksums import require_intact, write_checksums
-from headrace.stores.run_folder import RunFolder
+from headrace.run_folder import RunFolder, require_intact, write_checksums
 from tpu_jobs.model.weights import TrainState, Weights
-from tpu_jobs.records.outages import WATCHER_PATIENCE_SECONDS
-from tpu_jobs.records.progress import Progress
+from tpu_jobs.progress import Progress
+from tpu_jobs.protocol.outages import WATCHER_PATIENCE_SECONDS
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)

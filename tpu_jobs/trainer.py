@@ -16,12 +16,10 @@ from typing import IO, Any, NoReturn
 
 from headrace.errors import counted
 from tpu_jobs.host import parse_arguments
-from tpu_jobs.noise import quiet_tensorflow
-from tpu_jobs.records.job_folder import ERROR_LINE, JobFolder
-from tpu_jobs.records.meeting import meet
-from tpu_jobs.records.outages import JOB_PATIENCE_SECONDS, make_host_patient
-from tpu_jobs.records.spec import ExitRecord, JobSpec
-from tpu_jobs.records.time_sheet import Activity
+from tpu_jobs.protocol.host import Activity, quiet_tensorflow
+from tpu_jobs.protocol.job_folder import ERROR_LINE, JobFolder, meet
+from tpu_jobs.protocol.outages import JOB_PATIENCE_SECONDS, make_host_patient
+from tpu_jobs.protocol.spec import ExitRecord, JobSpec
 
 
 def _die_with_supervisor() -> NoReturn:
@@ -62,7 +60,7 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
         # An outage of storage may hold a host up between their meeting and here.
         own["initialization_timeout"] = own["shutdown_timeout_seconds"] = JOB_PATIENCE_SECONDS
         jax.distributed.initialize(coordinator, arguments.hosts, arguments.host, **own)
-    from tpu_jobs.training.this_host import Host
+    from tpu_jobs.protocol.host import Host
     from tpu_jobs.work import do_work
 
     stop = threading.Event()

@@ -2,11 +2,11 @@
 
 from headrace.datasets.manifest import Manifest
 from tpu_jobs.objectives import objective_for
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import JobResult, JobSpec
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import JobResult, JobSpec
 from tpu_jobs.scoring.job import score
 from tpu_jobs.training.job import Job
-from tpu_jobs.training.this_host import Host
 
 
 def do_work(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:

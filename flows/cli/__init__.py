@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import cyclopts
 
-from flows.cli import data, model, operating, running, settings
+from flows.cli import data, model, operating, running
 from flows.cli.output import Output, run_command
-from tpu_jobs.noise import quiet_tensorflow
+from tpu_jobs.protocol.host import quiet_tensorflow
 
 app = cyclopts.App(
     name="headrace",
@@ -31,7 +31,7 @@ _COMMANDS: tuple[tuple[Callable[..., Output], ...], ...] = (
     (operating.promote, operating.quarantine, operating.prune),
     (data.discover, data.validate, data.curate, data.tokenizer, data.batches, data.inspect, data.convert),
     (model.evaluate, model.compile, model.generate, model.export),
-    (settings.config, settings.migrate),
+    (running.config, running.migrate),
 )
 for _order, _command in enumerate(itertools.chain(*_COMMANDS)):
     app.command(_command, sort_key=_order, usage=None)

@@ -59,7 +59,7 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
         removed: A file for a line of JSON about each removed document.
     """
     from flows.chain import checked_manifest
-    from tasks.reports.rendering import text_table
+    from tasks.reports.description import text_table
     from tasks.runners.stage import StageRunner
     from tasks.stages.curate import Outputs, curate_to
 
@@ -98,7 +98,7 @@ def batches(
     from flows.chain import prepare_tokens
     from flows.retraining import manifest_to_train_on
     from tasks.replay import replay
-    from tasks.runners.terminal import terminal_progress
+    from tasks.runners.progress import terminal_progress
 
     config = load_config(settings)
     with guarded_from_pruning(config):
@@ -198,10 +198,9 @@ def convert(
         encoding: Of text, JSON Lines and tables.
     """
     from headrace import storage
-    from headrace.datasets.conversion import read_records
-    from headrace.datasets.conversion_inputs import input_files
+    from headrace.conversion.records import input_files, read_records
     from headrace.datasets.writing import writing_dataset
-    from tasks.runners.terminal import terminal_progress
+    from tasks.runners.progress import terminal_progress
 
     settings = tuple(each for each in pattern if each.startswith(("on_bad_data=", "max_bad_fraction=")))
     checks, pattern = load_config(settings).checks, tuple(each for each in pattern if each not in settings)

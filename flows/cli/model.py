@@ -15,8 +15,8 @@ def compile(*settings: Settings, hlo: str = "") -> Output:
         hlo: A file for the compiled step's text.
     """
     from headrace import storage
-    from tasks.planning.starting_point import architecture
-    from tasks.runners.terminal import terminal_progress
+    from tasks.runners.progress import terminal_progress
+    from tasks.starting.starting_point import architecture
     from tpu_jobs.compiling.choosing import compile_for_slice
 
     config = load_config(settings)
@@ -75,8 +75,8 @@ def generate(
         raise SettingsError("--system needs --chat.")
     if chat and not prompt:
         raise SettingsError("--chat needs the user's message as --prompt.")
-    from tasks.runners.terminal import terminal_progress
-    from tpu_jobs.exchange.trained_model import sampler_for
+    from tasks.runners.progress import terminal_progress
+    from tpu_jobs.huggingface.weight_loading import sampler_for
 
     with terminal_progress("generate"):
         sampler, weights = sampler_for(run_dir)
@@ -97,9 +97,9 @@ def export(run_dir: str, /, *, to: str) -> Output:
     """
     from headrace import storage
     from tasks.reports.model_card import model_card
-    from tasks.runners.terminal import terminal_progress
-    from tpu_jobs.exchange.export import export
-    from tpu_jobs.exchange.sources import open_run
+    from tasks.runners.progress import terminal_progress
+    from tpu_jobs.huggingface.export import export
+    from tpu_jobs.huggingface.sources import open_run
 
     with terminal_progress("export"):
         files = export(run := open_run(run_dir), to, model_card(run))

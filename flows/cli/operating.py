@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config, run_alone
-from flows.prefect_settings import apply_defaults
+from flows.serving.prefect_settings import apply_defaults
 from headrace.errors import SettingsError, counted
 
 if TYPE_CHECKING:
@@ -42,24 +42,24 @@ def runs(
         html: With `--compare`, a file for the comparison as a page, with the curves together.
     """
     from headrace import storage
-    from tasks.reports import run_listing
+    from tasks.reports import comparison
     from tasks.reports.comparison import render_comparison
-    from tasks.reports.rendering import text_table
+    from tasks.reports.description import text_table
 
     if html and not compare:
         raise SettingsError("--html needs the runs to compare: headrace runs --compare A B --html FILE")
     output = load_config(settings).output
     base, model = output.base_output_directory, output.model_name if "model_name" in output.model_fields_set else None
-    found = run_listing.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare], model)
-    notes = run_listing.notes_on_sets(found)
+    found = comparison.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare], model)
+    notes = comparison.notes_on_sets(found)
     if not compare:
-        lines = text_table(run_listing.runs_table(found)) if found else [f"{base} holds no run."]
+        lines = text_table(comparison.runs_table(found)) if found else [f"{base} holds no run."]
         return Output({"runs": found}, lines + notes)
-    differing = run_listing.differing_settings(found)
+    differing = comparison.differing_settings(found)
     if page := html and storage.absolute(html):
         storage.write(page, render_comparison(found, differing).encode())
         notes.append(f"Wrote {page}")
-    lines = text_table(run_listing.comparison_table(found, differing))
+    lines = text_table(comparison.comparison_table(found, differing))
     return Output({"runs": found, "settings": differing, "html": page or None}, lines + notes)
 
 
@@ -74,7 +74,7 @@ def logs(
         host: Whose log. Host 0 has the steps.
         follow: Wait for more while the job is live.
     """
-    from headrace.stores.run_folder import RunFolder
+    from headrace.run_folder import RunFolder
     from tpu_jobs.watching.control import log_lines
 
     lines = log_lines(RunFolder(_named_run(run)[0]), host, follow)
@@ -86,10 +86,10 @@ def cancel(*run: RunArguments) -> Output:
     from flows.run import record_cancellation
     from headrace import storage
     from headrace.parallel import map_in_threads
-    from headrace.stores.run_folder import RunFolder
-    from tasks.runners.terminal import terminal_progress
-    from tasks.tuning.grid import TrialList
-    from tpu_jobs.records.history import last_job
+    from headrace.run_folder import RunFolder
+    from tasks.runners.progress import terminal_progress
+    from tasks.trials import TrialList
+    from tpu_jobs.protocol.history import last_job
     from tpu_jobs.watching import control
 
     folder = RunFolder(_named_run(run)[0])
@@ -118,7 +118,7 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
         rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
     """
     from tasks.reports import history
-    from tasks.stages.promote import promote_by_hand
+    from tasks.retraining.promote import promote_by_hand
 
     if rollback:
         registry = load_config(run).registry
@@ -129,7 +129,7 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     if (page := history.refresh(registry)) and os.environ.get("PREFECT_API_URL"):
         os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")  # the change is made, whatever the server does
         apply_defaults()
-        from flows.champion import show_champion
+        from flows.serving.housekeeping import show_champion
 
         show_champion(registry, page)
     fields = {"model_name": registry.model_name, "champion": records.champion.run_name}
@@ -145,7 +145,7 @@ def quarantine(*settings: Settings, release: list[str] | None = None, add: list[
         add: Keep this shard out, or those in this folder, as after a rollback that it caused.
     """
     from tasks.reports import history
-    from tasks.reports.rendering import text_table
+    from tasks.reports.description import text_table
     from tasks.retraining import quarantine
 
     config = load_config(settings)
@@ -165,9 +165,9 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
     Args:
         dry_run: Only list them.
     """
-    from tasks.pruning import prune
     from tasks.reports import history
-    from tasks.runners.terminal import terminal_progress
+    from tasks.retraining import prune
+    from tasks.runners.progress import terminal_progress
 
     with terminal_progress("prune"):
         pruned = prune.prune(config := load_config(settings), dry_run)

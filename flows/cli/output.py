@@ -34,7 +34,7 @@ def load_config(settings: Sequence[str]) -> "RunConfig":
 
 def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) -> tuple[Any, list[list[str]]]:
     """The stage's result, and the lines of each of its tables."""
-    from tasks.reports.rendering import text_table
+    from tasks.reports.description import text_table
     from tasks.runners.stage import StageRunner
 
     with (runner := StageRunner(config)).in_use():
@@ -44,7 +44,7 @@ def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) ->
 
 def guarded_from_pruning(config: "RunConfig") -> contextlib.AbstractContextManager[None]:
     """For a command that works in the cache without being a run."""
-    from tasks.pruning import cache_use
+    from tasks.runners import cache_use
     from tasks.runners.stage import StageRunner
 
     return cache_use.noted(StageRunner(config))

@@ -10,21 +10,44 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, load_config
-from flows.prefect_settings import apply_defaults
+from flows.serving.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError, SettingsError, counted, listed
+
+log = logging.getLogger(__name__)
+
+
+# Commands about settings.
+
+
+def config(*settings: Settings) -> Output:
+    """Print the resolved settings, as a file that can be given as CONFIG."""
+    resolved = load_config(settings)
+    return Output(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
+
+
+def migrate(file: str, /) -> Output:
+    """Print a MaxText or TFDS config as a Grain one, and list what does not carry over.
+
+    Args:
+        file: A YAML file. Its `base_config` is followed.
+    """
+    from configs import migration
+
+    migrated = migration.migrate(file)
+    return Output(migrated._asdict(), migrated.to_yaml().rstrip())
+
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
     from tasks.reports.summary import RunSummary
 
-log = logging.getLogger(__name__)
 
 DryRun = Annotated[bool, Parameter(help="Check the settings and print the requests for a slice. Contacts nothing.")]
 
 
 def _output(summary: "RunSummary") -> Output:
     from headrace.datasets.manifest import EVAL
-    from tasks.reports.rendering import text_table
+    from tasks.reports.description import text_table
     from tasks.reports.training import measured_on, sets_table
 
     figures = summary.scores() | ({"Chip-hours": summary.chip_hours} if summary.chip_hours else {})
@@ -92,8 +115,9 @@ def _using_prefect() -> Iterator[str | None]:
 
 def _under_prefect(flow: str, **parameters: Any) -> "RunSummary":
     with _using_prefect() as server:
-        from flows import definitions, execution
-        from flows.server import some_server
+        from flows import definitions
+        from flows.serving import execution
+        from flows.serving.server import some_server
 
         execution.IS_A_COMMAND.set(True)
         # Our own lines tell the story here; Prefect's still go to its server.
@@ -141,10 +165,10 @@ def tune(
         at_once: How many trials run at a time, each on its own slice.
     """
     from flows import tuning
-    from tasks.reports.rendering import text_table
+    from tasks.reports.description import text_table
     from tasks.runners.stage import StageRunner
     from tasks.stages.rank import trials_table
-    from tasks.tuning.grid import trials_of
+    from tasks.trials import trials_of
 
     trials = trials_of(vary or [], lambda values: load_config([*settings, *values]))
     try:
@@ -199,7 +223,7 @@ def serve(
     """
     config = load_config(settings)
     with _using_prefect():
-        from flows import deployments
+        from flows.serving import deployments
 
         deployments.serve(settings, config, port, suffix)
     return Output({"status": "stopped"}, [])

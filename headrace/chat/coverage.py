@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from headrace.chat.template import RefusedError, Template
-from headrace.datasets.tuning_examples import Conversation
+from headrace.datasets.tuning_records import Conversation
 from headrace.formats.conversations import THOUGHTS, Message
 
 Kind = Literal["words", "thoughts", "tool call", "definition"]

@@ -5,9 +5,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from headrace.curation.grouping import USUAL_ROWS_A_SECOND, Database
 from headrace.curation.passed import Remainder
-from headrace.curation.rows import document_id
+from headrace.curation.scratch import USUAL_ROWS_A_SECOND, Database, document_id
 from headrace.meter import Meter, metered
 
 

@@ -5,19 +5,17 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from headrace.cache import Cache, CacheEntry
-from headrace.curation import contamination, duplicates, languages
+from headrace.curation import contamination, duplicates, filtering
 from headrace.curation.conditions import Condition
 from headrace.curation.eval_index import index_sets
 from headrace.curation.filtering import Filters, cached_passed, filter_shard
-from headrace.curation.judging import refusal_of, warnings_of
-from headrace.curation.kept import write_kept
+from headrace.curation.keep_where import conditions_by_source, partition_values
 from headrace.curation.options import CurationOptions
 from headrace.curation.own_rules import apply_rules
-from headrace.curation.passed import Passed, Remainder, after
-from headrace.curation.report import CurationReport, by_rule
-from headrace.curation.rules import Rule, limits_of
-from headrace.curation.selecting import conditions_by_source, partition_values
-from headrace.curation.workers import Workers
+from headrace.curation.passed import Passed, Remainder, after, write_kept
+from headrace.curation.quality.rules import Rule, limits_of
+from headrace.curation.report import CurationReport, by_rule, refusal_of, warnings_of
+from headrace.curation.scratch import Workers
 from headrace.curation.writing import Holdout
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
@@ -45,7 +43,7 @@ def require_curatable(manifest: Manifest, options: CurationOptions, has_own_rule
         held = "token ids" if manifest.train.columns.token_ids else held
         raise SettingsError(f"{name} needs one column of text. On {held}, keep_where and deduplicate=exact work.")
     if options.languages:
-        languages.require_known(options.languages)
+        filtering.require_known(options.languages)
     if options.decontaminate and not manifest.eval_sets:
         raise SettingsError(
             "decontaminate needs evaluation data. Give grain_eval_files, eval_sets or holdout_fraction."

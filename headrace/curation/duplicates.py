@@ -11,15 +11,12 @@ import numpy as np
 from headrace import storage
 from headrace.cache import CacheEntry
 from headrace.curation.candidates import Candidate, find_candidates
-from headrace.curation.grouping import scratch_database
-from headrace.curation.passed import Remainder, after
-from headrace.curation.removals import Removals
-from headrace.curation.rows import REMOVAL, shard_and_record
-from headrace.curation.workers import Workers
+from headrace.curation.passed import Remainder, Removals, after
+from headrace.curation.scratch import REMOVAL, Workers, scratch_database, shard_and_record
 from headrace.parallel import IO_THREADS, map_in_threads
 
 if TYPE_CHECKING:
-    from headrace.curation.verifying import Verifier
+    from headrace.curation.near_copies import Verifier
 
 REASONS = {
     "exact_duplicate": "an earlier document is the same",
@@ -78,7 +75,7 @@ def find_duplicates(remainders: Sequence[Remainder], workers: Workers, signs_cou
     with contextlib.ExitStack() as stack:
         database, verifier = stack.enter_context(scratch_database(sum(each.documents for each in compared))), None
         if remainders[0].passed.bands:
-            from headrace.curation.verifying import Verifier
+            from headrace.curation.near_copies import Verifier
 
             verifier = stack.enter_context(contextlib.closing(Verifier(compared, database.folder, signs_count)))
         copies = _copies(find_candidates(database, compared, new.start), verifier, new.start)

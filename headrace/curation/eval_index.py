@@ -9,7 +9,7 @@ import xxhash
 
 from headrace import storage
 from headrace.cache import Cache, verified
-from headrace.curation.rows import are_intact, new_file, written
+from headrace.curation.scratch import are_intact, new_file, written
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Split
 from headrace.datasets.shard_reading import OpenShard, Reading
@@ -58,7 +58,7 @@ def _texts(split: Split, also_edited: bool) -> Iterator[list[bytes]]:
             for documents in meter.through(OpenShard(shard, Reading.of(source, split)).read_all(), shard.data_bytes):
                 yield from documents.columns
                 if also_edited:
-                    from headrace.curation.measuring import as_c4_leaves_them
+                    from headrace.curation.quality.measuring import as_c4_leaves_them
 
                     yield from map(as_c4_leaves_them, documents.columns)
 

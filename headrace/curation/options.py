@@ -4,9 +4,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from headrace.curation.conditions import Condition
-from headrace.growth import Added
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Added, Options, Role
 
 QualityFilter = Literal["gopher_repetition", "gopher_quality", "c4", "fineweb"]
 QUALITY_FILTERS = typing.get_args(QualityFilter)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.cache import CacheEntry
-from headrace.curation.passed import Remainder
-from headrace.curation.removals import Removals, removal_rows
-from headrace.curation.rules import Rule
-from headrace.curation.workers import Workers
+from headrace.curation.passed import Remainder, Removals, removal_rows
+from headrace.curation.quality.rules import Rule
+from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Shard
 from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import HeadraceError

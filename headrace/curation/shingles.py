@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from headrace.curation.characters import CODE, DIGIT, MIXER, UNSPACED, next_character, packed
-from headrace.formats.machine import compiled, compiled_without_arrays, load_8
+from headrace.curation.quality.characters import CODE, DIGIT, MIXER, UNSPACED, next_character, packed
+from headrace.formats.intrinsics import compiled, compiled_without_arrays, load_8
 
 SHINGLE_WORDS, BANDS, _ROWS = 5, 14, 8  # FineWeb's
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from headrace.curation.conditions import Condition
-from headrace.curation.selecting import Selector
+from headrace.curation.keep_where import Selector
+from headrace.datasets.file_names import VALIDATION
 from headrace.datasets.manifest import EVAL, Manifest, Split
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
-from headrace.datasets.split_names import VALIDATION
 from headrace.datasets.writing import DatasetWriter, Record
 from headrace.errors import DataError
 from headrace.meter import Meter

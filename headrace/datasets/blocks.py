@@ -18,9 +18,9 @@ from headrace.formats import COMPRESSED, FORMATS, format_for
 from headrace.formats.conversations import readable
 from headrace.formats.hashing import document_hashes, without
 from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout
-from headrace.growth import fingerprint
 from headrace.meter import Meter
 from headrace.parallel import IO_THREADS, map_in_threads, usable_cores
+from headrace.schema import fingerprint
 
 MAX_BLOCK_BYTES = 128 << 10
 _BLOCKS_WANTED = 1024  # below this many, blocks get smaller, so that a well-mixed window stays small

@@ -16,7 +16,7 @@ import tenacity
 
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
-from headrace.growth import fingerprint
+from headrace.schema import fingerprint
 
 _RENEWAL_SECONDS, _ABANDONED_SECONDS = 10, 120
 

@@ -4,18 +4,78 @@ import collections
 import glob
 import re
 from collections.abc import Callable
+from typing import Any
+
+import pydantic
+import yaml
 
 from headrace import storage
-from headrace.datasets import file_names, split_names
-from headrace.datasets.dataset_card import chosen_config
+from headrace.datasets import file_names
+from headrace.datasets.file_names import TEST, TRAIN, VALIDATION
 from headrace.datasets.lake_tables import DELTA_LOG, expand_live
-from headrace.datasets.split_names import TEST, TRAIN, VALIDATION
 from headrace.datasets.tfds_folder import ListedShard, ListedSplit, require_one_copy, split_by_name
-from headrace.errors import SettingsError, listed
+from headrace.errors import DataError, SettingsError, listed
 from headrace.formats import format_by_name
 from headrace.formats.interface import FileFormat
+from headrace.limits import MAX_CONFIG_BYTES
 from headrace.storage import File
 from headrace.storage.patterns import name_matches
+
+# The configs and splits that a Hugging Face dataset declares at the top of its README.md.
+
+
+CARD_FILE = "README.md"
+_HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_LARGEST_HEADER = 8 * MAX_CONFIG_BYTES  # FineWeb 2 lists two thousand configs
+
+
+class _SplitFiles(pydantic.BaseModel):
+    split: str
+    path: str | list[str]
+
+
+class CardConfig(pydantic.BaseModel):
+    config_name: str = "default"
+    default: bool = False
+    data_dir: str = ""
+    data_files: str | list[str] | list[_SplitFiles] | None = None
+
+    @property
+    def patterns(self) -> dict[str, list[str]]:
+        """For each split, relative to `data_dir`. Empty where the files' names are to tell."""
+        files: list[Any] = [self.data_files] if isinstance(self.data_files, str) else self.data_files or []
+        if files and isinstance(files[0], str):
+            return {"train": files}
+        return {each.split: [each.path] if isinstance(each.path, str) else each.path for each in files}
+
+
+def declared_configs(card: File | None) -> dict[str, CardConfig]:
+    if not card:
+        return {}
+    text = storage.range_reader(card)(0, _LARGEST_HEADER).decode("utf-8-sig", errors="replace")
+    if not (header := _HEADER.match(text)) or not re.search(r"^configs:", header[1], re.MULTILINE):
+        return {}
+    try:
+        # Without types, a config called `no` or `20231101.10` keeps its name.
+        entries = yaml.load(header[1], getattr(yaml, "CBaseLoader", yaml.BaseLoader))["configs"] or []
+        # Early cards list only the names.
+        configs = [CardConfig.model_validate(each) for each in entries if not isinstance(each, str)]
+    except (yaml.YAMLError, pydantic.ValidationError, RecursionError, TypeError) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise DataError(f"The configs at the top of {card.path} cannot be read: {reason}") from error
+    return {config.config_name: config for config in configs}
+
+
+def chosen_config(folder: str, name: str) -> CardConfig | None:
+    """The one of that name, or the default. None if the folder declares none."""
+    if not (configs := declared_configs(storage.stat(f"{folder}/{CARD_FILE}"))):
+        return None
+    defaults = [each for each in configs.values() if each.default or each.config_name == "default" or len(configs) == 1]
+    if chosen := configs.get(name) if name else next(iter(defaults), None):
+        return chosen
+    problem = f"has no config {name!r}" if name else "holds several configs"
+    raise SettingsError(f"{folder} {problem}. Give it as dataset_path, with a dataset_name of: {listed([*configs])}.")
+
 
 _REVISION = re.compile(r"(^|/)(\d+\.\d+\.\d+|snapshots/[0-9a-f]{40})/")
 
@@ -26,7 +86,7 @@ def _is_shard(file: File) -> bool:
 
 
 def _is_part_of_dataset(folder: str) -> bool:
-    return "=" in folder or split_names.is_split_name(folder)
+    return "=" in folder or file_names.is_split_name(folder)
 
 
 def _require_one_dataset(folder: str, paths: list[str]) -> None:
@@ -34,7 +94,7 @@ def _require_one_dataset(folder: str, paths: list[str]) -> None:
     if len(revisions) > 1:
         raise SettingsError(f"{folder} holds several versions: {listed(revisions)}. Name one of them.")
     with_own_split = {
-        top for top, _, rest in (path.partition("/") for path in paths) if split_names.split_of(rest) == TRAIN
+        top for top, _, rest in (path.partition("/") for path in paths) if file_names.split_of(rest) == TRAIN
     }
     if len(configs := sorted(top for top in with_own_split if not _is_part_of_dataset(top))) > 1:
         raise SettingsError(
@@ -91,7 +151,7 @@ class DeliveredFolder:
     def _spelled_split(self, file: File) -> str | None:
         """The split that a file names in full, as a numbered shard does, or one like `wiki.parquet` at the top."""
         path = self._inside(file.path)
-        return split_names.stated_split(path) or (None if "/" in path else split_by_name(path))
+        return file_names.stated_split(path) or (None if "/" in path else split_by_name(path))
 
     def _by_names(self) -> dict[str, list[File]]:
         """Train, validation and test, and each other name that numbered shards have, like `train_sft`."""
@@ -102,14 +162,14 @@ class DeliveredFolder:
         stated: dict[str, list[File]] = collections.defaultdict(list)
         unnamed: list[File] = []
         for file, path in paths.items():
-            (usual[split] if (split := split_names.split_of(path)) else unnamed).append(file)
-            if name := split_names.stated_split(path):
+            (usual[split] if (split := file_names.split_of(path)) else unnamed).append(file)
+            if name := file_names.stated_split(path):
                 stated[name].append(file)
         if TRAIN in usual:
             self._unnamed = unnamed
         elif unnamed:
             held_out = (file for files in usual.values() for file in files)
-            self._doubtful = [file for file in held_out if not split_names.names_a_split_outright(paths[file])]
+            self._doubtful = [file for file in held_out if not file_names.names_a_split_outright(paths[file])]
             usual[TRAIN] = unnamed
         for split, files in usual.items():
             if split in (own := [self._spelled_split(file) for file in files]):  # then `train_small` is another split
@@ -126,7 +186,7 @@ class DeliveredFolder:
 
     def usual_name(self, split: str) -> str | None:
         """The dataset's own name for train, validation or test."""
-        alike = [name for name in self._splits if split_names.usual_split(name) == split]
+        alike = [name for name in self._splits if file_names.usual_split(name) == split]
         if split in alike:
             return split
         return alike[0] if len(alike) == 1 else None

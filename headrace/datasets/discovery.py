@@ -6,14 +6,12 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets import builtin
 from headrace.datasets.delivered_folder import DeliveredFolder
+from headrace.datasets.file_names import TRAIN, VALIDATION, held_out_note
 from headrace.datasets.file_patterns import source_from_pattern
 from headrace.datasets.manifest import EVAL, FIRST_RULES, LATEST_RULES, Manifest, Source, Split
 from headrace.datasets.options import BUILTIN_DATASET, DataOptions, parse_mixture
-from headrace.datasets.selection import select
-from headrace.datasets.split_names import TRAIN, VALIDATION, held_out_note
-from headrace.datasets.split_syntax import parse_split
-from headrace.datasets.tfds_features import raw_ids_in
-from headrace.datasets.tfds_folder import TfdsFolder
+from headrace.datasets.split_syntax import parse_split, select
+from headrace.datasets.tfds_folder import TfdsFolder, raw_ids_in
 from headrace.datasets.tfds_names import resolve_name
 from headrace.datasets.tuning_splits import as_tuning_data, with_labels
 from headrace.errors import SettingsError

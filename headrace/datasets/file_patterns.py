@@ -9,9 +9,9 @@ from collections.abc import Callable
 from headrace import storage
 from headrace.datasets import file_names
 from headrace.datasets.delivered_folder import DeliveredFolder
+from headrace.datasets.file_names import held_out_note
 from headrace.datasets.lake_tables import expand_live
 from headrace.datasets.manifest import Shard, Source
-from headrace.datasets.split_names import held_out_note
 from headrace.datasets.tfds_folder import TfdsFolder, require_one_copy
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats import format_by_name

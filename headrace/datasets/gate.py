@@ -12,9 +12,8 @@ from headrace.errors import DataError
 from headrace.formats.examples import serialize
 from headrace.formats.frames import frame
 from headrace.formats.interface import Columns, Layout
-from headrace.growth import Added
 from headrace.permutation import shuffled_order
-from headrace.schema import Frozen
+from headrace.schema import Added, Frozen
 
 Choose = Callable[[list[bytes]], list[bytes]]
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 from headrace.errors import DataError, listed
 from headrace.formats.interface import Columns, FileFormat, Layout, Span
-from headrace.growth import Added, fingerprint
-from headrace.schema import Frozen, Stored
+from headrace.schema import Added, Frozen, Stored, fingerprint
 from headrace.storage import File
 
 EVAL = "eval"  # the name of the evaluation set that the data settings give

@@ -10,9 +10,7 @@ from headrace import storage
 from headrace.datasets.tuning_columns import meanings_of_a_conversation, without_side_columns
 from headrace.errors import SettingsError
 from headrace.formats.interface import FileFormat
-from headrace.growth import Added
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Added, Options, Role
 
 BUILTIN_DATASET = "builtin:python"
 UNNAMED = ("text",)  # the default columns, which name none of tuning data

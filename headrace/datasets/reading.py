@@ -11,7 +11,7 @@ from headrace import storage
 from headrace.datasets.file_patterns import match_files
 from headrace.errors import DataError
 from headrace.formats.examples import Values, feature_values
-from headrace.formats.messages import Example, SequenceExample
+from headrace.formats.protos import Example, SequenceExample
 from headrace.formats.tfrecord import stream_frames
 
 log = logging.getLogger(__name__)

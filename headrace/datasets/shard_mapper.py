@@ -1,17 +1,71 @@
 """Does a stage's work on each shard: from the cache where it can, and in processes where that pays."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from headrace import storage
 from headrace.cache import CacheEntry
+from headrace.datasets.claims import scratch_folder
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.shard_reading import Reading
-from headrace.datasets.shared_meter import shared
-from headrace.meter import Meter
+from headrace.meter import Item, Meter, Result, listening
 from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
+
+# Moves a meter by the shares that other processes note of their pieces.
+
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SHARE = np.dtype(np.float32)
+
+
+class Shares(NamedTuple):
+    """A scratch file with a number for each piece."""
+
+    path: str
+
+    def note(self, piece: int, share: float) -> None:
+        # A worker on another machine has no such file, and its piece counts once it is finished.
+        with contextlib.suppress(OSError), open(self.path, "r+b") as file:
+            file.seek(piece * _SHARE.itemsize)
+            file.write(np.array(min(share, 1), _SHARE).tobytes())
+
+    def work_on(self, function: Callable[[Item], Result], numbered: tuple[int, Item]) -> Result:
+        piece, item = numbered
+        with listening(to_shares=lambda share: self.note(piece, share)):
+            result = function(item)
+        self.note(piece, 1)
+        return result
+
+
+@contextlib.contextmanager
+def shared(meter: Meter, sizes: Sequence[int]) -> Iterator[Shares]:
+    ended = threading.Event()
+
+    def follow(path: str) -> None:
+        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+            meter.reach(int(np.dot(np.fromfile(path, _SHARE), sizes)))
+
+    with (
+        scratch_folder(tempfile.gettempdir(), os.urandom(8).hex(), wait=False) as folder,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        np.zeros(len(sizes), _SHARE).tofile(path := f"{folder}/shares")
+        following = pool.submit(follow, path)
+        try:
+            yield Shares(path)
+        finally:
+            ended.set()
+        following.result()
+    meter.finish()
 
 
 class OnShard(Protocol):
@@ -23,7 +77,6 @@ class OnShard(Protocol):
 
 
 Job = TypeVar("Job", bound=OnShard)
-Result = TypeVar("Result")
 
 
 class ShardJob(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import FIRST_RULES, RawIds, Shard, Source, Split
 from headrace.datasets.tuning_columns import PAIR, Meanings, meanings_of_a_conversation, meanings_of_a_pair
@@ -31,15 +32,15 @@ from headrace.formats.interface import (
 )
 from headrace.limits import MAX_RECORD_BYTES
 from headrace.meter import note_share
-from headrace.storage import File, git_lfs
+from headrace.storage import File
 
 _SECOND_RULES = 2  # later ones read text and ids in the same way, and so share what is cached of a file
 _IGNORED_LABEL = -100
 
 
 def require_downloaded(file: File) -> None:
-    if git_lfs.is_pointer(file):
-        raise UnreadableShardError(file.path, Damage("not_downloaded", None, 0, git_lfs.NOT_DOWNLOADED, 0))
+    if storage.is_pointer(file):
+        raise UnreadableShardError(file.path, Damage("not_downloaded", None, 0, storage.NOT_DOWNLOADED, 0))
 
 
 def _meanings(split: Split) -> Meanings:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable
 
 from headrace import storage
-from headrace.datasets.dataset_card import CARD_FILE, declared_configs
-from headrace.datasets.delivered_folder import DeliveredFolder
+from headrace.datasets.delivered_folder import CARD_FILE, DeliveredFolder, declared_configs
 from headrace.datasets.tfds_folder import TfdsFolder, holds_dataset
 from headrace.errors import DataError, SettingsError, listed
 from headrace.storage import Listing

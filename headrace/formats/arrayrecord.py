@@ -24,9 +24,8 @@ from headrace.formats.interface import (
     UnreadableShardError,
 )
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
-from headrace.storage import File
+from headrace.storage import File, read_twice
 from headrace.storage.backend import require_unchanged
-from headrace.storage.retries import read_twice
 
 # Each open shard holds a file descriptor and its whole index, at up to 16 bytes a record.
 _OPEN_SHARDS, _INDEXED_RECORDS = 128, 16 << 20

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.frames import FRAME_BYTES, HEADER_BYTES
-from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, unread_masks
-from headrace.formats.machine import compiled, crc32c, load_8, load_32, load_64
-from headrace.formats.packed import Packed
+from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, Packed, unread_masks
+from headrace.formats.intrinsics import compiled, crc32c, load_8, load_32, load_64
 
 # Protobuf's tags for fields 1, 2 and 3 with a length.
 _FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A

@@ -11,11 +11,44 @@ import tenacity
 import zstandard
 
 from headrace import storage
+from headrace.cache import Cache, CacheEntry
 from headrace.formats.frames import CHUNK_BYTES, HEADER_BYTES, header_length
 from headrace.formats.interface import Damage, UnreadableShardError
 from headrace.limits import MAX_WINDOW_BYTES, TOO_INFLATED, inflates_too_far
 from headrace.meter import followed
+from headrace.schema import Stored
 from headrace.storage import File
+
+# Keeps in the cache a copy of a shard that cannot be read in small pieces as it is.
+
+
+Rewrite = Callable[[File, str], Damage | None]  # fills a scratch file, and returns the part that it could not copy
+
+
+class _Copy(Stored):
+    file: File
+    lost: Damage | None
+
+
+def copy_entry(file: File, cache: Cache, *contents: object) -> CacheEntry:
+    return cache.entry("copies", 1, file, *filter(None, [storage.change_time(file)]), *contents)
+
+
+def cache_of(copy: File) -> Cache:
+    return Cache(copy.path.rsplit("/", 3)[0])
+
+
+def seekable_copy(file: File, cache: Cache, suffix: str, rewrite: Rewrite) -> tuple[File, Damage | None]:
+    entry = copy_entry(file, cache)
+    copy = entry.load(_Copy)
+    if not copy or copy.file != storage.stat(copy.file.path):
+        path = entry.unused_path("shard", suffix)
+        with storage.writing(path) as scratch:
+            lost = rewrite(file, scratch)
+        copy = _Copy.model_validate({"file": storage.stat(path), "lost": lost})
+        entry.save(copy)
+    return copy.file, copy.lost
+
 
 _STEP_BYTES = 64 << 10  # small, because an error discards the output of its call
 _ZSTD_STEP_BYTES = 1 << 10  # zstandard cannot limit its output, and one byte can stand for 32 KiB

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from headrace.formats.interface import Documents
-from headrace.formats.packed import Packed
+from headrace.formats.interface import Documents, Packed
 
 
 def _contents(column: Any, token_ids: bool) -> Iterable[Any]:

@@ -6,12 +6,38 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from headrace.cache import Cache
 from headrace.errors import DataError
-from headrace.formats.packed import Packed
-from headrace.growth import Added
-from headrace.schema import Frozen
+from headrace.schema import Added, Frozen
 from headrace.storage import File
+
+# A column whose documents are ranges of one array.
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    values: Any  # uint8 for text, int64 for token ids
+    bounds: Any  # [document, (start, stop)]
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    @property
+    def lengths(self) -> Any:
+        return self.bounds[:, 1] - self.bounds[:, 0]
+
+    def views(self) -> Iterator[memoryview]:
+        return map(memoryview(self.values).__getitem__, map(slice, *self.bounds.T.tolist()))
+
+    def __iter__(self) -> Iterator[Any]:
+        """As the documents of any other column."""
+        return map(bytes if self.values.dtype == np.uint8 else np.asarray, self.views())
+
+    def only(self, kept: Any) -> "Packed":
+        return Packed(self.values, self.bounds[kept])
+
 
 FileFormat = Literal["tfrecord", "arrayrecord", "parquet", "jsonl"]
 

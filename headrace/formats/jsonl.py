@@ -14,7 +14,7 @@ from typing import NamedTuple
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
 from headrace.formats import format_by_signature, json_records
-from headrace.formats.compression import Inflater, has_signature, inflate_to
+from headrace.formats.compression import Inflater, has_signature, inflate_to, seekable_copy
 from headrace.formats.frames import CHUNK_BYTES
 from headrace.formats.interface import (
     END_BYTES,
@@ -28,8 +28,7 @@ from headrace.formats.interface import (
     Span,
     UnreadableShardError,
 )
-from headrace.formats.lines import Line, line_numbers, scan_lines
-from headrace.formats.seekable_copy import seekable_copy
+from headrace.formats.json_records import Line, line_numbers, scan_lines
 from headrace.limits import MAX_JSON_ARRAY_BYTES
 from headrace.meter import followed
 from headrace.storage import File, ReadRange

@@ -1,7 +1,9 @@
 """Parquet shards. A block is a row group of the file, if all are small, or else a chunk of its copy."""
 
 import bisect
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,12 +12,14 @@ import pyarrow.parquet as pq
 
 from headrace.cache import Cache, verifying_reader
 from headrace.errors import DataError
-from headrace.formats import examples, parquet_columns, parquet_fields
+from headrace.formats import examples, parquet_columns
+from headrace.formats.compression import seekable_copy
 from headrace.formats.interface import Columns, Damage, Documents, Fields, Layout, RecordFormat, ShardReader, Span
 from headrace.formats.parquet_chunks import Chunks, chunked_copy
 from headrace.formats.parquet_columns import EXAMPLES, fault_in, holds_examples, stored_columns
 from headrace.formats.parquet_files import (
     DECODING_ERRORS,
+    STREAMING_BYTES,
     footer_of,
     give_memory_back,
     group_bytes,
@@ -24,11 +28,57 @@ from headrace.formats.parquet_files import (
     open_parquet,
     require_within_limits,
 )
-from headrace.formats.seekable_copy import seekable_copy
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.meter import note_share
-from headrace.storage import File
-from headrace.storage.retries import read_twice
+from headrace.storage import File, read_twice
+
+# Columns of any type, straight from a Parquet file, since its copy holds only those that are trained on.
+
+
+_ROWS_AT_ONCE = 256
+
+
+def _paths(fields: Any) -> Iterator[str]:
+    for field in fields:
+        yield from _paths(field.flatten()) if pa.types.is_struct(field.type) else [field.name]
+
+
+def _values(column: Any) -> list[Any]:
+    if column.type in (pa.float16(), pa.float32()):
+        return list(column.to_numpy())  # at their own precision
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    return list(column.to_pylist())
+
+
+def _rows(batch: Any, first: int, names: Sequence[str]) -> Iterator[Fields]:
+    table = pa.Table.from_batches([batch])
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    records = zip(*(_values(table[name]) for name in names), strict=True)
+    return enumerate((dict(zip(names, record, strict=True)) for record in records), first)
+
+
+def read_fields(file: File, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+    source = open_parquet(file, buffer_size=STREAMING_BYTES)
+    of_examples = holds_examples(source.schema_arrow)
+    stored = [EXAMPLES] if of_examples else [name for name in _paths(source.schema_arrow) if name in names]
+    if not stored:
+        yield from ((row, {}) for row in range(*span))
+        return
+    starts = itertools.accumulate(group_rows(source.metadata), initial=0)
+    for group, (row, stop) in enumerate(itertools.pairwise(starts)):
+        if stop <= span.start or row >= span.stop:
+            continue
+        with contextlib.suppress(*DECODING_ERRORS):  # the caller notices the rows that are left out
+            for batch in source.iter_batches(_ROWS_AT_ONCE, [group], stored, use_threads=False):
+                if of_examples:
+                    payloads = [each or b"" for each in batch[EXAMPLES].to_pylist()]
+                    yield from examples.fields_of(payloads, range(row, row + len(batch)), names)
+                else:
+                    yield from _rows(batch, row, stored)
+                row += len(batch)
+
 
 # A file is read where it lies if it stays within these. Larger groups would mix badly, and a larger footer
 # would be slow to read again once the cache has dropped it.
@@ -212,7 +262,7 @@ class Format(RecordFormat):
         return layout.replace(checksums=has_checksums(file, metadata))
 
     def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
-        return parquet_fields.read_fields(file, span, names)
+        return read_fields(file, span, names)
 
     def field_names(self, file: File, layout: Layout, span: Span) -> list[str]:
         schema = open_parquet(file).schema_arrow

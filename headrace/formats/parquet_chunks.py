@@ -16,16 +16,15 @@ import pyarrow.compute as pc
 
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
+from headrace.formats.compression import copy_entry
 from headrace.formats.frames import frame, unframe
 from headrace.formats.interface import Columns, Damage, Layout, UnreadableShardError
 from headrace.formats.parquet_columns import plain_batches
 from headrace.formats.parquet_files import DECODING_ERRORS, STREAMING_BYTES, give_memory_back, group_bytes, open_parquet
-from headrace.formats.seekable_copy import copy_entry
 from headrace.limits import TOO_INFLATED, inflates_too_far
 from headrace.meter import note_share
 from headrace.schema import Stored
-from headrace.storage import File
-from headrace.storage.retries import read_twice
+from headrace.storage import File, read_twice
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK, _CHUNKS_WANTED = 8 << 10, 128 << 10, 256
 _BYTES_PER_ID = 3  # about what an id takes in a TFRecord, and a token in text

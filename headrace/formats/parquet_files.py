@@ -12,9 +12,7 @@ import pyarrow.parquet as pq
 from headrace.cache import verifying_reader
 from headrace.formats.interface import Damage, UnreadableShardError
 from headrace.limits import MAX_METADATA_BYTES, MAX_RECORD_BYTES, TOO_INFLATED, inflates_too_far, record_too_large
-from headrace.storage import File, ReadRange
-from headrace.storage.range_file import RangeFile
-from headrace.storage.retries import read_twice
+from headrace.storage import File, RangeFile, ReadRange, read_twice
 
 # What pyarrow raises for bytes that make no sense; it wraps most of them in a plain OSError.
 DECODING_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)

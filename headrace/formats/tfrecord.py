@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
 from headrace.formats import examples, format_by_signature
-from headrace.formats.compression import Inflater, inflate_to, is_compressed_tfrecord
+from headrace.formats.compression import Inflater, inflate_to, is_compressed_tfrecord, seekable_copy
 from headrace.formats.frames import (
     CHUNK_BYTES,
     FRAME_BYTES,
@@ -28,7 +28,6 @@ from headrace.formats.interface import (
     Span,
     UnreadableShardError,
 )
-from headrace.formats.seekable_copy import seekable_copy
 from headrace.meter import followed
 from headrace.storage import File, ReadRange
 

@@ -1,20 +1,191 @@
-"""The public builder of the Grain pipeline."""
+"""The public builder of the Grain pipeline, and the fluent methods that the tf.data builder shares."""
 
+import abc
+import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import grain
 
 from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES, Manifest
 from headrace.datasets.tuning_columns import in_pair_order
 from headrace.errors import SettingsError
+from headrace.formats.compression import cache_of
 from headrace.formats.interface import Documents, is_labelled
-from headrace.formats.seekable_copy import cache_of
-from headrace.pipeline.base_builder import BaseBuilder
-from headrace.pipeline.batches import State
+from headrace.parallel import usable_cores
+from headrace.pipeline.batches import State, Step, StepDataset, WindowSource
 from headrace.pipeline.chat_rows import ChatRows
-from headrace.pipeline.spec import PipelineSpec
+from headrace.pipeline.pair_rows import PairRows
+from headrace.pipeline.rows import Batch, RowMaker
+from headrace.pipeline.spec import DocumentFunction, PipelineSpec
+from headrace.pipeline.text_rows import TextRows
 from headrace.pipeline.window_source import ManifestWindows
+from headrace.tokenizers.loading import read_templates
+from headrace.tokenizers.tokenizer import Tokenizer, with_chat
+
+log = logging.getLogger(__name__)
+
+
+# The fluent methods that both builders have.
+
+
+def _require_at_least(least: int, **values: int | None) -> None:
+    for name, value in values.items():
+        if value is not None and (not hasattr(value, "__index__") or value < least):
+            raise SettingsError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+class BaseBuilder(abc.ABC):
+    """Each method returns a new builder, and their order does not matter, except among filters and maps."""
+
+    def __init__(self, spec: PipelineSpec, use_dpo: bool) -> None:
+        self._spec = spec
+        self._row_maker: type[RowMaker] = PairRows if use_dpo else TextRows
+        self._templates: dict[str, str] = {}
+        self._called: frozenset[str] = frozenset()
+
+    def _with(self, method: str, **changes: Any) -> Self:
+        if method in self._called:
+            raise SettingsError(f"{method} is called twice on one builder.")
+        builder = copy.copy(self)
+        builder._spec, builder._called = dataclasses.replace(self._spec, **changes), self._called | {method}
+        return builder
+
+    def with_tokenization(self, tokenizer: Tokenizer, *, add_bos: bool = True, add_eos: bool = True) -> Self:
+        """Tokenizes the text, and marks each document's start and end once."""
+        marks: dict[str, tuple[int, ...]] = {}
+        for name, wanted, id in (("bos", add_bos, tokenizer.bos_id), ("eos", add_eos, tokenizer.eos_id)):
+            if wanted and id is None:
+                log.warning(f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false.")
+            marks[name] = (id,) if wanted and id is not None else ()
+        return self._with("with_tokenization", tokenizer=tokenizer, **marks)
+
+    def with_chat_template(self, template: str | os.PathLike[str] | None = None) -> Self:
+        """Reads the column as conversations, and makes only the assistant's turns targets.
+
+        `template` is a template's text, or a path like `chat_template_path`. Without it, the tokenizer's own is used.
+        The template decides on BOS and EOS. Conversations are packed whole, and one that is longer than a row is left
+        out and counted, unless `with_truncation` keeps its start. Preference pairs stay pairs.
+        """
+        builder = self._with("with_chat_template")
+        if isinstance(template, str) and re.search(r"\{[{%]", template):
+            builder._templates = {"template": template, "tool_template": ""}
+        elif isinstance(template, str | os.PathLike):
+            builder._templates = read_templates(os.fspath(template))
+        elif template is not None:
+            raise SettingsError("with_chat_template takes a template's text or path; a tokenizer, with_tokenization.")
+        builder._row_maker = ChatRows if self._row_maker is TextRows else self._row_maker
+        return builder
+
+    def _with_function(self, added: DocumentFunction) -> Self:
+        if not callable(added.function):
+            raise SettingsError(f"with_{added.kind} takes a function, not {added.function!r:.60}.")
+        builder = copy.copy(self)
+        builder._spec = dataclasses.replace(self._spec, functions=(*self._spec.functions, added))
+        return builder
+
+    def with_filter(self, keep: Callable[[Any], object]) -> Self:
+        """Keeps the documents for which `keep` is true, and counts the others in `Step.filtered_documents`.
+
+        A document is a string, an array of ids, a list of messages, or with several columns a dictionary of those.
+        The function runs on the pipeline's threads, and must always give the same answer for the same document.
+        """
+        return self._with_function(DocumentFunction("filter", keep))
+
+    def with_map(self, change: Callable[[Any], Any]) -> Self:
+        """Replaces each document by what `change` returns, before it is tokenized. See `with_filter`."""
+        return self._with_function(DocumentFunction("map", change))
+
+    def with_truncation(self) -> Self:
+        """Keeps only the first row of a long document, and counts the rest. Without it, nothing is lost."""
+        return self._with("with_truncation", truncate=True)
+
+    def with_shuffling(self, seed: int = 0, *, order_version: int = 1) -> Self:
+        """Shuffles anew in each epoch. Without it, documents keep file order.
+
+        A seed and an `order_version` give the same order in every release. Version 2, which new runs use, keeps
+        rows full and well mixed on skewed data, and copies only the needed columns of Parquet.
+        """
+        _require_at_least(0, seed=seed)
+        _require_at_least(1, order_version=order_version)
+        return self._with("with_shuffling", seed=int(seed), order_version=int(order_version))
+
+    def with_repeat(self, epochs: int | None = None) -> Self:
+        """Passes over the data this often, or for ever."""
+        _require_at_least(1, epochs=epochs)
+        return self._with("with_repeat", epochs=epochs)
+
+    def with_shift(self) -> Self:
+        """Makes each target the next token of its document. Without it, targets equal inputs."""
+        return self._with("with_shift", shift=True)
+
+    def with_batching(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        pack: bool | None = None,
+        drop_remainder: bool = False,
+        lanes: int | None = None,
+    ) -> Self:
+        """`batch_size` rows over all hosts, of `length` tokens; packed unless they are preference pairs.
+
+        `drop_remainder` ends before the first batch with an empty row. `lanes` divides `batch_size`,
+        and by default follows from it and the data's size.
+        """
+        _require_at_least(1, batch_size=batch_size, length=length, lanes=lanes)
+        pack = not self._row_maker.one_row_a_record if pack is None else pack
+        shape = {"batch_size": int(batch_size), "length": int(length), "lanes": lanes}
+        return self._with("with_batching", pack=pack, drop_remainder=drop_remainder, **shape)
+
+    def with_prefetch(self, batches: int = 2, *, workers: int | None = None) -> Self:
+        """Keeps `batches` ready, and tokenizes ahead on `workers` threads (one a core, up to 16, if unset)."""
+        _require_at_least(0, batches=batches, workers=workers)
+        workers = min(usable_cores(), 16) if workers is None else workers
+        return self._with("with_prefetch", prefetch=batches, workers=workers)
+
+    def _rows(self, rules: int) -> RowMaker:
+        tokenizer = self._spec.tokenizer and with_chat(self._spec.tokenizer.by_rules(rules), **self._templates)
+        return self._row_maker(dataclasses.replace(self._spec, tokenizer=tokenizer))
+
+    @abc.abstractmethod
+    def _window_source(self, rules: int = LATEST_RULES) -> WindowSource:
+        """By these rules, unless the data has earlier ones."""
+
+    def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
+        """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
+        return StepDataset(self._window_source(), self._window_source, endless)
+
+    def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
+        """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.
+
+        All hosts end at the same step. To know which, a host whose own lanes are exhausted computes the
+        others' too. On large data pass `endless=True`: it then gives empty rows for ever, and your loop
+        stops at the first global batch that has no weight.
+        """
+        return self.build_steps(endless=endless).map(operator.attrgetter("batch"))
+
+
+Builder = TypeVar("Builder", bound=BaseBuilder)
+
+
+def for_job(
+    builder: Builder, row_maker: type[RowMaker], order_version: int, scoring: bool = False, fill_to: int = 0
+) -> Builder:
+    """Not a method, since row makers are no part of the public API. Unshuffled data has an order too."""
+    builder = builder._with("for_job", order_version=order_version, weights_matter=not scoring, fill_to=fill_to)
+    builder._row_maker = row_maker
+    return builder
+
+
+# The public builder of the Grain pipeline.
 
 
 class PipelineBuilder(BaseBuilder):
@@ -74,7 +245,8 @@ class PipelineBuilder(BaseBuilder):
                 columns=self._split.columns._replace(names=tuple(names)), named_columns=None
             )
         copies = (each.layout.file for each in self._split.shards if each.layout and each.layout.file != each.file)
-        self._cache = cache_of(copy) if not cache_dir and (copy := next(copies, None)) else Cache(cache_dir)
+        first_copy = None if cache_dir else next(copies, None)
+        self._cache = cache_of(first_copy) if first_copy else Cache(cache_dir)
         self._max_bad_fraction = manifest.max_bad_fraction
         spec = PipelineSpec(self._split.columns, host_index, host_count, vocab_size, self._split.tokenized_by)
         super().__init__(dataclasses.replace(spec, skips_damage=manifest.max_bad_fraction is not None), use_dpo)

@@ -8,7 +8,7 @@ import numpy as np
 from headrace.chat.completions import prompts_and_answers
 from headrace.chat.encoder import ChatEncoder, Encoded
 from headrace.chat.template import RefusedError
-from headrace.datasets.tuning_examples import Completion, example_in
+from headrace.datasets.tuning_records import Completion, example_in
 from headrace.errors import SettingsError
 from headrace.formats.conversations import MalformedError
 from headrace.formats.interface import Documents

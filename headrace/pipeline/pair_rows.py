@@ -9,7 +9,7 @@ import numpy as np
 from headrace.chat.completions import prompts_and_answers, shared_start
 from headrace.chat.encoder import ChatEncoder
 from headrace.chat.template import RefusedError
-from headrace.datasets.tuning_examples import sides_in
+from headrace.datasets.tuning_records import sides_in
 from headrace.errors import SettingsError
 from headrace.formats.conversations import MalformedError, is_structure
 from headrace.formats.interface import Documents

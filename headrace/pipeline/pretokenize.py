@@ -13,12 +13,11 @@ from headrace.formats.examples import serialize_ids
 from headrace.formats.frames import frame
 from headrace.formats.hashing import without
 from headrace.formats.interface import Layout
-from headrace.growth import fingerprint
 from headrace.limits import MAX_RECORD_BYTES
 from headrace.parallel import FanOut
 from headrace.pipeline.pair_rows import ids_of_strings
 from headrace.pipeline.tally import Tally
-from headrace.schema import Stored
+from headrace.schema import Stored, fingerprint
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 

@@ -11,8 +11,7 @@ import numpy as np
 from headrace.chat.completions import Marks
 from headrace.errors import DataError
 from headrace.formats.interface import Documents
-from headrace.pipeline.document_functions import apply_functions
-from headrace.pipeline.spec import PipelineSpec
+from headrace.pipeline.spec import PipelineSpec, apply_functions
 from headrace.pipeline.tally import Tally
 
 Batch = dict[str, Any]  # int32 arrays [row, position]

@@ -15,14 +15,20 @@ import grain
 from headrace.datasets.blocks import MAX_BLOCK_BYTES, BlockSource, block_sources, sample_digest
 from headrace.datasets.manifest import Split
 from headrace.formats.interface import Documents
-from headrace.growth import fingerprint
 from headrace.permutation import shuffled_order
 from headrace.pipeline.batches import OpenLane
 from headrace.pipeline.lanes import Cursor, WindowStream
 from headrace.pipeline.rows import RowMaker, Window
-from headrace.pipeline.skew import most_even_lanes, repetition_warnings
 from headrace.pipeline.tally import Tally
-from headrace.pipeline.windows import RepeatingPlan, WindowPlan, default_lanes, epochs_to_fill_a_window
+from headrace.pipeline.windows import (
+    RepeatingPlan,
+    WindowPlan,
+    default_lanes,
+    epochs_to_fill_a_window,
+    most_even_lanes,
+    repetition_warnings,
+)
+from headrace.schema import fingerprint
 
 log = logging.getLogger(__name__)
 

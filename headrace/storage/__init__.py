@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import google_crc32c
+import tenacity
+from fsspec.spec import AbstractBufferedFile
 
 from headrace.errors import SettingsError
 from headrace.storage.backend import Change, File, Listing, ReadRange, named_if_full
@@ -134,3 +136,35 @@ def writing(path: str) -> Iterator[str]:
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
     _backend(path).remove(path)
+
+
+# A clone that was made without git-LFS holds a few lines of text in place of each large file.
+
+
+NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"
+_POINTER_START, _LARGEST_POINTER = b"version https://git-lfs.github.com/spec/", 1024
+
+
+def is_pointer(file: File) -> bool:
+    return 0 < file.size < _LARGEST_POINTER and range_reader(file)(0, file.size).startswith(_POINTER_START)
+
+
+# A file object over ranged reads, for libraries that want one. They get our retries and stamp checks.
+
+
+class RangeFile(AbstractBufferedFile):  # type: ignore[misc]
+    def __init__(self, read: ReadRange, size: int) -> None:
+        super().__init__(fs=None, path="", cache_type="none", size=size)
+        self._read = read
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._read(start, end - start)
+
+
+# Storage may send bad bytes once, so what does not decode is read again before it counts as damaged.
+
+
+def read_twice(*errors: type[BaseException]) -> tenacity.Retrying:
+    """Call it with a function and its arguments."""
+    retry = tenacity.retry_if_exception_type(errors)
+    return tenacity.Retrying(retry=retry, stop=tenacity.stop_after_attempt(2), reraise=True)

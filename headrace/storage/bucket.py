@@ -22,8 +22,7 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import share_listener
 from headrace.parallel import map_in_threads
 from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
-from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
-from headrace.storage.patience import PatientFileSystem
+from headrace.storage.outages import NO_CREDENTIALS, PatientFileSystem, is_failed_refresh
 
 REQUEST_TIMEOUT_SECONDS = 120
 

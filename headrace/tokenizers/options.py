@@ -4,9 +4,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from headrace.datasets.options import PathText
-from headrace.growth import Added
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Added, Options, Role
 
 DEFAULT_VOCAB_SIZE = 32_768
 SpecialTokenRule = Literal["spell", "parse"]

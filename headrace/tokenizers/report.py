@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from headrace.growth import Added
-from headrace.schema import Stored
+from headrace.schema import Added, Stored
 from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.tokenizer import Tokenizer
 

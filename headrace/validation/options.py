@@ -2,8 +2,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from headrace.roles import Role
-from headrace.schema import Options
+from headrace.schema import Options, Role
 
 
 class CheckOptions(Options):

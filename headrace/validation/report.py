@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from headrace.datasets.manifest import Manifest
 from headrace.errors import DataError, counted
-from headrace.growth import Added
-from headrace.schema import Frozen, Stored
+from headrace.schema import Added, Frozen, Stored
 
 _PROBLEMS_IN_A_MESSAGE = 10
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpu_jobs.records.document_scores import document_numbers
+from tpu_jobs.document_scores import document_numbers
 
 _RESAMPLES, _RESAMPLES_AT_ONCE = 2000, 250
 _MOST_UNITS = 5000  # more documents are drawn in fixed groups, which keeps the variance and bounds the time

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
@@ -10,23 +11,63 @@ from headrace.cache import Cache, CacheEntry, verified
 from headrace.chat.encoder import ChatEncoder
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
-from headrace.growth import fingerprint
-from headrace.schema import Stored
+from headrace.meter import Meter
+from headrace.run_folder import require_intact
+from headrace.schema import Stored, fingerprint
 from headrace.tokenizers.loading import load_tokenizer, read_templates
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of, with_chat
-from tasks.evaluation.content import model_content, tasks_content
-from tasks.planning import starting_point
-from tasks.planning.ownership import owning
 from tasks.runners.stage import current_runner
-from tpu_jobs.exchange.origin import context_length
-from tpu_jobs.exchange.sources import is_trained_on_conversations, prompt_start
+from tasks.starting import starting_point
+from tasks.starting.ownership import owning
+from tpu_jobs import document_scores
+from tpu_jobs.huggingface.origin import context_length
+from tpu_jobs.huggingface.sources import is_trained_on_conversations, prompt_start, run_at
+from tpu_jobs.huggingface.weight_files import weight_files
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.records import document_scores
-from tpu_jobs.records.history import last_job
-from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.protocol.history import last_job
+from tpu_jobs.protocol.spec import JobSpec
+from tpu_jobs.scoring.task_files import own_task_files, require_lm_eval
 from tpu_jobs.watching.attempts import Work, run_job
 
 log = logging.getLogger(__name__)
+
+
+# Hashes of a model and of tasks by their content, so that a copy has its scores and a changed one has none.
+
+
+class _Checksum(Stored):
+    value: str
+
+
+def file_checksum(file: storage.File, cache: Cache) -> str:
+    """Remembered, since a file on disk may be many gigabytes."""
+    if storage.in_bucket(file.path):
+        return storage.checksum(file)
+    entry = cache.entry("checksums", 1, file, storage.change_time(file))
+    if not (known := entry.load(_Checksum)):
+        entry.save(known := _Checksum(value=storage.checksum(file)))
+    return known.value
+
+
+def _of_each(files: list[storage.File], checksum: Callable[[storage.File], str]) -> list[str]:
+    meter = Meter("hashing the weights", sum(file.size for file in files))
+    return [*map(meter.counting(checksum, lambda file: file.size), files)]
+
+
+def model_content(location: str, cache: Cache) -> str:
+    if run := run_at(location):
+        require_intact(run.checkpoint)
+        items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer", "progress"}
+        files = [file for item in sorted(items) for file in storage.files_under(f"{run.checkpoint}/{item}")]
+        names = (file.path.removeprefix(run.checkpoint) for file in files)
+        return fingerprint([*zip(names, _of_each(files, storage.checksum), strict=True)])
+    files = [*filter(None, map(storage.stat, weight_files(location)))]
+    return fingerprint(_of_each(files, lambda file: file_checksum(file, cache)))
+
+
+def tasks_content(folder: str) -> str:
+    return fingerprint(require_lm_eval(), [(file.name, storage.checksum(file)) for file in own_task_files(folder)])
+
 
 _DOCUMENTS = "documents.npy"
 

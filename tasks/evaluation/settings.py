@@ -7,10 +7,10 @@ from configs.loader import build, load_config
 from configs.run_config import RunConfig, setting_names
 from headrace import model_files, storage
 from headrace.datasets.options import DataOptions
-from headrace.roles import Role
+from headrace.schema import Role
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import chat_of
-from tpu_jobs.exchange.sources import SavedRun, is_trained_on_conversations, read_architecture, run_at, tokenizer_of
+from tpu_jobs.huggingface.sources import SavedRun, is_trained_on_conversations, read_architecture, run_at, tokenizer_of
 
 _OF_THE_MODEL = ("max_target_length", "add_bos", "add_eos", "dtype", "packing", "dpo_beta")
 _COLUMNS = ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data")

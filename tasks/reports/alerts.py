@@ -8,9 +8,8 @@ from typing import NamedTuple
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import counted
-from headrace.growth import fingerprint
-from headrace.stores.quarantine import Quarantined
-from headrace.stores.records import Records
+from headrace.registry import Quarantined, Records
+from headrace.schema import fingerprint
 from tasks.reports.summary import RunSummary
 
 _LISTED_SHARDS, _LONGEST_ERROR = 10, 1500

@@ -7,16 +7,12 @@ from typing import NamedTuple
 
 from headrace import storage
 from headrace.errors import HeadraceError, counted
+from headrace.registry import Candidate, Quarantined, Records, Registry
 from headrace.schema import DamagedFileError, Frozen, Stored
-from headrace.stores.candidates import Candidate
-from headrace.stores.quarantine import Quarantined
-from headrace.stores.records import Records
-from headrace.stores.registry import Registry
 from tasks.reports.charts import line_chart
-from tasks.reports.description import Description, Table
-from tasks.reports.pages import render_page
+from tasks.reports.description import Description, Table, minute
+from tasks.reports.report import render_page
 from tasks.reports.summary import RunSummary
-from tasks.reports.wording import minute
 
 log = logging.getLogger(__name__)
 

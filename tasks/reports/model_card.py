@@ -8,14 +8,13 @@ import yaml
 
 from headrace import model_files, storage
 from headrace.datasets.manifest import EVAL, Manifest
-from headrace.stores.candidates import Lineage
-from headrace.stores.registry import records_in
-from headrace.stores.run_folder import stream_lines
-from tasks.reports.lineage import lineage_of
+from headrace.registry import Lineage, records_in
+from headrace.run_folder import stream_lines
+from tasks.reports.overview import lineage_of
 from tasks.reports.summary import RunSummary
-from tpu_jobs.exchange.sources import SavedRun, split_checkpoint
+from tpu_jobs.huggingface.sources import SavedRun, split_checkpoint
 from tpu_jobs.model.weight_specs import weight_count
-from tpu_jobs.records.progress import Progress
+from tpu_jobs.progress import Progress
 
 _SETTINGS = ("opt_type", "learning_rate", "lr_schedule_type", "max_target_length", "dtype")
 

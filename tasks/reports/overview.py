@@ -6,15 +6,30 @@ from typing import Any
 
 from headrace.datasets.manifest import EVAL, Manifest
 from headrace.errors import counted
-from headrace.stores.candidates import now
-from headrace.stores.run_folder import RunFolder
+from headrace.registry import Lineage, now
+from headrace.run_folder import RunFolder
+from tasks.reports.description import duration, minute, rounded
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import measured_on
-from tasks.reports.wording import duration, minute, rounded
-from tpu_jobs.records.history import outcomes
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.run_record import RunRecord
-from tpu_jobs.records.spec import Heartbeat
+from tpu_jobs.protocol.history import outcomes
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import Heartbeat
+from tpu_jobs.run_record import RunRecord
+
+# Where a run's model came from, as its folder tells.
+
+
+def lineage_of(folder: RunFolder) -> Lineage:
+    record, manifest = RunRecord.load(folder.record), Manifest.load(folder.manifest)
+    return Lineage(
+        data=manifest.train.name,
+        data_fingerprint=manifest.content_fingerprint,
+        tokenizer_fingerprint=record.tokenizer_fingerprint,
+        code_version=record.code_version,
+        parent=record.settings["load_full_state_path"] or record.settings["load_parameters_path"],
+        settings=record.settings,
+    )
+
 
 Fact = tuple[str, str]
 

@@ -1,19 +1,46 @@
 """`report.html`: one page about a run, failed or not, for a colleague who was not there."""
 
+import importlib.resources
 from collections.abc import Mapping
+from typing import Any
+
+import jinja2
 
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import counted
-from headrace.stores.candidates import Lineage
-from headrace.stores.run_folder import RunFolder
-from tasks.reports.description import Description, StageRecord, Table
-from tasks.reports.lineage import lineage_of
-from tasks.reports.overview import ending, overview
-from tasks.reports.pages import render_page
+from headrace.registry import Lineage
+from headrace.run_folder import RunFolder
+from tasks.reports.description import Description, StageRecord, Table, cell_text
+from tasks.reports.overview import ending, lineage_of, overview
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import attempts_table, curves, measured_on, rollbacks, sets_table
-from tpu_jobs.records.run_record import RunRecord
+from tpu_jobs.run_record import RunRecord
+
+# The HTML pages: each is one file that needs nothing beside it.
+
+
+_LONGEST_UNBROKEN_CELL, _CHARACTERS_ON_A_PHONE = 24, 42
+
+
+def _is_too_wide_for_a_phone(table: Table) -> bool:
+    """Two columns always fit, since text wraps."""
+    widths = (max(len(cell_text(cell)) for cell in column) for column in zip(table.header, *table.rows, strict=False))
+    return len(table.header) > 3 or (len(table.header) == 3 and sum(widths) > _CHARACTERS_ON_A_PHONE)
+
+
+# Read now: an upgrade during a long run must not give this code another release's templates.
+_FILES = importlib.resources.files(__package__).joinpath("templates").iterdir()
+_LOADER = jinja2.DictLoader({file.name: file.read_text(encoding="utf-8") for file in _FILES})
+_PAGES = jinja2.Environment(loader=_LOADER, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+_PAGES.filters["text"] = cell_text
+_PAGES.tests["prose"] = lambda cell: len(cell_text(cell)) > _LONGEST_UNBROKEN_CELL
+_PAGES.tests["too_wide_for_a_phone"] = _is_too_wide_for_a_phone
+
+
+def render_page(template: str, **values: Any) -> str:
+    return _PAGES.get_template(f"{template}.html").render(values)
+
 
 # What these stages find is the run's result, and comes first.
 _DECIDING = {"rank": "Ranking", "promote": "The gate"}

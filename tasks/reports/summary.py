@@ -3,11 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from headrace.datasets.manifest import Manifest
-from headrace.growth import Added
-from headrace.schema import Stored
-from headrace.stores.run_folder import RunFolder
-from tpu_jobs.records.health import Rollback
-from tpu_jobs.records.spec import JobResult
+from headrace.run_folder import RunFolder
+from headrace.schema import Added, Stored
+from tpu_jobs.progress import Rollback
+from tpu_jobs.protocol.spec import JobResult
 
 Status = Literal["completed", "skipped", "failed", "cancelled"]
 SummaryFields = dict[str, Any]  # those that a chain of stages decides

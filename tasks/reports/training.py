@@ -9,14 +9,13 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.manifest import EVAL, Manifest
 from headrace.datasets.options import parse_mixture
-from headrace.stores.run_folder import LineTail, RunFolder, stream_lines
+from headrace.run_folder import LineTail, RunFolder, stream_lines
 from tasks.reports.charts import Curve, line_chart
-from tasks.reports.description import Table
+from tasks.reports.description import Table, duration
 from tasks.reports.summary import RunSummary, eval_data_of
-from tasks.reports.wording import duration
-from tpu_jobs.records.health import Rollbacks
-from tpu_jobs.records.history import outcomes
-from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.progress import Rollbacks
+from tpu_jobs.protocol.history import outcomes
+from tpu_jobs.protocol.job_folder import JobFolder
 
 _SET_COLUMNS = {
     "loss": "Loss",

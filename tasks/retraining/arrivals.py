@@ -10,26 +10,33 @@ from numpy.typing import NDArray
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.curation.workers import Workers
+from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Manifest, Shard, Split
-from headrace.growth import fingerprint
 from headrace.meter import Meter
 from headrace.parallel import map_in_threads
-from headrace.retraining.hash_files import BY_SHARD, Hashes, are_among, first_places, joined
-from headrace.retraining.novelty import Novelty, novelties, without_repeats
-from headrace.retraining.profiles import Oddity, stand_out
-from headrace.retraining.survey import Survey, content_ids, gate_runs_in, hashes_to_withhold, survey
+from headrace.registry import Candidate, Cause, HashRange, Quarantined
+from headrace.schema import fingerprint
 from headrace.storage import File
-from headrace.stores.candidates import Candidate
-from headrace.stores.quarantine import Cause, HashRange, Quarantined
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
-from tasks.planning.earlier_work import departs_from, had_settings
 from tasks.retraining import quarantine
-from tasks.retraining.knowledge import Line
+from tasks.retraining.earlier_work import departs_from, had_settings
 from tasks.retraining.plan import NightPlan, champions_files
-from tasks.retraining.screening import Screen
-from tpu_jobs.records.plan import Plan
+from tasks.retraining.screening import Oddity, Screen, stand_out
+from tasks.retraining.seen import Line, Novelty, novelties, without_repeats
+from tasks.retraining.survey import (
+    BY_SHARD,
+    Hashes,
+    Survey,
+    are_among,
+    content_ids,
+    first_places,
+    gate_runs_in,
+    hashes_to_withhold,
+    joined,
+    survey,
+)
+from tpu_jobs.progress import Plan
 
 
 def source_path(shard: Shard) -> str:

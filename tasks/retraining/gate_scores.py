@@ -10,18 +10,19 @@ from configs.run_config import RunConfig, added_settings
 from headrace import storage
 from headrace.datasets.gate import Gate
 from headrace.datasets.manifest import Manifest, Split
-from headrace.growth import fingerprint
-from headrace.stores.candidates import Candidate
-from headrace.stores.records import Records
-from headrace.stores.registry import Registry
-from headrace.stores.run_folder import RunFolder
+from headrace.errors import listed
+from headrace.registry import Candidate, Records, Registry
+from headrace.run_folder import RunFolder
+from headrace.schema import fingerprint
 from headrace.tokenizers.report import TokenizerReport
 from tasks.evaluation.scores import scores_of
 from tasks.evaluation.settings import for_scoring
+from tasks.reports.description import Description, Table
+from tasks.runners.stage import stage
+from tpu_jobs import document_scores
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.records import document_scores
-from tpu_jobs.records.history import last_job
-from tpu_jobs.records.spec import placement_of
+from tpu_jobs.protocol.history import last_job
+from tpu_jobs.protocol.spec import placement_of
 
 Scores = NDArray[np.void]  # one for each document, as `document_scores.SCORE`
 
@@ -106,3 +107,24 @@ def score_champion(
 
     registry.change(with_scores)
     return scored
+
+
+# Stage: score the champion on the gate sets that it has no scores for, as on one that has just joined.
+
+
+@stage("gate")
+def _score_champion(
+    config: RunConfig, champion: Candidate, gates: Mapping[str, Gate], missing: Mapping[str, Gate]
+) -> tuple[None, Description]:
+    scored = score_champion(config, champion, gates, missing)
+    rows = [(name, gate.documents, f"{scored.score_on(gate):.4f}") for name, gate in missing.items()]
+    headline = f"the champion {champion.run_name} is scored on {listed([*missing])}"
+    return None, Description(
+        headline, {"sets": [*missing]}, tables=[Table(("Set", "Documents", "Bits per byte"), rows)]
+    )
+
+
+def complete_champion(config: RunConfig, gates: Mapping[str, Gate]) -> None:
+    """Most nights there is nothing to do, and then no stage."""
+    if (champion := config.registry.read().champion) and (missing := unscored(config, champion, gates)):
+        _score_champion(config, champion, gates, missing)

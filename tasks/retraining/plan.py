@@ -4,15 +4,13 @@ from typing import Annotated
 
 from configs.run_config import RunConfig
 from headrace import storage
+from headrace.curation.gate_copies import GateSets
 from headrace.datasets.gate import Gate
 from headrace.datasets.manifest import EVAL, Split
-from headrace.growth import Added
-from headrace.retraining.gate_copies import GateSets
-from headrace.schema import Frozen, Stored
-from headrace.stores.candidates import RetrainOn
-from headrace.stores.quarantine import Quarantined
-from headrace.stores.run_folder import RunFolder
-from tpu_jobs.records.history import last_job
+from headrace.registry import Quarantined, RetrainOn
+from headrace.run_folder import RunFolder
+from headrace.schema import Added, Frozen, Stored
+from tpu_jobs.protocol.history import last_job
 
 
 class Selection(Frozen):

@@ -7,13 +7,30 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.file_names import METADATA_FILE
 from headrace.datasets.manifest import Manifest
-from headrace.errors import SettingsError, listed
+from headrace.errors import SettingsError, counted, listed
 from headrace.parallel import map_in_threads
+from headrace.registry import Cause, HashRange, Quarantined, Records
 from headrace.storage import File
-from headrace.stores.quarantine import Cause, HashRange, Quarantined
-from headrace.stores.records import Records
-from tasks.evaluation.content import file_checksum
+from tasks.evaluation.scores import file_checksum
+from tasks.reports.description import Description
+from tasks.reports.history import quarantine_table
 from tasks.retraining.plan import selection_of
+from tasks.runners.stage import stage
+
+# Stage: list what the model keeps out of training, with the reasons.
+
+
+_LOGGED_SHARDS = 20
+
+
+@stage("quarantine")
+def list_quarantine(config: RunConfig) -> tuple[None, Description]:
+    held = config.registry.read().quarantined
+    warnings = [f"{path} is in quarantine: {each.reason}." for path, each in [*held.items()][-_LOGGED_SHARDS:]]
+    headline = f"{counted(len(held), 'shard')} kept out; `headrace quarantine --release PATH` frees one"
+    counts = {"shards": len(held), "reasons": {path: each.reason for path, each in held.items()}}
+    return None, Description(headline, counts, tables=[quarantine_table(held)], warnings=warnings)
+
 
 _NIGHTS_LOOKED_BACK = 100
 

@@ -2,21 +2,138 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+import statistics
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from headrace.curation.gate_copies import GateSets
 from headrace.datasets.gate import texts_of
 from headrace.datasets.manifest import Shard, Split
+from headrace.formats.interface import Documents
 from headrace.permutation import shuffled_order
-from headrace.retraining import profiles
-from headrace.retraining.gate_copies import GateSets
-from headrace.retraining.hash_files import are_among
-from headrace.retraining.novelty import Novelty
-from headrace.retraining.profiles import Oddity, Profile
-from headrace.retraining.sampling import drawn
 from headrace.tokenizers.tokenizer import Tokenizer
+from tasks.retraining.copying import drawn
+from tasks.retraining.seen import Novelty
+from tasks.retraining.survey import are_among
+
+# A few statistics of a shard's text, by which junk is told from what a model has trained on.
+
+
+_SAMPLE_BYTES, _START_BYTES = 64 << 10, 2 << 10  # of all documents together, and of each
+_CHUNK_BYTES, _LEAST_BYTES = 16 << 10, 2 << 10
+
+# Junk is far beyond the distance between prose, source code and a dictionary.
+_MOST_COMPRESSION = 3.0
+_NOISE_COMPRESSION, _NOISE_BYTES_A_TOKEN = 0.75, 0.7
+_LEAST_COMPRESSION_OF_TEXT = 1.7
+# How far each statistic differs between shards of one kind of text, as a factor.
+_USUAL_SPREAD = {"compression": 1.25, "bytes_per_token": 1.15, "median_length": 3.0, "familiar_pairs": 1.6}
+# In a sample of so few documents, or so few kilobytes, chance adds as much variance again.
+_NOISY_SAMPLE = 16
+_PAIRS_BY_CHANCE = 8  # a small gate shares so few with any text that their number says nothing
+_LABELS = {
+    "compression": "compression",
+    "bytes_per_token": "bytes a token",
+    "median_length": "median length",
+    "familiar_pairs": "share of word pairs that the gate sets hold too",
+}
+
+WordPairs = frozenset[tuple[bytes, bytes]]
+
+
+def word_pairs(texts: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
+    return [pair for text in texts for pair in itertools.pairwise(text[:_START_BYTES].lower().split())]
+
+
+class Profile(NamedTuple):
+    size: int  # of the sample
+    documents: int
+    pairs: int
+    compression: float
+    bytes_per_token: float
+    median_length: float
+    familiar_pairs: float
+
+    @classmethod
+    def of(cls, parts: Iterable[Documents], tokenizer: Tokenizer, familiar: WordPairs) -> "Profile | None":
+        """Of the starts of the first documents. None if there is no text."""
+        starts: list[bytes] = []
+        lengths, size = [], 0
+        for text in filter(None, (text for each in parts for text in each.columns[0])):
+            starts.append(text[:_START_BYTES].decode(errors="ignore").encode() or b"?")
+            lengths.append(len(text))
+            if (size := size + len(starts[-1])) >= _SAMPLE_BYTES:
+                break
+        if not starts:
+            return None
+        # In chunks of one size, since more text always compresses better.
+        whole, pairs = b"\n".join(starts), word_pairs(starts)
+        packed = sum(len(zlib.compress(whole[at : at + _CHUNK_BYTES])) for at in range(0, len(whole), _CHUNK_BYTES))
+        tokens = max(sum(map(len, tokenizer.encode_batch(starts))), 1)
+        known = sum(pair in familiar for pair in pairs) / max(len(pairs), 1)
+        return cls(size, len(starts), len(pairs), len(whole) / packed, size / tokens, statistics.median(lengths), known)
+
+
+def _junk_beside(profile: Profile, usual: Profile) -> str | None:
+    if profile.compression > _MOST_COMPRESSION * usual.compression:
+        return (
+            f"it repeats itself: it compresses {profile.compression:.1f} times, "
+            f"and the champion's data {usual.compression:.1f} times"
+        )
+    is_dense = profile.compression < min(_NOISE_COMPRESSION * usual.compression, _LEAST_COMPRESSION_OF_TEXT)
+    if (
+        profile.size >= _LEAST_BYTES
+        and is_dense
+        and profile.bytes_per_token < _NOISE_BYTES_A_TOKEN * usual.bytes_per_token
+    ):
+        return (
+            f"it looks like noise: it hardly compresses, and has {profile.bytes_per_token:.1f} bytes a token, "
+            f"where the champion's data has {usual.bytes_per_token:.1f}"
+        )
+    return None
+
+
+def plain_junk(profile: Profile, usual: Iterable[Profile]) -> str | None:
+    """Why it is junk, if it is so beside each of the usual ones. It takes no more of them than it needs."""
+    reason = None
+    for each in (each for each in usual if each.size >= _LEAST_BYTES):
+        if not (found := _junk_beside(profile, each)):
+            return None
+        reason = reason or found
+    return reason
+
+
+class Oddity(NamedTuple):
+    distance: float  # above 1 is unusual
+    reason: str
+
+
+def oddity(profile: Profile, usual: Sequence[Profile]) -> Oddity:
+    """The statistic in which it differs most from the usual profile that is nearest."""
+
+    chance = math.sqrt(1 + _NOISY_SAMPLE / min(profile.documents, profile.size / 1024))
+
+    def in_statistic(name: str, other: Profile) -> Oddity:
+        mine, theirs = getattr(profile, name), getattr(other, name)
+        floor = _PAIRS_BY_CHANCE / max(min(profile.pairs, other.pairs), 1) if name == "familiar_pairs" else 0
+        distance = abs(math.log((mine + floor) / (theirs + floor), _USUAL_SPREAD[name])) / chance
+        return Oddity(distance, f"its {_LABELS[name]} is {mine:,.3g}, against {theirs:,.3g} in the champion's data")
+
+    def beside(other: Profile) -> Oddity:
+        return max(in_statistic(name, other) for name in _USUAL_SPREAD)
+
+    return min(map(beside, usual), default=Oddity(0, ""))
+
+
+def stand_out(oddities: Sequence[Oddity]) -> list[bool]:
+    """Which of the shards that arrived together are unusual, and about as much so as the oddest of them."""
+    limit = max(1.0, max((each.distance for each in oddities), default=0) / 1.5)
+    return [each.distance > limit for each in oddities]
+
 
 _MOST_USUAL_SHARDS, _SHARDS_FOR_BLAME = 64, 8  # of each source
 _FAMILIAR_DOCUMENTS = 500  # of each gate set
@@ -29,7 +146,7 @@ class Screen:
         self._data, self._seen, self._unseen, self._gates, self._tokenizer = data, seen, unseen, gates, tokenizer
         self._sources = {shard: source for source in data.sources for shard in source.shards}
         texts = (text for split in gates.splits for text in texts_of(split)[:_FAMILIAR_DOCUMENTS])
-        self._familiar = frozenset(profiles.word_pairs(texts))
+        self._familiar = frozenset(word_pairs(texts))
         self._of_seen = functools.cache(lambda shard: self._of(shard, self._unseen, False))
         self._new: dict[Shard, Profile | None] = {}
 
@@ -55,7 +172,7 @@ class Screen:
 
     def junk(self, new: Novelty) -> str | None:
         usual = itertools.chain(self._of_gates, self._of_seen_shards(_MOST_USUAL_SHARDS))
-        return profiles.plain_junk(profile, usual) if (profile := self.profile(new)) else None
+        return plain_junk(profile, usual) if (profile := self.profile(new)) else None
 
     def oddities(self, arrived: Sequence[Novelty]) -> list[Oddity]:
         found = [self.profile(each) for each in arrived]
@@ -63,4 +180,4 @@ class Screen:
             # A gate set holds all of its own word pairs, so the most familiar shard stands in for that.
             familiar = max((each.familiar_pairs for each in found if each), default=1)
             usual = [each._replace(familiar_pairs=familiar) for each in self._of_gates]
-        return [profiles.oddity(each, usual) if each else Oddity(0, "") for each in found]
+        return [oddity(each, usual) if each else Oddity(0, "") for each in found]

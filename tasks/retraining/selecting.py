@@ -8,17 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from configs.run_config import RunConfig
-from headrace.curation.workers import Workers
+from headrace.curation.gate_copies import GateSets
+from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.datasets.shard_reading import Reading
-from headrace.growth import fingerprint
-from headrace.retraining.copying import Choice, copy_choices, copy_replay
-from headrace.retraining.gate_copies import GateSets
-from headrace.retraining.hash_files import GATE_RUNS, QUEUE, WITHHELD, Hashes, HashFiles, are_among, joined
-from headrace.retraining.survey import Survey, content_ids, gate_runs_in, hashes_to_withhold
+from headrace.schema import fingerprint
 from headrace.storage import File
 from tasks.retraining.arrivals import Arrivals, newest_first
+from tasks.retraining.copying import Choice, copy_choices, copy_replay
 from tasks.retraining.plan import Selection
+from tasks.retraining.survey import (
+    GATE_RUNS,
+    QUEUE,
+    WITHHELD,
+    Hashes,
+    HashFiles,
+    Survey,
+    are_among,
+    content_ids,
+    gate_runs_in,
+    hashes_to_withhold,
+    joined,
+)
 
 _MOST_OVERWEIGHT = 4
 _SHARE_OF_THE_STEPS = 0.95  # tokens are only estimated, and a document that the steps cut short is trained again

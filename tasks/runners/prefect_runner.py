@@ -18,16 +18,15 @@ from prefect.states import Cancelled, Completed, Failed
 from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, TransientError
 from headrace.parallel import FanOut
-from tasks.planning.naming import claim_name
-from tasks.reports.description import Description, Table
+from tasks.reports.description import Description, Table, markdown_text, to_markdown
 from tasks.reports.overview import ending, scores, whereabouts
-from tasks.reports.rendering import markdown_text, to_markdown
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import LiveLoss
 from tasks.runners.fan_out import map_in_tasks
 from tasks.runners.progress import Progress
 from tasks.runners.progress_artifact import ProgressArtifact, server_may_fail
 from tasks.runners.stage import Arguments, Result, Stage, StageRunner
+from tasks.starting.naming import claim_name
 from tpu_jobs.watching import attempts
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,7 @@ import prefect
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
 from prefect.client.schemas.actions import ArtifactUpdate
 
-from tasks.reports.description import Description
-from tasks.reports.rendering import to_markdown
+from tasks.reports.description import Description, to_markdown
 from tasks.runners.progress import Progress
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,7 @@ from headrace.meter import Listener, Reached
 from headrace.parallel import FanOut
 from tasks.reports.description import Description, StageRecord
 from tasks.reports.summary import RunSummary
-from tasks.runners.progress import Progress
-from tasks.runners.terminal import terminal_progress
+from tasks.runners.progress import Progress, terminal_progress
 from tasks.tracking.tracking import Tracking
 
 log = logging.getLogger(__name__)

@@ -5,17 +5,16 @@ import importlib.metadata
 from configs.run_config import RunConfig, setting_names
 from headrace.cache import Cache
 from headrace.errors import how_to_install
-from headrace.roles import Role
-from tasks.planning import starting_point
+from headrace.schema import Role
 from tasks.reports.description import Description
 from tasks.runners.stage import stage
+from tasks.starting import starting_point
 from tpu_jobs.bundle import code_version
 from tpu_jobs.compiling.choosing import compile_for_slice
 from tpu_jobs.compiling.libtpu import has_libtpu
-from tpu_jobs.compiling.verdict import Verdict
-from tpu_jobs.exchange.sources import open_run
-from tpu_jobs.records.plan import Plan
-from tpu_jobs.records.step_plan import ChosenPlan, StepPlan
+from tpu_jobs.huggingface.sources import open_run
+from tpu_jobs.progress import Plan
+from tpu_jobs.step_plan import ChosenPlan, StepPlan, Verdict
 
 _COUNTS = {"fits", "bytes_per_device", "estimated_cycles", "collective_bytes", "plan"}
 

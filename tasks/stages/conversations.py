@@ -9,7 +9,7 @@ from headrace.datasets.blocks import block_sources, laid_out
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import DataError, SettingsError, counted
 from headrace.formats.conversations import is_structure
-from headrace.pipeline.census import Census, census_of
+from headrace.pipeline.conversation_counts import Census, census_of
 from headrace.pipeline.spec import PipelineSpec
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport

@@ -8,7 +8,7 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.curation.curate import curate_on
 from headrace.curation.report import CurationReport
-from headrace.curation.workers import Workers
+from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import EVAL, GATE, Manifest, Split
 from headrace.datasets.writing import require_unwritten
 from headrace.errors import SettingsError, counted

@@ -5,9 +5,9 @@ from headrace.cache import Cache
 from headrace.datasets.discovery import discover_by_rules, discover_eval_sets
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
-from tasks.planning.starting_point import data_rules, rules_for_scoring
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
+from tasks.starting.starting_point import data_rules, rules_for_scoring
 
 _LISTED_SHARDS = 50
 

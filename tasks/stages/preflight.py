@@ -7,13 +7,13 @@ from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.datasets.options import BUILTIN_DATASET, parse_mixture
 from headrace.errors import SettingsError
-from tasks.planning import starting_point
 from tasks.reports.description import Description
 from tasks.runners.stage import stage
+from tasks.starting import starting_point
 from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.bundle import bundle_for
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.starting_model import hub_model_to_download, require_model_within_reach
+from tpu_jobs.launchers.interface import hub_model_to_download, require_model_within_reach
 from tpu_jobs.model.weight_specs import weight_count
 
 _PACKAGES_GB = 5

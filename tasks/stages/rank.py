@@ -5,12 +5,11 @@ from typing import Any
 
 from headrace.datasets.manifest import Manifest
 from headrace.errors import HeadraceError, SettingsError, counted
-from headrace.stores.run_folder import stream_lines
+from headrace.run_folder import stream_lines
 from tasks.reports.charts import MOST_SERIES, Curve, Points, line_chart
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
-from tasks.tuning.grid import shown
-from tasks.tuning.results import Measure, TrialResult, common_measure, edge_warnings, ranked
+from tasks.trials import Measure, TrialResult, common_measure, edge_warnings, ranked, shown
 
 _MEASURES = {"bits_per_byte": "Bits per byte", "loss": "Evaluation loss", "train_loss": "Training loss"}
 _POINTS_A_CURVE = 50

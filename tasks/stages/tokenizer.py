@@ -5,16 +5,31 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError, counted, listed
-from headrace.roles import Role
+from headrace.pipeline.pretokenize import pretokenize
+from headrace.pipeline.tally import Tally
+from headrace.schema import Role
 from headrace.tokenizers.loading import load_to_compare, load_tokenizer, read_templates
 from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.report import TokenizerReport
 from headrace.tokenizers.tokenizer import chat_of
 from headrace.tokenizers.training import require_text_survives, train_tokenizer
-from tasks.planning import starting_point
 from tasks.reports.description import Description, Table
-from tasks.runners.stage import stage
-from tpu_jobs.exchange import sources
+from tasks.runners.stage import current_runner, stage
+from tasks.starting import starting_point
+from tasks.starting.starting_point import PreparedData
+from tpu_jobs.huggingface import sources
+
+# Stage: write the training data as token shards in the cache.
+
+
+@stage("pretokenize")
+def write_token_shards(config: RunConfig, text: Manifest, report: TokenizerReport) -> tuple[PreparedData, Description]:
+    workers, fan_out = config.checks.validation_workers, current_runner().fan_out("pretokenize", config)
+    stored, tally, written = pretokenize(text, report, Cache(config.cache_dir), workers, fan_out)
+    left_out = {"skipped_records": tally.skipped_records, "withheld_documents": tally.withheld_documents}
+    headline = f"{tally.tokens:,} tokens in {counted(len(stored.train.shards), 'shard')}"
+    description = Description(headline, {"tokens": tally.tokens, **left_out, "shards_written": written}, not written)
+    return PreparedData(text, stored, report, left_out=Tally(**left_out)), description
 
 
 def needs_tokenizer(config: RunConfig, manifest: Manifest) -> bool:

@@ -4,18 +4,17 @@ from typing import Any
 
 from configs.run_config import RunConfig
 from headrace.errors import counted
-from headrace.pipeline.skew import repetition_warnings
 from headrace.pipeline.tally import Tally
+from headrace.pipeline.windows import repetition_warnings
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.planning.folder import prepare_folder
-from tasks.planning.job import PreparedData, job_spec
-from tasks.planning.resuming import finished_result
 from tasks.reports.description import Description, Table
 from tasks.reports.quotations import excerpts, without_quotations
 from tasks.reports.summary import eval_data_of, evaluations_of
 from tasks.reports.training import attempts_table, curves, mixture_figures, rollbacks, sets_table
 from tasks.runners.stage import current_runner, stage
-from tpu_jobs.records.spec import JobResult
+from tasks.starting.resuming import finished_result, prepare_folder
+from tasks.starting.starting_point import PreparedData, job_spec
+from tpu_jobs.protocol.spec import JobResult
 from tpu_jobs.watching.attempts import Work, run_job
 
 _FOR_CONVERSATIONS = {

@@ -11,10 +11,9 @@ from typing import Any
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.manifest import EVAL
-from headrace.stores.run_folder import LineTail, RunFolder
+from headrace.run_folder import LineTail, RunFolder
 from tasks.reports.summary import RunSummary
-from tasks.tracking.interface import Point, TrackedRun
-from tasks.tracking.services import SERVICES
+from tasks.tracking.services import SERVICES, Point, TrackedRun
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,7 @@ import pytest
 
 from configs.loader import load_config
 from configs.run_config import GROUPS, setting_names
-from headrace.growth import added_fields
-from headrace.roles import Role
+from headrace.schema import Role, added_fields
 
 MAIN_ROLES = Role.TRAINED_MODEL | Role.OUTPUTS | Role.EXECUTION
 FIRST_RELEASE = (pathlib.Path(__file__).parents[1] / "releases/surface-1.txt").read_text()

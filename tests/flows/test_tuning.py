@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from flows.side_by_side import side_by_side
+from flows.tuning import side_by_side
 from tests.support import corpus
 from tests.support.commands import Started, checkpoint_steps, contents, headrace, metrics, wait_for
 

@@ -7,7 +7,7 @@ import tempfile
 import atheris
 
 # numba cannot compile what atheris has instrumented.
-COMPILED = ["headrace.formats.compiled_records", "headrace.formats.machine"]
+COMPILED = ["headrace.formats.compiled_records", "headrace.formats.intrinsics"]
 
 with atheris.instrument_imports(include=["headrace"], exclude=COMPILED):
     from tests.fuzzing.targets import SEEDS, TARGETS

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from headrace.growth import Added, ChangedDefault, Growing, added_fields, first_default
+from headrace.schema import Added, ChangedDefault, Growing, added_fields, first_default
 
 
 class Later(Growing):

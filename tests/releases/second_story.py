@@ -55,19 +55,19 @@ def on_the_story_s_machine():
     from headrace.cache import Cache
     from tests.support.compiler import compiler_stood_in
 
-    with mock.patch("tpu_jobs.compiling.timing.Cache", lambda: Cache(OWN_CACHE)), compiler_stood_in() as compiler:
+    with mock.patch("tpu_jobs.compiling.choosing.Cache", lambda: Cache(OWN_CACHE)), compiler_stood_in() as compiler:
         yield compiler
 
 
 def _tell_of_stand_ins():
     """What only a compiler or a notification service brings about."""
     from configs.loader import load_config
-    from flows.alerts import send_failure
+    from flows.serving.alerts import send_failure
     from tests.support.in_process import headrace_in_process
 
     with on_the_story_s_machine():
         headrace_in_process("train", "tiny", **PLANNED, steps=2).ok()
-    with mock.patch("flows.alerts._notify") as notify:
+    with mock.patch("flows.serving.alerts._notify") as notify:
         headrace_in_process("retrain", "tiny", **ALERTED).ok()
         assert "quarantine" in notify.call_args.args[1].subject
         notify.side_effect = ConnectionError
@@ -85,7 +85,7 @@ def deliver(name, texts):
 def tell(emulator, scratch):
     from configs.loader import load_config
     from headrace import storage
-    from tasks.planning.naming import claim_name
+    from tasks.starting.naming import claim_name
     from tests.support import chat, corpus, families
     from tests.support.commands import headrace
 

@@ -21,7 +21,7 @@ from configs.loader import PRESETS
 from configs.reference import _choices
 from configs.run_config import GROUPS
 from flows.cli import app
-from headrace.growth import ChangedDefault
+from headrace.schema import ChangedDefault
 from tests.releases.story import SETTINGS, documents
 
 _CLOUD = "launcher=queued_resource accelerator_type=v5p-8 project=p zones=us-east5-a"

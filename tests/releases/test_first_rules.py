@@ -34,7 +34,7 @@ def as_first_released(train, **settings):
     """The run's files then get the form that they had."""
     first_plan = Pipelines.plan
     with (
-        mock.patch("tasks.planning.starting_point.LATEST_RULES", 1),
+        mock.patch("tasks.starting.starting_point.LATEST_RULES", 1),
         mock.patch.object(Pipelines, "plan", lambda *given: first_plan(*given).replace(order_version=1)),
     ):
         folder = pathlib.Path(train(**settings).ok()["run_dir"])

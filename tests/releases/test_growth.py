@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from headrace.stores.run_folder import read_lines
+from headrace.run_folder import read_lines
 from tests.releases.story import ROOT, SETTINGS
 from tests.support.commands import Started, headrace
 
@@ -35,16 +35,16 @@ ADDITIONS = [
         "base_mlp_dim: int",
         "sliding_window: Annotated[int | None, Added(None)] = None",
     ),
-    ("tpu_jobs/records/plan.py", "data_lanes: int", "remat: Annotated[str, Added('full')]"),
-    ("headrace/stores/candidates.py", "lineage: Lineage", "quarantined: Annotated[tuple[str, ...], Added(())]"),
+    ("tpu_jobs/progress.py", "data_lanes: int", "remat: Annotated[str, Added('full')]"),
+    ("headrace/registry.py", "lineage: Lineage", "quarantined: Annotated[tuple[str, ...], Added(())]"),
 ]
 LAST_ARCHIVE = 1
-IMPORTS = "import os\nfrom typing import Annotated\nfrom headrace.growth import Added\n"
+IMPORTS = "import os\nfrom typing import Annotated\nfrom headrace.schema import Added\n"
 STOPPED = f"{ROOT}/runs/stopped/settings.yaml"
 IS_FINISHED = """if True:
     import sys
     from configs.loader import load_config
-    from tasks.planning.earlier_work import look_up_work
+    from tasks.retraining.earlier_work import look_up_work
     from tasks.stages.discover import discover_dataset
     config = load_config(sys.argv[1:])
     print("true" if look_up_work(config, discover_dataset(config).fingerprint).finished else "false")

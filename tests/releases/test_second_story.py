@@ -7,9 +7,9 @@ import pytest
 from configs.loader import load_config
 from headrace import DataOptions, discover, storage
 from headrace.cache import Cache
-from headrace.stores.run_folder import RunFolder, read_lines
-from tasks.planning.naming import claim_name
-from tasks.planning.starting_point import architecture
+from headrace.run_folder import RunFolder, read_lines
+from tasks.starting.naming import claim_name
+from tasks.starting.starting_point import architecture
 from tests.releases.second_story import (
     ALERTED,
     CACHE,
@@ -29,8 +29,8 @@ from tests.support import corpus
 from tests.support.in_process import headrace_in_process
 from tests.support.meters import heard
 from tpu_jobs.compiling.choosing import compile_for_slice
-from tpu_jobs.compiling.verdict import Verdict
-from tpu_jobs.records.health import Rollbacks
+from tpu_jobs.progress import Rollbacks
+from tpu_jobs.step_plan import Verdict
 
 FIRST_ARCHIVE = 2
 pytestmark = [pytest.mark.drill, pytest.mark.usefixtures("release_in_bucket")]
@@ -82,7 +82,7 @@ def test_its_run_keeps_its_chosen_plan_and_its_compiler_s_verdict_and_timing_ope
 
 
 def test_its_unsent_alert_goes_out_and_the_one_that_was_told_does_not():
-    with mock.patch("flows.alerts._notify") as notify:
+    with mock.patch("flows.serving.alerts._notify") as notify:
         headrace_in_process("retrain", "tiny", **ALERTED).ok()
     assert ["No disk." in call.args[1].body for call in notify.call_args_list] == [True]
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from headrace import storage
-from headrace.stores.registry import Registry
-from headrace.stores.run_folder import read_lines
+from headrace.registry import Registry
+from headrace.run_folder import read_lines
 from tests.releases.story import ROOT
 from tests.support.checkpoints import optimizer_state
 from tests.support.commands import headrace
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.records.plan import Plan
+from tpu_jobs.progress import Plan
 
 
 @pytest.mark.drill

@@ -8,7 +8,7 @@ import re
 
 import tokenizers
 
-from headrace.datasets.tuning_examples import Conversation
+from headrace.datasets.tuning_records import Conversation
 from tests.support import corpus
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<|im_start|>", "<|im_end|>", "<head>", "</head>", "<eot>", "<eom>", "<turn>"]

@@ -7,7 +7,7 @@ from headrace.errors import HeadraceError
 from tests.support.cloud import libtpu
 from tpu_jobs.accelerators import libtpu_environment
 from tpu_jobs.compiling.step import Compiled
-from tpu_jobs.compiling.verdict import Verdict
+from tpu_jobs.step_plan import Verdict
 
 CYCLES = {"none": 3_000_000_000, "minimal": 3_500_000_000, "full": 4_000_000_000}
 

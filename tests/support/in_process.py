@@ -16,9 +16,9 @@ from flows.cli.output import run_command
 from tests.support.commands import Result, command_words
 from tpu_jobs.launchers import LAUNCHERS
 from tpu_jobs.launchers.interface import Launcher, Status
-from tpu_jobs.records.history import Usage
-from tpu_jobs.records.spec import ExitRecord, JobSpec
-from tpu_jobs.training.this_host import Host
+from tpu_jobs.protocol.history import Usage
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.spec import ExitRecord, JobSpec
 from tpu_jobs.work import do_work
 
 

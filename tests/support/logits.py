@@ -2,8 +2,8 @@ import jax
 import numpy as np
 
 from tests.support.families import DOCUMENTS
-from tpu_jobs.exchange.sources import read_architecture
-from tpu_jobs.exchange.weight_loading import load_weights
+from tpu_jobs.huggingface.sources import read_architecture
+from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import create_mesh
 

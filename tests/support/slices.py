@@ -4,9 +4,9 @@ from configs.loader import load_config
 from tests.support.commands import wait_for
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.records import lease
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.protocol import job_folder
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import JobSpec
 
 ON_GS = ["tiny", "dataset_path=gs://b/data", "base_output_directory=gs://b/runs", "project=p", "zones=us-east5-a"]
 
@@ -21,7 +21,7 @@ def spec_for(launcher, tpu, *overrides):
 def submitted(spec):
     job, launcher = JobFolder.of_attempt(spec.config.run_folder, 1), launcher_for(spec.config)
     spec.save(job.spec)
-    lease.renew(job)
+    job_folder.renew(job)
     launcher.submit(job)
     return job, launcher
 

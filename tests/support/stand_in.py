@@ -18,17 +18,15 @@ from headrace import storage
 from headrace.datasets.blocks import block_sources
 from headrace.datasets.manifest import Manifest
 from headrace.pipeline.batches import rows_of
-from headrace.stores.checksums import write_checksums
-from headrace.stores.run_folder import PROGRESS_FILE
+from headrace.run_folder import PROGRESS_FILE, write_checksums
 from headrace.tokenizers.loading import load_tokenizer
+from tpu_jobs import document_scores
 from tpu_jobs.launchers import LAUNCHERS
 from tpu_jobs.launchers.interface import Launcher, Status
 from tpu_jobs.objectives import objective_for
-from tpu_jobs.records import document_scores
-from tpu_jobs.records.history import Usage
-from tpu_jobs.records.plan import Plan
-from tpu_jobs.records.progress import Progress
-from tpu_jobs.records.spec import ExitRecord, JobResult, JobSpec
+from tpu_jobs.progress import Plan, Progress
+from tpu_jobs.protocol.history import Usage
+from tpu_jobs.protocol.spec import ExitRecord, JobResult, JobSpec
 from tpu_jobs.training.pipelines import Pipelines
 
 STEPS = 10  # of a pass over the data

@@ -5,13 +5,12 @@ import shutil
 import pytest
 
 from headrace import HeadraceError, storage
-from headrace.stores.checksums import damage_in
-from headrace.stores.run_folder import RunFolder
-from tasks.planning.folder import _last_usable_checkpoint
+from headrace.run_folder import RunFolder, damage_in
+from tasks.starting.resuming import _last_usable_checkpoint
 from tests.support import corpus
 from tests.support.commands import checkpoint_steps, contents, metrics
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.exchange.trained_model import sampler_for
+from tpu_jobs.huggingface.weight_loading import sampler_for
 
 EVERY_STEP = {"checkpoint_period": 1, "max_num_checkpoints_to_keep": -1, "steps": 31}
 

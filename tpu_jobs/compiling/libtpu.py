@@ -11,7 +11,7 @@ from headrace.errors import HeadraceError, SettingsError, how_to_install
 from tpu_jobs.accelerators import libtpu_environment, parse_slice
 from tpu_jobs.compiling import step
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.records.step_plan import StepPlan
+from tpu_jobs.step_plan import StepPlan
 
 # No metadata server is asked, and no TPU of this machine is taken or locked.
 _WITHOUT_HARDWARE = {

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
 from tpu_jobs.accelerators import Slice, slice_of
-from tpu_jobs.compiling.cost import cost_of
-from tpu_jobs.compiling.hlo import UnreadableProgramError
-from tpu_jobs.compiling.verdict import Verdict
+from tpu_jobs.compiling.cost import UnreadableProgramError, cost_of
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.objectives import objective_for
-from tpu_jobs.records.plan import global_batch_size
-from tpu_jobs.records.step_plan import StepPlan
+from tpu_jobs.progress import global_batch_size
+from tpu_jobs.step_plan import StepPlan, Verdict
 
 _UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
 

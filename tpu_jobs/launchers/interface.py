@@ -2,13 +2,69 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from configs.run_config import RunConfig
-from tpu_jobs.launchers.checks import Check
-from tpu_jobs.records.history import Usage
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import ExitRecord
+from headrace import model_files, storage
+from headrace.errors import HeadraceError, SettingsError
+from tpu_jobs.protocol.history import Usage
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import ExitRecord
+
+# What `headrace doctor` finds out about one thing that a run needs.
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool | None  # None: it cannot be told, or it is only advice
+    detail: str = ""
+    fix: str = ""
+
+
+def checked(name: str, action: Callable[[], object], fix: str = "") -> Check:
+    """It misses if the action raises. Without a `fix`, the error names its own."""
+    try:
+        action()
+    except (HeadraceError, OSError) as error:
+        return Check(name, False, str(error), fix) if fix else Check(name, False, "", str(error))
+    return Check(name, True)
+
+
+# Whether a slice's hosts, which have no token of the user's, can download the model that a job starts from.
+
+
+def hub_model_to_download(config: RunConfig) -> str | None:
+    """None also for a run that resumes from its own checkpoint."""
+    model = config.model.starting_model
+    is_resumed = config.output.run_name and config.run_folder.checkpoint_steps()
+    return model if model and model_files.on_hub(model) and not is_resumed else None
+
+
+def _is_refused_without_a_token(model: str) -> bool:
+    import httpx
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(model, "config.json"), token=False)
+    except errors.HfHubHTTPError as error:
+        return error.response.status_code in (401, 403)
+    except (httpx.TransportError, errors.OfflineModeIsEnabled):  # the hosts may reach the hub where we do not
+        return False
+    return False
+
+
+def require_model_within_reach(config: RunConfig) -> None:
+    location = config.model.starting_model
+    if location and not model_files.on_hub(location) and not storage.in_bucket(location):
+        raise SettingsError(f"A TPU host cannot reach the model {location}. Put it on gs://.")
+    model = hub_model_to_download(config)
+    if model and _is_refused_without_a_token(model):
+        raise SettingsError(
+            f"{model} is gated, private or absent on the Hugging Face hub, and a slice's hosts have no HF_TOKEN. "
+            f"Get it with `hf download {model} --local-dir FOLDER`, copy that to gs://, and name the copy instead."
+        )
 
 
 class Status(NamedTuple):

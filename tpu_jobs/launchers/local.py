@@ -14,11 +14,10 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.schema import Stored
 from tpu_jobs.accelerators import libtpu_environment
-from tpu_jobs.launchers.checks import Check
-from tpu_jobs.launchers.interface import Launcher, Status
-from tpu_jobs.records.history import Usage
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import ExitKind, ExitRecord
+from tpu_jobs.launchers.interface import Check, Launcher, Status
+from tpu_jobs.protocol.history import Usage
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import ExitKind, ExitRecord
 
 # A job outlives its watcher this long, so that a restarted flow can attach; then it saves and ends.
 LEASE_SECONDS = 20.0

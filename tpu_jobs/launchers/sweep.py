@@ -7,14 +7,13 @@ from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import Meter
 from headrace.parallel import map_in_threads
-from headrace.stores.run_folder import RunFolder
-from tpu_jobs.launchers.cloud.launch import Launch
+from headrace.run_folder import RunFolder
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, CloudLauncher, delete_and_wait
-from tpu_jobs.launchers.cloud.slices import LabelledSlice, Provisioner, grace_seconds
+from tpu_jobs.launchers.cloud.slices import LabelledSlice, Launch, Provisioner, grace_seconds
 from tpu_jobs.launchers.kubernetes.launcher import KubernetesLauncher
-from tpu_jobs.records import lease
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import placement_of
+from tpu_jobs.protocol import job_folder
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import placement_of
 
 _SECONDS_TO_DELETE = 180  # a guess
 
@@ -43,7 +42,7 @@ def _why_stray(found: LabelledSlice) -> str | None:
     if storage.stat(job.outcome):
         return "its job has ended"
     options = placement_of(job).cloud
-    if lease.seconds_unwatched(job) > options.unwatched_seconds + grace_seconds(options):
+    if job_folder.seconds_unwatched(job) > options.unwatched_seconds + grace_seconds(options):
         return "no flow watches its job"
     return None
 

@@ -3,8 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from configs.groups import ModelOptions
-from headrace.growth import Added
-from headrace.schema import Frozen
+from headrace.schema import Added, Frozen
 
 
 class RopeScaling(Frozen):

@@ -5,7 +5,7 @@ B rows, L positions, D width, F hidden width, V vocabulary, H heads, E head widt
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,14 +13,81 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.attention import SPLASH_MULTIPLE, Attend, splash_attention, xla_attention
-from tpu_jobs.model.layer_loop import run_layers
-from tpu_jobs.model.matmul import matmul
-from tpu_jobs.model.mesh import BATCH, constrain, create_mesh
-from tpu_jobs.model.rope import Rotation, rotate, rotation_at
+from tpu_jobs.model.attention import (
+    SPLASH_MULTIPLE,
+    Attend,
+    Rotation,
+    rotate,
+    rotation_at,
+    splash_attention,
+    xla_attention,
+)
+from tpu_jobs.model.mesh import BATCH, constrain, create_mesh, with_whole_weight
 from tpu_jobs.model.weight_specs import weight_specs
 from tpu_jobs.model.weights import Weights
-from tpu_jobs.model.whole_weights import with_whole_weight
+
+# Runs stacked layers of more than one kind in loops, with no conditional, which the TPU compiler cannot estimate.
+
+
+# Of a kind: the function from the stream and one layer's arrays to the stream and what that layer leaves.
+LayerOfKind = Callable[[Any], Callable[[jax.Array, Any], tuple[jax.Array, Any]]]
+
+
+def _period(kinds: Sequence[Hashable]) -> int | None:
+    repeating = (size for size in range(2, len(kinds) // 2 + 1) if kinds[size:] == kinds[:-size])
+    return next(repeating, None)
+
+
+def run_layers(
+    layer_of: LayerOfKind, x: jax.Array, stacked: Any, kinds: Sequence[Hashable], unroll: bool
+) -> tuple[jax.Array, Any]:
+    """Like `jax.lax.scan`. A pattern that repeats becomes an outer loop, so that it is compiled once."""
+    if len({*kinds}) == 1:
+        return jax.lax.scan(layer_of(kinds[0]), x, stacked, unroll=unroll)
+    if period := _period(kinds):
+        done = len(kinds) - len(kinds) % period
+        groups = jax.tree.map(lambda each: each[:done].reshape(-1, period, *each.shape[1:]), stacked)
+        x, left = jax.lax.scan(
+            lambda x, group: run_layers(layer_of, x, group, kinds[:period], unroll), x, groups, unroll=unroll
+        )
+        left = jax.tree.map(lambda each: each.reshape(done, *each.shape[2:]), left)
+    else:
+        done = next(at for at, kind in enumerate(kinds) if kind != kinds[0])
+        x, left = run_layers(layer_of, x, jax.tree.map(lambda each: each[:done], stacked), kinds[:done], unroll)
+    if done == len(kinds):
+        return x, left
+    x, more = run_layers(layer_of, x, jax.tree.map(lambda each: each[done:], stacked), kinds[done:], unroll)
+    return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), left, more)
+
+
+# The product of activations and a weight matrix.
+
+
+@jax.custom_vjp
+def _cpu_matmul(x_NxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
+    return x_NxI @ weight_IxO
+
+
+def _backward(saved: Any, gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x_NxI, weight_IxO = saved
+    # Left alone, XLA's CPU backend transposes the output's gradient, often the largest array of the step.
+    transposed: Any = jax.lax.optimization_barrier
+    if x_NxI.shape[1] <= gradient_NxO.shape[1]:
+        weight_gradient = transposed(x_NxI.T) @ gradient_NxO
+    else:
+        weight_gradient = (transposed(gradient_NxO.T) @ x_NxI).T
+    return gradient_NxO @ transposed(weight_IxO.T), weight_gradient
+
+
+_cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
+
+
+def matmul(x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: Any = None) -> jax.Array:
+    weight_IxO = weight_IxO.astype(x_BxLxI.dtype)
+    if platform != "cpu" or x_BxLxI.dtype != jnp.float32:
+        return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=dtype)
+    return _cpu_matmul(x_BxLxI.reshape(-1, len(weight_IxO)), weight_IxO).reshape(*x_BxLxI.shape[:-1], -1)
+
 
 # A loop compiles in the same time for any depth; so few layers run faster written out.
 _MOST_UNROLLED_LAYERS = 4

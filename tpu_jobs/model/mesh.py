@@ -1,15 +1,17 @@
 """The device mesh, and where each array lives on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from headrace.errors import SettingsError
+from tpu_jobs.model.weight_specs import WeightSpec
 
 AXES = ("data", "fsdp", "tensor")
 BATCH = ("data", "fsdp")
@@ -45,3 +47,34 @@ def constrain(array: jax.Array, mesh: Mesh, *axes: Axis) -> jax.Array:
 
 def replicated(mesh: Mesh) -> NamedSharding:
     return sharding(mesh, ())
+
+
+# Work that each device does on its own rows with a whole weight.
+#
+# Left to the compiler, a weight that is used in a loop is gathered, and its gradient summed, in every trip.
+
+
+def gathered(weight: jax.Array, spec: WeightSpec, dtype: Any, mesh: Mesh) -> jax.Array:
+    """Cast where it lies, so that it travels in the precision in which it is used."""
+    return constrain(constrain(weight.astype(dtype), mesh, *spec.mesh_axes), mesh)
+
+
+def works_by_device(mesh: Mesh, rows: int) -> bool:
+    """Tensor parallelism is chosen to keep large weights in pieces, so under it they stay so."""
+    return mesh.shape["tensor"] == 1 and rows % mesh.size == 0
+
+
+def with_whole_weight(
+    function: Callable[..., Any], weight: jax.Array, spec: WeightSpec, dtype: Any, mesh: Mesh, *by_row: jax.Array
+) -> Any:
+    """`function(weight, *by_row)`. It gets the weight in float32, in which a device then sums its gradient."""
+    if mesh.size == 1 or not works_by_device(mesh, len(by_row[0])):
+        return function(weight, *by_row)
+
+    def on_device(whole: jax.Array, *own: jax.Array) -> Any:
+        return function(whole.astype(jnp.float32), *own)
+
+    rows = PartitionSpec(BATCH)
+    places = PartitionSpec(), *(rows for _ in by_row)
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=places, out_specs=rows, check_vma=False)
+    return mapped(gathered(weight, spec, dtype, mesh), *by_row)

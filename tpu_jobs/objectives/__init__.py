@@ -16,9 +16,9 @@ class Objective(NamedTuple):
     loss: str  # a subclass of `Loss`, as module:name
 
 
-NEXT_TOKEN = Objective(TextRows, "tpu_jobs.objectives.next_token:NextTokenLoss")
+NEXT_TOKEN = Objective(TextRows, "tpu_jobs.objectives.losses:NextTokenLoss")
 CHAT = Objective(ChatRows, NEXT_TOKEN.loss)
-PREFERENCE = Objective(PairRows, "tpu_jobs.objectives.preference:PreferenceLoss")
+PREFERENCE = Objective(PairRows, "tpu_jobs.objectives.losses:PreferenceLoss")
 
 
 def objective_for(config: RunConfig, manifest: Manifest | None = None) -> Objective:

@@ -23,9 +23,9 @@ from headrace.chat.template import RefusedError
 from headrace.errors import HeadraceError, SettingsError, counted
 from headrace.formats.conversations import Message
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of
-from tpu_jobs.exchange.sources import prompt_start
+from tpu_jobs.huggingface.sources import prompt_start
 from tpu_jobs.model.sampling import continuation_text
-from tpu_jobs.task_files import loaded_tasks
+from tpu_jobs.scoring.task_files import loaded_tasks
 from tpu_jobs.training.predictor import Continuing, Predictor
 
 log = logging.getLogger(__name__)

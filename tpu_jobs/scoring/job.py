@@ -7,20 +7,20 @@ import jax
 from headrace import storage
 from headrace.datasets.manifest import Manifest
 from headrace.tokenizers.loading import load_tokenizer
+from tpu_jobs import document_scores
 from tpu_jobs.checkpoints import restore
-from tpu_jobs.exchange.sources import run_at
-from tpu_jobs.exchange.weight_loading import load_weights
+from tpu_jobs.huggingface.sources import run_at
+from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.weights import TrainState
 from tpu_jobs.objectives import objective_for
-from tpu_jobs.records import document_scores
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.plan import global_batch_size
-from tpu_jobs.records.spec import JobResult, JobSpec
+from tpu_jobs.progress import global_batch_size
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import JobResult, JobSpec
 from tpu_jobs.training.evaluation import Evaluator
 from tpu_jobs.training.pipelines import Pipelines
 from tpu_jobs.training.step import StepFunctions
-from tpu_jobs.training.this_host import Host
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from headrace.pipeline.batches import Step, rows_of
 from headrace.pipeline.rows import Batch, RowMaker
 from headrace.pipeline.tally import Tally
 from tpu_jobs.model.mesh import AXES, sharding
-from tpu_jobs.objectives.loss import Arrays
+from tpu_jobs.objectives.losses import Arrays
 
 _ROW_NUMBER, _STOP, _SAVE, _SLOW, _SOURCE, _HASH, _TALLY = 0, 1, 2, 3, 4, slice(5, 7), slice(7, None)
 _METADATA_WIDTH = 7 + len(Tally._fields)

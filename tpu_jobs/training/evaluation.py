@@ -12,8 +12,8 @@ import jax
 from headrace.errors import DataError, HeadraceError
 from headrace.pipeline.batches import rows_of
 from headrace.pipeline.tally import Tally
+from tpu_jobs.document_scores import DocumentScores
 from tpu_jobs.model.weights import TrainState
-from tpu_jobs.records.document_scores import DocumentScores
 from tpu_jobs.training.device_batches import BatchPlacer, read_metadata
 from tpu_jobs.training.pipelines import EvalSet, Pipelines
 from tpu_jobs.training.step import StepFunctions

@@ -14,30 +14,28 @@ from headrace.chat.encoder import ChatEncoder
 from headrace.datasets.manifest import GATE, Manifest
 from headrace.errors import DataError, HeadraceError, SettingsError, counted
 from headrace.pipeline.tally import Tally
-from headrace.stores.checksums import require_intact
+from headrace.run_folder import require_intact
 from headrace.tokenizers.loading import load_tokenizer
+from tpu_jobs import document_scores
 from tpu_jobs.checkpoints import Checkpoints, restore
-from tpu_jobs.exchange.sources import is_trained_on_conversations, open_run
-from tpu_jobs.exchange.weight_loading import load_weights
+from tpu_jobs.huggingface.sources import is_trained_on_conversations, open_run
+from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.sampling import Sampler
 from tpu_jobs.model.weight_specs import training_flops, weight_count
 from tpu_jobs.model.weights import TrainState, Weights, initial_weights
 from tpu_jobs.objectives import Objective
-from tpu_jobs.records import document_scores
-from tpu_jobs.records.health import Health, Rollbacks
-from tpu_jobs.records.history import finished_steps
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.plan import Plan, global_batch_size
-from tpu_jobs.records.progress import Progress
-from tpu_jobs.records.save_timer import SaveTimer
-from tpu_jobs.records.spec import JobResult, JobSpec
-from tpu_jobs.records.step_plan import StepPlan
+from tpu_jobs.progress import Health, Plan, Progress, Rollbacks, global_batch_size
+from tpu_jobs.protocol.history import finished_steps
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import JobResult, JobSpec
+from tpu_jobs.step_plan import StepPlan
 from tpu_jobs.training.averaging import average_if_better
 from tpu_jobs.training.chat_tokens import with_trainable_tokens
 from tpu_jobs.training.device_batches import BatchPlacer
 from tpu_jobs.training.evaluation import Evaluator, Scores
-from tpu_jobs.training.loop import Loop, StopReason
+from tpu_jobs.training.loop import Loop, SaveTimer, StopReason
 from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.pipelines import TFDS_ADVICE, EvalSet, Pipelines
 from tpu_jobs.training.predictor import Predictor
@@ -45,7 +43,6 @@ from tpu_jobs.training.profiler import Profiler
 from tpu_jobs.training.recovery import require_sound_model, roll_back
 from tpu_jobs.training.rehearsal import Rehearsal
 from tpu_jobs.training.step import StepFunctions
-from tpu_jobs.training.this_host import Host
 
 log = logging.getLogger(__name__)
 

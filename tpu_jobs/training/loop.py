@@ -13,16 +13,15 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from configs.groups import TrainingOptions
+from configs.run_config import RunConfig
 from headrace.pipeline.batches import State, Step
 from headrace.pipeline.rows import Batch
 from headrace.pipeline.tally import Tally
 from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.model.weights import TrainState
-from tpu_jobs.records.health import NO_UPDATE, Limits, Rollbacks
-from tpu_jobs.records.outages import SECONDS_OF_AN_OUTAGE
-from tpu_jobs.records.progress import Progress
-from tpu_jobs.records.save_timer import SaveTimer
-from tpu_jobs.records.time_sheet import Activity
+from tpu_jobs.progress import NO_UPDATE, Limits, Progress, Rollbacks
+from tpu_jobs.protocol.host import Activity
+from tpu_jobs.protocol.outages import SECONDS_OF_AN_OUTAGE
 from tpu_jobs.training.device_batches import BatchMetadata, BatchPlacer, read_metadata
 from tpu_jobs.training.evaluation import Evaluator, NotFiniteError, Scores
 from tpu_jobs.training.metrics import MetricsWriter
@@ -30,6 +29,31 @@ from tpu_jobs.training.optimizer import learning_rate
 from tpu_jobs.training.pipelines import EvalSet
 from tpu_jobs.training.profiler import Profiler
 from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
+
+# When a job saves by the clock.
+
+
+_FIRST_SPOT_SECONDS = 60.0
+
+
+class SaveTimer:
+    """A spot slice may not last for one whole interval, so its first save comes soon and the gaps then double."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._interval = config.training.checkpoint_seconds or math.inf
+        is_eager = config.cloud.provisioning_model == "spot" and config.training.checkpoint_seconds
+        self._first_interval = _FIRST_SPOT_SECONDS if is_eager else self._interval
+        self._started_at = self._saved_at = math.inf
+
+    def start(self, now: float) -> None:
+        self._started_at = self._saved_at = now
+
+    def note_save(self, now: float) -> None:
+        self._saved_at = now
+
+    def is_due(self, now: float) -> bool:
+        return now - self._saved_at > min(max(self._saved_at - self._started_at, self._first_interval), self._interval)
+
 
 StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
 _SECONDS_OF_A_SLOW_STEP = 1.0

@@ -5,19 +5,48 @@ import json
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
 from configs.groups import TrainingOptions
 from headrace.datasets.manifest import EVAL
+from headrace.formats.frames import frame
+from headrace.formats.protos import declare
+from headrace.run_folder import RunFolder, stream_lines
 from headrace.storage.appending import GrowingFile
-from headrace.stores.run_folder import RunFolder, stream_lines
 from tpu_jobs.accelerators import peak_flops
-from tpu_jobs.training import tensorboard
 
 log = logging.getLogger(__name__)
+
+
+# TensorBoard's scalar events, which are TFRecords. Its own writers would import TensorFlow or PyTorch.
+
+
+_Event: Any = declare(
+    "tensorboard",
+    {
+        "Value": {1: "string tag", 2: "oneof float simple_value"},
+        "Summary": {1: "repeated Value value"},
+        "Event": {1: "double wall_time", 2: "int64 step", 3: "string file_version", 5: "Summary summary"},
+    },
+)["Event"]
+
+FILE_NAME = "events.out.tfevents.headrace"
+
+
+def file_start() -> bytes:
+    return frame(_Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+
+
+def scalars(section: str, line: Mapping[str, Any]) -> bytes:
+    """An event with each number of a metrics line."""
+    event = _Event(wall_time=line["time"], step=line["step"])
+    for name, value in line.items():
+        if name not in ("step", "time") and isinstance(value, int | float):
+            event.summary.value.add(tag=f"{section}/{name}", simple_value=value)
+    return frame(event.SerializeToString())
 
 
 def _json_line(line: dict[str, Any]) -> bytes:
@@ -43,11 +72,9 @@ class MetricsWriter:
         self.last: dict[str, dict[str, Any]] = {}
         self._files = {kind: GrowingFile(path, self._kept(kind, path, first_step)) for kind, path in paths.items()}
         if options.enable_tensorboard:
-            events = (
-                tensorboard.scalars(_section(kind, line), line) for kind in paths for line in stream_lines(paths[kind])
-            )
-            content = itertools.chain([tensorboard.file_start()], events)
-            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{tensorboard.FILE_NAME}", content)
+            events = (scalars(_section(kind, line), line) for kind in paths for line in stream_lines(paths[kind]))
+            content = itertools.chain([file_start()], events)
+            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{FILE_NAME}", content)
 
     def _kept(self, kind: str, path: str, first_step: int) -> Iterator[bytes]:
         for line in stream_lines(path):
@@ -64,7 +91,7 @@ class MetricsWriter:
         self._note(kind, line)
         self._files[kind].append(_json_line(line))
         if "events" in self._files:
-            self._files["events"].append(tensorboard.scalars(_section(kind, line), line))
+            self._files["events"].append(scalars(_section(kind, line), line))
 
     def write_step(self, line: dict[str, Any]) -> None:
         """Adds the speeds that follow from its `seconds`."""

@@ -8,12 +8,89 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
 from configs.groups import TrainingOptions
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Runtime
-from tpu_jobs.model.weight_specs import weight_specs
-from tpu_jobs.training.muon import scale_by_muon_and_adam
+from tpu_jobs.model.mesh import AXES, constrain
+from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
+from tpu_jobs.model.weights import Weights
+
+# Muon for the layers' matrices, and Adam for the embedding, the output layer and the norms.
+
+
+_SIZE_OF_ADAM_S_UPDATE = 0.2  # its usual root mean square, as arXiv 2502.16982 measured it
+
+
+def _orthogonalized(stacks: Weights) -> Weights:
+    """Optax's iteration alone: the momentum is kept apart, where its weight lies and in float32.
+
+    Matrices of one size go through it together, since each loop takes long to compile."""
+    each_layer = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+    muon = optax.contrib.scale_by_muon(beta=0.0, nesterov=False, weight_dimension_numbers=each_layer)
+    tall = {name for name, stack in stacks.items() if stack.shape[1] > stack.shape[2]}
+    wide = {name: stack.mT if name in tall else stack for name, stack in stacks.items()}
+    done: Weights = {}
+    for size in sorted({stack.shape for stack in wide.values()}):
+        names = [name for name, stack in wide.items() if stack.shape == size]
+        joined = jnp.concatenate([wide[name] for name in names])
+        done |= zip(names, jnp.split(muon.update(joined, muon.init(joined))[0], len(names)), strict=True)
+    return {name: stack.mT if name in tall else stack for name, stack in done.items()}
+
+
+def _matrix_updates(momenta: Weights, specs: dict[str, WeightSpec], runtime: Runtime) -> Weights:
+    """Each device takes whole layers, since a matrix in pieces would need collectives in every iteration."""
+    mesh, layers, by_layer = runtime.mesh, len(next(iter(momenta.values()))), PartitionSpec(AXES)
+
+    def where_its_weight_lies(stacks: Weights) -> Weights:
+        return {name: constrain(stack, mesh, *specs[name].mesh_axes) for name, stack in stacks.items()}
+
+    padding = (0, -layers % mesh.size), (0, 0), (0, 0)
+    stacks = {name: jnp.pad(each.astype(runtime.dtype), padding) for name, each in momenta.items()}
+    mapped = jax.shard_map(_orthogonalized, mesh=mesh, in_specs=by_layer, out_specs=by_layer, check_vma=False)
+    stacks = where_its_weight_lies(mapped(where_its_weight_lies(stacks)))
+    return {
+        name: stack[:layers].astype(jnp.float32) * (_SIZE_OF_ADAM_S_UPDATE * math.sqrt(max(stack.shape[1:])))
+        for name, stack in stacks.items()
+    }
+
+
+def _embedding_factor(embedding_VxD: jax.Array) -> jax.Array:
+    """A rate that suits a matrix, whose entries are near 1/sqrt(width), hardly moves an embedding with entries near 1.
+
+    It goes by the entries that are there, since those of a model from elsewhere are often as small as a matrix's."""
+    root_of_width = math.sqrt(embedding_VxD.shape[1])
+    return jnp.clip(jnp.sqrt(jnp.mean(embedding_VxD**2)) * root_of_width, 1, root_of_width)
+
+
+def scale_by_muon_and_adam(
+    options: TrainingOptions, shape: Architecture, runtime: Runtime
+) -> optax.GradientTransformation:
+    """Not `optax.partition`, whose private names would become the checkpoints' format."""
+    matrices = {name: spec for name, spec in weight_specs(shape).items() if spec.is_stacked and spec.is_matrix}
+    momentum = optax.trace(options.adam_b1, nesterov=True)
+    adam = optax.scale_by_adam(options.adam_b1, options.adam_b2, options.adam_eps)
+
+    def split(tree: Weights) -> tuple[Weights, Weights]:
+        return {name: tree[name] for name in matrices}, {name: tree[name] for name in tree if name not in matrices}
+
+    def init(weights: Any) -> Any:
+        for_muon, for_adam = split(weights)
+        return {"muon": momentum.init(for_muon), "adam": adam.init(for_adam)}
+
+    def update(gradients: Any, state: Any, weights: Any = None) -> Any:
+        for_muon, for_adam = split(gradients)
+        momenta: Any
+        updates: Any
+        momenta, muon_state = momentum.update(for_muon, state["muon"])
+        updates, adam_state = adam.update(for_adam, state["adam"])
+        updates |= _matrix_updates(momenta, matrices, runtime)
+        if not shape.logits_via_embedding:
+            updates["embedding"] *= _embedding_factor(weights["embedding"])
+        return updates, {"muon": muon_state, "adam": adam_state}
+
+    return optax.GradientTransformation(init, update)
 
 
 def learning_rate(options: TrainingOptions, schedule_steps: int, step: int) -> float:

@@ -10,14 +10,13 @@ import numpy as np
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.manifest import Manifest, Split
-from headrace.pipeline.base_builder import for_job
-from headrace.pipeline.builder import PipelineBuilder
+from headrace.pipeline.builder import PipelineBuilder, for_job
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.rows import RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION
 from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
-from tpu_jobs.records.plan import Plan, global_batch_size
+from tpu_jobs.progress import Plan, global_batch_size
 
 _ENOUGH_STEPS = 50  # in an epoch
 _MOST_ROWS_MEASURED = 1000
@@ -62,8 +61,7 @@ class Pipelines:
         shared: Any = {"host_index": self.host_index, "host_count": self.host_count, "vocab_size": self.vocab_size}
         builder: Any
         if reader == "tfds":
-            from headrace.pipeline.tf_records import tf_dataset
-            from headrace.pipeline.tfds_builder import TfdsPipelineBuilder, withholding
+            from headrace.pipeline.tfds_builder import TfdsPipelineBuilder, tf_dataset, withholding
 
             builder = TfdsPipelineBuilder(tf_dataset(manifest, split), split.columns.names, **shared)
             builder = withholding(builder, split.withheld)

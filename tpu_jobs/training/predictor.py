@@ -12,7 +12,7 @@ from tpu_jobs.model.attention import cached_attention, xla_attention
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import replicated
 from tpu_jobs.model.weights import Weights
-from tpu_jobs.training.this_host import Host
+from tpu_jobs.protocol.host import Host
 
 _SHORTEST = 32  # rows are padded to this times a power of two, so that few shapes are compiled
 _LONG_STEP = 1024  # or to a multiple of this, since attention grows with the square

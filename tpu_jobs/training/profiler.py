@@ -9,7 +9,7 @@ import jax
 from configs.groups import TrainingOptions
 from headrace import storage
 from headrace.errors import HeadraceError
-from headrace.stores.run_folder import RunFolder
+from headrace.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
 from headrace.errors import HeadraceError, counted
-from headrace.stores.run_folder import RunFolder
+from headrace.run_folder import RunFolder
 from tpu_jobs.model.weights import Weights
-from tpu_jobs.records.health import DIVERGED, NO_UPDATE, Rollback, Rollbacks, has_forgotten, has_learned, is_ruined
-from tpu_jobs.records.history import finished_steps
-from tpu_jobs.records.run_record import RunRecord
+from tpu_jobs.progress import DIVERGED, NO_UPDATE, Rollback, Rollbacks, has_forgotten, has_learned, is_ruined
+from tpu_jobs.protocol.history import finished_steps
+from tpu_jobs.run_record import RunRecord
 from tpu_jobs.training.loop import Loop
 from tpu_jobs.training.step import step_controls
 

@@ -11,17 +11,13 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError, counted
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.budget import require_chip_hours_left
-from tpu_jobs.launchers.interface import Launcher
-from tpu_jobs.launchers.starting_model import require_model_within_reach
-from tpu_jobs.records import lease
-from tpu_jobs.records.history import Outcome, last_job
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.outages import patiently
-from tpu_jobs.records.spec import ExitRecord, JobResult, JobSpec, placement_of
-from tpu_jobs.watching.activity import FolderActivity
-from tpu_jobs.watching.interruption import Stop, is_about_to_be_killed, raise_if_interrupted
-from tpu_jobs.watching.watcher import OnProgress, Watcher
+from tpu_jobs.launchers.interface import Launcher, require_model_within_reach
+from tpu_jobs.protocol import job_folder
+from tpu_jobs.protocol.history import Outcome, last_job, require_chip_hours_left
+from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder
+from tpu_jobs.protocol.outages import patiently
+from tpu_jobs.protocol.spec import ExitRecord, JobResult, JobSpec, placement_of
+from tpu_jobs.watching.watcher import OnProgress, Stop, Watcher, is_about_to_be_killed, raise_if_interrupted
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +88,7 @@ def _follow(job: JobFolder, prepare: Callable[[], None], on_progress: OnProgress
     watcher = Watcher(job, launcher, config.compute, on_progress)
     record = ExitRecord(kind="preempted", message="The run was cancelled.")
     interruption: BaseException | None = None
-    with lease.held(job):
+    with job_folder.held(job):
         try:
             patiently(lambda: _start(job, launcher, prepare))
             record = watcher.wait()

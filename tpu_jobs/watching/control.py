@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 from headrace import storage
 from headrace.errors import SettingsError
-from headrace.stores.run_folder import RunFolder
-from tpu_jobs.records.history import Outcome, last_job
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.watching.activity import FolderActivity
+from headrace.run_folder import RunFolder
+from tpu_jobs.protocol.history import Outcome, last_job
+from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder
 from tpu_jobs.watching.attempts import release_unwatched
 
 log = logging.getLogger(__name__)

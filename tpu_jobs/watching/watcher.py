@@ -1,5 +1,6 @@
 """Follows one attempt through its folder until it ends, whatever launched it."""
 
+import contextvars
 import logging
 import time
 from collections.abc import Callable
@@ -7,14 +8,44 @@ from collections.abc import Callable
 from configs.groups import ComputeOptions
 from headrace import storage
 from tpu_jobs.launchers.interface import Launcher, never_reported
-from tpu_jobs.records.clock import ChangeTimer, now
-from tpu_jobs.records.history import Outcome
-from tpu_jobs.records.job_folder import ERROR_LINE, JobFolder
-from tpu_jobs.records.outages import patiently
-from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat, JobSpec
-from tpu_jobs.watching.interruption import raise_if_interrupted
+from tpu_jobs.protocol.history import Outcome
+from tpu_jobs.protocol.job_folder import ERROR_LINE, ChangeTimer, JobFolder, now
+from tpu_jobs.protocol.outages import patiently
+from tpu_jobs.protocol.spec import ExitKind, ExitRecord, Heartbeat, JobSpec
 
 log = logging.getLogger(__name__)
+
+
+# How a run is stopped from outside.
+
+
+class Stop(BaseException):
+    """Like Ctrl-C, but nobody is about to kill the process, so the job has all the time that it needs to save."""
+
+
+class Pause(Stop):
+    """The run is meant to go on later."""
+
+
+class Interruption:
+    """For runs that are not in the main thread, where signals never arrive."""
+
+    def __init__(self) -> None:
+        self.cause: BaseException | None = None
+
+
+INTERRUPTED: contextvars.ContextVar[Interruption | None] = contextvars.ContextVar("interrupted", default=None)
+
+
+def raise_if_interrupted() -> None:
+    if (interruption := INTERRUPTED.get()) and (cause := interruption.cause):
+        raise type(cause)(*cause.args) if isinstance(cause, Stop) else KeyboardInterrupt
+
+
+def is_about_to_be_killed() -> bool:
+    """Whether a signal has followed a `Stop`."""
+    return bool((interruption := INTERRUPTED.get()) and interruption.cause and not isinstance(interruption.cause, Stop))
+
 
 OnProgress = Callable[[int, int], None]  # steps done, steps planned
 

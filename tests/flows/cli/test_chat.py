@@ -194,7 +194,7 @@ def test_a_model_goes_back_with_its_own_files_when_its_source_is_gone(tmp_path, 
     headrace_in_process("train", "tiny", **shared, load_parameters_path=source, run_name="first").ok()
     shutil.rmtree(source)
     headrace_in_process("train", "tiny", **shared, load_parameters_path=tmp_path / "first", run_name="second").ok()
-    monkeypatch.setattr("tpu_jobs.exchange.weight_writing.FILE_BYTES", 100_000)
+    monkeypatch.setattr("tpu_jobs.huggingface.weight_files.FILE_BYTES", 100_000)
     files = headrace_in_process("export", tmp_path / "second", "--to", out := tmp_path / "out").ok()["files"]
     assert read(out / "config.json") == json.loads(given.pop("config.json")) | {"dtype": "float32"}
     assert {name: (out / name).read_bytes() for name in given} == given

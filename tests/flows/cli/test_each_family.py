@@ -9,7 +9,7 @@ from jax.experimental import topologies
 from tests.support import chat, corpus, families
 from tests.support.in_process import headrace_in_process
 from tpu_jobs.compiling import choosing, step
-from tpu_jobs.exchange.sources import read_architecture
+from tpu_jobs.huggingface.sources import read_architecture
 from tpu_jobs.model.weight_specs import weight_count
 
 pytestmark = pytest.mark.drill

@@ -12,7 +12,7 @@ import pytest
 
 from headrace import storage
 from headrace.storage.appending import GrowingFile
-from tasks.runners import terminal
+from tasks.runners import progress
 from tests.support import corpus
 from tests.support.commands import BIN, headrace
 from tests.support.in_process import headrace_in_process
@@ -58,9 +58,9 @@ def test_so_they_are_in_a_bar(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", shown := Terminal())
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(terminal, "_SECONDS_BEFORE_A_BAR", 0)
-    with terminal.terminal_progress("stage") as listener:
-        listener(terminal.Reached(CODES, 1, 2))
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_BAR", 0)
+    with progress.terminal_progress("stage") as listener:
+        listener(progress.Reached(CODES, 1, 2))
     assert SHOWN in shown.getvalue() and "\x1b]" not in shown.getvalue()
 
 

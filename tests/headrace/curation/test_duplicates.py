@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import headrace
-from headrace.curation import verifying
+from headrace.curation import near_copies
 from tests.support import corpus, pages
 
 
@@ -114,13 +114,13 @@ def families(count, seed):
 def test_a_new_shard_costs_one_shard_and_gives_what_a_fresh_start_gives(tmp_path, monkeypatch):
     shards = {name: families(60, name) for name in "abcd"}
     first = near(tmp_path, {name: shards[name] for name in "abc"})
-    judged, original_of = [], verifying.Verifier.original_of
+    judged, original_of = [], near_copies.Verifier.original_of
 
     def spy(self, candidate, is_known_kept):
         judged.extend([] if is_known_kept else [candidate.id >> 40])
         return original_of(self, candidate, is_known_kept)
 
-    monkeypatch.setattr(verifying.Verifier, "original_of", spy)
+    monkeypatch.setattr(near_copies.Verifier, "original_of", spy)
     second = near(tmp_path, {"d": shards["d"]})
     assert second.shards_read == 1 and {*judged} == {3}
     assert second.manifest.train.shards[:3] == first.manifest.train.shards

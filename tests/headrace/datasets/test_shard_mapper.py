@@ -7,8 +7,7 @@ import types
 import pytest
 
 import headrace
-from headrace.datasets.shard_mapper import ShardMapper
-from headrace.datasets.shared_meter import Shares
+from headrace.datasets.shard_mapper import ShardMapper, Shares
 from headrace.meter import listening, note_share
 from headrace.parallel import FanOut
 from tests.support import corpus

@@ -32,7 +32,7 @@ def test_padding_is_left_out(tmp_path, cache_dir, file_format):
 
 
 def test_tf_data_leaves_padding_out_too(tmp_path, cache_dir):
-    from headrace.pipeline.tf_records import tf_dataset
+    from headrace.pipeline.tfds_builder import tf_dataset
 
     manifest = checked(cache_dir, grain_train_files=corpus.write_shard(tmp_path / "a", PADDED), **IDS).require_ok()
     assert documents(headrace.TfdsPipelineBuilder(tf_dataset(manifest, manifest.train), "input_ids")) == [

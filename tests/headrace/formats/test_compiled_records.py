@@ -14,7 +14,7 @@ from tests.support import corpus
 
 CRC_AGREES = """if True:
     import random, google_crc32c, numpy
-    from headrace.formats.machine import crc32c
+    from headrace.formats.intrinsics import crc32c
     content = random.Random(0).randbytes(300)
     buffer = numpy.frombuffer(content, numpy.uint8)
     print(all(crc32c(buffer, a, b) == google_crc32c.value(content[a:b]) for a in range(9) for b in range(a, 300)))

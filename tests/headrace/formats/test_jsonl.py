@@ -8,7 +8,7 @@ import zstandard
 
 import headrace
 from headrace import CheckOptions, DataError, SettingsError
-from headrace.formats import lines
+from headrace.formats import json_records
 from tests.support import corpus
 from tests.support.batches import as_bytes, joined
 
@@ -118,7 +118,7 @@ def test_a_compressed_file_cut_or_flipped_anywhere_is_damage(tmp_path, cache_dir
 
 
 def test_a_line_over_the_limit_costs_only_itself(tmp_path, cache_dir, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 3 << 20)
+    monkeypatch.setattr(json_records, "MAX_RECORD_BYTES", 3 << 20)
     texts = ["a", "b" * (2 << 20), "c" * (4 << 20), "d"]
     report = headrace.validate(discover(corpus.write_shard(tmp_path / "a.jsonl", texts, "jsonl")), cache_dir=cache_dir)
     assert [(each.kind, each.line) for each in report.errors] == [("record_too_large", 3)]

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 import headrace
 from headrace import PipelineBuilder, SettingsError, TfdsPipelineBuilder
-from headrace.pipeline.tf_records import tf_dataset
+from headrace.pipeline.tfds_builder import tf_dataset
 from tests.support import corpus
 from tests.support.batches import as_bytes, pieces
 

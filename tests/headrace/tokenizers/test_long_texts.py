@@ -5,7 +5,6 @@ import pytest
 import tokenizers
 
 import headrace
-from headrace.tokenizers import long_texts
 from tests.support import corpus
 from tests.support.tokenizers import from_hub, write_tiktoken
 
@@ -25,7 +24,7 @@ def tokenizer(request, tokenizer_path, tmp_path, dataset):
 
 
 def test_pieces_give_the_ids_of_the_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr(long_texts, "PIECE_BYTES", 2000)
+    monkeypatch.setattr("headrace.tokenizers.tokenizer.PIECE_BYTES", 2000)
     broken = bytes(random.Random(0).choice(b"ab \xc3\xa9\xff\x80") for _ in range(30_000))
     texts = [b"short", PROSE[:150_000].encode(), CHINESE.encode(), b"", CHINESE.replace("\n", "").encode(), broken]
     for in_pieces, whole in zip(tokenizer.encode_batch(texts), tokenizer.by_rules(1).encode_batch(texts), strict=True):

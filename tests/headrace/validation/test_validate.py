@@ -10,7 +10,7 @@ import pytest
 import headrace
 from headrace import DataError, SettingsError
 from headrace.formats.frames import frame
-from headrace.validation import duplicates
+from headrace.validation import validate
 from tests.support import corpus
 
 TEXTS = corpus.documents(400)
@@ -59,7 +59,7 @@ def test_statistics_are_exact(data, check, file_format):
 
 
 def test_duplicates_are_the_same_when_counted_in_parts(data, check, monkeypatch):
-    monkeypatch.setattr(duplicates, "HASHES_IN_MEMORY", 37)
+    monkeypatch.setattr(validate, "HASHES_IN_MEMORY", 37)
     corpus.write_dataset(data, {"train": TEXTS + TEXTS[:150], "validation": TEXTS[300:] + corpus.documents(9, 5)}, 11)
     report = check()
     assert (report.statistics["train"].duplicates, report.overlap) == (150, 100)

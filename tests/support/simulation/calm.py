@@ -4,7 +4,7 @@ from tests.support.simulation.hosts import Luck, Speeds
 from tests.support.simulation.wiring import living_in
 from tests.support.simulation.world import World
 from tests.support.slices import spec_for
-from tpu_jobs.records.history import outcomes
+from tpu_jobs.protocol.history import outcomes
 from tpu_jobs.watching.attempts import Work, run_job
 
 

@@ -12,7 +12,7 @@ from tests.support.simulation.wiring import living_in
 from tests.support.simulation.world import Killed, World
 from tests.support.slices import spec_for
 from tpu_jobs.launchers.sweep import sweep
-from tpu_jobs.records.history import Outcome, last_job
+from tpu_jobs.protocol.history import Outcome, last_job
 from tpu_jobs.watching.attempts import Work, run_job
 
 LAUNCHERS = ("queued_resource", "compute_engine", "kubernetes")

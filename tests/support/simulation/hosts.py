@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 from headrace import storage
-from headrace.stores.run_folder import PROGRESS_FILE
+from headrace.run_folder import PROGRESS_FILE
 from tests.support.cloud import libtpu
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.save_timer import SaveTimer
-from tpu_jobs.records.spec import ExitRecord, Heartbeat, JobResult, JobSpec
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import ExitRecord, Heartbeat, JobResult, JobSpec
+from tpu_jobs.training.loop import SaveTimer
 
 _STOPPED = ExitRecord(kind="preempted", message="The job was told to stop.")
 ABORTED = ExitRecord(kind="crashed", message="The trainer ended with SIGABRT.")

@@ -8,7 +8,7 @@ from tests.support.simulation.world import World
 from tests.support.slices import ON_GS
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.weight_specs import weight_count
-from tpu_jobs.records.spec import JobSpec
+from tpu_jobs.protocol.spec import JobSpec
 from tpu_jobs.watching.attempts import Work, run_job
 
 # Assumptions, each on the slow side. docs/performance.md repeats them.

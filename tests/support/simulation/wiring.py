@@ -71,7 +71,7 @@ def living_in(world):
             mock.patch.dict(os.environ, offline_variables(), KUBECONFIG=kubeconfig.name),
             mock.patch.object(api, "connect", _connect_once),
             mock.patch.multiple(storage, _backend=lambda path: world.bucket, write=world.bucket.write),
-            mock.patch("tpu_jobs.records.lease.held", lease_held),
+            mock.patch("tpu_jobs.protocol.job_folder.held", lease_held),
             mock.patch("tpu_jobs.launchers.sweep.map_in_threads", lambda function, items: [*map(function, items)]),
             mock.patch.multiple(logging.getLogger("tpu_jobs"), handlers=[journal], propagate=False),
             mock.patch.multiple(time, **{name: _on_this_thread(clock[name], getattr(time, name)) for name in clock}),

@@ -2,7 +2,7 @@ import re
 
 from tasks.reports.model_card import model_card
 from tests.support.nights import texts
-from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.huggingface.sources import open_run
 
 
 def test_it_has_the_whole_line_after_pruning_and_no_path(model, tmp_path):

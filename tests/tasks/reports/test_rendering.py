@@ -4,10 +4,9 @@ import json
 from markdown_it import MarkdownIt
 
 from headrace import storage
-from headrace.stores.run_folder import stream_lines
+from headrace.run_folder import stream_lines
 from tasks.reports.charts import Curve
-from tasks.reports.description import Description, Table
-from tasks.reports.rendering import text_table, to_markdown
+from tasks.reports.description import Description, Table, text_table, to_markdown
 
 MARKUP = "[bold]a[/] :smile: <b>|**x**_y_ [z](http://a)"
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tasks.reports.wording import duration, rounded
+from tasks.reports.description import duration, rounded
 from tests.support.in_process import headrace_in_process
 
 

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tasks.retraining import freshness
+from tasks.retraining import feed
 from tests.support.nights import error_pages, texts
 
 
@@ -13,7 +13,7 @@ def later(model):
     """A night that many hours from now."""
 
     def night(hours, **changes):
-        with mock.patch.object(freshness, "time", mock.Mock(time=lambda: time.time() + hours * 3600)):
+        with mock.patch.object(feed, "time", mock.Mock(time=lambda: time.time() + hours * 3600)):
             return model.command("retrain", "tiny", max_data_age_hours=24, **changes)
 
     return night

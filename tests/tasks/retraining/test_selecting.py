@@ -10,7 +10,6 @@ import pytest
 import yaml
 
 from headrace.formats.jsonl import JsonLinesReader
-from headrace.retraining import novelty
 from tests.support import corpus
 from tests.support.nights import Model, feeds_of, texts, trained_on
 
@@ -79,7 +78,7 @@ def test_late_replaced_removed_and_repeated_shards_and_missed_nights(model):
 
 @pytest.mark.parametrize("file_format", corpus.FORMATS)
 def test_a_new_tfds_version_is_new_only_in_what_it_adds(model, tmp_path, file_format, monkeypatch):
-    monkeypatch.setattr(novelty, "_DOCUMENTS_AT_ONCE", 30)
+    monkeypatch.setattr("tasks.retraining.seen._DOCUMENTS_AT_ONCE", 30)
     model.settings |= {"grain_train_files": "", "dataset_path": tmp_path / "tfds"}
     old, added = texts("old", 100), texts("added")
     corpus.write_dataset(tmp_path / "tfds/corpus/1.0.0", {"train": old})

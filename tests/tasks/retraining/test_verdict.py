@@ -6,7 +6,7 @@ import pathlib
 import numpy as np
 import pytest
 
-from tasks.retraining.verdict import Regression
+from tasks.retraining.gate import Regression
 from tests.support.gate_draws import HARMED, SOUND, TOLERANCE, no_worse, share_promoted, worse_by
 
 SCORES = {

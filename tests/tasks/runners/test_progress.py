@@ -9,12 +9,12 @@ import types
 import pytest
 
 from headrace.meter import Meter, Reached
-from tasks.runners import progress, terminal
+from tasks.runners import progress
 from tests.support import corpus
 from tests.support.commands import BIN, wait_for
 from tests.support.compiler import compiler_stood_in
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.exchange.trained_model import sampler_for
+from tpu_jobs.huggingface.weight_loading import sampler_for
 
 
 def test_the_rate_is_the_recent_one_and_leaves_out_the_compiling(monkeypatch):
@@ -46,9 +46,9 @@ def test_silent_work_counts_down_from_its_estimate_and_says_when_it_is_over_it(m
 
 
 def test_without_a_terminal_there_are_plain_lines_and_a_finished_step_gives_way(monkeypatch, caplog):
-    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.01)
     monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=itertools.count(0, 2).__next__))
-    with caplog.at_level("INFO", terminal.log.name), terminal.terminal_progress("curate"):
+    with caplog.at_level("INFO", progress.log.name), progress.terminal_progress("curate"):
         meter = Meter("filters", 12_000_000)
         meter.add(3_000_000)
         wait_for(lambda: "curate: filters: 3.0 of 12.0 MB, 1.5 a second, 6 s left" in caplog.messages, 30)
@@ -92,7 +92,7 @@ def test_a_terminal_gets_a_bar_few_step_lines_and_no_library_s_noise(micro, tmp_
 @pytest.fixture
 def with_time_left(monkeypatch):
     """Runs a command, and gives the labels of its bars that had a rate and the time left."""
-    labels, note = set(), terminal._Reporter.note
+    labels, note = set(), progress._Reporter.note
 
     def note_and_look(reporter, reached):
         note(reporter, reached)
@@ -104,7 +104,7 @@ def with_time_left(monkeypatch):
         labels.clear()
         return headrace_in_process(*command, **settings).ok(), labels
 
-    monkeypatch.setattr(terminal._Reporter, "note", note_and_look)
+    monkeypatch.setattr(progress._Reporter, "note", note_and_look)
     return run
 
 

@@ -105,7 +105,7 @@ def test_retraining_skips_a_delivery_of_copies_and_keeps_the_gate_out_even_when_
 
 def test_a_terminal_shows_a_bar(data):
     ours, theirs = pty.openpty()
-    at_once = "import tasks.runners.terminal as t, flows.cli; t._SECONDS_BEFORE_A_BAR = 0; flows.cli.main()"
+    at_once = "import tasks.runners.progress as t, flows.cli; t._SECONDS_BEFORE_A_BAR = 0; flows.cli.main()"
     command = [BIN / "python", "-c", at_once, "curate", "deduplicate=exact"]
     command += [f"{key}={value}" for key, value in data.items()]
     shown, environment = b"", os.environ | {"TERM": "xterm"}

@@ -11,16 +11,16 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from configs.loader import load_config
 from flows import definitions
-from flows.form import SERVED, Served
+from flows.serving.form import SERVED, Served
 from headrace.parallel import map_in_threads
-from headrace.stores.run_folder import read_lines
-from tasks.evaluation.record import add_result
+from headrace.run_folder import read_lines
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import measured_on
+from tasks.stages.evaluate import add_result
 from tests.support import corpus
 from tests.support.commands import contents, headrace
 from tests.support.in_process import headrace_in_process, jobs_in_process
-from tpu_jobs.exchange.sources import open_run
+from tpu_jobs.huggingface.sources import open_run
 
 TEXTS = {
     "long": corpus.documents(12, 6, mean_words=150),

@@ -13,9 +13,8 @@ import httpx
 import pytest
 
 from configs.loader import load_config
-from headrace.stores.run_folder import LineTail
-from tasks.tracking.interface import Point
-from tasks.tracking.mlflow_run import MlflowRun
+from headrace.run_folder import LineTail
+from tasks.tracking.services import MlflowRun, Point
 from tests.support.commands import Started, checkpoint_steps, free_port, metrics, wait_for
 
 MLFLOW = pathlib.Path(__file__).parents[3] / ".tools/mlflow/bin/mlflow"

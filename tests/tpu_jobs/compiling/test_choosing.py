@@ -8,8 +8,8 @@ import pytest
 
 from configs.loader import load_config
 from headrace.errors import HeadraceError
-from tasks.planning.starting_point import architecture
 from tasks.stages.compile import compile_step
+from tasks.starting.starting_point import architecture
 from tests.support.commands import metrics
 from tests.support.compiler import CYCLES, compiler_stood_in
 from tests.support.meters import heard, moves_to_its_end
@@ -154,7 +154,7 @@ def test_the_time_left_of_a_single_plan_goes_by_the_last_like_it_on_this_machine
         return round(1 / steps[""][0].usual_rate)
 
     monkeypatch.setattr(
-        "tpu_jobs.compiling.timing.time",
+        "tpu_jobs.compiling.choosing.time",
         types.SimpleNamespace(perf_counter=itertools.accumulate(itertools.cycle([0, 17, 0, 5, 0, 9])).__next__),
     )
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

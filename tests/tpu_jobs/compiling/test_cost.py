@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec
 
-from tpu_jobs.compiling.cost import cost_of
-from tpu_jobs.compiling.hlo import UnreadableProgramError
+from tpu_jobs.compiling.cost import UnreadableProgramError, cost_of
 from tpu_jobs.model.mesh import create_mesh
 
 

@@ -10,9 +10,8 @@ from tests.support.in_process import headrace_in_process
 from tests.support.model import SHAPE
 from tpu_jobs.compiling import libtpu, step
 from tpu_jobs.compiling.libtpu import has_libtpu
-from tpu_jobs.compiling.verdict import Verdict
 from tpu_jobs.model.weight_specs import weight_count
-from tpu_jobs.records.step_plan import StepPlan
+from tpu_jobs.step_plan import StepPlan, Verdict
 
 needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu is not installed")
 

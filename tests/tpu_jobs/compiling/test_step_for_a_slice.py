@@ -11,7 +11,7 @@ from tpu_jobs.compiling.cost import cost_of
 from tpu_jobs.compiling.step import lower_plan
 from tpu_jobs.model.decoder import Runtime
 from tpu_jobs.model.weight_specs import weight_count
-from tpu_jobs.records.step_plan import StepPlan
+from tpu_jobs.step_plan import StepPlan
 
 
 def copies_of_the_weights_moved(devices, **plan):
@@ -21,7 +21,7 @@ def copies_of_the_weights_moved(devices, **plan):
 
 
 def test_slicing_the_logits_does_not_gather_the_output_layer_again(devices, monkeypatch):
-    monkeypatch.setattr("tpu_jobs.objectives.token_losses.LOGITS_AT_ONCE", 4 * 512)  # sixteen slices
+    monkeypatch.setattr("tpu_jobs.objectives.losses.LOGITS_AT_ONCE", 4 * 512)  # sixteen slices
     assert copies_of_the_weights_moved(devices) < 3
 
 

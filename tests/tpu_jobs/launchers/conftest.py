@@ -5,12 +5,12 @@ import uuid
 import pytest
 
 from headrace import storage
-from headrace.stores.run_folder import RunFolder, read_lines
+from headrace.run_folder import RunFolder, read_lines
 from tests.support.cloud.service import FakeCloud
 from tests.support.commands import Started
 from tests.support.in_process import headrace_in_process
 from tests.support.slices import spec_for
-from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.protocol.job_folder import JobFolder
 
 ZONES = ("us-east5-a", "us-east5-b")
 

@@ -11,12 +11,11 @@ import headrace
 from headrace import storage
 from tests.support import families
 from tests.support.logits import packed_logits
-from tpu_jobs.exchange.model_config import architecture_of
-from tpu_jobs.exchange.sources import read_architecture
-from tpu_jobs.exchange.weight_loading import load_weights
+from tpu_jobs.huggingface.model_config import architecture_of
+from tpu_jobs.huggingface.sources import read_architecture
+from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.attention import cached_attention
-from tpu_jobs.model.decoder import Decoder, Runtime
-from tpu_jobs.model.layer_loop import run_layers
+from tpu_jobs.model.decoder import Decoder, Runtime, run_layers
 from tpu_jobs.model.mesh import create_mesh
 
 KNOWN = {name: each["config"] for name, each in json.loads(families.REFERENCE.read_text()).items()}

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from headrace.stores.run_folder import read_lines
+from headrace.run_folder import read_lines
 from tests.support import corpus, lm_tasks
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.exchange.trained_model import sampler_for
+from tpu_jobs.huggingface.weight_loading import sampler_for
 
 pytestmark = pytest.mark.drill
 

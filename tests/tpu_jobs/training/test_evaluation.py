@@ -5,14 +5,14 @@ import headrace
 from configs.loader import load_config
 from flows.chain import prepare_tokens
 from headrace.datasets.gate import Gate
-from headrace.stores.run_folder import read_lines
-from tasks.planning.folder import prepare_folder
-from tasks.planning.job import job_spec
+from headrace.run_folder import read_lines
+from tasks.starting.resuming import prepare_folder
+from tasks.starting.starting_point import job_spec
 from tests.support import corpus
 from tpu_jobs.objectives import NEXT_TOKEN
-from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.training.job import Job
-from tpu_jobs.training.this_host import Host
 
 
 def test_each_named_set_is_checked_and_scored_and_a_gate_is_a_copy_of_one(micro, tmp_path):

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support import corpus
 from tests.support.commands import headrace, metrics
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.records.plan import Plan
+from tpu_jobs.progress import Plan
 
 STEP_LINE = (
     r"completed step: 4, seconds: [\d.]+, TFLOP/s/device: [\d.e-]+, Tokens/s/device: \d+, "

@@ -26,7 +26,7 @@ def tuning_data(folder, name):
         "grain_train_files": chat.write_lines(folder / "rows.jsonl", rows),
         "tokenizer_path": chat.write_tokenizer(folder / "tokenizer", chat.stock("rewriting")),
         "use_dpo" if name == "dpo" else "use_sft": True,
-        "max_target_length": 128,
+        "max_target_length": 256,
         "num_epoch": 4,
     }
 

@@ -4,13 +4,13 @@ import pytest
 
 from configs.loader import load_config
 from flows.chain import checked_manifest, prepare_tokens
-from headrace.stores.run_folder import read_lines
-from tasks.planning.folder import prepare_folder
-from tasks.planning.job import job_spec
+from headrace.run_folder import read_lines
+from tasks.starting.resuming import prepare_folder
+from tasks.starting.starting_point import job_spec
 from tpu_jobs.objectives import NEXT_TOKEN
-from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.protocol.host import Host
+from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.training.job import Job
-from tpu_jobs.training.this_host import Host
 
 
 @pytest.mark.parametrize(("slow_from", "saved"), [(0, 5), (1000, 7)])

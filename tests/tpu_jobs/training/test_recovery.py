@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from headrace.stores.run_folder import RunFolder
+from headrace.run_folder import RunFolder
 from tests.support import corpus
 from tests.support.commands import checkpoint_steps, headrace, metrics
 from tests.support.in_process import headrace_in_process

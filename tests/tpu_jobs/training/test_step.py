@@ -16,9 +16,8 @@ from tests.support.model import SHAPE
 from tpu_jobs.model.decoder import Decoder, Runtime
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.weights import initial_weights
-from tpu_jobs.objectives.next_token import NextTokenLoss
-from tpu_jobs.objectives.preference import PreferenceLoss
-from tpu_jobs.records.health import Limits
+from tpu_jobs.objectives.losses import NextTokenLoss, PreferenceLoss
+from tpu_jobs.progress import Limits
 from tpu_jobs.training.device_batches import BatchPlacer, batch_digest, read_metadata
 from tpu_jobs.training.step import StepFunctions, step_controls
 
@@ -84,7 +83,7 @@ def test_losses_agree_across_meshes_accumulation_remat_and_kernels(batches, devi
 
 @pytest.mark.parametrize("axes", [(1, 2, 1), (1, 1, 2)], ids=str)
 def test_sliced_logits_and_looped_layers_agree_too(batches, devices, baseline, monkeypatch, axes):
-    monkeypatch.setattr("tpu_jobs.objectives.token_losses.LOGITS_AT_ONCE", 100_000)
+    monkeypatch.setattr("tpu_jobs.objectives.losses.LOGITS_AT_ONCE", 100_000)
     monkeypatch.setattr("tpu_jobs.model.decoder._MOST_UNROLLED_LAYERS", 0)
     np.testing.assert_allclose(train(batches, devices, axes)[0], baseline[0], rtol=2e-4)
 
@@ -98,7 +97,7 @@ def test_bfloat16_computes_nearly_the_same_with_float32_state(batches, devices, 
 
 
 def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline, runtime, monkeypatch):
-    monkeypatch.setattr("tpu_jobs.model.matmul._cpu_matmul", jax.numpy.matmul)
+    monkeypatch.setattr("tpu_jobs.model.decoder._cpu_matmul", jax.numpy.matmul)
     weights = initial_weights(SHAPE, runtime.mesh, 0)
     adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not name.endswith("_norm") for name in weights})
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), adamw)
@@ -137,7 +136,7 @@ def test_an_empty_batch_changes_nothing(batches, devices, baseline):
 
 
 def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path, devices, runtime, monkeypatch):
-    monkeypatch.setattr("tpu_jobs.objectives.token_losses.LOGITS_AT_ONCE", 200_000)
+    monkeypatch.setattr("tpu_jobs.objectives.losses.LOGITS_AT_ONCE", 200_000)
     records = [{"p": [3, at], "c": [10, 11, 12], "r": [20]} for at in range(ROWS - 1)]
     options = headrace.DataOptions(
         grain_train_files=corpus.write_shard(tmp_path / "a", records),

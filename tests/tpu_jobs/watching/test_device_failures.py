@@ -13,9 +13,9 @@ from tests.support.commands import Started, metrics
 from tests.support.simulation.calm import CalmWorld
 from tests.support.simulation.hosts import ABORTED, Luck
 from tests.support.simulation.wiring import living_in
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import ExitRecord, JobSpec
-from tpu_jobs.records.step_plan import ChosenPlan, StepPlan
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import ExitRecord, JobSpec
+from tpu_jobs.step_plan import ChosenPlan, StepPlan
 
 HALTED = ExitRecord.of_error(JaxRuntimeError(libtpu.CORE_HALTED))
 TOO_BIG = ExitRecord.of_error(JaxRuntimeError(libtpu.OUT_OF_MEMORY))

@@ -8,7 +8,7 @@ from headrace.errors import HeadraceError
 from tests.support.simulation.faults import LAUNCHERS, simulate
 from tests.support.simulation.spot import share_of_paid_time_in_kept_steps
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
-from tpu_jobs.records.history import Usage
+from tpu_jobs.protocol.history import Usage
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
@@ -21,7 +21,7 @@ def test_no_leak_no_second_job_no_false_success_and_no_giving_up(launcher):
     ("fault", "error", "words"),
     [
         (mock.patch.object(CloudLauncher, "release", lambda self, job: Usage()), AssertionError, "leaked|two jobs"),
-        (mock.patch("tpu_jobs.records.outages.WATCHER_PATIENCE_SECONDS", 30), HeadraceError, "keeps failing"),
+        (mock.patch("tpu_jobs.protocol.outages.WATCHER_PATIENCE_SECONDS", 30), HeadraceError, "keeps failing"),
     ],
 )
 def test_the_simulation_notices_a_watcher_that_is_wrong(fault, error, words):

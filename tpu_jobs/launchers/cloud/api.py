@@ -16,8 +16,8 @@ from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession
 
 from headrace.errors import HeadraceError, SettingsError, TransientError
-from headrace.storage.credentials import NO_CREDENTIALS, is_failed_refresh
-from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
+from headrace.storage.outages import NO_CREDENTIALS, is_failed_refresh
+from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
 from tpu_jobs.launchers.cloud.slices import SCOPES
 
 _TIMEOUT_SECONDS = 30

@@ -6,10 +6,10 @@ from typing import Any
 from google.api_core import exceptions
 
 from headrace.errors import TransientError
-from tpu_jobs.launchers.checks import Check
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.compute_requests import IMAGE, machine_type_of
+from tpu_jobs.launchers.cloud.compute_engine import IMAGE, machine_type_of
 from tpu_jobs.launchers.cloud.slices import SliceRequest, region_of
+from tpu_jobs.launchers.interface import Check
 
 _VERBS = ("create", "get", "list", "delete")
 _FOR_AN_INSTANCE = ("disks.create", "zoneOperations.get", "instances.setMetadata", "instances.setLabels")

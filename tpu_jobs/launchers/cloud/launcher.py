@@ -13,14 +13,12 @@ from headrace.errors import HeadraceError, TransientError
 from headrace.schema import DamagedFileError
 from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.bundle import bundle_for
-from tpu_jobs.launchers.checks import Check, checked
-from tpu_jobs.launchers.cloud.launch import Launch
-from tpu_jobs.launchers.cloud.meanings import ZONE_REFUSALS, SliceStatus, meaning
-from tpu_jobs.launchers.cloud.slices import BOOT_DISK_GB, Provisioner, SliceRequest, grace_seconds, script
-from tpu_jobs.launchers.interface import DryRun, Launcher, Status, never_reported
-from tpu_jobs.records.history import Usage, chip_hours_used
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.spec import ExitKind, ExitRecord, Heartbeat
+from tpu_jobs.launchers.cloud.failures import ZONE_REFUSALS, SliceStatus, meaning
+from tpu_jobs.launchers.cloud.slices import BOOT_DISK_GB, Launch, Provisioner, SliceRequest, grace_seconds, script
+from tpu_jobs.launchers.interface import Check, DryRun, Launcher, Status, checked, never_reported
+from tpu_jobs.protocol.history import Usage, chip_hours_used
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import ExitKind, ExitRecord, Heartbeat
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from configs.cloud import OWNER_LABEL
 from headrace.errors import SettingsError
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, SCOPES, LabelledSlice, SliceRequest, is_ours
 
 _SECONDS_TO_EXPIRE = 600  # past the launcher's own timeout, so that it only matters once the flow is gone

@@ -3,14 +3,18 @@
 import importlib.resources
 import os
 import re
+import time
 import urllib.parse
 import uuid
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from configs.cloud import OWNER_LABEL, CloudOptions
-from tpu_jobs.accelerators import Slice
-from tpu_jobs.launchers.cloud.meanings import SliceStatus
-from tpu_jobs.records.job_folder import JobFolder
+from configs.run_config import RunConfig
+from headrace.schema import Stored
+from tpu_jobs.accelerators import Slice, slice_of
+from tpu_jobs.launchers.cloud.failures import SliceStatus
+from tpu_jobs.protocol.history import slice_seconds
+from tpu_jobs.protocol.job_folder import JobFolder
 
 OWNER = "headrace"
 JOB_KEY = "headrace-job"
@@ -98,3 +102,47 @@ class Provisioner(Protocol):
         """Asks for the slice and all its parts to be deleted. True once nothing is left."""
 
     def list_slices(self, zone: str) -> list[LabelledSlice]: ...
+
+
+# `launch.json` of a cloud job. It is written before each request, so whoever comes later knows what may exist.
+
+
+class Launch(Stored):
+    token: str
+    zones: tuple[str, ...]
+    deadline_seconds: int
+    submitted_at: float
+    turn: int = 0
+    """Counts the requests, which go round the zones."""
+    due_at: float
+    """When this turn's request is, or was, to be sent."""
+    requested: bool = False
+    withdrawing: bool = False
+    refusals: dict[str, tuple[str, str]] = {}
+    """Each zone's last: its kind and its words."""
+    starting_since: float | None = None
+    running_since: float | None = None
+    held_until: float | None = None
+    """When the slice was last seen running."""
+
+    @classmethod
+    def first(cls, config: RunConfig, zones: tuple[str, ...], chip_hours_used: float) -> Self:
+        now, seconds = time.time(), slice_seconds(config, chip_hours_used)
+        token = os.urandom(6).hex()
+        return cls(token=token, zones=zones, deadline_seconds=seconds, submitted_at=now, due_at=now)
+
+    @property
+    def zone(self) -> str:
+        return self.zones[self.turn % len(self.zones)]
+
+    @property
+    def name(self) -> str:
+        return f"{OWNER}-{self.token}-{self.turn}-{re.split('[-/]', self.zone)[-1][:16]}"
+
+    def next_turn(self, round_pause_seconds: float) -> Self:
+        turn = self.turn + 1
+        due_at = time.time() + (0 if turn % len(self.zones) else round_pause_seconds)
+        return self.replace(turn=turn, due_at=due_at, requested=False, withdrawing=False, starting_since=None)
+
+    def slice_request(self, config: RunConfig, job: JobFolder) -> SliceRequest:
+        return SliceRequest(self.name, self.zone, job, slice_of(config), config.cloud, self.deadline_seconds)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from configs.cloud import OWNER_LABEL
-from tpu_jobs.launchers.cloud.meanings import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest
 from tpu_jobs.launchers.kubernetes import manifests
 from tpu_jobs.launchers.kubernetes.cluster import KUEUE_VERSIONS, Cluster, Refused

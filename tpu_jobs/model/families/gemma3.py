@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tpu_jobs.model.families import parts
+from tpu_jobs.model.families import family
 from tpu_jobs.model.families.family import Config, Family
 
 _DEFAULTS = {
@@ -24,24 +24,24 @@ _DEFAULTS = {
 
 def _ropes(config: Config) -> dict[str, Any]:
     by_kind = config.get("rope_parameters") or {}
-    local = parts.rope(config | {"rope_theta": config["rope_local_base_freq"]}, by_kind.get("sliding_attention") or {})
+    local = family.rope(config | {"rope_theta": config["rope_local_base_freq"]}, by_kind.get("sliding_attention") or {})
     if local["rope_scaling"] or by_kind.keys() - {"full_attention", "sliding_attention"}:
-        raise parts.UnsupportedKeyError("rope_parameters", by_kind)
-    full = parts.rope(config, (by_kind.get("full_attention") or {}) | (config.get("rope_scaling") or {}))
+        raise family.UnsupportedKeyError("rope_parameters", by_kind)
+    full = family.rope(config, (by_kind.get("full_attention") or {}) | (config.get("rope_scaling") or {}))
     return full | {"sliding_rope_timescale": local["rope_max_timescale"]}
 
 
 def _features(config: Config) -> dict[str, Any]:
     sliding_layers = [at for at in range(config["num_hidden_layers"]) if (at + 1) % config["sliding_window_pattern"]]
     own = {
-        "biases": parts.attention_biases(config),
+        "biases": family.attention_biases(config),
         "query_key_norms": True,
         "output_norms": True,
         "norm_offset": 1.0,
         "embedding_scale": math.sqrt(config["hidden_size"]),
         "query_scale": config["query_pre_attn_scalar"] ** -0.5,
     }
-    return own | _ropes(config) | parts.sliding(config, config["sliding_window"], sliding_layers)
+    return own | _ropes(config) | family.sliding(config, config["sliding_window"], sliding_layers)
 
 
 FAMILY = Family("gemma3_text", _DEFAULTS, _features, {"use_bidirectional_attention": False}, "hidden_activation")

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tpu_jobs.model.families import parts
+from tpu_jobs.model.families import family
 from tpu_jobs.model.families.family import Config, Family
 
 
 def _features(config: Config) -> dict[str, Any]:
-    biases = parts.attention_biases(config) + (parts.MLP_MATRICES if config.get("mlp_bias") else ())
-    return parts.one_rope(config) | {"biases": biases}
+    biases = family.attention_biases(config) + (family.MLP_MATRICES if config.get("mlp_bias") else ())
+    return family.one_rope(config) | {"biases": biases}
 
 
 FAMILY = Family("llama", {"max_position_embeddings": 2048}, _features, {"sliding_window": None})

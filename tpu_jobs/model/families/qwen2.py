@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tpu_jobs.model.families import parts
+from tpu_jobs.model.families import family
 from tpu_jobs.model.families.family import Config, Family
 
 DEFAULTS = {
@@ -16,7 +16,7 @@ DEFAULTS = {
 def positions(config: Config) -> dict[str, Any]:
     window = config["sliding_window"] if config.get("use_sliding_window") else None
     upper_layers = [*range(config["max_window_layers"], config["num_hidden_layers"])]
-    return parts.one_rope(config) | parts.sliding(config, window, upper_layers)
+    return family.one_rope(config) | family.sliding(config, window, upper_layers)
 
 
 def _features(config: Config) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pytest
 
 from headrace import storage
 from tests.support.cloud.resources import Fate
-from tpu_jobs.records.job_folder import JobFolder
+from tpu_jobs.protocol.job_folder import JobFolder
 
 pytestmark = pytest.mark.drill
 

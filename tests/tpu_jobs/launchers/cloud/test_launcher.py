@@ -21,12 +21,12 @@ from tests.support.meters import heard
 from tests.support.slices import ON_GS, started, submitted
 from tpu_jobs.bundle import build_bundle
 from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
-from tpu_jobs.launchers.cloud.launch import Launch
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
+from tpu_jobs.launchers.cloud.slices import Launch
 from tpu_jobs.launchers.sweep import sweep
-from tpu_jobs.records.job_folder import JobFolder
-from tpu_jobs.records.outages import patiently
-from tpu_jobs.records.spec import ExitRecord
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.outages import patiently
+from tpu_jobs.protocol.spec import ExitRecord
 from tpu_jobs.watching import control
 from tpu_jobs.watching.attempts import Cancelled, Work, run_job
 

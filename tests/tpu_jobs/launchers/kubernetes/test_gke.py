@@ -9,7 +9,7 @@ from tests.support.cloud import gke
 from tests.support.commands import wait_for
 from tests.support.slices import started, submitted
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.records.spec import placement_of
+from tpu_jobs.protocol.spec import placement_of
 from tpu_jobs.watching.attempts import Work, run_job
 
 pytestmark = pytest.mark.drill

@@ -14,7 +14,7 @@ from tests.support.in_process import headrace_in_process
 from tests.support.slices import started, submitted
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.sweep import sweep
-from tpu_jobs.records.spec import Heartbeat, placement_of
+from tpu_jobs.protocol.spec import Heartbeat, placement_of
 from tpu_jobs.watching.attempts import Work, run_job
 
 pytestmark = pytest.mark.drill

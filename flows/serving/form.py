@@ -1,0 +1,197 @@
+"""The fields of Prefect's run form, and the settings that they stand for."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import pydantic
+from prefect.context import FlowRunContext
+from prefect.runtime import deployment, flow_run
+from pydantic import Field, WithJsonSchema
+
+from configs import loader
+from configs.loader import PRESETS, Layer, build, flatten, given_settings, layered, load_config, merge, split_arguments
+from configs.reference import choices_of
+from configs.run_config import GROUP_OF, RunConfig
+from headrace import storage
+from headrace.errors import HeadraceError, SettingsError
+from headrace.schema import Frozen, explain, fingerprint
+
+# Set by `serve`: where relative paths start, as its runs begin in a temporary folder.
+WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"
+# Set by prefect.yaml: the CONFIG that lies beneath a work pool's parameters.
+_POOL_CONFIG = "HEADRACE_CONFIG"
+# Set by `serve`, as a `Served`.
+SERVED = "HEADRACE_SERVED"
+_WHOM_TO_TELL = ("model_name", "base_output_directory", "alert_block")
+
+
+class Served(Frozen):
+    """What `serve` was started with, and the settings that this gave then, which its forms show."""
+
+    arguments: tuple[str, ...]
+    config: RunConfig
+
+    def version(self, config: RunConfig) -> str:
+        """Of a deployment. A run that waited over a restart of `serve` tells by it that nobody changed its `config`."""
+        return fingerprint(self.arguments, config.flat())
+
+
+def folded(settings: Mapping[str, Any], whole: Mapping[str, Any]) -> dict[str, Any]:
+    """The schema of `config`, as two tabs. The UI opens the one whose constant is the value, which shows nothing."""
+    # A value that equals the constant would close the second tab again. Spaces around a name mean nothing.
+    output = settings.get("output", {})
+    opened = {**settings, "output": {**output, "run_name": f"{output.get('run_name', '')} "}}
+    return {
+        "anyOf": [
+            {"title": "As deployed", "type": "object", "const": settings},
+            {**whole, "title": "Show every setting", "default": opened},
+        ]
+    }
+
+
+class _Folded:
+    def __get_pydantic_json_schema__(self, core_schema: Any, handler: Any) -> dict[str, Any]:
+        return folded({}, handler(core_schema))
+
+
+def _choice(values: Sequence[str]) -> WithJsonSchema:
+    return WithJsonSchema({"type": "string", "enum": ["", *values], "x-enum-varnames": ["As deployed", *values]})
+
+
+# The UI shows an optional number as two tabs, so 0 stands for none.
+Steps = Annotated[int, Field(ge=0, description="Empty or 0: as deployed.")]
+LearningRate = Annotated[float, Field(ge=0, description="Empty or 0: as deployed.")]
+Preset = Annotated[str, _choice([*PRESETS])]
+Data = Annotated[str, Field(description="A dataset's folder, a file or a pattern, on disk or on gs://.")]
+QualityFilters = Annotated[
+    list[str], WithJsonSchema({"type": "array", "items": {"type": "string", "enum": choices_of("quality_filters")}})
+]
+Deduplicate = Annotated[str, _choice(choices_of("deduplicate"))]
+_START = "A run's folder, or a Hugging Face folder or hub name."
+StartingModel = Annotated[str, Field(description=_START)]
+_OVERRIDES = "Any other setting as key=value, applied last. The first may be a preset or a YAML file."
+Overrides = Annotated[list[str], Field(description=_OVERRIDES)]
+Settings = Annotated[RunConfig, _Folded(), Field(description="What the fields above are laid over.")]
+
+
+def is_on_a_pool() -> bool:
+    return bool(deployment.id) and WORKING_FOLDER not in os.environ
+
+
+def _validated(config: object) -> RunConfig:
+    try:
+        return RunConfig.model_validate(config)
+    except pydantic.ValidationError as error:
+        raise SettingsError("\n".join(explain(error, depth=1))) from error
+
+
+def _with_preset(config: RunConfig, preset: str) -> RunConfig:
+    """What another preset had set must not shine through, or a TPU preset would train in `tiny`'s float32."""
+    settings = config.flat()
+    for name in PRESETS:
+        theirs = load_config([name]).flat()
+        for key in given_settings([name]):
+            if GROUP_OF[key] != "data" and settings.get(key) == theirs[key]:
+                del settings[key]
+    return load_config([preset], build([settings]))
+
+
+def _changes(config: RunConfig, since: RunConfig) -> Layer:
+    before = since.flat()
+    return {key: value for key, value in config.flat().items() if value != before[key]}
+
+
+def _deployed(config: RunConfig) -> tuple[RunConfig, Sequence[str]]:
+    """What the form showed as `config`, and the arguments that give the deployment's settings now."""
+    if SERVED in os.environ:
+        served, context = Served.model_validate_json(os.environ[SERVED]), FlowRunContext.get()
+        is_untouched = context and context.flow_run and context.flow_run.deployment_version == served.version(config)
+        return config if is_untouched else served.config, served.arguments
+    name = os.environ.get(_POOL_CONFIG) if is_on_a_pool() else None
+    return RunConfig(), [name] if name else []
+
+
+class Form(NamedTuple):
+    """An empty field changes nothing. `config` comes unchecked."""
+
+    config: object
+    overrides: Sequence[str] = ()
+    preset: str = ""
+    data: str = ""
+    starting_model: str = ""
+    steps: int = 0
+    learning_rate: float = 0
+    quality_filters: Sequence[str] = ()
+    deduplicate: str = ""
+    reads_file: bool = True
+
+    @classmethod
+    def of(cls, parameters: Mapping[str, Any]) -> "Form":
+        given = {key: parameters[key] for key in cls._fields if parameters.get(key) is not None}
+        return cls(given.pop("config", {}), **given)
+
+    def _data_settings(self) -> list[str]:
+        if not (data := self.data.strip().strip("'\"")):
+            return []
+        is_files = any(mark in data for mark in "*?") or storage.stat(storage.absolute(data))
+        place = [f"grain_train_files={data}", "dataset_path="] if is_files else [f"dataset_path={data}"]
+        return [*place, "dataset_name=", "eval_dataset_name="]
+
+    def _laid_over(self, config: RunConfig, more: Sequence[str]) -> RunConfig:
+        files, overrides = split_arguments(self.overrides)
+        typed = {
+            "load_parameters_path": self.starting_model.strip(),
+            "steps": self.steps,
+            "learning_rate": self.learning_rate,
+            "quality_filters": ",".join(self.quality_filters),
+            "deduplicate": self.deduplicate,
+        }
+        fields = [*self._data_settings(), *(f"{key}={value}" for key, value in typed.items() if value)]
+        config = _with_preset(config, self.preset) if self.preset else config
+        return layered(config, files, fields, [*overrides, *more])
+
+    def _with_file(self, config: RunConfig) -> RunConfig:
+        """The deployment's file as it is now, under what was changed in the form."""
+        shown, arguments = _deployed(config)
+        if not arguments or not self.reads_file:
+            return config
+        edits = _changes(load_config(arguments), shown)
+        if SERVED in os.environ and flow_run.flow_name != "train":  # the others name their own folders
+            edits.pop("run_name", None)
+        return build([config.flat() | merge([edits, _changes(config, shown)])])
+
+    def settings(self, *more: str) -> RunConfig:
+        """`more` are further overrides."""
+        with contextlib.chdir(os.environ.get(WORKING_FOLDER, ".")):
+            config = self._laid_over(self._with_file(_validated(self.config)), more)
+        if is_on_a_pool() and (output := config.output.base_output_directory).startswith(f"{storage.absolute('.')}/"):
+            raise SettingsError(
+                f"base_output_directory is {output}, in the worker's temporary folder. Give a full path."
+            )
+        return config
+
+    def changed_settings(self) -> set[str]:
+        """The names of those that were changed under "Show every setting"."""
+        config = _validated(self.config)
+        return {*_changes(config, _deployed(config)[0])}
+
+    def settings_for_a_failure(self) -> RunConfig:
+        """As much as can be read of wrong settings: enough, mostly, to say whose run failed and whom to tell."""
+        for form in (self, Form(self.config)):
+            with contextlib.suppress(HeadraceError, OSError):
+                return form.settings()
+        given = self.config.model_dump() if isinstance(self.config, RunConfig) else self.config
+        layers, telling, defaults = [], {}, RunConfig().flat()
+        with contextlib.suppress(HeadraceError, OSError):
+            if is_on_a_pool() and (name := os.environ.get(_POOL_CONFIG)):
+                layers.append(flatten(loader.read_mapping(storage.absolute(name)), name))
+        with contextlib.suppress(HeadraceError):
+            layers.append(flatten(given, "config") if isinstance(given, dict) else {})
+        for layer, key in itertools.product(layers, _WHOM_TO_TELL):
+            with contextlib.suppress(HeadraceError):
+                if layer.get(key, defaults[key]) != defaults[key]:
+                    telling[key] = build([{key: layer[key]}]).flat()[key]
+        return build([telling])

@@ -1,0 +1,1 @@
+"""`headrace convert`: files as people save them, written as a dataset."""

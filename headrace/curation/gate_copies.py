@@ -1,0 +1,196 @@
+"""Finds the documents that give a gate document away: its copies, however wrapped or edited, and its excerpts."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.datasets.gate import texts_of
+from headrace.datasets.manifest import Split
+from headrace.schema import fingerprint
+
+RUN_WORDS = 8  # two thirds of these runs survive a change of every twentieth word
+MOST_HOLDERS = 4  # a run that more gate documents hold is part of a template
+LEAST_HELD, _LEAST_RUNS, _LEAST_SHARE_OF_COPY, _LEAST_SHARE_OF_EXCERPT = 0.5, 6, 1 / 3, 0.8
+_MOST_WRAPPERS = 10
+
+# What a text is to the gate. From 0 up, it holds the gate document of that number amid much else.
+UNRELATED, COPY = -2, -1
+
+
+class GateSets(NamedTuple):
+    splits: tuple[Split, ...]
+    also_edited: bool  # as the filter `c4` would leave them
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(sorted(split.content_fingerprint for split in self.splits), self.also_edited)
+
+    def texts(self) -> list[bytes]:
+        texts = [text for split in self.splits for text in texts_of(split)]
+        if self.also_edited:
+            from headrace.curation.quality.measuring import as_c4_leaves_them
+
+            texts += filter(None, as_c4_leaves_them(texts))
+        return [*dict.fromkeys(texts)]
+
+
+def _pieces(texts: list[bytes]) -> Iterator[tuple[int, Any]]:
+    """Each text's number and runs. A very long text comes in several pieces."""
+    from headrace.curation.shingles import runs_of
+
+    for runs, ends, _, owners in runs_of(texts, RUN_WORDS, numbers_alike=False):
+        yield from zip(owners.tolist(), np.split(runs, ends[1:-1]), strict=True)
+
+
+class GateIndex:
+    def __init__(self, texts: list[bytes]) -> None:
+        self._exact = set(texts)
+        documents = {int(runs.sum()): np.unique(runs) for _, runs in _pieces(texts) if len(runs)}
+        self._wholes, self._sizes = set(documents), np.array([*map(len, documents.values())], np.int64)
+        runs = np.concatenate([np.empty(0, np.int64), *documents.values()])
+        order = np.argsort(runs)
+        runs, holders = runs[order], np.repeat(np.arange(len(documents)), self._sizes)[order]
+        counts = np.unique(runs, return_counts=True)[1]
+        is_rare = np.repeat(counts <= MOST_HOLDERS, counts)
+        self._runs, self._holders = runs[is_rare], holders[is_rare]
+        self._rare_counts = np.bincount(self._holders, minlength=len(documents))
+        # Few runs match, and a glance at this table rules out most of the others without a search.
+        self._mask = (16 << len(self._runs).bit_length()) - 1
+        self._may_match = np.zeros(self._mask + 1, bool)
+        self._may_match[self._runs & self._mask] = True
+
+    def _kinship(self, runs: Any) -> int:
+        if len(runs) and int(runs.sum()) in self._wholes:
+            return COPY
+        likely = np.unique(runs[self._may_match[runs & self._mask]])
+        starts, stops = (np.searchsorted(self._runs, likely, side) for side in ("left", "right"))
+        if not (shared := np.count_nonzero(stops > starts)):
+            return UNRELATED
+        if shared >= max(_LEAST_SHARE_OF_EXCERPT * len(runs), 2 * _LEAST_RUNS):
+            return COPY
+        places = np.concatenate([(starts + step)[starts + step < stops] for step in range(MOST_HOLDERS)])
+        holders, held = np.unique(self._holders[places], return_counts=True)
+        is_held = held >= LEAST_HELD * self._rare_counts[holders]
+        is_much = self._sizes[holders] + RUN_WORDS >= _LEAST_SHARE_OF_COPY * (len(runs) + RUN_WORDS)
+        is_telling = held >= _LEAST_RUNS
+        if np.any(is_held & is_much & (is_telling | (held == self._sizes[holders]))):
+            return COPY
+        wrapped = is_held & is_telling
+        return int(holders[np.argmax(held * wrapped)]) if wrapped.any() else UNRELATED
+
+    def kinships(self, texts: list[bytes]) -> Any:
+        found = np.array([COPY if text in self._exact else UNRELATED for text in texts], np.int32)
+        for number, runs in _pieces(texts):
+            if found[number] == UNRELATED:
+                found[number] = self._kinship(runs)
+        return found
+
+
+def are_gate_copies(kinships: Any, hashes: Any) -> Any:
+    """A gate document that many different texts hold amid much else is a licence or the like, and no secret."""
+    wrapped = np.flatnonzero(kinships >= 0)
+    distinct = wrapped[np.unique(hashes[wrapped], return_index=True)[1]]
+    documents, wrappers = np.unique(kinships[distinct], return_counts=True)
+    return (kinships == COPY) | np.isin(kinships, documents[wrappers <= _MOST_WRAPPERS])
+
+
+@functools.lru_cache(1)
+def index_of(sets: GateSets) -> GateIndex:
+    return GateIndex(sets.texts())
+
+
+# Finds a gate document that arrives cut into pieces, none of which would give it away alone.
+
+
+# That the document with this hash holds this word, counted through all the gate's documents.
+HELD_WORD = np.dtype([("hash", "<u8"), ("word", "<i8")])
+
+_LEAST_SHARE_OF_A_PIECE = 1 / 3
+_MIXER = -0x61C8864680B583EB
+_WORDS_OF_A_RUN = np.arange(RUN_WORDS)
+
+Numbers = NDArray[np.int64]
+
+
+class _Words(NamedTuple):
+    runs: Numbers  # the one that starts at each word. They run on into the next text, as a piece may be very short.
+    owners: Numbers  # each word's text
+
+
+def _words_of(texts: list[bytes]) -> Iterator[_Words]:
+    from headrace.curation.shingles import runs_of
+
+    for words, ends, _, owners in runs_of(texts, 1, numbers_alike=False):
+        runs = np.zeros(max(len(words) - RUN_WORDS + 1, 0), np.int64)
+        for at in range(RUN_WORDS):
+            runs = runs * _MIXER + words[at : at + len(runs)]
+        yield _Words(runs ^ runs >> 32, np.repeat(owners, np.diff(ends)))
+
+
+class PieceIndex:
+    def __init__(self, texts: list[bytes]) -> None:
+        parts, owners, first = [np.empty((0, 3), np.int64)], [np.empty(0, np.int64)], 0
+        for runs, own in _words_of(texts):
+            starts = np.flatnonzero(own[: len(runs)] == own[RUN_WORDS - 1 :])
+            parts.append(np.stack([runs[starts], own[starts], first + starts], axis=1))
+            owners.append(own)
+            first += len(own)
+        runs, holders, starts = np.concatenate(parts).T
+        order = np.lexsort((holders, runs))
+        runs, holders, starts = runs[order], holders[order], starts[order]
+        is_first = np.ones(len(runs), bool)  # in its document
+        is_first[1:] = (runs[1:] != runs[:-1]) | (holders[1:] != holders[:-1])
+        counts = np.unique(runs[is_first], return_counts=True)[1]
+        is_rare = np.repeat(counts <= MOST_HOLDERS, counts)
+        self._runs, self._starts = runs[is_first][is_rare], starts[is_first][is_rare]
+        self._owners, is_telling = np.concatenate(owners), np.zeros(first, bool)
+        for at in range(RUN_WORDS):
+            is_telling[self._starts + at] = True
+        self._sizes = np.bincount(self._owners[is_telling], minlength=len(texts))
+        # Few runs match, and a glance at this table rules out most of the others without a search.
+        self._mask = (16 << len(self._runs).bit_length()) - 1
+        self._may_match = np.zeros(self._mask + 1, bool)
+        self._may_match[self._runs & self._mask] = True
+
+    def _matches(self, runs: Numbers) -> tuple[Numbers, Numbers]:
+        """The words that lie in a run of the gate's: their places here, and there."""
+        likely = np.flatnonzero(self._may_match[runs & self._mask])
+        first, stop = (np.searchsorted(self._runs, runs[likely], side) for side in ("left", "right"))
+        found, holder = np.nonzero(first[:, None] + np.arange(MOST_HOLDERS) < stop[:, None])
+        here, there = likely[found], self._starts[first[found] + holder]
+        return (here[:, None] + _WORDS_OF_A_RUN).ravel(), (there[:, None] + _WORDS_OF_A_RUN).ravel()
+
+    def held_words(self, texts: list[bytes], hashes: NDArray[np.uint64]) -> NDArray[np.void]:
+        """Of the pieces among the texts: those that are in good part taken from the gate."""
+        parts = [np.empty(0, HELD_WORD)]
+        for runs, owners in _words_of(texts):
+            here, there = self._matches(runs)
+            taken = np.bincount(owners[np.unique(here)], minlength=len(texts))
+            is_piece = taken >= _LEAST_SHARE_OF_A_PIECE * np.bincount(owners, minlength=len(texts))
+            pairs = np.unique((owners[here] << 32 | there)[is_piece[owners[here]]])
+            part = np.empty(len(pairs), HELD_WORD)
+            part["hash"], part["word"] = hashes[pairs >> 32], pairs & 0xFFFFFFFF
+            parts.append(part)
+        return np.concatenate(parts)
+
+    def runs_in(self, held: NDArray[np.void]) -> NDArray[np.uint64]:
+        """Unlike the words' numbers, they mean the same after the gate has grown."""
+        is_held = np.isin(self._starts, held["word"]) & np.isin(self._starts + RUN_WORDS - 1, held["word"])
+        runs: NDArray[np.uint64] = np.unique(self._runs[is_held]).view(np.uint64)
+        return runs
+
+    def telling_pieces(self, held: NDArray[np.void], earlier_runs: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """The hashes of the pieces of each gate document of which they hold half, together with earlier pieces."""
+        known = np.union1d(held["word"], self._matches(earlier_runs.view(np.int64))[1])
+        words = np.bincount(self._owners[known], minlength=len(self._sizes))
+        is_given_away = words >= LEAST_HELD * self._sizes
+        hashes: NDArray[np.uint64] = np.unique(held["hash"][is_given_away[self._owners[held["word"]]]])
+        return hashes
+
+
+@functools.lru_cache(1)
+def piece_index_of(sets: GateSets) -> PieceIndex:
+    return PieceIndex(sets.texts())

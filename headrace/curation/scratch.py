@@ -1,0 +1,135 @@
+"""Where the steps of curation work: their processes, their files of rows, and a database that spills to disk."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from headrace import storage
+from headrace.cache import Cache, verifying_reader
+from headrace.datasets.claims import scratch_folder
+from headrace.datasets.shard_mapper import Job, ShardMapper
+from headrace.meter import Result
+from headrace.parallel import FanOut
+from headrace.storage import File
+
+# Files in the cache that hold a row of numbers for each document, and are read a bounded part at a time.
+
+
+_PART_BYTES = 2 << 20
+
+# `record` is a document's number in its source shard, and `length` the bytes of its text. `offset` and `size` say
+# where its frame lies in the shard of those that have passed the filters.
+_PLACE = [("record", "<i8"), ("offset", "<i8"), ("size", "<i4"), ("length", "<i4")]
+PLACE_NAMES = [name for name, _ in _PLACE]
+DOCUMENT = np.dtype([*_PLACE, ("hash", "<i8"), ("second_hash", "<i8")])
+REMOVAL = np.dtype([*_PLACE, ("reason", "<i4"), ("kept", "<i8")])  # `kept` is the id of what it is a copy of
+
+_RECORD_BITS = 40
+
+
+def document_id(shard: int, record: Any) -> Any:
+    """Ids order documents as the manifest does."""
+    return shard << _RECORD_BITS | record
+
+
+def shard_and_record(document: int) -> tuple[int, int]:
+    return divmod(document, 1 << _RECORD_BITS)
+
+
+def read_rows(file: File, dtype: Any) -> Iterator[Any]:
+    read, step = verifying_reader(file), _PART_BYTES // dtype.itemsize * dtype.itemsize
+    return (np.frombuffer(read(offset, step), dtype) for offset in range(0, file.size, step))
+
+
+@contextlib.contextmanager
+def new_file(path: str) -> Iterator[IO[bytes]]:
+    with storage.writing(path) as scratch, open(scratch, "wb") as out:
+        yield out
+
+
+def written(path: str) -> File:
+    file = storage.stat(path)
+    assert file is not None
+    return file
+
+
+def are_intact(*files: File | None) -> bool:
+    return all(file == storage.stat(file.path) for file in files if file)
+
+
+# A scratch database for grouping over all shards. It spills to disk, so its memory is bounded.
+
+
+# DuckDB needs some memory for each part that it spills, and the parts get more with the rows.
+_LEAST_BYTES, _BYTES_A_ROW, _MOST_BYTES = 96 << 20, 8, 4 << 30
+_ROWS_AT_ONCE = 1 << 13
+USUAL_ROWS_A_SECOND = 5e6  # of a query, for its time left
+
+
+class Database:
+    def __init__(self, folder: str, rows: int) -> None:
+        import duckdb
+
+        memory = min(_LEAST_BYTES + _BYTES_A_ROW * rows, _MOST_BYTES)
+        settings: Any = {"memory_limit": f"{memory}B", "threads": 1, "temp_directory": f"{folder}/spilled"}
+        settings |= {"autoinstall_known_extensions": False, "preserve_insertion_order": False}
+        self.folder, self.connection = folder, duckdb.connect(config=settings)
+        self.connection.execute("SET enable_progress_bar = false")
+
+    def load(self, table: str, parts: Iterable[Mapping[str, Any]]) -> bool:
+        """Makes a table of these arrays, by their names. False if there are none."""
+        import pyarrow as pa
+
+        batches = (pa.record_batch(dict(part)) for part in parts)
+        if (first := next(batches, None)) is None:
+            return False
+        # A part at a time, so that an error in reading one reaches the caller as it is.
+        for number, batch in enumerate(itertools.chain([first], batches)):
+            self.connection.register("part", batch)
+            self.connection.execute(
+                f"INSERT INTO {table} FROM part" if number else f"CREATE TABLE {table} AS FROM part"
+            )
+        self.connection.unregister("part")
+        return True
+
+    def run(self, statement: str) -> None:
+        self.connection.execute(statement)
+
+    def rows(self, query: str) -> Iterator[tuple[Any, ...]]:
+        """Returns once the first rows are there, and so a sort is done."""
+        result = self.connection.execute(query)
+        later = iter(lambda: result.fetchmany(_ROWS_AT_ONCE), [])
+        return itertools.chain(result.fetchmany(_ROWS_AT_ONCE), itertools.chain.from_iterable(later))
+
+
+@contextlib.contextmanager
+def scratch_database(rows: int) -> Iterator[Database]:
+    with scratch_folder(tempfile.gettempdir(), os.urandom(8).hex(), wait=False) as folder:
+        database = Database(folder, rows)
+        with contextlib.closing(database.connection):
+            yield database
+
+
+# Where the steps of one curation do their work.
+
+
+@dataclasses.dataclass
+class Workers:
+    cache: Cache
+    fan_out: FanOut
+    count: int | None = None
+    computed: dict[str, int] = dataclasses.field(default_factory=dict)  # by step: shards that the cache did not have
+
+    def map(self, step: str, mapper: ShardMapper[Job, Result], jobs: Sequence[Job]) -> list[Result]:
+        results, computed = mapper.map(jobs, self.fan_out, self.count, step)
+        self.note(step, computed)
+        return results
+
+    def note(self, step: str, computed: int) -> None:
+        self.computed[step] = self.computed.get(step, 0) + computed

@@ -1,0 +1,367 @@
+"""The model registry: every candidate of one model, its lineage, and which one is promoted."""
+
+import datetime
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from headrace import storage
+from headrace.datasets.gate import Gate
+from headrace.datasets.manifest import EVAL
+from headrace.errors import SettingsError
+from headrace.run_folder import RunFolder
+from headrace.schema import Added, Frozen, Stored
+
+# What the registry knows of one trained model.
+
+
+Decision = Literal["promoted", "rejected", "undecided", "rolled_back"]
+RetrainOn = Literal["new", "all"]
+BY_HAND = "promoted by hand"
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+class Lineage(Frozen):
+    data: str
+    data_fingerprint: str
+    tokenizer_fingerprint: str | None
+    code_version: str
+    parent: str
+    """The model that training started from."""
+    settings: dict[str, Any]
+
+
+class Effort(Frozen):
+    """What a night trained on, and what that cost."""
+
+    trained_on: RetrainOn
+    new_documents: int
+    """Those that its steps reached."""
+    replayed_documents: int
+    tokens: int
+    seconds: float
+    """For which its jobs held their machines."""
+    chip_hours: float
+
+
+class Candidate(Frozen):
+    run_name: str
+    step: int
+    lineage: Lineage
+    decision: Decision = "undecided"
+    reason: str = ""
+    decided_at: str = ""
+    gate: Gate | None = None
+    """The first of its gate sets, to which the next two belong."""
+    gate_bits_per_byte: float | None = None
+    start_bits_per_byte: Annotated[float | None, Added(None)] = None
+    """Of the model that it started from, or else of guessing."""
+    scoring: str = ""
+    """Scores compare only if this is equal: what was predicted, and through which lossy tokenizer."""
+    work: tuple[str, ...] = ()
+    """Hashes of its data and settings, by which retraining knows that they need no run."""
+    data_profile: dict[str, float] = {}
+    gate_scores: Annotated[dict[str, float], Added({})] = {}
+    """Bits per byte, by the gate set's digest."""
+    settings_key: Annotated[str, Added("")] = ""
+    """A hash of the settings as they were given, before its start and its schedule were chosen."""
+    effort: Annotated[Effort | None, Added(None)] = None
+    trained_at: Annotated[str, Added("")] = ""
+    """Unlike `decided_at`, a rollback or a promotion by hand leaves it as it is."""
+    blamed_shards: Annotated[bool, Added(True)] = False
+    """If it was rejected, whether that put any shard into quarantine."""
+
+    @property
+    def id(self) -> str:
+        """Its checkpoint, from `base_output_directory`."""
+        return f"{self.run_name}/checkpoints/{self.step}"
+
+    @property
+    def parent_id(self) -> str:
+        return "/".join(self.lineage.parent.split("/")[-3:])
+
+    @property
+    def has_blamed(self) -> bool:
+        return self.decision == "rejected" and self.blamed_shards
+
+    def score_on(self, gate: Gate) -> float | None:
+        return self.gate_scores.get(gate.digest, self.gate_bits_per_byte if gate == self.gate else None)
+
+    def decided(self, decision: Decision, reason: str) -> "Candidate":
+        trained_at = self.trained_at or self.decided_at or now()
+        return self.replace(decision=decision, reason=reason, decided_at=now(), trained_at=trained_at)
+
+
+# What a model keeps out of training. The registry stores it, so that a rejection and its quarantine are one step.
+
+
+Cause = Literal["damaged", "junk", "rejected", "by_hand"]
+
+
+class HashRange(NamedTuple):
+    """A part of one of the registry's files of document hashes."""
+
+    name: str
+    start: int
+    documents: int
+
+
+class Quarantined(Frozen):
+    path: str
+    size: int
+    checksum: str
+    cause: Cause
+    reason: str
+    since: str = ""
+    run_name: str = ""
+    hashes: tuple[HashRange, ...] = ()
+    """Its new documents, which also stay out when another shard brings them."""
+    is_whole: bool = True
+    """False if it also holds documents that the model has trained on. Those stay in use."""
+    exists: bool = True
+    has_copies: bool = False
+    """Whether other shards brought its documents on the last night that looked."""
+
+    @property
+    def content(self) -> tuple[int, str]:
+        return self.size, self.checksum
+
+    @property
+    def is_listed(self) -> bool:
+        """One that is gone is still remembered, in case it is delivered again."""
+        return self.exists or self.has_copies
+
+
+# The content of a model's registry: its candidates, its champion, its gate and its quarantine.
+
+
+class Backlog(NamedTuple):
+    """How many documents waited after the last night that looked."""
+
+    documents: int
+    keys: tuple[str, ...]  # of the data, the settings and the champion for which that holds
+
+
+class Records(Stored):
+    candidates: tuple[Candidate, ...] = ()
+    promotions: tuple[str, ...] = ()
+    """The promoted candidates' ids. The last one is the champion."""
+    gate: Gate | None = None
+    """The first gate set."""
+    gate_sets: Annotated[dict[str, Gate], Added({})] = {}
+    outgrown: Annotated[dict[str, tuple[Gate, ...]], Added({})] = {}
+    """What each gate set was before it grew."""
+    retrain_on: Annotated[RetrainOn, Added("all")] = "new"
+    """Where the setting is not given."""
+    quarantine: Annotated[tuple[Quarantined, ...], Added(())] = ()
+    released: Annotated[tuple[tuple[int, str], ...], Added(())] = ()
+    """The size and checksum of each shard that was freed by hand, and so is not taken for junk again."""
+    quarantine_edits: Annotated[int, Added(0)] = 0
+    """Those made by hand. Each gives retraining new work, though no file has changed."""
+    waiting: Annotated[tuple[str, float], Added(("", 0.0))] = ("", 0.0)
+    """A hash of the new documents that are too few for a batch, and when they were written."""
+    backlog: Annotated[Backlog | None, Added(None)] = None
+    stalled: Annotated[tuple[str, ...], Added(())] = ()
+    """The runs since the last promotion that had new data."""
+
+    def find(self, id: str) -> Candidate | None:
+        return next((each for each in reversed(self.candidates) if each.id == id), None)
+
+    @property
+    def champion(self) -> Candidate | None:
+        return self.find(self.promotions[-1]) if self.promotions else None
+
+    @property
+    def gates(self) -> dict[str, Gate]:
+        """By name, in the order in which they joined."""
+        return self.gate_sets or ({EVAL: self.gate} if self.gate else {})
+
+    @property
+    def quarantined(self) -> dict[str, Quarantined]:
+        return {each.path: each for each in self.quarantine if each.is_listed}
+
+    def standing(self, candidate: Candidate) -> str:
+        return "champion" if candidate.id in self.promotions[-1:] else candidate.decision.replace("_", " ")
+
+    def line_of(self, candidate: Candidate) -> list[Candidate]:
+        """It and the candidates that it descends from, itself first."""
+        left, line = {each.id: each for each in self.candidates}, [candidate]
+        while parent := left.pop(line[-1].parent_id, None):
+            line.append(parent)
+        return line
+
+    def since(self, candidate: Candidate) -> tuple[Candidate, ...]:
+        """It and those that were entered after it."""
+        return self.candidates[[each.id for each in self.candidates].index(candidate.id) :]
+
+    def has_withdrawn_parent(self, candidate: Candidate) -> bool:
+        return bool((parent := self.find(candidate.parent_id)) and parent.decision == "rolled_back")
+
+    def rivals(self) -> list[Candidate]:
+        """The promoted models that a candidate has to match. Promoting one by hand accepts what it has lost."""
+        by_id = {each.id: each for each in self.candidates}
+        promoted = [by_id[id] for id in self.promotions]
+        return promoted[max((at for at, each in enumerate(promoted) if each.reason == BY_HAND), default=0) :]
+
+    def with_entry(self, candidate: Candidate) -> "Records":
+        """Adds or replaces it. A newly promoted one becomes the champion, and the first pins its gate set."""
+        known = tuple(candidate if each.id == candidate.id else each for each in self.candidates)
+        records = self.replace(candidates=known if self.find(candidate.id) else (*known, candidate))
+        if candidate.decision != "promoted":
+            return records.replace(promotions=tuple(id for id in self.promotions if id != candidate.id))
+        promotions = tuple(dict.fromkeys((*self.promotions, candidate.id)))
+        stalled = self.stalled if promotions == self.promotions else ()
+        return records.replace(promotions=promotions, gate=self.gate or candidate.gate, stalled=stalled)
+
+    def with_stalled(self, run_name: str) -> "Records":
+        return self.replace(stalled=tuple(dict.fromkeys((*self.stalled, run_name))))
+
+    def with_gates(self, gates: Mapping[str, Gate]) -> "Records":
+        """Pins those whose names are new, and those that have grown from a pinned one."""
+        if self.gate and self.gate in gates.values() and not self.gate_sets:  # it was pinned without its name
+            return self.replace(gate_sets=dict(gates))
+        pinned, outgrown = dict(self.gates), dict(self.outgrown)
+        for name, gate in gates.items():
+            if name not in pinned:
+                pinned[name] = gate
+            elif gate.grown_from == pinned[name].digest:
+                outgrown[name] = (*outgrown.get(name, ()), pinned[name])
+                pinned[name] = gate
+        return self.replace(gate_sets=pinned, gate=next(iter(pinned.values()), None), outgrown=outgrown)
+
+    def with_quarantined(self, shards: Iterable[Quarantined]) -> "Records":
+        """One that is there already keeps its date and its reason, and holds the further documents too."""
+        entries = {each.path: each for each in self.quarantine}
+        for shard in shards:
+            if (held := entries.get(shard.path)) and held.content == shard.content:
+                hashes, is_whole = tuple(dict.fromkeys(held.hashes + shard.hashes)), held.is_whole or shard.is_whole
+                entries[shard.path] = held.replace(hashes=hashes, is_whole=is_whole)
+            else:
+                entries[shard.path] = shard.replace(since=now())
+        return self.replace(quarantine=tuple(entries.values()))
+
+    def without_quarantined(self, is_freed: Callable[[Quarantined], bool]) -> "Records":
+        return self.replace(quarantine=tuple(each for each in self.quarantine if not is_freed(each)))
+
+    def back_at(self, id: str) -> "Records":
+        """Withdraws all later promotions, and their scores with them."""
+        records = self.replace(stalled=())
+        for later in filter(None, map(self.find, self.promotions[self.promotions.index(id) + 1 :])):
+            records = records.with_entry(later.decided("rolled_back", "rolled back by hand"))
+        return records
+
+
+Judge = Callable[[Records], tuple[Decision, str]]
+
+_DECISION_FIELDS = {"decision", "reason", "decided_at", "trained_at", "blamed_shards"}
+_parsed = functools.lru_cache(1)(Records.parse)  # a night reads it many times, and a year makes it long
+
+
+class Registry:
+    """One file for each model, beside the runs that it names. Every change is one atomic step, and safe to repeat."""
+
+    def __init__(self, base_output_directory: str, model_name: str) -> None:
+        self.base, self.model_name = base_output_directory, model_name
+        self.folder = f"{base_output_directory}/.registry/{model_name}"
+        self.path = f"{self.folder}/registry.json"
+        self.hashes = f"{self.folder}/hashes"  # of the documents that each night added, and of junk
+        self.scores = f"{self.folder}/scores"  # on each document of the gate sets
+        self.nights = f"{self.folder}/nights.json"  # those without a candidate
+        self.alerts = f"{self.folder}/alerts.json"
+        self.history = f"{self.folder}/history.html"
+
+    def read(self) -> Records:
+        try:
+            return _parsed(storage.read(self.path), self.path)
+        except FileNotFoundError:
+            return Records()
+
+    def scores_path(self, candidate: Candidate, gate: Gate) -> str:
+        return f"{self.scores}/{candidate.run_name}-{candidate.step}-{gate.digest}.npy"
+
+    def run_folder(self, candidate: Candidate) -> RunFolder:
+        return RunFolder(f"{self.base}/{candidate.run_name}")
+
+    def checkpoint(self, candidate: Candidate) -> str:
+        if candidate.step not in self.run_folder(candidate).checkpoint_steps():
+            raise SettingsError(
+                f"{self.base}/{candidate.id}, a promoted checkpoint of the model {self.model_name}, is gone. "
+                "Restore it, choose another with `headrace promote`, or retrain with from_scratch=true."
+            )
+        return f"{self.base}/{candidate.id}"
+
+    def champion_checkpoint(self) -> str:
+        if not (champion := self.read().champion):
+            raise SettingsError(f"The model {self.model_name} has no champion yet. Name the model that you mean.")
+        return self.checkpoint(champion)
+
+    def change(self, change: Callable[[Records], Records]) -> Records:
+        results = []
+
+        def changed(content: bytes | None) -> bytes:
+            before = Records() if content is None else _parsed(content, self.path)
+            results.append(records := change(before))
+            if records.champion and records.champion.id not in before.promotions:
+                self.run_folder(records.champion).pin(records.champion.step, self.model_name)
+            return records.model_dump_json(indent=1).encode()
+
+        storage.update(self.path, changed)
+        return results[-1]
+
+    def submit(
+        self,
+        candidate: Candidate,
+        judge: Judge,
+        gates: Mapping[str, Gate],
+        to_blame: Sequence[Quarantined] = (),
+        had_new_data: bool = False,
+    ) -> Records:
+        """Judges a candidate against the registry as it is at that instant. A decision that was made stands.
+        A promotion pins `gates`, and a rejection quarantines `to_blame`."""
+
+        def decided(records: Records) -> Records:
+            if known := records.find(candidate.id):
+                entry = candidate.replace(**known.model_dump(include=_DECISION_FIELDS))
+            else:
+                entry = candidate.decided(*judge(records))
+                entry = entry.replace(blamed_shards=entry.decision == "rejected" and bool(to_blame))
+            records = records.with_entry(entry)
+            if entry.decision == "promoted":
+                return records.with_gates(gates)
+            if known:
+                return records
+            if entry.blamed_shards:
+                blamed = (each.replace(reason=f"{each.reason}. The rejection: {entry.reason}") for each in to_blame)
+                records = records.with_quarantined(blamed)
+            return records.with_stalled(entry.run_name) if had_new_data else records
+
+        return self.change(decided)
+
+    def promote(self, candidate: Candidate) -> Records:
+        """Whatever its score. Promoting an earlier champion rolls the later ones back.
+        Promoting a rejected candidate frees the shards that were blamed for it."""
+        name = candidate.run_name
+
+        def promoted(records: Records) -> Records:
+            if candidate.id in records.promotions:
+                return records.back_at(candidate.id)
+            records = records.with_entry((records.find(candidate.id) or candidate).decided("promoted", BY_HAND))
+            return records.without_quarantined(lambda each: (each.cause, each.run_name) == ("rejected", name))
+
+        return self.change(promoted)
+
+    def roll_back(self) -> Records:
+        records = self.read()
+        if len(records.promotions) < 2 or not (previous := records.find(records.promotions[-2])):
+            raise SettingsError(f"The model {self.model_name} has no earlier champion to roll back to.")
+        self.checkpoint(previous)
+        return self.promote(previous)
+
+
+def records_in(base_output_directory: str) -> dict[str, Records]:
+    """Of every model there, by its name."""
+    models = storage.list_folder(f"{base_output_directory}/.registry").folders
+    return {model: Registry(base_output_directory, model).read() for model in models}

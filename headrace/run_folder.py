@@ -1,0 +1,179 @@
+"""The names of what a run keeps, and the checksums of its checkpoints."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from headrace import storage
+from headrace.meter import Meter
+from headrace.parallel import map_in_threads
+from headrace.schema import DamagedFileError
+
+# The names of what a run keeps.
+
+
+# A bucket cannot rename a folder, so there Orbax marks a finished checkpoint with this file.
+_COMMIT_MARK = "commit_success.txt"
+PROGRESS_FILE = "progress/metadata"
+_DAMAGE_MARK = "damaged.txt"
+_READ_BYTES = 1 << 20
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.settings = f"{path}/settings.yaml"
+        self.manifest = f"{path}/manifest.json"
+        self.token_manifest = f"{path}/token_manifest.json"
+        self.tokenizer = f"{path}/tokenizer"
+        self.tokenizer_report = f"{path}/tokenizer/report.json"
+        self.record = f"{path}/run.json"
+        self.plan = f"{path}/plan.json"
+        self.checkpoints = f"{path}/checkpoints"
+        self.pinned = f"{path}/pinned"
+        self.retraining = f"{path}/retraining.json"
+        self.data = f"{path}/data"  # a night's new documents and its replay
+        self.origin = f"{path}/origin"  # the small files of a model or tokenizer from Hugging Face
+        self.trials = f"{path}/trials.json"  # only in the folder of a tuning
+        self.claim = f"{path}/flow_run.json"  # of a run that a deployment named
+        self.tracking = f"{path}/tracking"
+        self.rollbacks = f"{path}/rollbacks.json"
+        self.rehearsal = f"{path}/rehearsal.json"  # a chat model's own answers, from before it was tuned
+        self.scores = f"{path}/scores"
+        self.metrics = f"{path}/metrics.jsonl"
+        self.evaluations = f"{path}/evaluations.jsonl"
+        self.tensorboard = f"{path}/tensorboard"
+        self.jobs = f"{path}/jobs"
+        self.summary = f"{path}/summary.json"
+        self.report = f"{path}/report.html"
+
+    def checkpoint_steps(self) -> list[int]:
+        """The whole checkpoints, each named by the number of steps done."""
+        steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
+        marks = [PROGRESS_FILE, _COMMIT_MARK] if storage.in_bucket(self.path) else [PROGRESS_FILE]
+        whole = (step for step in steps if all(storage.stat(f"{self.checkpoint(step)}/{mark}") for mark in marks))
+        return [step for step in whole if not storage.stat(f"{self.checkpoint(step)}/{_DAMAGE_MARK}")]
+
+    def steps_saved(self) -> int:
+        """By the latest whole checkpoint."""
+        return max(self.checkpoint_steps(), default=0)
+
+    def checkpoint(self, step: int) -> str:
+        return f"{self.checkpoints}/{step}"
+
+    def set_aside(self, step: int, reason: str) -> None:
+        """Keeps its files, but it no longer counts as a checkpoint."""
+        storage.write(f"{self.checkpoint(step)}/{_DAMAGE_MARK}", reason.encode())
+
+    def remove_checkpoints(self, steps: Iterable[int]) -> None:
+        """All but the pinned ones."""
+        for step in set(steps) - self.pinned_steps():
+            storage.remove(f"{self.checkpoint(step)}/{PROGRESS_FILE}")  # first, so that a kill leaves none half whole
+            storage.remove(self.checkpoint(step))
+
+    def pin(self, step: int, model_name: str) -> None:
+        """Keeps a promoted checkpoint from being removed or written over."""
+        storage.write(f"{self.pinned}/{step}", model_name.encode())
+
+    def pinned_steps(self) -> set[int]:
+        return {int(file.name) for file in storage.list_folder(self.pinned).files if file.name.isdecimal()}
+
+    def remove_unfinished_checkpoints(self) -> None:
+        """What a kill during a save left. Only safe while no job runs."""
+        whole = {str(step) for step in (*self.checkpoint_steps(), *self.pinned_steps())}
+        for name in storage.list_folder(self.checkpoints).folders:
+            kept = name in whole or storage.stat(f"{self.checkpoints}/{name}/{_DAMAGE_MARK}")
+            if not kept and (name.isdecimal() or "orbax-checkpoint-tmp" in name):
+                storage.remove(f"{self.checkpoints}/{name}")
+
+
+def stream_lines(path: str) -> Iterator[dict[str, Any]]:
+    """A JSON Lines file, less a last line that a kill left unfinished."""
+    offset, unfinished = 0, b""
+    while content := storage.read_from(path, offset, _READ_BYTES):
+        *lines, unfinished = (unfinished + content).split(b"\n")
+        yield from map(json.loads, lines)
+        offset += len(content)
+        if len(content) < _READ_BYTES:
+            return
+
+
+class LineTail:
+    """Follows a JSON Lines file that a job appends to, and cuts back when it resumes."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._offset, self._last_line = path, 0, b""
+        self.restarts = 0
+
+    def read(self) -> list[dict[str, Any]]:
+        """Some of the new lines, or none at the end. After a cut it starts again, and counts that in `restarts`."""
+        known = len(self._last_line)
+        content = storage.read_from(self._path, self._offset - known, known + _READ_BYTES)
+        if not content.startswith(self._last_line):
+            self._offset, self._last_line, self.restarts = 0, b"", self.restarts + 1
+            return self.read()
+        *lines, _ = content[known:].split(b"\n")
+        if lines:
+            self._offset, self._last_line = self._offset + sum(len(line) + 1 for line in lines), lines[-1] + b"\n"
+        return [*map(json.loads, lines)]
+
+
+def read_lines(path: str) -> list[dict[str, Any]]:
+    return [*stream_lines(path)]
+
+
+# The checksum of each file of a checkpoint, kept in the checkpoint.
+
+
+_LIST = "checksums.txt"
+_PART_OF_AN_ARRAY = re.compile(r".*/(\.zarray|[\d.]+)")
+
+
+def _files(checkpoint: str) -> dict[str, storage.File]:
+    """Those of its items. Orbax changes its own files at the top while it commits."""
+    items = (f"{checkpoint}/{name}" for name in storage.list_folder(checkpoint).folders)
+    return {file.path.removeprefix(f"{checkpoint}/"): file for item in items for file in storage.files_under(item)}
+
+
+def write_checksums(checkpoint: str) -> None:
+    files = _files(checkpoint)
+    lines = zip(map_in_threads(storage.checksum, [*files.values()]), files, strict=True)
+    storage.write(f"{checkpoint}/{_LIST}", "".join(f"{checksum} {name}\n" for checksum, name in lines).encode())
+
+
+def _damaged(checkpoint: str) -> str:
+    return f"The checkpoint {checkpoint} is damaged"
+
+
+def _is_of_the_first_release(checkpoint: str) -> bool:
+    """It wrote no checksums, and kept no health."""
+    return b'"health"' not in storage.read_from(f"{checkpoint}/{PROGRESS_FILE}", 0)
+
+
+def damage_in(checkpoint: str) -> str | None:
+    """What is wrong with it."""
+    if not storage.stat(f"{checkpoint}/{_LIST}"):
+        return None if _is_of_the_first_release(checkpoint) else f"{_damaged(checkpoint)}: {_LIST} is missing."
+    lines = storage.read(f"{checkpoint}/{_LIST}").decode(errors="replace").splitlines()
+    files = _files(checkpoint)
+    unlisted = files.keys() - {line.partition(" ")[2] for line in lines}
+    if arrays := sorted(filter(_PART_OF_AN_ARRAY.fullmatch, unlisted)):
+        return f"{_damaged(checkpoint)}: {_LIST} lacks {arrays[0]}."
+    meter = Meter("checking the checkpoint", sum(file.size for file in files.values()))
+    checksum_of = meter.counting(storage.checksum, lambda file: file.size)
+
+    def fault(line: str) -> str | None:
+        checksum, _, name = line.partition(" ")
+        if name not in files:
+            return f"{name} is missing"
+        return None if checksum_of(files[name]) == checksum else f"{name} does not match its checksum"
+
+    found = next(filter(None, map_in_threads(fault, lines)), None)
+    meter.finish()  # a file that is not in the list is not read
+    return found and f"{_damaged(checkpoint)}: {found}."
+
+
+def require_intact(checkpoint: str) -> None:
+    if damage := damage_in(checkpoint):
+        raise DamagedFileError(f"{damage} Restore it from a copy, or use an earlier one.")

@@ -1,1 +1,0 @@
-"""What Headrace keeps of its runs: their folders and the model registry."""

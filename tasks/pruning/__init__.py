@@ -1,1 +1,0 @@
-"""Which runs, registry files and cache entries are no longer needed."""

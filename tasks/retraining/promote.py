@@ -1,0 +1,130 @@
+"""Stage: enter a retrained model in the registry, which promotes it if it passes the gate."""
+
+import math
+from typing import NamedTuple
+
+from configs.loader import load_config
+from configs.run_config import RunConfig
+from headrace.datasets.manifest import GATE
+from headrace.errors import SettingsError
+from headrace.pipeline.tally import Tally
+from headrace.registry import Candidate, Effort, Records, Registry
+from tasks.reports.description import Description, Table
+from tasks.reports.overview import lineage_of
+from tasks.retraining import gate_scores
+from tasks.retraining.drift import Profile
+from tasks.retraining.gate import Comparison, GateJudge, paired
+from tasks.retraining.plan import NightPlan, Selection
+from tasks.retraining.seen import Reach, note_reach
+from tasks.runners.stage import stage
+from tpu_jobs.huggingface.sources import open_run
+from tpu_jobs.protocol.history import outcomes
+from tpu_jobs.protocol.spec import JobResult
+from tpu_jobs.run_record import RunRecord
+
+_LISTED_CANDIDATES = 10
+
+
+class Entry(NamedTuple):
+    """What later nights need to know of this one's input."""
+
+    work: tuple[str, ...]
+    settings_key: str
+    data_profile: Profile
+
+
+class Verdict(NamedTuple):
+    candidate: Candidate
+    waiting_documents: int
+
+
+def _start_bits_per_byte(config: RunConfig, result: JobResult) -> float | None:
+    if start := result.starting_scores.get(GATE):
+        return start["bits_per_byte"]  # type: ignore[no-any-return]
+    if config.model.starting_model or not result.gate_tokens_per_byte:
+        return None
+    return math.log2(RunRecord.load(config.run_folder.record).architecture.vocab_size) * result.gate_tokens_per_byte
+
+
+def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
+    """`path` is a run's folder or one of its checkpoints. By default it joins the model that it was trained as."""
+    folder, step, record = open_run(path)
+    base, _, run_name = folder.path.rpartition("/")
+    unset = load_config([]).output
+    if config.output.base_output_directory not in (base, unset.base_output_directory):
+        raise SettingsError(f"{folder.path} is not in {config.output.base_output_directory}. Copy it there first.")
+    named = "model_name" in config.output.model_fields_set
+    registry = Registry(base, config.output.model_name if named else record.settings["model_name"])
+    return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
+
+
+def _effort(config: RunConfig, selection: Selection, reach: Reach, result: JobResult) -> Effort:
+    ended = outcomes(config.run_folder).values()
+    return Effort(
+        trained_on=selection.trained_on,
+        new_documents=reach.new,
+        replayed_documents=reach.replayed,
+        tokens=Tally(**result.tally).tokens - result.skipped_tokens,
+        seconds=sum(each.seconds for each in ended),
+        chip_hours=sum(each.chip_hours for each in ended),
+    )
+
+
+def _beside_start(config: RunConfig, plan: NightPlan, scores: dict[str, gate_scores.Scores]) -> list[Comparison]:
+    """For a first candidate, on the sets that its job did not score the starting model on."""
+    others, start = dict([*plan.gates.items()][1:]), config.model.starting_model
+    if not others or not start or config.registry.read().champion:
+        return []
+    theirs = gate_scores.score_model(config, start, others)
+    return [paired(name, "its starting model's", scores[name], theirs[name]) for name in others]
+
+
+def _describe(candidate: Candidate, records: Records, compared: list[Comparison]) -> Description:
+    rows = []
+    for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
+        score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
+        rows.append((each.run_name, records.standing(each), score, each.reason))
+    tables = [Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)]
+    if compared:
+        sets = [
+            (each.name, each.documents, f"{each.score:.4f}", f"{each.rival} {each.theirs:.4f}", str(each.regression))
+            for each in compared
+        ]
+        tables.insert(0, Table(("Set", "Documents", "Bits per byte", "Against", "Change, with its interval"), sets))
+    counts = {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None}
+    scores = {name: candidate.score_on(gate) for name, gate in records.gates.items()}
+    kept = "The model is kept. `headrace promote` promotes it anyway."
+    return Description(
+        f"{candidate.decision}: {candidate.reason}",
+        counts | {"gate_scores": scores},
+        tables=tables,
+        warnings=[] if candidate.decision == "promoted" else [kept],
+    )
+
+
+@stage("promote")
+def submit_candidate(
+    config: RunConfig, plan: NightPlan, result: JobResult, entry: Entry
+) -> tuple[Verdict, Description]:
+    assert plan.selection is not None
+    registry, gates, reach = config.registry, plan.gates, note_reach(config, plan, result.steps)
+    candidate = Candidate(
+        run_name=config.output.run_name,
+        step=result.steps,
+        lineage=lineage_of(config.run_folder),
+        gate=plan.gate,
+        gate_bits_per_byte=result.gate_bits_per_byte,
+        start_bits_per_byte=_start_bits_per_byte(config, result),
+        scoring=gate_scores.scoring_of(config, config.run_folder),
+        effort=_effort(config, plan.selection, reach, result),
+        **entry._asdict(),
+    )
+    scores = gate_scores.scores_of_run(config, result.steps, gates) if result.gate_bits_per_byte else {}
+    candidate = gate_scores.keep(config, candidate, gates, scores)
+    tolerance = config.retraining.promotion_tolerance
+    judge = GateJudge(registry, candidate, gates, scores, tolerance, _beside_start(config, plan, scores))
+    records = registry.submit(candidate, judge, gates, plan.selection.to_blame, plan.selection.new_documents > 0)
+    decided = records.find(candidate.id) or candidate
+    waiting = reach.waiting_if_promoted if decided.decision == "promoted" else reach.waiting_otherwise
+    waiting -= plan.selection.blamed_documents if decided.has_blamed else 0
+    return Verdict(decided, waiting), _describe(decided, records, judge.compared)

@@ -1,0 +1,283 @@
+"""Removes a model's old runs, and what only they needed in the registry and the cache."""
+
+import contextlib
+import datetime
+import itertools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.cache import Cache, entries_named_in
+from headrace.errors import HeadraceError, counted, listed
+from headrace.meter import Meter
+from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.registry import Candidate, Records, Registry, records_in
+from headrace.run_folder import RunFolder
+from headrace.schema import DamagedFileError
+from tasks.reports.summary import RunSummary
+from tasks.retraining.gate import best_first
+from tasks.retraining.plan import NightPlan
+from tasks.retraining.survey import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD
+from tasks.runners.cache_use import CacheUse, uses_of
+from tpu_jobs.protocol.history import last_job
+from tpu_jobs.protocol.job_folder import JobFolder
+from tpu_jobs.protocol.spec import JobSpec
+from tpu_jobs.watching.attempts import is_live, release_unwatched
+
+log = logging.getLogger(__name__)
+
+
+# Which of a model's retraining runs may go.
+
+
+def folders_in(base: str) -> list[RunFolder]:
+    return [RunFolder(f"{base}/{name}") for name in storage.list_folder(base).folders if not name.startswith(".")]
+
+
+def starting_model_if_unfinished(folder: RunFolder) -> str:
+    """Of a run that somebody named and may start again. It needs that model until it has a checkpoint."""
+    with contextlib.suppress(HeadraceError):
+        if not storage.stat(folder.retraining) and not folder.checkpoint_steps() and (job := last_job(folder)):
+            return JobSpec.load(job.spec).config.model.starting_model
+    return ""
+
+
+def live_job(folder: RunFolder) -> JobFolder | None:
+    if not (job := last_job(folder)):
+        return None
+    try:
+        return job if is_live(job) else None
+    except HeadraceError:  # nobody can tell, so it stays
+        return job
+
+
+def _started_at(folder: RunFolder, model_name: str) -> float | None:
+    """None unless retraining made it for this model: a run that somebody named is never removed."""
+    name = folder.path.rpartition("/")[2]
+    if os.path.islink(folder.path):  # somebody has put it into an archive
+        return None
+    if not re.fullmatch(rf"{re.escape(model_name)}-([0-9a-f]{{12}}(-\d+)?|\d{{8}}-\d{{6}}-[0-9a-f]{{6}})", name):
+        return None
+    mark = storage.stat(folder.retraining) or next(storage.files_under(folder.data), None)
+    try:
+        summary = RunSummary.load_if_present(folder.summary)
+    except DamagedFileError:
+        summary = None
+    if summary and (mark or not storage.stat(folder.record)) and summary.model_name == model_name:
+        return datetime.datetime.fromisoformat(summary.started_at).timestamp()
+    return storage.written_at(mark) if mark else None
+
+
+def _promoted_and_needed(base: str, folders: Iterable[RunFolder]) -> set[str]:
+    """A promoted model may go only once a registry says that it is neither a champion nor what a rollback goes to."""
+    known, needed = set[str](), set[str]()
+    for records in records_in(base).values():
+        known |= {f"{base}/{each.id}" for each in records.candidates}
+        needed |= {f"{base}/{id.partition('/')[0]}" for id in records.promotions[-2:]}
+    return needed | {each.path for each in folders if {*map(each.checkpoint, each.pinned_steps())} - known}
+
+
+def old_runs(config: RunConfig, folders: list[RunFolder], in_use: Iterable[str]) -> list[RunFolder]:
+    """`in_use` are the paths that live runs read or write."""
+    if not (keep := config.retraining.keep_runs):
+        return []
+    times = map_in_threads(lambda folder: _started_at(folder, config.output.model_name), folders)
+    own = sorted(((time, folder.path) for time, folder in zip(times, folders, strict=True) if time), reverse=True)
+    needed = _promoted_and_needed(config.output.base_output_directory, (RunFolder(path) for _, path in own))
+    named = "\n".join([*in_use, ""])
+    decided = {config.registry.run_folder(each).path for each in config.registry.read().candidates}
+    last_to_train = next((path for _, path in own if storage.stat(RunFolder(path).retraining)), None)
+    if last_to_train and last_to_train not in decided:  # the next night may resume it
+        needed.add(last_to_train)
+    # Counted apart, or a few silent nights would push out every model.
+    trained = {path for _, path in own if path in decided or RunFolder(path).checkpoint_steps()}
+    kinds = ([path for _, path in own if (path in trained) == has_model] for has_model in (True, False))
+    old = (path for paths in kinds for path in paths[keep:] if path not in needed)
+    return [RunFolder(path) for path in old if f"{path}/" not in named and f"{path}\n" not in named]
+
+
+def remove_run(folder: RunFolder) -> None:
+    """In an order that a kill cannot spoil: first it stops being a run, and last it stops being known as ours."""
+    if (job := last_job(folder)) and not storage.stat(job.outcome):
+        release_unwatched(job)
+    storage.remove(folder.record)
+    for name in storage.list_folder(folder.path).folders:
+        storage.remove(f"{folder.path}/{name}")
+    storage.remove(folder.path)
+
+
+class Pruned(NamedTuple):
+    runs: list[str]
+    others: list[str]  # cache entries, and files of the registry
+    bytes: int
+    dry_run: bool
+    failed: dict[str, str]  # why, by path
+
+    def require_whole(self) -> None:
+        if self.failed:
+            raise HeadraceError(f"Cannot remove {listed([f'{path} ({why})' for path, why in self.failed.items()], 3)}.")
+
+    @property
+    def removed(self) -> list[str]:
+        return self.runs + self.others
+
+    @property
+    def headline(self) -> str:
+        what = f"{counted(len(self.runs), 'run')} and {counted(len(self.others), 'other item')}"
+        return f"{'Would remove' if self.dry_run else 'Removed'} {what}, {self.bytes / 1e6:,.1f} MB."
+
+
+def _text(path: str) -> str:
+    return storage.read_from(path, 0).decode(errors="replace")
+
+
+def _paths_in(config: RunConfig) -> list[str]:
+    return [
+        each
+        for value in config.flat().values()
+        for each in (value if isinstance(value, list) else [value])
+        if isinstance(each, str)
+    ]
+
+
+def _read_by(job: JobFolder) -> list[str]:
+    return [job.path, *_paths_in(JobSpec.load(job.spec).config)]
+
+
+def _unneeded_hashes(registry: Registry, records: Records, kept: list[Candidate], kept_runs: set[str]) -> Iterator[str]:
+    line = kept_runs | {each.run_name for candidate in kept for each in records.line_of(candidate)}
+    line |= {each.run_name for each in records.candidates if each.decision == "rolled_back"}
+    # What waits is known from the nights since the champion, or since the one that a rollback goes to.
+    oldest = records.find(records.promotions[-2:][0]) if records.promotions else None
+    queues = kept_runs | {each.run_name for each in (records.since(oldest) if oldest else ())}
+    needed = {name + kind for name in line for kind in ("", WITHHELD, GATE_RUNS)} | {name + QUEUE for name in queues}
+    needed |= {name + BY_SHARD for name in kept_runs}
+    needed |= {part.name for each in records.quarantine for part in each.hashes}
+    return (file.path for file in storage.list_folder(registry.hashes).files if file.name[:-4] not in needed)
+
+
+def _unneeded_scores(registry: Registry, records: Records, kept: list[Candidate], kept_runs: set[str]) -> Iterator[str]:
+    rivals, gates = [*kept], [*records.gates.values(), *itertools.chain(*records.outgrown.values())]
+    for champion in (each for each in kept if each.id in records.promotions):  # or what a rollback makes one
+        then = records.replace(promotions=records.promotions[: records.promotions.index(champion.id) + 1])
+        rivals += [best for gate in gates for best in best_first(then, gate, champion.scoring)[:1]]
+    prefixes = tuple(f"{name}-" for name in kept_runs | {each.run_name for each in rivals})
+    return (file.path for file in storage.list_folder(registry.scores).files if not file.name.startswith(prefixes))
+
+
+def _unneeded_gate_sets(registry: Registry, records: Records, kept_runs: set[str]) -> Iterator[str]:
+    """Those that have grown since, unless a run that is kept was planned with them."""
+    outgrown = {gate.path(registry.folder) for gate in itertools.chain(*records.outgrown.values())}
+    found = [file.path for file in storage.list_folder(registry.folder).files if file.path in outgrown]
+    plans = (NightPlan.load_if_present(RunFolder(f"{registry.base}/{name}").retraining) for name in kept_runs if found)
+    planned = {gate.path(registry.folder) for plan in plans if plan for gate in plan.gates.values()}
+    return (path for path in found if path not in planned)
+
+
+def _unneeded_registry_files(registry: Registry, kept_runs: set[str]) -> Iterator[str]:
+    records = registry.read()
+    kept = [each for each in records.candidates if each.run_name in kept_runs or each.id in records.promotions[-2:]]
+    yield from _unneeded_hashes(registry, records, kept, kept_runs)
+    yield from _unneeded_scores(registry, records, kept, kept_runs)
+    yield from _unneeded_gate_sets(registry, records, kept_runs)
+
+
+def _unneeded_cache(cache: Cache, found: list[str], needed: set[str], folders: list[RunFolder]) -> list[str]:
+    """A run's own files name what it reads, also if an earlier release made it. So does an entry's result."""
+
+    def named_in(paths: list[str]) -> list[set[str]]:
+        threads = IO_THREADS if storage.in_bucket(cache.folder) else 1
+        return map_in_threads(lambda path: entries_named_in(_text(path)), paths, threads)
+
+    needed = needed.union(
+        *named_in([path for each in folders for path in (each.settings, each.manifest, each.token_manifest)])
+    )
+    needed = needed.union(*named_in([f"{cache.folder}/{name}/result.json" for name in found if name in needed]))
+    return [f"{cache.folder}/{name}" for name in found if name not in needed]
+
+
+class _Others(NamedTuple):
+    """The commands that use the same folders, at one moment."""
+
+    uses: dict[str, CacheUse]
+    jobs: dict[str, JobFolder]  # the live ones, by their run's folder
+
+    @classmethod
+    def of(cls, cache: Cache, folders: list[RunFolder]) -> "_Others":
+        uses, scoring = uses_of(cache.folder), folders_in(f"{cache.folder}/scoring-jobs")
+        paths = [
+            *{*(each.path for each in (*folders, *scoring)), *(use.run_dir for use in uses.values() if use.is_live)}
+            - {""}
+        ]
+        jobs = zip(paths, map_in_threads(live_job, [*map(RunFolder, paths)]), strict=True)
+        return cls(uses, {path: job for path, job in jobs if job})
+
+    @property
+    def paths_in_use(self) -> list[str]:
+        named = [path for use in self.uses.values() if use.is_live for path in (use.run_dir, use.starting_model)]
+        return named + [path for job in self.jobs.values() for path in _read_by(job)]
+
+    def may_still_ask_for_more(self, uses_now: dict[str, CacheUse]) -> bool:
+        """Only a run whose job has started has all that it will read."""
+        return any(
+            path not in self.uses or (use.is_live and use.run_dir not in self.jobs) for path, use in uses_now.items()
+        )
+
+
+def _leftovers(config: RunConfig, others: _Others, kept: list[RunFolder], gone: set[str]) -> list[str]:
+    cache, names = Cache(config.cache_dir), {each.path.rpartition("/")[2] for each in kept}
+    found, of_registry = cache.entry_names(), [*_unneeded_registry_files(config.registry, names)]
+    stay = {
+        path: use
+        for path, use in others.uses.items()
+        if use.run_dir and use.run_dir not in gone and any(storage.list_folder(use.run_dir))
+    }
+    needed = entries_named_in("\n".join(others.paths_in_use + _paths_in(config))).union(
+        *(use.entries for use in stay.values())
+    )
+    of_cache = _unneeded_cache(cache, found, needed, [*kept, *map(RunFolder, others.jobs)])
+    return [*of_registry, *of_cache, *(path for path in others.uses if path not in stay)]
+
+
+def _size(path: str) -> int:
+    return file.size if (file := storage.stat(path)) else sum(each.size for each in storage.files_under(path))
+
+
+def _remove(path: str) -> None:
+    if result := storage.stat(f"{path}/result.json"):
+        storage.remove(result.path)  # first, so that half an entry is a miss
+    storage.remove(path)
+
+
+def _failures(remove: Callable[[str], None], paths: list[str]) -> dict[str, str]:
+    def fault(path: str) -> str | None:
+        try:
+            remove(path)
+        except (HeadraceError, OSError) as error:
+            return str(error)
+        return None
+
+    meter = Meter("removing", len(paths), "folders")
+    faults = zip(paths, map_in_threads(meter.counting(fault), paths, IO_THREADS // 8), strict=True)
+    return {path: fault for path, fault in faults if fault}
+
+
+def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
+    cache, folders = Cache(config.cache_dir), folders_in(config.output.base_output_directory)
+    others = _Others.of(cache, folders)
+    in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(starting_model_if_unfinished, folders)]
+    old = [each.path for each in old_runs(config, folders, in_use)]
+    leftovers = _leftovers(config, others, [each for each in folders if each.path not in old], {*old})
+    size_of = Meter("measuring", len(old + leftovers), "folders").counting(_size)
+    sizes = dict(zip(old + leftovers, map_in_threads(size_of, old + leftovers), strict=True))
+    # Asked last, since a run may have started meanwhile.
+    if others.may_still_ask_for_more(uses_of(cache.folder)):
+        log.warning("Another run is preparing its data, so the cache is left as it is for now.")
+        leftovers = []
+    failed = {} if dry_run else _failures(_remove, leftovers) | _failures(lambda path: remove_run(RunFolder(path)), old)
+    old, leftovers = ([path for path in paths if path not in failed] for paths in (old, leftovers))
+    return Pruned(old, leftovers, sum(sizes[path] for path in old + leftovers), dry_run, failed)

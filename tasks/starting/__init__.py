@@ -1,0 +1,1 @@
+"""What a run starts from, who owns its folder, and whether it may resume."""

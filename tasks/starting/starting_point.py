@@ -1,0 +1,197 @@
+"""What a run inherits: from the model that it continues, and from its own earlier start."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from configs.groups import RATE_FOR_NEW_WEIGHTS
+from configs.run_config import RunConfig
+from headrace import storage
+from headrace.datasets.manifest import LATEST_RULES, Manifest, Split
+from headrace.datasets.options import DataOptions
+from headrace.errors import SettingsError
+from headrace.pipeline.tally import Tally
+from headrace.run_folder import RunFolder
+from headrace.schema import DamagedFileError
+from headrace.tokenizers.loading import load_to_compare, load_tokenizer
+from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE
+from headrace.tokenizers.report import TokenizerReport
+from tpu_jobs.huggingface import sources
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.protocol.spec import JobSpec
+from tpu_jobs.run_record import RunRecord
+from tpu_jobs.step_plan import ChosenPlan
+
+log = logging.getLogger(__name__)
+
+
+def record_to_resume(config: RunConfig) -> RunRecord | None:
+    """A run without a checkpoint has nothing to resume, and starts anew."""
+    if not config.output.run_name or not config.run_folder.checkpoint_steps():
+        return None
+    return RunRecord.load_if_present(config.run_folder.record)
+
+
+def _folder_as_begun(config: RunConfig) -> RunFolder | None:
+    """The run's own if it has begun, or else that of the run that it branches from."""
+    folder = config.run_folder
+    earlier = RunRecord.load_if_present(folder.record) if config.output.run_name else None
+    settings = config.flat()
+    same_data = earlier and all(earlier.settings[key] == settings[key] for key in DataOptions.model_fields)
+    if earlier and (folder.checkpoint_steps() or (same_data and not earlier.settings["enable_checkpointing"])):
+        return folder
+    return sources.open_run(config.model.load_full_state_path).folder if config.model.load_full_state_path else None
+
+
+def record_as_begun(config: RunConfig) -> RunRecord | None:
+    return RunRecord.load(folder.record) if (folder := _folder_as_begun(config)) else None
+
+
+def data_as_begun(config: RunConfig) -> Split | None:
+    return Manifest.load(folder.manifest).train if (folder := _folder_as_begun(config)) else None
+
+
+def data_rules(config: RunConfig) -> int:
+    begun = data_as_begun(config)
+    return begun.rules if begun else LATEST_RULES
+
+
+def rules_for_scoring(config: RunConfig) -> int:
+    """Documents are held out by their hash, so under other rules a run would be scored on what it has trained on."""
+    run = sources.run_at(config.model.load_parameters_path) if config.data.holdout_fraction else None
+    return (
+        Manifest.load(run.folder.manifest).train.rules
+        if run and run.record.settings["holdout_fraction"]
+        else LATEST_RULES
+    )
+
+
+def _inherited_architecture(config: RunConfig) -> Architecture | None:
+    location = config.model.starting_model
+    if not location:
+        return None
+    earlier = record_to_resume(config)
+    if earlier and location in (earlier.settings["load_parameters_path"], earlier.settings["load_full_state_path"]):
+        return earlier.architecture  # the source may be gone by now
+    return sources.read_architecture(location)
+
+
+def tokenizer_path(config: RunConfig) -> str:
+    """The tokenizer to load; nothing if one is to be trained."""
+    if config.tokenizer.tokenizer_path or not _inherited_architecture(config):
+        return config.tokenizer.tokenizer_path
+    return sources.tokenizer_of(config.model.starting_model)
+
+
+def vocab_size_for_ids(config: RunConfig) -> int:
+    """The model's vocabulary, known before any tokenizer is trained."""
+    if inherited := _inherited_architecture(config):
+        return inherited.vocab_size
+    options = config.tokenizer
+    if options.tokenizer_path:  # a vocab_size that is too small is the tokenizer stage's to refuse
+        return max(load_to_compare(options.tokenizer_path).vocab_size, options.vocab_size or 0)
+    return options.vocab_size or DEFAULT_VOCAB_SIZE
+
+
+def _has_only_unused_tokens_past(config: RunConfig, size: int) -> bool:
+    """Gemma 3's tokenizer ends with a token for images, which its text models lack and no text gives."""
+    tokenizer = load_tokenizer(config.run_folder.tokenizer if record_to_resume(config) else tokenizer_path(config))
+    is_spelled = (config.tokenizer.special_tokens_in_text or tokenizer.special_tokens_in_text) == "spell"
+    unused = {*tokenizer.special_tokens.values()} - {tokenizer.bos_id, tokenizer.eos_id}
+    return is_spelled and unused.issuperset(range(size, tokenizer.vocab_size))
+
+
+def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Architecture:
+    inherited = _inherited_architecture(config)
+    if not inherited:
+        size = (config.tokenizer.vocab_size or tokenizer_size) if tokenizer_size else vocab_size_for_ids(config)
+        return Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE)
+    location = config.model.starting_model
+    if (tokenizer_size or 0) > inherited.vocab_size and _has_only_unused_tokens_past(config, inherited.vocab_size):
+        tokenizer_size = inherited.vocab_size
+    if (tokenizer_size or 0) > inherited.vocab_size or config.tokenizer.vocab_size not in (None, inherited.vocab_size):
+        raise SettingsError(
+            f"{location} has a vocabulary of {inherited.vocab_size}, but this run's is "
+            f"{config.tokenizer.vocab_size or tokenizer_size}. "
+            "Leave vocab_size and tokenizer_path unset, and both follow the model."
+        )
+    if config.output.run_name and inherited != Architecture.from_options(config.model, inherited.vocab_size):
+        log.info("%s", f"The model's shape is that of {location}, whatever the settings say.")
+    return inherited
+
+
+# The job that a run's settings and data describe.
+
+
+class PreparedData(NamedTuple):
+    checked: Manifest
+    to_read: Manifest  # the same, or its token shards
+    tokenizer: TokenizerReport | None
+    gates: tuple[Split, ...] = ()
+    gate_bars: tuple[float, ...] = ()
+    keeps_optimizer: bool = False  # of the model that it starts from
+    left_out: Tally = Tally()  # while pretokenizing, so that the job never sees it
+    chosen_plan: ChosenPlan | None = None
+
+
+def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
+    folder, tokenizer = config.run_folder, data.tokenizer
+    return JobSpec(
+        config=config,
+        architecture=architecture(config, tokenizer.vocab_size if tokenizer else None),
+        manifest_path=folder.manifest if data.to_read is data.checked else folder.token_manifest,
+        data_fingerprint=data.checked.content_fingerprint,
+        tokenizer_fingerprint=tokenizer.fingerprint if tokenizer else None,
+        gate=data.gates[0] if data.gates else None,
+        other_gates=data.gates[1:],
+        gate_bars=data.gate_bars,
+        keeps_optimizer=data.keeps_optimizer,
+        chosen_plan=data.chosen_plan,
+    )
+
+
+# The learning rate of a run that gives none, and what goes with it.
+
+
+_TUNING_RATE, _DPO_RATE = 2e-5, 1e-6  # as in TRL
+_MIN_WARMUP_STEPS = 20  # a shorter run never reaches the full rate
+
+
+def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
+    base, champion = config.output.base_output_directory, config.registry.read().champion
+    if champion and not config.retraining.from_scratch:
+        yield RunRecord.load(config.registry.run_folder(champion).record)
+    for name in sorted(storage.list_folder(base).folders):
+        folder = RunFolder(f"{base}/{name}")
+        is_its_night = name.startswith(f"{config.output.model_name}-") and storage.stat(folder.retraining)
+        record = None
+        with contextlib.suppress(DamagedFileError):
+            record = RunRecord.load_if_present(folder.record) if is_its_night else None
+        if record and all(record.settings[key] == config.flat()[key] for key in ("load_parameters_path", "use_dpo")):
+            yield record
+
+
+def default_learning_rate(config: RunConfig, is_night: bool = False) -> float:
+    """A run that has begun, its branches and a model's later nights keep the one that they had."""
+    earlier = next(_earlier_nights(config), None) if is_night else record_as_begun(config)
+    if earlier:
+        return earlier.default_learning_rate
+    if not config.model.starting_model:
+        return RATE_FOR_NEW_WEIGHTS
+    return _DPO_RATE if config.data.use_dpo else _TUNING_RATE
+
+
+def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
+    """Fills in the rate, the warm-up and the rehearsal. A run that gives its own rate gets only what it asks for."""
+    options = config.training
+    rate = default_learning_rate(config, is_night) if options.learning_rate is None else options.learning_rate
+    if is_chosen := options.learning_rate is None and rate != RATE_FOR_NEW_WEIGHTS:
+        kind = "DPO on" if config.data.use_dpo else "tuning"
+        log.info(f"Chose learning_rate={rate:g}, which suits {kind} a trained model.")
+    defaults = {
+        "learning_rate": rate,
+        "min_warmup_steps": _MIN_WARMUP_STEPS if is_chosen and options.warmup_steps_fraction else 0,
+        "rehearse_chat": "auto" if is_chosen and config.data.use_sft else False,
+    }
+    return config.replace(**{key: value for key, value in defaults.items() if getattr(options, key) is None})

@@ -1,1 +1,0 @@
-"""Models in and out: earlier runs and Hugging Face folders."""

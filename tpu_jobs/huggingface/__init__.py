@@ -1,0 +1,1 @@
+"""Models as Hugging Face stores them: loading and exporting."""

@@ -1,0 +1,262 @@
+"""A Hugging Face model's safetensors files, read and written a tensor at a time, on disk or in a bucket."""
+
+import functools
+import json
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from headrace import model_files, storage
+from headrace.errors import SettingsError, TransientError, listed
+from headrace.meter import Meter, part_of_piece, share_listener
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
+from tpu_jobs.model.weights import Weights
+
+# Finds a Hugging Face model's tensors, and reads them one at a time, on disk or in a bucket. Imports no JAX.
+
+
+INDEX_FILE, ONLY_FILE = "model.safetensors.index.json", "model.safetensors"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_READ_BYTES, _LARGEST_HEADER = 64 << 20, 100 << 20
+_FIX = "Download or save the model again."
+# What JSON of the wrong form raises in the code that reads it.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
+
+class Tensor(NamedTuple):
+    file: storage.File
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    start: int
+
+    def read(self, rows: range | None = None) -> Any:
+        if self.kind not in _TYPES:
+            raise SettingsError(f"In {self.file.path}, {self.name} is {self.kind}. Quantized weights cannot be read.")
+        rows = range(self.shape[0]) if rows is None else rows
+        values = np.empty((len(rows), *self.shape[1:]), _TYPES[self.kind])
+        content, read = values.reshape(-1).view(np.uint8), storage.range_reader(self.file)
+        start = self.start + rows.start * math.prod(self.shape[1:]) * values.itemsize
+        for at in range(0, len(content), _READ_BYTES):
+            part = content[at : at + _READ_BYTES]
+            part[:] = np.frombuffer(read(start + at, len(part)), np.uint8)
+        return values
+
+
+def _file_names(location: str) -> dict[str, str]:
+    """By tensor, if the model is in several files."""
+    if (index := model_files.read(location, INDEX_FILE)) is None:
+        return {}
+    try:
+        names: dict[str, str] = json.loads(index)["weight_map"]
+        for name in names.values():
+            if name.startswith("/") or ".." in name.split("/") or not name.isprintable():
+                raise ValueError(f"{name[:200]!r} is no file in the model's folder")
+    except MALFORMED as error:
+        raise SettingsError(f"{location}/{INDEX_FILE} is damaged: {error}. {_FIX}") from error
+    return names
+
+
+def _only_file(location: str) -> storage.File | None:
+    try:
+        return model_files.find(location, ONLY_FILE)
+    except TransientError:
+        if _file_names(location):  # the cache holds the model in several files
+            return None
+        raise
+
+
+def _part(location: str, name: str) -> storage.File:
+    if file := model_files.find(location, name):
+        return file
+    hint = model_files.offline_hint(location) or " Headrace reads weights in safetensors format only."
+    raise SettingsError(f"{location} has no {name}.{hint}")
+
+
+def weight_files(location: str) -> list[str]:
+    if whole := _only_file(location):
+        return [whole.path]
+    return [_part(location, name).path for name in sorted({*_file_names(location).values()} or {ONLY_FILE})]
+
+
+def _size_of(name: str, entry: dict[str, Any]) -> int:
+    """In bytes. The header says it twice: by the offsets, and by the type and shape."""
+    start, stop = entry["data_offsets"]
+    if not all(type(each) is int and each >= 0 for each in (start, stop - start, *entry["shape"])):
+        raise ValueError(f"{name} has a shape or offsets that are no counts")
+    kind, size = _TYPES.get(entry["dtype"]), int(stop - start)
+    if kind and size != math.prod(entry["shape"]) * np.dtype(kind).itemsize:
+        raise ValueError(f"{name} has {size:,} bytes, which do not fit its type {entry['dtype']} and its shape")
+    return size
+
+
+def _tensors_in(file: storage.File) -> dict[str, Tensor]:
+    """The library can only map a local file, so the header is read and checked here: its length, and then JSON."""
+    read, tensors = storage.range_reader(file), {}
+    try:
+        if (size := int.from_bytes(read(0, 8), "little")) > min(file.size - 8, _LARGEST_HEADER):
+            raise ValueError("it has no header")
+        entries, end = json.loads(read(8, size)), 8 + size
+        entries.pop("__metadata__", None)
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            if 8 + size + entry["data_offsets"][0] != end:
+                raise ValueError(f"{name} does not start where the tensor before it ends")
+            tensors[name] = Tensor(file, name, entry["dtype"], tuple(entry["shape"]), end)
+            end += _size_of(name, entry)
+        if end != file.size:
+            raise ValueError(f"it has {file.size:,} bytes, and its header describes {end:,}")
+    except MALFORMED as error:
+        raise SettingsError(f"{file.path} is cut off or damaged: {error}. {_FIX}") from error
+    return tensors
+
+
+def tensors_of(location: str) -> dict[str, Tensor]:
+    if whole := _only_file(location):
+        return _tensors_in(whole)
+    names, tensors = _file_names(location), {}
+    for file_name in sorted({*names.values()} or {ONLY_FILE}):
+        for name, tensor in _tensors_in(_part(location, file_name)).items():
+            if names.get(name, file_name) == file_name:  # of two copies, the index says which counts
+                tensors[name] = tensor
+    return tensors
+
+
+def checked_tensors(location: str, shape: Architecture) -> dict[str, Tensor]:
+    """The files must hold the model that config.json describes, and no larger one."""
+    tensors, wanted = tensors_of(location), dict[str, tuple[int, ...]]()
+    if shape.logits_via_embedding and _has_other_head(tensors):
+        raise SettingsError(f"{location} has an output layer of its own, but was taken for tied. Start the run anew.")
+    if shape.logits_via_embedding and _HEAD in tensors:  # of two that are tied, a file may hold either
+        tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
+    for spec in weight_specs(shape).values():
+        sizes = spec.sizes[spec.is_stacked :]
+        wanted |= dict.fromkeys(spec.huggingface_tensors, sizes[::-1] if spec.transposed else sizes)
+    for name, sizes in wanted.items():
+        if name not in tensors:
+            raise SettingsError(f"{location} lacks the tensor {name}.")
+        if tensors[name].shape != sizes:
+            raise SettingsError(f"In {location}, {name} does not have the shape that config.json implies.")
+    # Older files hold RoPE's frequencies, which follow from the config. Other heads, such as a critic's, may stay.
+    own = {name for name in tensors if name.startswith(("model.", "lm_head.")) and "rotary_emb" not in name}
+    if unused := sorted(own - wanted.keys()):
+        raise SettingsError(
+            f"{location} has weights that config.json leaves no place for: {listed(unused, 3)}. "
+            "Correct the config, or save the model without them."
+        )
+    return tensors
+
+
+def has_weights_at_hand(location: str) -> bool:
+    """So that checking them costs no download."""
+    files = [] if model_files.on_hub(location) else storage.list_folder(location).files
+    return any(file.name.endswith(".safetensors") for file in files)
+
+
+@functools.cache
+def _differ(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape or not first.shape:
+        return True
+    count, step = first.shape[0], 4096
+    parts = (range(start, min(start + step, count)) for start in range(0, count, step))
+    return any((first.read(rows) != second.read(rows)).any() for rows in parts)
+
+
+def has_head_of_its_own(location: str) -> bool:
+    """Whatever the config says of tying, transformers keeps an output layer that differs from the embedding."""
+    try:
+        if not _only_file(location) and _HEAD not in _file_names(location):
+            return False
+    except TransientError:  # a shape is known without the hub; loading the weights asks again
+        return False
+    return _has_other_head(tensors_of(location))
+
+
+def _has_other_head(tensors: dict[str, Tensor]) -> bool:
+    return _HEAD in tensors and _EMBEDDING in tensors and _differ(tensors[_EMBEDDING], tensors[_HEAD])
+
+
+# Writes weights as safetensors, a tensor at a time.
+
+
+FILE_BYTES = 5_000_000_000
+_SHARE_BEFORE_UPLOAD = 0.3  # of the time that a file takes on its way into a bucket
+
+
+class _Tensor(NamedTuple):
+    weight: str
+    spec: WeightSpec
+    layer: int
+
+    @property
+    def name(self) -> str:
+        return self.spec.huggingface_tensors[self.layer]
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        sizes = self.spec.sizes[self.spec.is_stacked :]
+        return sizes[::-1] if self.spec.transposed else sizes
+
+    @property
+    def size(self) -> int:
+        return 4 * math.prod(self.sizes)
+
+    def values(self, weights: Weights) -> Any:
+        values = np.asarray(weights[self.weight][self.layer] if self.spec.is_stacked else weights[self.weight])
+        return np.ascontiguousarray(values.T if self.spec.transposed else values, "<f4")
+
+
+def _by_file(shape: Architecture) -> tuple[list[list[_Tensor]], int]:
+    """Each file's tensors, and the bytes of all."""
+    files: list[list[_Tensor]] = []
+    in_last = total = 0
+    for name, spec in weight_specs(shape).items():
+        for tensor in (_Tensor(name, spec, layer) for layer in range(len(spec.huggingface_tensors))):
+            if not files or in_last + tensor.size > FILE_BYTES:
+                files.append([])
+                in_last = 0
+            files[-1].append(tensor)
+            in_last, total = in_last + tensor.size, total + tensor.size
+    return files, total
+
+
+def _header(tensors: list[_Tensor]) -> bytes:
+    """Its length, and then JSON that is padded so that the numbers are aligned."""
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    start = 0
+    for each in tensors:
+        entries[each.name] = {"dtype": "F32", "shape": each.sizes, "data_offsets": [start, start := start + each.size]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _write_file(path: str, tensors: list[_Tensor], weights: Weights) -> None:
+    """The library's writer wants all tensors in memory at once, and says nothing until it is done."""
+    tensors = sorted(tensors, key=lambda each: each.name)
+    size, share = sum(each.size for each in tensors), _SHARE_BEFORE_UPLOAD if storage.in_bucket(path) else 1
+    note = share_listener()
+    with part_of_piece(share, 1), storage.writing(path) as scratch, open(scratch, "wb") as out:
+        out.write(_header(tensors))
+        for each in tensors:
+            out.write(each.values(weights).data)
+            note(share * out.tell() / size)
+
+
+def write_weights(weights: Weights, shape: Architecture, target: str) -> list[str]:
+    """Returns the names written."""
+    (files, total), weight_map = _by_file(shape), dict[str, str]()
+    names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]
+    names, meter = names if len(files) > 1 else [ONLY_FILE], Meter("writing", total)
+    for file, tensors in zip(names, files, strict=True):
+        with meter.piece(sum(each.size for each in tensors)):
+            _write_file(f"{target}/{file}", tensors, weights)
+        weight_map |= {each.name: file for each in tensors}
+    if len(files) == 1:
+        return names
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    storage.write(f"{target}/{INDEX_FILE}", json.dumps(index, indent=2).encode())
+    return [*names, INDEX_FILE]

@@ -1,0 +1,200 @@
+"""The losses: of each next token, and DPO's of each preference pair."""
+
+import abc
+import functools
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from configs.groups import TrainingOptions
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.decoder import Decoder
+from tpu_jobs.model.mesh import BATCH, constrain, works_by_device
+from tpu_jobs.model.weights import TrainState, Weights
+
+# The loss of each token, from which all losses are made. B rows, L positions, D width, V vocabulary.
+
+
+# Past this many logits on a device, they are computed a slice of the row at a time.
+LOGITS_AT_ONCE = 1 << 27
+
+
+class _OutputLayer:
+    """Its methods are for `Decoder.with_whole`."""
+
+    def __init__(self, model: Decoder, rows: int, length: int) -> None:
+        self._model, self._mesh = model, model.runtime.mesh
+        self._is_by_device = works_by_device(self._mesh, rows)
+        logits = rows * length * model.shape.vocab_size // self._mesh.size
+        even = (count for count in range(1, length + 1) if length % count == 0)
+        self._slices = next((count for count in even if logits <= count * LOGITS_AT_ONCE), length)
+
+    def _sliced(self, *arrays: jax.Array) -> list[jax.Array]:
+        return [each.reshape(len(each), self._slices, -1, *each.shape[2:]).swapaxes(0, 1) for each in arrays]
+
+    def _joined(self, slices: jax.Array) -> jax.Array:
+        return jax.lax.collapse(slices.swapaxes(0, 1), 1, 3)
+
+    def _at_once(self, weight: jax.Array, hidden_BxLxD: jax.Array, targets_BxL: jax.Array) -> jax.Array:
+        logits_BxLxV = self._model.logits_by(weight, hidden_BxLxD)
+        if not self._is_by_device:
+            logits_BxLxV = constrain(logits_BxLxV, self._mesh, BATCH, None, "tensor")
+        is_target = jnp.arange(logits_BxLxV.shape[-1]) == targets_BxL[..., None]  # no gather, so it shards over V
+        return jax.nn.logsumexp(logits_BxLxV, axis=-1) - jnp.where(is_target, logits_BxLxV, 0).sum(axis=-1)
+
+    def losses(self, weight: jax.Array, hidden_BxLxD: jax.Array, targets_BxL: jax.Array) -> jax.Array:
+        """A slice's logits are computed again when going backward."""
+        if self._slices == 1:
+            return self._at_once(weight, hidden_BxLxD, targets_BxL)
+        of_slice = jax.checkpoint(lambda part: self._at_once(weight, *part), prevent_cse=False)
+        return self._joined(jax.lax.map(of_slice, self._sliced(hidden_BxLxD, targets_BxL)))
+
+    def sum(self, weight: jax.Array, *by_row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """It is known which targets count, so a slice's gradient is taken while its logits are there."""
+
+        def summed(losses_of: Any, weight: jax.Array, hidden: jax.Array, targets: jax.Array, counts: jax.Array) -> Any:
+            losses = jnp.where(counts, losses_of(weight, hidden, targets), 0)
+            return losses.sum(), jax.lax.stop_gradient(losses)
+
+        def forward(weight: jax.Array, *by_row: jax.Array) -> Any:
+            def add_slice(total: jax.Array, part: Any) -> Any:
+                (of_weight, of_hidden), losses = jax.grad(summed, (1, 2), has_aux=True)(self._at_once, weight, *part)
+                return total + of_weight, (of_hidden, losses)
+
+            of_weight, (of_hidden, losses) = jax.lax.scan(add_slice, jnp.zeros_like(weight), self._sliced(*by_row))
+            return (losses.sum(), self._joined(losses)), (of_weight, self._joined(of_hidden))
+
+        def backward(gradients: Any, of_results: Any) -> Any:
+            return *((of_results[0] * each).astype(each.dtype) for each in gradients), None, None
+
+        whole: Any = functools.partial(summed, self.losses)
+        if self._slices > 1:
+            whole = jax.custom_vjp(whole)
+            whole.defvjp(forward, backward)
+        total, losses_BxL = whole(weight, *by_row)
+        return total[None], losses_BxL
+
+
+def _hidden(model: Decoder, inputs_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array) -> jax.Array:
+    # A batch arrives with its rows spread over the tensor axis too.
+    segments_BxL, positions_BxL = (constrain(each, model.runtime.mesh, BATCH) for each in (segments_BxL, positions_BxL))
+    return model(inputs_BxL, positions_BxL, model.runtime.attention_within(segments_BxL))[0]
+
+
+def token_losses(
+    model: Decoder, inputs_BxL: jax.Array, targets_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array
+) -> jax.Array:
+    hidden_BxLxD = _hidden(model, inputs_BxL, segments_BxL, positions_BxL)
+    layer = _OutputLayer(model, *inputs_BxL.shape)
+    return model.with_whole(model.output_layer, layer.losses, hidden_BxLxD, targets_BxL)  # type: ignore[no-any-return]
+
+
+def summed_losses(
+    model: Decoder,
+    inputs_BxL: jax.Array,
+    targets_BxL: jax.Array,
+    segments_BxL: jax.Array,
+    positions_BxL: jax.Array,
+    counts_BxL: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """The sum over the targets that count, and each one's loss, which has no gradient.
+
+    It saves one product with the output layer over the sum of `token_losses`."""
+    hidden_BxLxD = _hidden(model, inputs_BxL, segments_BxL, positions_BxL)
+    layer = _OutputLayer(model, *inputs_BxL.shape)
+    totals, losses_BxL = model.with_whole(model.output_layer, layer.sum, hidden_BxLxD, targets_BxL, counts_BxL)
+    return totals.sum(), losses_BxL
+
+
+# What a loss is.
+
+
+Arrays = dict[str, Any]
+BY_POSITION = "by_position"
+
+
+class Loss(abc.ABC):
+    """It gives sums and not means, so that any split of a batch adds up to the same."""
+
+    flops_factor: ClassVar[float] = 1
+    """A row's work, in forward and backward passes over one sequence."""
+    has_steady_range: ClassVar[bool] = True
+    """Its value changes little from one batch to the next, so that a spike can be told."""
+
+    def __init__(self, options: TrainingOptions) -> None:
+        self.options = options
+
+    def of_guessing(self, shape: Architecture) -> float:
+        return math.log(shape.vocab_size)
+
+    def extra_state(self, weights: Weights) -> TrainState:
+        """What it keeps from the starting weights. Each entry becomes an item of the checkpoints."""
+        return {}
+
+    @abc.abstractmethod
+    def count(self, batch: Arrays) -> jax.Array:
+        """What the sums are divided by. The arrays may have a leading axis of accumulation steps."""
+
+    @abc.abstractmethod
+    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        """The `loss`, and any metrics to log beside it.
+
+        With `BY_POSITION`, the loss as [row, position], each source and each document gets a score too."""
+
+
+# The loss of predicting each next token.
+
+
+def _counts(batch: Arrays) -> jax.Array:
+    """Where all targets count, their segmentation is a copy that is not sent to the devices."""
+    return jnp.greater(batch["targets_segmentation" if "targets_segmentation" in batch else "inputs_segmentation"], 0)
+
+
+class NextTokenLoss(Loss):
+    def count(self, batch: Arrays) -> jax.Array:
+        return jnp.sum(_counts(batch))
+
+    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        rows = batch["inputs"], batch["targets"], batch["inputs_segmentation"], batch["inputs_position"]
+        total, losses = summed_losses(model, *rows, _counts(batch))
+        return {"loss": total, BY_POSITION: losses}
+
+
+# DPO's loss, for each preference pair.
+
+
+def _response_log_odds(model: Decoder, batch: Arrays) -> jax.Array:
+    """For each pair, log p(chosen response) - log p(rejected response)."""
+
+    def both(kind: str) -> jax.Array:  # interleaved, so that a pair stays on its device
+        chosen, rejected = batch[f"chosen{kind}"], batch[f"rejected{kind}"]
+        return jnp.stack([chosen, rejected], axis=1).reshape(-1, chosen.shape[1])
+
+    tokens = both("")
+    losses = token_losses(model, tokens, jnp.roll(tokens, -1, axis=1), both("_segmentation"), both("_position"))
+    in_response = jnp.roll(both("_response"), -1, axis=1) > 0  # position 0 never is, so nothing wraps around
+    by_side = jnp.where(in_response, losses, 0).sum(axis=1).reshape(-1, 2)
+    return by_side[:, 1] - by_side[:, 0]
+
+
+class PreferenceLoss(Loss):
+    flops_factor = 8 / 3  # both sides of a pair, and the reference model forward
+    has_steady_range = False  # it nears zero, and then one hard pair makes a batch's whole loss
+
+    def of_guessing(self, shape: Architecture) -> float:
+        return math.log(2)
+
+    def extra_state(self, weights: Weights) -> TrainState:
+        return {"reference": jax.tree.map(jnp.copy, weights)}
+
+    def count(self, batch: Arrays) -> jax.Array:
+        return jnp.sum(batch["chosen_segmentation"][..., 0] > 0)
+
+    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        reference = Decoder(model.shape, model.runtime, state["reference"])
+        margins = _response_log_odds(model, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
+        losses = -jax.nn.log_sigmoid(self.options.dpo_beta * margins)
+        losses = jnp.where(batch["chosen_segmentation"][:, 0] > 0, losses, 0)
+        return {"loss": losses.sum(), BY_POSITION: losses[:, None]}

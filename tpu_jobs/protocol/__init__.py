@@ -1,0 +1,1 @@
+"""What a job and its watcher tell each other, through the job's folder."""

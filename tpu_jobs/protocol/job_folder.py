@@ -1,0 +1,183 @@
+"""One attempt's folder, the only channel between a job and whoever watches it."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from headrace import storage
+from headrace.errors import HeadraceError
+from headrace.run_folder import RunFolder
+
+# The clock by which a job and its watcher time each other. No two machines' clocks have to agree.
+
+
+def now() -> float:
+    """In seconds. A drill moves it on in all its processes at once, through the size of a file."""
+    skipped = os.environ.get("HEADRACE_CLOCK_FILE")
+    return time.monotonic() + (os.path.getsize(skipped) if skipped else 0)
+
+
+class ChangeTimer:
+    """Times how long something stays the same."""
+
+    def __init__(self) -> None:
+        self._seen: object = None
+        self._since = now()
+
+    def observe(self, value: object) -> bool:
+        """Whether it differs from what was observed before."""
+        changed = value != self._seen
+        if changed:
+            self._seen, self._since = value, now()
+        return changed
+
+    def leave_out(self, seconds: float) -> None:
+        self._since += seconds
+
+    def restart(self) -> None:
+        self._since = now()
+
+    @property
+    def seconds(self) -> float:
+        return now() - self._since
+
+
+ERROR_LINE = "the job failed: "  # starts the lines of a host's log that its exit record holds too
+
+
+class JobFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.spec = f"{path}/spec.json"
+        self.lease = f"{path}/lease"  # rewritten while somebody watches
+        self.stop = f"{path}/stop"  # asks the job to save and end
+        self.launch = f"{path}/launch.json"  # the launcher's own notes
+        self.code = f"{path}/code.tar.gz"  # what a cloud machine runs
+        self.outcome = f"{path}/outcome.json"  # written once the machines are released
+
+    @classmethod
+    def of_attempt(cls, run: RunFolder, attempt: int) -> Self:
+        return cls(f"{run.jobs}/{attempt:04d}")
+
+    @classmethod
+    def all_of(cls, run: RunFolder) -> list[Self]:
+        attempts = sorted(int(name) for name in storage.list_folder(run.jobs).folders if name.isdecimal())
+        return [cls.of_attempt(run, attempt) for attempt in attempts]
+
+    @property
+    def attempt(self) -> int:
+        return int(self.path.rpartition("/")[2])
+
+    def earlier(self) -> list[Self]:
+        """The run's attempts before this one, latest first."""
+        jobs = self.path.rpartition("/")[0]
+        return [type(self)(f"{jobs}/{attempt:04d}") for attempt in range(self.attempt - 1, 0, -1)]
+
+    def hosts_have_reported(self) -> bool:
+        return any(file.name.startswith("host-") for file in storage.list_folder(self.path).files)
+
+    def is_stopped(self) -> bool:
+        return bool(storage.stat(self.stop) or storage.stat(self.outcome))
+
+    def log(self, host: int) -> str:
+        return f"{self.path}/host-{host}.log"
+
+    def log_from(self, host: int, offset: int) -> tuple[list[str], int]:
+        """The whole lines past `offset`, and where they end."""
+        lines, newline, _ = storage.read_from(self.log(host), offset).rpartition(b"\n")
+        return lines.decode(errors="replace").splitlines(), offset + len(lines) + len(newline)
+
+    def document_scores(self, eval_set: int, host: int) -> str:
+        return f"{self.path}/documents-{eval_set}-{host}.npy"
+
+    def tpu_log(self, host: int) -> str:
+        return f"{self.path}/host-{host}.tpu.log"
+
+    def address(self, host: int) -> str:
+        return f"{self.path}/host-{host}.address"
+
+    def heartbeat(self, host: int) -> str:
+        return f"{self.path}/host-{host}.heartbeat.json"
+
+    def exit(self, host: int) -> str:
+        return f"{self.path}/host-{host}.exit.json"
+
+
+# Hosts find each other through the job's folder, however far apart they start.
+
+
+_COORDINATOR_PORT = 8482
+
+
+def meet(job: JobFolder, host: int, hosts: int, address: str, on_waiting: Callable[[int], None]) -> str:
+    """The coordinator's address, once all are there. `on_waiting` hears how many have not started at all."""
+    storage.write(job.address(host), address.encode())
+    while True:
+        files = {file.path for file in storage.list_folder(job.path).files}
+        if all(job.address(each) in files for each in range(hosts)):
+            return f"{storage.read(job.address(0)).decode()}:{_COORDINATOR_PORT}"
+        if missing := sum(job.heartbeat(each) not in files for each in range(hosts)):
+            on_waiting(missing)
+        time.sleep(1)
+
+
+# The file by which a job, the sweep and other commands see that a flow is still there.
+
+
+_RENEWAL_SECONDS = 3.0
+
+
+def renew(job: JobFolder) -> None:
+    storage.write(job.lease, f"{time.time():.6f}".encode())
+
+
+def seconds_unwatched(job: JobFolder) -> float:
+    """By the clocks of two machines, so only good for long spans."""
+    return time.time() - float(storage.read_from(job.lease, 0) or 0)
+
+
+@contextlib.contextmanager
+def held(job: JobFolder) -> Iterator[None]:
+    """Renews on a thread, since creating or deleting a slice blocks for minutes."""
+    done = threading.Event()
+
+    def try_to_renew() -> None:
+        with contextlib.suppress(HeadraceError, OSError):  # the watcher meets the same fault, and names it
+            renew(job)
+
+    def keep_renewing() -> None:
+        while not done.wait(_RENEWAL_SECONDS):
+            try_to_renew()
+
+    try_to_renew()
+    threading.Thread(target=keep_renewing, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+# Tells from a job's folder alone whether anybody is there: a job and its watcher each write every few seconds.
+
+
+class FolderActivity:
+    def __init__(self, job: JobFolder) -> None:
+        self._job, self._timer = job, ChangeTimer()
+        self._has_changed()
+
+    def _has_changed(self) -> bool:
+        return self._timer.observe(storage.list_folder(self._job.path))
+
+    def idle_seconds(self) -> float:
+        self._has_changed()
+        return self._timer.seconds
+
+    def changes_within(self, seconds: float) -> bool:
+        while self._timer.seconds < seconds:
+            time.sleep(1)
+            if self._has_changed():
+                return True
+        return False

@@ -1,1 +1,0 @@
-"""What a job and whoever watches it leave for each other in the run's folder. Imports no JAX."""
