@@ -7,6 +7,8 @@ import random
 import subprocess
 from collections.abc import Iterator
 
+import yaml
+
 from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import ROOT, Figure, measure
@@ -22,29 +24,7 @@ _QUESTIONS = (
 # The last three of each are only asked about.
 _THINGS = "chairs lamps cables bolts towels plates pencils boxes shirts valves tiles ropes mugs tents nails".split()  # noqa: SIM905
 _CITIES = "Paris Lima Oslo Cairo Tokyo Dublin Madrid Vienna Boston Delhi Lagos Rome Berlin Sydney Athens".split()  # noqa: SIM905
-# With a word that a right answer has.
-_GENERAL = {
-    "What is the capital of France?": "paris",
-    "What is the capital of Japan?": "tokyo",
-    "Which planet is the largest in the solar system?": "jupiter",
-    "Who wrote Romeo and Juliet?": "shakespeare",
-    "What colour is a ripe banana?": "yellow",
-    "Which language is spoken in Brazil?": "portuguese",
-    "What do bees make?": "honey",
-    "Which gas do plants take in?": "carbon",
-    "On which continent is Egypt?": "africa",
-    "Who painted the Mona Lisa?": "vinci",
-    "What is the largest ocean?": "pacific",
-    "What is the opposite of hot?": "cold",
-    "Which animal is called the king of the jungle?": "lion",
-    "What is frozen water called?": "ice",
-    "Write a Python function that adds two numbers.": "def",
-    "Which country is Rome in?": "italy",
-    "Who developed the theory of relativity?": "einstein",
-    "What is the highest mountain on Earth?": "everest",
-    "Which organ pumps blood?": "heart",
-    "What is the currency of the United States?": "dollar",
-}
+_GENERAL = yaml.safe_load(pathlib.Path(__file__).with_name("general_questions.yaml").read_text())
 _ANSWERING = """if True:
     import json, sys, transformers
     name, questions = sys.argv[1], json.load(sys.stdin)

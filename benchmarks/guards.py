@@ -19,9 +19,9 @@ def alternating_steps(settings: list[str]) -> Measures:
     from configs.loader import load_config
     from tpu_jobs.model.architecture import Architecture
     from tpu_jobs.model.mesh import create_mesh
-    from tpu_jobs.model.weights import initial_weights
     from tpu_jobs.objectives import NEXT_TOKEN
     from tpu_jobs.progress import Health, Limits
+    from tpu_jobs.step_plan import StepPlan
     from tpu_jobs.training.device_batches import BatchPlacer
     from tpu_jobs.training.pipelines import Pipelines
     from tpu_jobs.training.step import StepFunctions, step_controls
@@ -35,9 +35,12 @@ def alternating_steps(settings: list[str]) -> Measures:
     shape = Architecture.from_options(config.model, tokenizer.vocab_size)
     pipelines = Pipelines(config, NEXT_TOKEN.rows, headrace.discover(config.data), tokenizer, shape.vocab_size)
     placer = BatchPlacer(mesh, 8, 1, config.pipeline.max_target_length, NEXT_TOKEN.rows, 1)
-    sides = [kind.from_config(config, NEXT_TOKEN, shape, mesh) for kind in (Unguarded, StepFunctions)]
+    sides = [
+        kind.from_config(config, NEXT_TOKEN, shape, StepPlan.as_set(config), jax.devices())
+        for kind in (Unguarded, StepFunctions)
+    ]
     compiled = [side.lower_training(*placer.abstract()).compile() for side in sides]
-    state, health, ratios = sides[0].initial_state(initial_weights(shape, mesh, 0)), Health(), []
+    state, health, ratios = sides[0].initial_state(sides[0].model.initial_weights(0)), Health(), []
     for number, batch in zip(range(_PAIRS), pipelines.training(8, None).build_steps(), strict=False):
         inputs, seconds = placer.put(batch), {}
         for guarded in (True, False) if number % 2 else (False, True):  # the second finds the batch in the cache

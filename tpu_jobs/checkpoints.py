@@ -16,7 +16,7 @@ from headrace.errors import HeadraceError, TransientError
 from headrace.meter import Meter, is_heard
 from headrace.pipeline.batches import State
 from headrace.run_folder import RunFolder, require_intact, write_checksums
-from tpu_jobs.model.weights import TrainState, Weights
+from tpu_jobs.model.model import AbstractWeights, TrainState, Weights
 from tpu_jobs.progress import Progress
 from tpu_jobs.protocol.outages import WATCHER_PATIENCE_SECONDS
 
@@ -67,7 +67,7 @@ def restore(checkpoint: str, abstract: TrainState) -> TrainState:
     return {item: _restore_item(checkpoint, item, tree) for item, tree in abstract.items()}
 
 
-def restore_weights(checkpoint: str, abstract: Weights) -> Weights:
+def restore_weights(checkpoint: str, abstract: AbstractWeights) -> Weights:
     """One at a time if somebody is listening, since Orbax says nothing until it is done."""
     if not is_heard():
         return restore(checkpoint, {"weights": abstract})["weights"]  # type: ignore[no-any-return]

@@ -76,15 +76,17 @@ def generate(
     if chat and not prompt:
         raise SettingsError("--chat needs the user's message as --prompt.")
     from tasks.runners.progress import terminal_progress
-    from tpu_jobs.huggingface.weight_loading import sampler_for
+    from tpu_jobs.huggingface.weight_loading import load_predictor
+    from tpu_jobs.model.predictor import Sampling
 
+    how = Sampling(max_tokens, temperature, seed)
     with terminal_progress("generate"):
-        sampler, weights = sampler_for(run_dir)
+        predictor, add_bos = load_predictor(run_dir)
         if not chat:
-            continuation = sampler.continue_text(weights, prompt, max_tokens, temperature, seed)
+            continuation = predictor.continue_text(prompt, how, add_bos)
             return Output(continuation._asdict(), prompt + continuation.text)
         messages = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
-        answer = sampler.answer(weights, messages, max_tokens, temperature, seed)
+        (answer,) = predictor.answers([messages], how)
     return Output(answer._asdict(), answer.text)
 
 
@@ -102,5 +104,6 @@ def export(run_dir: str, /, *, to: str) -> Output:
     from tpu_jobs.huggingface.sources import open_run
 
     with terminal_progress("export"):
-        files = export(run := open_run(run_dir), to, model_card(run))
+        run = open_run(run_dir)
+        files = export(run, to, model_card(run))
     return Output({"path": storage.absolute(to), "files": files}, f"Wrote {', '.join(files)} to {storage.absolute(to)}")

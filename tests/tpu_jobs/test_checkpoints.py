@@ -10,7 +10,7 @@ from tasks.starting.resuming import _last_usable_checkpoint
 from tests.support import corpus
 from tests.support.commands import checkpoint_steps, contents, metrics
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.huggingface.weight_loading import sampler_for
+from tpu_jobs.huggingface.weight_loading import load_predictor
 
 EVERY_STEP = {"checkpoint_period": 1, "max_num_checkpoints_to_keep": -1, "steps": 31}
 
@@ -25,7 +25,7 @@ def test_thirty_flipped_bits_are_all_named_and_each_resume_falls_back(train, tmp
         corpus.flip(file, rng.randrange(file.stat().st_size), 1 << rng.randrange(8))
         named = f"checkpoints/{step} is damaged: {file.relative_to(run / 'checkpoints' / str(step))} does not match"
         with pytest.raises(HeadraceError, match=named):
-            sampler_for(str(run))
+            load_predictor(str(run))
         assert _last_usable_checkpoint(RunFolder(str(run))) == step - 1 and named in caplog.text and file.exists()
 
     next(tmp_path.glob("copy/checkpoints/31/weights/query/0*")).unlink()

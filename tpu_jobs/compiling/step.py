@@ -39,20 +39,21 @@ def _devices(tpu: Slice) -> Any:
 
 
 def lower_plan(config: RunConfig, shape: Architecture, plan: StepPlan, devices: Any, hosts: int) -> Any:
-    from tpu_jobs.model.mesh import create_mesh
     from tpu_jobs.training.device_batches import BatchPlacer
     from tpu_jobs.training.step import StepFunctions
 
-    mesh, objective = create_mesh(plan.mesh, devices), objective_for(config)
+    objective = objective_for(config)
+    steps = StepFunctions.from_config(config, objective, shape, plan, devices)
     batch = global_batch_size(config.training, len(devices)), plan.gradient_accumulation_steps
-    placer = BatchPlacer(mesh, *batch, config.pipeline.max_target_length, objective.rows, hosts)
-    return StepFunctions.from_config(config, objective, shape, mesh, plan).lower_training(*placer.abstract())
+    placer = BatchPlacer(steps.model.mesh, *batch, config.pipeline.max_target_length, objective.rows, hosts)
+    return steps.lower_training(*placer.abstract())
 
 
 def compile_plan(config: RunConfig, shape: Architecture, plan: StepPlan) -> Compiled:
     import jax
 
-    devices = _devices(tpu := slice_of(config))
+    tpu = slice_of(config)
+    devices = _devices(tpu)
     about: Any = {"accelerator_type": tpu.name, "device_kind": devices[0].device_kind, "devices": len(devices)}
     try:
         compiled = lower_plan(config, shape, plan, devices, tpu.hosts).compile()

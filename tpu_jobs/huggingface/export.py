@@ -6,7 +6,6 @@ import logging
 import re
 from typing import Any
 
-import jax
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import processors
@@ -23,7 +22,7 @@ from tpu_jobs.huggingface.origin import MODEL_FILES, Files, origin_files
 from tpu_jobs.huggingface.sources import CHAT_MARK, SavedRun
 from tpu_jobs.huggingface.weight_files import ONLY_FILE, write_weights
 from tpu_jobs.huggingface.weight_loading import load_weights
-from tpu_jobs.model.mesh import create_mesh
+from tpu_jobs.model.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -164,7 +163,7 @@ def export(run: SavedRun, target: str, card: str) -> list[str]:
     if run.record.trained_on_conversations:
         files[CHAT_MARK] = _as_json({"trained_on_conversations": True})
     files |= {_GENERATION: _generation(run, tokenizer, origin), _CONFIG: _config(run, tokenizer, origin)}
-    weights = load_weights(run.checkpoint, shape, create_mesh((1, -1, 1), jax.devices()))
+    weights = load_weights(run.checkpoint, Model.on_all_devices(shape))
     written = write_weights(weights, shape, target)
     if ONLY_FILE not in written and storage.stat(f"{target}/{ONLY_FILE}"):
         raise SettingsError(f"{target} holds a {ONLY_FILE}, which transformers would prefer. Remove it.")

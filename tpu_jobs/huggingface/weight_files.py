@@ -12,8 +12,8 @@ from headrace import model_files, storage
 from headrace.errors import SettingsError, TransientError, listed
 from headrace.meter import Meter, part_of_piece, share_listener
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.model import Weights
 from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
-from tpu_jobs.model.weights import Weights
 
 # Finds a Hugging Face model's tensors, and reads them one at a time, on disk or in a bucket. Imports no JAX.
 

@@ -1,4 +1,7 @@
-"""Causal attention within a segment. B rows, L and S positions, H query heads, K key heads, E head width."""
+"""Causal attention within a segment, and the rotary position embeddings that it uses.
+
+B rows, L and S positions, H query heads, K key heads, E head width.
+"""
 
 import functools
 import math
@@ -8,18 +11,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax.sharding import Mesh
 
 from tpu_jobs.model.architecture import RopeScaling
 from tpu_jobs.model.mesh import BATCH, sharding
 
-# Rotary position embeddings. B rows, L positions, H heads, E head width.
-
+SPLASH_MULTIPLE = 128
+_SPLASH_BLOCK = 512
 
 Rotation = tuple[jax.Array, jax.Array]  # cosines and sines
+Cache = tuple[jax.Array, jax.Array] | None  # keys and values, when sampling
+# (the sliding window, queries already scaled, keys, values, the layer's cache) to (output, the layer's new cache)
+Attend = Callable[[int | None, jax.Array, jax.Array, jax.Array, Cache], tuple[jax.Array, Cache]]
 
 
-def _unchanged_share(frequencies: Any, timescale: float, scaling: RopeScaling) -> Any:
+def _unchanged_share(
+    frequencies: npt.NDArray[np.float64], timescale: float, scaling: RopeScaling
+) -> npt.NDArray[np.float64] | float:
     """Frequencies that turn often within the original context stay, and the slow ones are stretched."""
     context = scaling.original_max_position_embeddings
     if scaling.rope_type == "llama3":
@@ -31,13 +40,14 @@ def _unchanged_share(frequencies: Any, timescale: float, scaling: RopeScaling) -
         fast, slow = (count * math.log(context / (2 * math.pi * each), timescale) for each in turns)
         fast, slow = (math.floor(fast), math.ceil(slow)) if scaling.truncate else (fast, slow)
         fast, slow = max(fast, 0), min(slow, 2 * count - 1)
-        return 1 - np.clip((np.arange(count) - fast) / (slow - fast or 0.001), 0, 1)
+        return np.asarray(1 - np.clip((np.arange(count) - fast) / (slow - fast or 0.001), 0, 1))
     return 0.0 if scaling.rope_type == "linear" else 1.0
 
 
 def _document_lengths(positions_BxL: jax.Array) -> jax.Array:
     """For each token of a packed row."""
-    places_L = jnp.arange(length := positions_BxL.shape[1])
+    length = positions_BxL.shape[1]
+    places_L = jnp.arange(length)
     is_last = (jnp.roll(positions_BxL, -1, axis=1) != positions_BxL + 1) | (places_L == length - 1)
     last_places = jax.lax.cummin(jnp.where(is_last, places_L, length), axis=1, reverse=True)
     return positions_BxL + last_places - places_L + 1
@@ -59,15 +69,9 @@ def rotation_at(positions_BxL: jax.Array, width: int, timescale: float, scaling:
 
 def rotate(x_BxHxLxE: jax.Array, rotation: Rotation, scale: float = 1.0) -> jax.Array:
     """Pairs each element with the one half a head away, as Hugging Face's weights expect."""
-    (cos, sin), (first, second) = rotation, jnp.split(x_BxHxLxE.astype(jnp.float32) * scale, 2, axis=-1)
+    cos, sin = rotation
+    first, second = jnp.split(x_BxHxLxE.astype(jnp.float32) * scale, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BxHxLxE.dtype)
-
-
-# (the sliding window, queries already scaled, keys, values, the layer's cache) to (output, the layer's new cache)
-Attend = Callable[[int | None, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
-
-SPLASH_MULTIPLE = 128
-_SPLASH_BLOCK = 512
 
 
 def _masked_attention(
@@ -92,7 +96,7 @@ def xla_attention(segments_BxL: jax.Array) -> Attend:
     length = segments_BxL.shape[1]
     together_BxLxL = segments_BxL[:, :, None] == segments_BxL[:, None, :]
 
-    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         return _masked_attention(q, k, v, together_BxLxL & _is_seen(jnp.arange(length), length, window)), cache
 
     return attend
@@ -115,7 +119,7 @@ def splash_attention(segments_BxL: jax.Array, mesh: Mesh, interpret: bool) -> At
         kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
         return jax.vmap(kernel)(q, k, v, splash.SegmentIds(segments, segments))  # type: ignore[no-any-return]
 
-    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         if mesh.size == 1:
             return on_one_device(window, q, k, v, segments_BxL), cache
         # The compiler cannot partition a kernel, so each device gets its rows and heads by hand.
@@ -126,15 +130,16 @@ def splash_attention(segments_BxL: jax.Array, mesh: Mesh, interpret: bool) -> At
     return attend
 
 
-def cached_attention(start: jax.Array | int, padding_B: jax.Array | None = None) -> Attend:
+def cached_attention(start: jax.Array, padding_B: jax.Array) -> Attend:
     """For sampling: the new keys and values join the cache at `start`, and queries see all before them
     but the padding at the start of each row."""
 
-    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        assert cache
         keys = jax.lax.dynamic_update_slice_in_dim(cache[0], k, start, 2)
         values = jax.lax.dynamic_update_slice_in_dim(cache[1], v, start, 2)
         mask_LxS = _is_seen(start + jnp.arange(q.shape[2]), keys.shape[2], window)
-        is_text = True if padding_B is None else jnp.arange(keys.shape[2]) >= padding_B[:, None, None]
+        is_text = jnp.arange(keys.shape[2]) >= padding_B[:, None, None]
         return _masked_attention(q, keys, values, mask_LxS[None] & is_text), (keys, values)
 
     return attend

@@ -3,31 +3,30 @@
 B rows, L positions, D width, F hidden width, V vocabulary, H heads, E head width.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.attention import (
     SPLASH_MULTIPLE,
     Attend,
+    Cache,
     Rotation,
     rotate,
     rotation_at,
     splash_attention,
     xla_attention,
 )
-from tpu_jobs.model.mesh import BATCH, constrain, create_mesh, with_whole_weight
-from tpu_jobs.model.weight_specs import weight_specs
-from tpu_jobs.model.weights import Weights
+from tpu_jobs.model.mesh import BATCH, constrain, with_whole_weight
+from tpu_jobs.model.model import Model, Weights
 
-# Runs stacked layers of more than one kind in loops, with no conditional, which the TPU compiler cannot estimate.
-
+# A loop compiles in the same time for any depth; so few layers run faster written out.
+_MOST_UNROLLED_LAYERS = 4
+_REMAT_POLICIES = {"minimal": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
 
 # Of a kind: the function from the stream and one layer's arrays to the stream and what that layer leaves.
 LayerOfKind = Callable[[Any], Callable[[jax.Array, Any], tuple[jax.Array, Any]]]
@@ -41,7 +40,9 @@ def _period(kinds: Sequence[Hashable]) -> int | None:
 def run_layers(
     layer_of: LayerOfKind, x: jax.Array, stacked: Any, kinds: Sequence[Hashable], unroll: bool
 ) -> tuple[jax.Array, Any]:
-    """Like `jax.lax.scan`. A pattern that repeats becomes an outer loop, so that it is compiled once."""
+    """Like `jax.lax.scan`, for layers of several kinds. It has no conditional, which the TPU compiler cannot estimate.
+
+    A pattern that repeats becomes an outer loop, so that it is compiled once."""
     if len({*kinds}) == 1:
         return jax.lax.scan(layer_of(kinds[0]), x, stacked, unroll=unroll)
     if period := _period(kinds):
@@ -60,15 +61,12 @@ def run_layers(
     return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), left, more)
 
 
-# The product of activations and a weight matrix.
-
-
 @jax.custom_vjp
 def _cpu_matmul(x_NxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
     return x_NxI @ weight_IxO
 
 
-def _backward(saved: Any, gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _backward(saved: tuple[jax.Array, jax.Array], gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array]:
     x_NxI, weight_IxO = saved
     # Left alone, XLA's CPU backend transposes the output's gradient, often the largest array of the step.
     transposed: Any = jax.lax.optimization_barrier
@@ -82,57 +80,38 @@ def _backward(saved: Any, gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array
 _cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
 
 
-def matmul(x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: Any = None) -> jax.Array:
+def matmul(
+    x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: jax.typing.DTypeLike | None = None
+) -> jax.Array:
     weight_IxO = weight_IxO.astype(x_BxLxI.dtype)
     if platform != "cpu" or x_BxLxI.dtype != jnp.float32:
         return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=dtype)
     return _cpu_matmul(x_BxLxI.reshape(-1, len(weight_IxO)), weight_IxO).reshape(*x_BxLxI.shape[:-1], -1)
 
 
-# A loop compiles in the same time for any depth; so few layers run faster written out.
-_MOST_UNROLLED_LAYERS = 4
-_REMAT_POLICIES = {"minimal": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
-_ACTIVATIONS: dict[str, Any] = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
+class Decoder:
+    """A model with its weights."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Runtime:
-    """How the model is computed, as opposed to what it computes."""
-
-    mesh: Mesh
-    dtype: str = "float32"
-    attention: str = "autoselected"
-    remat_policy: str = "none"
-    gathers_once: bool = False  # each device holds all weights during a step, and sums its own gradients
-
-    @property
-    def platform(self) -> str:
-        return str(self.mesh.devices.flat[0].platform)
-
-    def on_one_device(self) -> Self:
-        return dataclasses.replace(self, mesh=create_mesh((1, 1, 1), [self.mesh.devices.flat[0]]), gathers_once=False)
+    def __init__(self, model: Model, weights: Weights) -> None:
+        self.model = model
+        self.shape = model.shape
+        self.weights = weights
+        self.output_layer = "embedding" if model.shape.logits_via_embedding else "unembedding"
 
     def attention_within(self, segments_BxL: jax.Array) -> Attend:
-        suits_splash = self.platform == "tpu" and segments_BxL.shape[1] % SPLASH_MULTIPLE == 0
-        if self.attention == "flash" or (self.attention == "autoselected" and suits_splash):
-            return splash_attention(segments_BxL, self.mesh, interpret=self.platform != "tpu")
+        kind, is_tpu = self.model.attention, self.model.platform == "tpu"
+        if kind == "flash" or (kind == "autoselected" and is_tpu and segments_BxL.shape[1] % SPLASH_MULTIPLE == 0):
+            return splash_attention(segments_BxL, self.model.mesh, interpret=not is_tpu)
         return xla_attention(segments_BxL)
-
-
-class Decoder:
-    def __init__(self, shape: Architecture, runtime: Runtime, weights: Weights) -> None:
-        self.shape, self.runtime, self.weights = shape, runtime, weights
-        self._specs = weight_specs(shape)
-        self.output_layer = "embedding" if shape.logits_via_embedding else "unembedding"
 
     def with_whole(self, name: str, function: Callable[..., Any], *by_row: jax.Array) -> Any:
         """`function(weight, *by_row)`, on each device for its own rows."""
-        runtime = self.runtime
-        return with_whole_weight(function, self.weights[name], self._specs[name], runtime.dtype, runtime.mesh, *by_row)
+        model = self.model
+        return with_whole_weight(function, self.weights[name], model.specs[name], model.dtype, model.mesh, *by_row)
 
     def _look_up(self, embedding_VxD: jax.Array, tokens_BxL: jax.Array) -> jax.Array:
         # Cast after the look-up, or the gradient of a frequent token would be summed in bfloat16.
-        return (embedding_VxD[tokens_BxL] * self.shape.embedding_scale).astype(self.runtime.dtype)
+        return (embedding_VxD[tokens_BxL] * self.shape.embedding_scale).astype(self.model.dtype)
 
     def _norm(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         wide, epsilon = x.astype(jnp.float32), self.shape.normalization_layer_epsilon
@@ -143,13 +122,16 @@ class Decoder:
         return self._norm(x, layer[name]) if name in layer else x
 
     def _project(self, x: jax.Array, layer: Weights, name: str, axis: str | None) -> jax.Array:
-        result = matmul(x, layer[name], self.runtime.platform)
+        result = matmul(x, layer[name], self.model.platform)
         if name in self.shape.biases:
             result += layer[f"{name}_bias"].astype(result.dtype)
-        return constrain(result, self.runtime.mesh, BATCH, None, axis)
+        return constrain(result, self.model.mesh, BATCH, None, axis)
 
-    def _attention(self, x_BxLxD: jax.Array, layer: Weights, rotation: Rotation, attend: Any, cache: Any) -> Any:
-        (rows, length, _), width = x_BxLxD.shape, self.shape.head_dim
+    def _attention(
+        self, x_BxLxD: jax.Array, layer: Weights, rotation: Rotation, attend: Any, cache: Cache
+    ) -> tuple[jax.Array, Cache]:
+        rows, length, _ = x_BxLxD.shape
+        width = self.shape.head_dim
 
         def heads(name: str) -> jax.Array:
             x_BxLxHxE = self._project(x_BxLxD, layer, name, "tensor").reshape(rows, length, -1, width)
@@ -163,7 +145,9 @@ class Decoder:
         gate_BxLxF, up_BxLxF = (self._project(x_BxLxD, layer, name, "tensor") for name in ("gate", "up"))
         return self._project(_ACTIVATIONS[self.shape.activation](gate_BxLxF) * up_BxLxF, layer, "down", None)
 
-    def _layer(self, rotation: Rotation, attend: Any, x_BxLxD: jax.Array, weights_and_cache: Any) -> Any:
+    def _layer(
+        self, rotation: Rotation, attend: Any, x_BxLxD: jax.Array, weights_and_cache: tuple[Weights, Cache]
+    ) -> tuple[jax.Array, Cache]:
         layer, cache = weights_and_cache
         mixed, cache = self._attention(self._norm(x_BxLxD, layer["attention_norm"]), layer, rotation, attend, cache)
         x_BxLxD += self._norm_if_any(mixed, layer, "attention_output_norm")
@@ -171,10 +155,10 @@ class Decoder:
         return x_BxLxD + self._norm_if_any(changed, layer, "mlp_output_norm"), cache
 
     def __call__(
-        self, tokens_BxL: jax.Array, positions_BxL: jax.Array, attend: Attend, caches: Any = None
-    ) -> tuple[jax.Array, Any]:
+        self, tokens_BxL: jax.Array, positions_BxL: jax.Array, attend: Attend, caches: Cache = None
+    ) -> tuple[jax.Array, Cache]:
         """The last hidden states, and the layers' new caches."""
-        shape, policy = self.shape, self.runtime.remat_policy
+        shape, policy = self.shape, self.model.remat_policy
         unroll = shape.base_num_decoder_layers <= _MOST_UNROLLED_LAYERS
         usual = sliding = rotation_at(positions_BxL, shape.head_dim, shape.rope_max_timescale, shape.rope_scaling)
         if shape.sliding_rope_timescale:
@@ -189,15 +173,15 @@ class Decoder:
 
         layers = range(shape.base_num_decoder_layers)
         windows = [shape.sliding_window if at in shape.sliding_layers else None for at in layers]
-        stacked = {name: self.weights[name] for name, spec in self._specs.items() if spec.is_stacked}
-        x_BxLxD = constrain(self.with_whole("embedding", self._look_up, tokens_BxL), self.runtime.mesh, BATCH)
+        stacked = {name: self.weights[name] for name, spec in self.model.specs.items() if spec.is_stacked}
+        x_BxLxD = constrain(self.with_whole("embedding", self._look_up, tokens_BxL), self.model.mesh, BATCH)
         x_BxLxD, caches = run_layers(layer_with, x_BxLxD, (stacked, caches), windows, unroll)
         return self._norm(x_BxLxD, self.weights["final_norm"]), caches
 
     def logits_by(self, output_weight: jax.Array, hidden_BxLxD: jax.Array) -> jax.Array:
         weight_DxV = output_weight.T if self.shape.logits_via_embedding else output_weight
-        return matmul(hidden_BxLxD, weight_DxV, self.runtime.platform, jnp.float32)
+        return matmul(hidden_BxLxD, weight_DxV, self.model.platform, jnp.float32)
 
     def logits(self, hidden_BxLxD: jax.Array) -> jax.Array:
         logits_BxLxV = self.logits_by(self.weights[self.output_layer], hidden_BxLxD)
-        return constrain(logits_BxLxV, self.runtime.mesh, BATCH, None, "tensor")
+        return constrain(logits_BxLxV, self.model.mesh, BATCH, None, "tensor")

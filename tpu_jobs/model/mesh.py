@@ -49,12 +49,7 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return sharding(mesh, ())
 
 
-# Work that each device does on its own rows with a whole weight.
-#
-# Left to the compiler, a weight that is used in a loop is gathered, and its gradient summed, in every trip.
-
-
-def gathered(weight: jax.Array, spec: WeightSpec, dtype: Any, mesh: Mesh) -> jax.Array:
+def gathered(weight: jax.Array, spec: WeightSpec, dtype: str, mesh: Mesh) -> jax.Array:
     """Cast where it lies, so that it travels in the precision in which it is used."""
     return constrain(constrain(weight.astype(dtype), mesh, *spec.mesh_axes), mesh)
 
@@ -65,9 +60,11 @@ def works_by_device(mesh: Mesh, rows: int) -> bool:
 
 
 def with_whole_weight(
-    function: Callable[..., Any], weight: jax.Array, spec: WeightSpec, dtype: Any, mesh: Mesh, *by_row: jax.Array
+    function: Callable[..., Any], weight: jax.Array, spec: WeightSpec, dtype: str, mesh: Mesh, *by_row: jax.Array
 ) -> Any:
-    """`function(weight, *by_row)`. It gets the weight in float32, in which a device then sums its gradient."""
+    """`function(weight, *by_row)`. It gets the weight in float32, in which a device then sums its gradient.
+
+    Left to the compiler, a weight that is used in a loop is gathered, and its gradient summed, in every trip."""
     if mesh.size == 1 or not works_by_device(mesh, len(by_row[0])):
         return function(weight, *by_row)
 

@@ -1,4 +1,7 @@
-"""The losses: of each next token, and DPO's of each preference pair."""
+"""The losses: of each next token, and DPO's of each preference pair.
+
+B rows, L positions, D width, V vocabulary.
+"""
 
 import abc
 import functools
@@ -12,22 +15,51 @@ from configs.groups import TrainingOptions
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import BATCH, constrain, works_by_device
-from tpu_jobs.model.weights import TrainState, Weights
-
-# The loss of each token, from which all losses are made. B rows, L positions, D width, V vocabulary.
-
+from tpu_jobs.model.model import TrainState, Weights
 
 # Past this many logits on a device, they are computed a slice of the row at a time.
 LOGITS_AT_ONCE = 1 << 27
+BY_POSITION = "by_position"
+
+Arrays = dict[str, jax.Array]
+
+
+class Loss(abc.ABC):
+    """It gives sums and not means, so that any split of a batch adds up to the same."""
+
+    flops_factor: ClassVar[float] = 1
+    """A row's work, in forward and backward passes over one sequence."""
+    has_steady_range: ClassVar[bool] = True
+    """Its value changes little from one batch to the next, so that a spike can be told."""
+
+    def __init__(self, options: TrainingOptions) -> None:
+        self.options = options
+
+    def of_guessing(self, shape: Architecture) -> float:
+        return math.log(shape.vocab_size)
+
+    def extra_state(self, weights: Weights) -> TrainState:
+        """What it keeps from the starting weights. Each entry becomes an item of the checkpoints."""
+        return {}
+
+    @abc.abstractmethod
+    def count(self, batch: Arrays) -> jax.Array:
+        """What the sums are divided by. The arrays may have a leading axis of accumulation steps."""
+
+    @abc.abstractmethod
+    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        """The `loss`, and any metrics to log beside it.
+
+        With `BY_POSITION`, the loss as [row, position], each source and each document gets a score too."""
 
 
 class _OutputLayer:
     """Its methods are for `Decoder.with_whole`."""
 
-    def __init__(self, model: Decoder, rows: int, length: int) -> None:
-        self._model, self._mesh = model, model.runtime.mesh
+    def __init__(self, decoder: Decoder, rows: int, length: int) -> None:
+        self._decoder, self._mesh = decoder, decoder.model.mesh
         self._is_by_device = works_by_device(self._mesh, rows)
-        logits = rows * length * model.shape.vocab_size // self._mesh.size
+        logits = rows * length * decoder.shape.vocab_size // self._mesh.size
         even = (count for count in range(1, length + 1) if length % count == 0)
         self._slices = next((count for count in even if logits <= count * LOGITS_AT_ONCE), length)
 
@@ -38,7 +70,7 @@ class _OutputLayer:
         return jax.lax.collapse(slices.swapaxes(0, 1), 1, 3)
 
     def _at_once(self, weight: jax.Array, hidden_BxLxD: jax.Array, targets_BxL: jax.Array) -> jax.Array:
-        logits_BxLxV = self._model.logits_by(weight, hidden_BxLxD)
+        logits_BxLxV = self._decoder.logits_by(weight, hidden_BxLxD)
         if not self._is_by_device:
             logits_BxLxV = constrain(logits_BxLxV, self._mesh, BATCH, None, "tensor")
         is_target = jnp.arange(logits_BxLxV.shape[-1]) == targets_BxL[..., None]  # no gather, so it shards over V
@@ -77,22 +109,22 @@ class _OutputLayer:
         return total[None], losses_BxL
 
 
-def _hidden(model: Decoder, inputs_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array) -> jax.Array:
+def _hidden(decoder: Decoder, inputs_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array) -> jax.Array:
     # A batch arrives with its rows spread over the tensor axis too.
-    segments_BxL, positions_BxL = (constrain(each, model.runtime.mesh, BATCH) for each in (segments_BxL, positions_BxL))
-    return model(inputs_BxL, positions_BxL, model.runtime.attention_within(segments_BxL))[0]
+    segments_BxL, positions_BxL = (constrain(each, decoder.model.mesh, BATCH) for each in (segments_BxL, positions_BxL))
+    return decoder(inputs_BxL, positions_BxL, decoder.attention_within(segments_BxL))[0]
 
 
 def token_losses(
-    model: Decoder, inputs_BxL: jax.Array, targets_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array
+    decoder: Decoder, inputs_BxL: jax.Array, targets_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array
 ) -> jax.Array:
-    hidden_BxLxD = _hidden(model, inputs_BxL, segments_BxL, positions_BxL)
-    layer = _OutputLayer(model, *inputs_BxL.shape)
-    return model.with_whole(model.output_layer, layer.losses, hidden_BxLxD, targets_BxL)  # type: ignore[no-any-return]
+    hidden_BxLxD = _hidden(decoder, inputs_BxL, segments_BxL, positions_BxL)
+    layer = _OutputLayer(decoder, *inputs_BxL.shape)
+    return decoder.with_whole(decoder.output_layer, layer.losses, hidden_BxLxD, targets_BxL)  # type: ignore[no-any-return]
 
 
 def summed_losses(
-    model: Decoder,
+    decoder: Decoder,
     inputs_BxL: jax.Array,
     targets_BxL: jax.Array,
     segments_BxL: jax.Array,
@@ -102,49 +134,10 @@ def summed_losses(
     """The sum over the targets that count, and each one's loss, which has no gradient.
 
     It saves one product with the output layer over the sum of `token_losses`."""
-    hidden_BxLxD = _hidden(model, inputs_BxL, segments_BxL, positions_BxL)
-    layer = _OutputLayer(model, *inputs_BxL.shape)
-    totals, losses_BxL = model.with_whole(model.output_layer, layer.sum, hidden_BxLxD, targets_BxL, counts_BxL)
+    hidden_BxLxD = _hidden(decoder, inputs_BxL, segments_BxL, positions_BxL)
+    layer = _OutputLayer(decoder, *inputs_BxL.shape)
+    totals, losses_BxL = decoder.with_whole(decoder.output_layer, layer.sum, hidden_BxLxD, targets_BxL, counts_BxL)
     return totals.sum(), losses_BxL
-
-
-# What a loss is.
-
-
-Arrays = dict[str, Any]
-BY_POSITION = "by_position"
-
-
-class Loss(abc.ABC):
-    """It gives sums and not means, so that any split of a batch adds up to the same."""
-
-    flops_factor: ClassVar[float] = 1
-    """A row's work, in forward and backward passes over one sequence."""
-    has_steady_range: ClassVar[bool] = True
-    """Its value changes little from one batch to the next, so that a spike can be told."""
-
-    def __init__(self, options: TrainingOptions) -> None:
-        self.options = options
-
-    def of_guessing(self, shape: Architecture) -> float:
-        return math.log(shape.vocab_size)
-
-    def extra_state(self, weights: Weights) -> TrainState:
-        """What it keeps from the starting weights. Each entry becomes an item of the checkpoints."""
-        return {}
-
-    @abc.abstractmethod
-    def count(self, batch: Arrays) -> jax.Array:
-        """What the sums are divided by. The arrays may have a leading axis of accumulation steps."""
-
-    @abc.abstractmethod
-    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
-        """The `loss`, and any metrics to log beside it.
-
-        With `BY_POSITION`, the loss as [row, position], each source and each document gets a score too."""
-
-
-# The loss of predicting each next token.
 
 
 def _counts(batch: Arrays) -> jax.Array:
@@ -156,16 +149,13 @@ class NextTokenLoss(Loss):
     def count(self, batch: Arrays) -> jax.Array:
         return jnp.sum(_counts(batch))
 
-    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
         rows = batch["inputs"], batch["targets"], batch["inputs_segmentation"], batch["inputs_position"]
-        total, losses = summed_losses(model, *rows, _counts(batch))
+        total, losses = summed_losses(decoder, *rows, _counts(batch))
         return {"loss": total, BY_POSITION: losses}
 
 
-# DPO's loss, for each preference pair.
-
-
-def _response_log_odds(model: Decoder, batch: Arrays) -> jax.Array:
+def _response_log_odds(decoder: Decoder, batch: Arrays) -> jax.Array:
     """For each pair, log p(chosen response) - log p(rejected response)."""
 
     def both(kind: str) -> jax.Array:  # interleaved, so that a pair stays on its device
@@ -173,7 +163,7 @@ def _response_log_odds(model: Decoder, batch: Arrays) -> jax.Array:
         return jnp.stack([chosen, rejected], axis=1).reshape(-1, chosen.shape[1])
 
     tokens = both("")
-    losses = token_losses(model, tokens, jnp.roll(tokens, -1, axis=1), both("_segmentation"), both("_position"))
+    losses = token_losses(decoder, tokens, jnp.roll(tokens, -1, axis=1), both("_segmentation"), both("_position"))
     in_response = jnp.roll(both("_response"), -1, axis=1) > 0  # position 0 never is, so nothing wraps around
     by_side = jnp.where(in_response, losses, 0).sum(axis=1).reshape(-1, 2)
     return by_side[:, 1] - by_side[:, 0]
@@ -192,9 +182,9 @@ class PreferenceLoss(Loss):
     def count(self, batch: Arrays) -> jax.Array:
         return jnp.sum(batch["chosen_segmentation"][..., 0] > 0)
 
-    def sums(self, model: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
-        reference = Decoder(model.shape, model.runtime, state["reference"])
-        margins = _response_log_odds(model, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
+    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        reference = Decoder(decoder.model, state["reference"])
+        margins = _response_log_odds(decoder, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
         losses = -jax.nn.log_sigmoid(self.options.dpo_beta * margins)
         losses = jnp.where(batch["chosen_segmentation"][:, 0] > 0, losses, 0)
         return {"loss": losses.sum(), BY_POSITION: losses[:, None]}

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import json
 import logging
 import math
@@ -22,11 +21,9 @@ from headrace.chat.encoder import ChatEncoder
 from headrace.chat.template import RefusedError
 from headrace.errors import HeadraceError, SettingsError, counted
 from headrace.formats.conversations import Message
-from headrace.tokenizers.tokenizer import Tokenizer, chat_of
 from tpu_jobs.huggingface.sources import prompt_start
-from tpu_jobs.model.sampling import continuation_text
+from tpu_jobs.model.predictor import Predictor, Sampling, continuation_text
 from tpu_jobs.scoring.task_files import loaded_tasks
-from tpu_jobs.training.predictor import Continuing, Predictor
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +33,15 @@ _UNSUPPORTED_OPTIONS = {"top_k": 0, "top_p": 1, "num_beams": 1, "repetition_pena
 class HarnessModel(TemplateLM):  # type: ignore[misc]
     """`config` has `apply_chat_template` and `eval_task_length` set."""
 
-    def __init__(self, predictor: Predictor, tokenizer: Tokenizer, config: RunConfig) -> None:
+    def __init__(self, predictor: Predictor, config: RunConfig) -> None:
         super().__init__()
-        self._predictor, self._tokenizer = predictor, copy.copy(tokenizer)
+        self._predictor = predictor
+        self._tokenizer = copy.copy(predictor.tokenizer)
         self._tokenizer.special_tokens_in_text = "parse"  # a task's author means a marker as a token
-        self._start = prompt_start(tokenizer, config)
+        self._start = prompt_start(predictor.tokenizer, config)
         self._length = config.training.eval_task_length or config.pipeline.max_target_length
         self.encoder = ChatEncoder(self._tokenizer) if config.training.apply_chat_template else None
-        self._end_ids = {tokenizer.eos_id, *chat_of(tokenizer).stop_ids, self.encoder and self.encoder.end_id}
+        self._end_ids = self.encoder.end_ids if self.encoder else predictor.end_ids
         self.cut_prompts = 0
 
     @property
@@ -106,10 +104,6 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
             totals[number] += log_p
         return totals
 
-    def _is_finished(self, until: list[str], new: list[int]) -> bool:
-        text, marks = self._tokenizer.decode(new), map(self._tokenizer.special_tokens.get, until)
-        return new[-1] in self._end_ids or new[-1] in marks or any(stop and stop in text for stop in until)
-
     def _continued(self, contexts: list[str], given: dict[str, Any]) -> list[str]:
         options = normalize_gen_kwargs(given)
         most, until = options["max_gen_toks"], options["until"]
@@ -125,8 +119,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         prompts = [
             self._last(self.tok_encode(context), self._length - most) or [self.prefix_token_id] for context in contexts
         ]
-        how = Continuing(most, options.get("temperature", 0), functools.partial(self._is_finished, until))
-        pairs = zip(prompts, self._predictor.continuations(prompts, how), strict=True)
+        marks = self._tokenizer.special_tokens
+        end_ids = self._end_ids | {marks[stop] for stop in until if stop in marks}
+
+        def has_stop_string(new: list[int]) -> bool:
+            text = self._tokenizer.decode(new)
+            return any(stop and stop in text for stop in until)
+
+        how = Sampling(most, options.get("temperature", 0))
+        pairs = zip(prompts, self._predictor.continuations(prompts, how, end_ids, has_stop_string), strict=True)
         return [postprocess_generated_text(continuation_text(self._tokenizer, *each), until, None) for each in pairs]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:

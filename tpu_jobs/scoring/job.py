@@ -11,13 +11,14 @@ from tpu_jobs import document_scores
 from tpu_jobs.checkpoints import restore
 from tpu_jobs.huggingface.sources import run_at
 from tpu_jobs.huggingface.weight_loading import load_weights
-from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.weights import TrainState
+from tpu_jobs.model.model import TrainState
+from tpu_jobs.model.predictor import Predictor
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import global_batch_size
 from tpu_jobs.protocol.host import Host
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import JobResult, JobSpec
+from tpu_jobs.step_plan import StepPlan
 from tpu_jobs.training.evaluation import Evaluator
 from tpu_jobs.training.pipelines import Pipelines
 from tpu_jobs.training.step import StepFunctions
@@ -31,7 +32,7 @@ def _state(location: str, steps: StepFunctions) -> TrainState:
         items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer"}
         state = restore(run.checkpoint, {item: tree for item, tree in steps.abstract_state().items() if item in items})
     else:
-        state = {"weights": load_weights(location, steps.shape, steps.runtime.mesh)}
+        state = {"weights": load_weights(location, steps.model)}
     return steps.loss.extra_state(state["weights"]) | state
 
 
@@ -40,13 +41,13 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     config, manifest = spec.config, Manifest.load(spec.manifest_path)
     objective = objective_for(config, manifest)
     tokenizer = load_tokenizer(config.run_folder.tokenizer) if spec.tokenizer_fingerprint else None
-    hosts, mesh = (jax.process_index(), jax.process_count()), create_mesh(config.compute.mesh_axes, jax.devices())
+    hosts, devices = (jax.process_index(), jax.process_count()), jax.devices()
     pipelines = Pipelines(config, objective.rows, manifest, tokenizer, spec.architecture.vocab_size, *hosts)
-    steps = StepFunctions.from_config(config, objective, spec.architecture, mesh)
+    steps = StepFunctions.from_config(config, objective, spec.architecture, StepPlan.as_set(config), devices)
     state, options = _state(config.model.load_parameters_path, steps), config.training
-    rows = global_batch_size(options, mesh.size) // options.gradient_accumulation_steps
+    rows = global_batch_size(options, len(devices)) // options.gradient_accumulation_steps
     if config.model.remat_policy == "auto":  # its batch may fit only in the parts that the plan cuts it into
-        rows = min(rows, mesh.size)
+        rows = min(rows, len(devices))
     evaluator = Evaluator(steps, pipelines, rows, host.stop_requested, host.on_progress)
     host.on_activity("evaluating")
     evaluations, tasks = {}, {}
@@ -59,16 +60,16 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
         evaluations[name] = scores
     if options.eval_tasks and tokenizer:
         from tpu_jobs.scoring.harness import HarnessModel, run_tasks
-        from tpu_jobs.training.predictor import Predictor
 
-        predictor = Predictor(steps.shape, steps.runtime, state["weights"], tokenizer.vocab_size, host)
-        tasks = run_tasks(HarnessModel(predictor, tokenizer, config), options.eval_tasks, options.eval_task_path)
-    untrained = {
-        "steps": 0,
-        "stopped_by": "end_of_data",
-        "train_loss": None,
-        "tally": {},
-        "positions": 0,
-        "sample": None,
-    }
-    return JobResult.model_validate(untrained | {"evaluations": evaluations, "tasks": tasks})
+        predictor = Predictor(steps.model, state["weights"], tokenizer, host.on_progress)
+        tasks = run_tasks(HarnessModel(predictor, config), options.eval_tasks, options.eval_task_path)
+    return JobResult(
+        steps=0,
+        stopped_by="end_of_data",
+        train_loss=None,
+        tally={},
+        positions=0,
+        sample=None,
+        evaluations=evaluations,
+        tasks=tasks,
+    )

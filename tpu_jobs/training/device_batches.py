@@ -5,10 +5,11 @@ a save by the clock and a preemption notice reach every host at the same step, w
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import numpy.typing as npt
 import xxhash
 from jax.sharding import Mesh
 
@@ -21,6 +22,9 @@ from tpu_jobs.objectives.losses import Arrays
 _ROW_NUMBER, _STOP, _SAVE, _SLOW, _SOURCE, _HASH, _TALLY = 0, 1, 2, 3, 4, slice(5, 7), slice(7, None)
 _METADATA_WIDTH = 7 + len(Tally._fields)
 
+Words = npt.NDArray[np.uint32]
+Inputs = tuple[Arrays, jax.Array]  # of a step: its batch and its metadata
+
 
 class BatchMetadata(NamedTuple):
     tally: Tally
@@ -28,12 +32,12 @@ class BatchMetadata(NamedTuple):
     stop: bool
     save: bool  # by some host's clock
     slow: bool  # some host's last step took long
-    order: Any  # where each row of the global batch stands in the step's arrays
-    sources: Any  # of each row
-    tallies: Any  # [row, field of Tally]
+    order: npt.NDArray[np.intp]  # where each row of the global batch stands in the step's arrays
+    sources: Words  # of each row
+    tallies: Words  # [row, field of Tally]
 
 
-def _row_hashes(batch: Batch, row_maker: type[RowMaker]) -> Any:
+def _row_hashes(batch: Batch, row_maker: type[RowMaker]) -> npt.NDArray[np.uint64]:
     rows = np.concatenate([batch[name] for name in row_maker.step_arrays], axis=1, dtype="<i4")
     return np.fromiter(map(xxhash.xxh3_64_intdigest, rows), "<u8", len(rows))
 
@@ -43,10 +47,11 @@ def batch_digest(batch: Batch, row_maker: type[RowMaker]) -> str:
     return xxhash.xxh3_64_hexdigest(_row_hashes(batch, row_maker).tobytes())
 
 
-def read_metadata(metadata: Any) -> BatchMetadata:
+def read_metadata(metadata: jax.Array) -> BatchMetadata:
     rows = np.asarray(metadata).reshape(-1, _METADATA_WIDTH)
     order = np.argsort(rows[:, _ROW_NUMBER])[np.count_nonzero(rows[:, _ROW_NUMBER] == 0) :]  # without the padding
-    real, (stop, save, slow) = rows[order], (bool(rows[:, flag].any()) for flag in (_STOP, _SAVE, _SLOW))
+    real = rows[order]
+    stop, save, slow = (bool(rows[:, flag].any()) for flag in (_STOP, _SAVE, _SLOW))
     digest, tallies = xxhash.xxh3_64_hexdigest(real[:, _HASH].tobytes()), real[:, _TALLY]
     return BatchMetadata(Tally.of_rows(tallies), digest, stop, save, slow, order, real[:, _SOURCE], tallies)
 
@@ -67,27 +72,23 @@ class BatchPlacer:
         """Of this host, in the global batch."""
         return self._batch_size * jax.process_index() // self._hosts
 
-    def abstract(self) -> tuple[Arrays, Any]:
-        def array(width: int, dtype: Any) -> Any:
+    def abstract(self) -> tuple[dict[str, jax.ShapeDtypeStruct], jax.ShapeDtypeStruct]:
+        def array(width: int, dtype: npt.DTypeLike) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((self._parts, self._rows, width), dtype, sharding=self._sharding)
 
         return dict.fromkeys(self._names, array(self._length, np.int32)), array(_METADATA_WIDTH, np.uint32)
 
-    def _padded(self, rows: Any) -> Any:
+    def _padded(self, rows: npt.NDArray[np.integer]) -> npt.NDArray[np.integer]:
         missing = self.padded_batch_size // self._hosts - len(rows)
         return np.pad(rows, ((0, missing), (0, 0))) if missing else rows
 
-    def _place(self, rows: Any) -> Any:
+    def _place(self, rows: npt.NDArray[np.integer]) -> jax.Array:
         local = rows.reshape(self._parts, -1, rows.shape[1])
-        return jax.make_array_from_process_local_data(self._sharding, local, (self._parts, self._rows, rows.shape[1]))
+        sizes = self._parts, self._rows, rows.shape[1]
+        placed: jax.Array = jax.make_array_from_process_local_data(self._sharding, local, sizes)
+        return placed
 
-    def put_whole(self, batch: Batch) -> tuple[Arrays, jax.Array]:
-        """A global batch that every host has, and of which there is nothing to tell."""
-        own = slice(self.first_row, self._batch_size * (jax.process_index() + 1) // self._hosts)
-        metadata = self._padded(np.zeros((0, _METADATA_WIDTH), "<u4"))
-        return {name: self._place(self._padded(batch[name][own])) for name in self._names}, self._place(metadata)
-
-    def put(self, step: Step, stop: bool = False, save: bool = False, slow: bool = False) -> tuple[Arrays, jax.Array]:
+    def put(self, step: Step, stop: bool = False, save: bool = False, slow: bool = False) -> Inputs:
         count, first = len(step.tallies), self.first_row
         metadata = np.zeros((count, _METADATA_WIDTH), "<u4")
         metadata[:, _ROW_NUMBER] = range(first + 1, first + count + 1)

@@ -13,7 +13,7 @@ from headrace.errors import DataError, HeadraceError
 from headrace.pipeline.batches import rows_of
 from headrace.pipeline.tally import Tally
 from tpu_jobs.document_scores import DocumentScores
-from tpu_jobs.model.weights import TrainState
+from tpu_jobs.model.model import TrainState
 from tpu_jobs.training.device_batches import BatchPlacer, read_metadata
 from tpu_jobs.training.pipelines import EvalSet, Pipelines
 from tpu_jobs.training.step import StepFunctions
@@ -37,7 +37,7 @@ class Evaluator:
     ) -> None:
         """A batch is computed in so many `parts` in turn. `on_batch` gets the documents done, and of how many."""
         length = pipelines.config.pipeline.max_target_length
-        self._placer = BatchPlacer(steps.runtime.mesh, batch_size, parts, length, pipelines.rows, pipelines.host_count)
+        self._placer = BatchPlacer(steps.model.mesh, batch_size, parts, length, pipelines.rows, pipelines.host_count)
         self._pipelines, self._batch_size, self._on_batch = pipelines, batch_size, on_batch
         self._step, self._stop_requested = steps.evaluation(), stop_requested
 
@@ -45,14 +45,15 @@ class Evaluator:
         """None if a stop was requested meanwhile: the time left is the checkpoint's.
         `documents` gets the scores of this host's rows."""
         sums: dict[str, float] = collections.defaultdict(float)
-        terms, tally, builder = 0, Tally(), self._pipelines.evaluation(chosen, self._batch_size)
+        terms, tally = 0, Tally()
+        builder = self._pipelines.evaluation(chosen, self._batch_size)
         with contextlib.closing(iter(builder.build_steps(endless=True))) as batches:
             for batch in itertools.islice(batches, chosen.most_batches):
                 outputs = jax.device_get(self._step(state, *self._placer.put(batch, self._stop_requested())))
                 seen = read_metadata(outputs.metadata)
                 if seen.stop:
                     return None
-                if documents is not None:
+                if documents is not None and outputs.details is not None:
                     documents.add(rows_of(batch), outputs.details[seen.order[self._placer.first_row :]])
                 for name, value in outputs.sums.items():
                     sums[name] += float(value)
@@ -64,7 +65,8 @@ class Evaluator:
         if not terms:
             kind = "that the run does not train on" if tally.withheld_documents else "of two tokens or more"
             raise DataError(f"{chosen.split.name} holds no document {kind}. Leave it out of evaluation.")
-        if not math.isfinite(loss_sum := sums["loss"]):
+        loss_sum = sums["loss"]
+        if not math.isfinite(loss_sum):
             raise NotFiniteError(f"The loss on {chosen.split.name} is {loss_sum} (NaN or infinite).")
         return {name: value / terms for name, value in sums.items()} | {
             "bits_per_byte": loss_sum / math.log(2) / tally.text_bytes if tally.text_bytes else None,

@@ -15,29 +15,31 @@ from jax.experimental import multihost_utils
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from headrace.pipeline.batches import State, Step
-from headrace.pipeline.rows import Batch
 from headrace.pipeline.tally import Tally
 from tpu_jobs.checkpoints import Checkpoints
-from tpu_jobs.model.weights import TrainState
+from tpu_jobs.model.model import TrainState
 from tpu_jobs.progress import NO_UPDATE, Limits, Progress, Rollbacks
 from tpu_jobs.protocol.host import Activity
 from tpu_jobs.protocol.outages import SECONDS_OF_AN_OUTAGE
-from tpu_jobs.training.device_batches import BatchMetadata, BatchPlacer, read_metadata
+from tpu_jobs.training.device_batches import BatchMetadata, BatchPlacer, Inputs, read_metadata
 from tpu_jobs.training.evaluation import Evaluator, NotFiniteError, Scores
 from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.optimizer import learning_rate
 from tpu_jobs.training.pipelines import EvalSet
 from tpu_jobs.training.profiler import Profiler
+from tpu_jobs.training.rehearsal import Rehearsal
 from tpu_jobs.training.step import Outputs, StepFunctions, step_controls
 
-# When a job saves by the clock.
-
-
 _FIRST_SPOT_SECONDS = 60.0
+_SECONDS_OF_A_SLOW_STEP = 1.0
+
+StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
 
 
 class SaveTimer:
-    """A spot slice may not last for one whole interval, so its first save comes soon and the gaps then double."""
+    """When to save by the clock.
+
+    A spot slice may not last for one whole interval, so its first save comes soon and the gaps then double."""
 
     def __init__(self, config: RunConfig) -> None:
         self._interval = config.training.checkpoint_seconds or math.inf
@@ -55,14 +57,9 @@ class SaveTimer:
         return now - self._saved_at > min(max(self._saved_at - self._started_at, self._first_interval), self._interval)
 
 
-StopReason = Literal["steps", "end_of_data", "stop_request", "lasting_spike"]
-_SECONDS_OF_A_SLOW_STEP = 1.0
-_STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100
-
-
 class _InFlight(NamedTuple):
     outputs: Outputs
-    inputs: Any
+    inputs: Inputs
     position: State
     rate: float
     waited: float
@@ -88,11 +85,11 @@ class Loop:
     stop_requested: Callable[[], bool]
     on_activity: Callable[[Activity], None]
     on_progress: Callable[[int, Tally], None]
-    rehearsal: Callable[[int], Batch] | None = None  # its batch of each number
+    rehearsal: Rehearsal | None = None
 
     def __post_init__(self) -> None:
         self.options: TrainingOptions = self.steps.options
-        self.last_trained_on: collections.deque[Any] = collections.deque(maxlen=2)
+        self.last_trained_on: collections.deque[Inputs] = collections.deque(maxlen=2)
         self.last_spike = ""
         self._stop_reason: StopReason | None = None
         self._clock, self._step_seconds, self._steps_are_slow = time.perf_counter(), 0.0, False
@@ -156,15 +153,10 @@ class Loop:
         if self._stops_after(running):
             return None
         self.state, outputs = self.train_step(self.state, *inputs, step_controls(rate, self._limits(step)))
-        self._rehearse_after(step, outputs, rate)
+        # It is part of this step, so that a checkpoint never lies between the two.
+        if self.rehearsal and self.rehearsal.follows(step) and jax.device_get(outputs.accepted):
+            self.state = self.rehearsal.after(step, self.state, rate)
         return _InFlight(outputs, inputs, batch.state, rate, waited)
-
-    def _rehearse_after(self, step: int, outputs: Outputs, rate: float) -> None:
-        """It is part of that step, so that a checkpoint never lies between the two."""
-        number, rest = divmod(step, max(self.schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL))
-        if self.rehearsal and not rest and jax.device_get(outputs.accepted):
-            inputs = self.placer.put_whole(self.rehearsal(number))
-            self.state, _ = self.train_step(self.state, *inputs, step_controls(rate))
 
     def _finish(self, in_flight: _InFlight | None) -> None:
         if in_flight is None or self._stop_reason == "lasting_spike":
@@ -179,7 +171,7 @@ class Loop:
         if self.rollbacks.pass_over(step):
             health, skipped = health.after_skip(step, seen.tally.tokens, is_spike=False), "rollback"
         elif outputs.accepted:
-            guessing = self.steps.loss.of_guessing(self.steps.shape)
+            guessing = self.steps.loss.of_guessing(self.steps.model.shape)
             health = health.after_update(step, loss, norm, int(outputs.terms), guessing)
             self.last_trained_on.append(in_flight.inputs)
         elif outputs.terms:
@@ -187,7 +179,8 @@ class Loop:
             skipped = "spike" if math.isfinite(loss + norm) else "not_finite"
             why = "far above the recent ones" if skipped == "spike" else "NaN or infinite"
             self.last_spike = f"the loss is {loss:.4g} and the gradient norm {norm:.4g} ({why})"
-        seconds, self._clock = (now := time.perf_counter()) - self._clock, now
+        now = time.perf_counter()
+        seconds, self._clock = now - self._clock, now
         self._step_seconds, self._steps_are_slow = seconds, seen.slow
         if self.metrics:
             line = {"step": step, **means, "total_weights": seen.tally.tokens, "seconds": seconds, "skipped": skipped}

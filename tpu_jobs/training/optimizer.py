@@ -11,14 +11,8 @@ import optax
 from jax.sharding import PartitionSpec
 
 from configs.groups import TrainingOptions
-from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.decoder import Runtime
 from tpu_jobs.model.mesh import AXES, constrain
-from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
-from tpu_jobs.model.weights import Weights
-
-# Muon for the layers' matrices, and Adam for the embedding, the output layer and the norms.
-
+from tpu_jobs.model.model import Model, Weights
 
 _SIZE_OF_ADAM_S_UPDATE = 0.2  # its usual root mean square, as arXiv 2502.16982 measured it
 
@@ -39,15 +33,16 @@ def _orthogonalized(stacks: Weights) -> Weights:
     return {name: stack.mT if name in tall else stack for name, stack in done.items()}
 
 
-def _matrix_updates(momenta: Weights, specs: dict[str, WeightSpec], runtime: Runtime) -> Weights:
+def _matrix_updates(momenta: Weights, model: Model) -> Weights:
     """Each device takes whole layers, since a matrix in pieces would need collectives in every iteration."""
-    mesh, layers, by_layer = runtime.mesh, len(next(iter(momenta.values()))), PartitionSpec(AXES)
+    mesh, by_layer = model.mesh, PartitionSpec(AXES)
+    layers = model.shape.base_num_decoder_layers
 
     def where_its_weight_lies(stacks: Weights) -> Weights:
-        return {name: constrain(stack, mesh, *specs[name].mesh_axes) for name, stack in stacks.items()}
+        return {name: constrain(stack, mesh, *model.specs[name].mesh_axes) for name, stack in stacks.items()}
 
     padding = (0, -layers % mesh.size), (0, 0), (0, 0)
-    stacks = {name: jnp.pad(each.astype(runtime.dtype), padding) for name, each in momenta.items()}
+    stacks = {name: jnp.pad(each.astype(model.dtype), padding) for name, each in momenta.items()}
     mapped = jax.shard_map(_orthogonalized, mesh=mesh, in_specs=by_layer, out_specs=by_layer, check_vma=False)
     stacks = where_its_weight_lies(mapped(where_its_weight_lies(stacks)))
     return {
@@ -64,11 +59,11 @@ def _embedding_factor(embedding_VxD: jax.Array) -> jax.Array:
     return jnp.clip(jnp.sqrt(jnp.mean(embedding_VxD**2)) * root_of_width, 1, root_of_width)
 
 
-def scale_by_muon_and_adam(
-    options: TrainingOptions, shape: Architecture, runtime: Runtime
-) -> optax.GradientTransformation:
-    """Not `optax.partition`, whose private names would become the checkpoints' format."""
-    matrices = {name: spec for name, spec in weight_specs(shape).items() if spec.is_stacked and spec.is_matrix}
+def scale_by_muon_and_adam(options: TrainingOptions, model: Model) -> optax.GradientTransformation:
+    """Muon for the layers' matrices, and Adam for the embedding, the output layer and the norms.
+
+    Not `optax.partition`, whose private names would become the checkpoints' format."""
+    matrices = [name for name, spec in model.trained(model.specs).items() if spec.is_stacked and spec.is_matrix]
     momentum = optax.trace(options.adam_b1, nesterov=True)
     adam = optax.scale_by_adam(options.adam_b1, options.adam_b2, options.adam_eps)
 
@@ -85,8 +80,8 @@ def scale_by_muon_and_adam(
         updates: Any
         momenta, muon_state = momentum.update(for_muon, state["muon"])
         updates, adam_state = adam.update(for_adam, state["adam"])
-        updates |= _matrix_updates(momenta, matrices, runtime)
-        if not shape.logits_via_embedding:
+        updates |= _matrix_updates(momenta, model)
+        if "embedding" in updates and not model.shape.logits_via_embedding:
             updates["embedding"] *= _embedding_factor(weights["embedding"])
         return updates, {"muon": muon_state, "adam": adam_state}
 
@@ -112,14 +107,12 @@ def _clip(limit: float) -> optax.GradientTransformation:
     return optax.stateless(lambda tree, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(tree), limit), tree))
 
 
-def optimizer_for(
-    options: TrainingOptions, shape: Architecture, runtime: Runtime, rate: Any
-) -> optax.GradientTransformation:
+def optimizer_for(options: TrainingOptions, model: Model, rate: jax.Array | float) -> optax.GradientTransformation:
     """`rate` is this step's, and an argument of the compiled step."""
     limit = options.gradient_clipping_threshold
-    decayed = {name: spec.is_matrix for name, spec in weight_specs(shape).items()}
+    decayed = {name: spec.is_matrix for name, spec in model.trained(model.specs).items()}
     if options.opt_type == "muon":
-        direction = scale_by_muon_and_adam(options, shape, runtime)
+        direction = scale_by_muon_and_adam(options, model)
     else:
         direction = optax.scale_by_adam(options.adam_b1, options.adam_b2, options.adam_eps)
     return optax.chain(

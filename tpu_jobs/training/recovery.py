@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ from jax.experimental import multihost_utils
 
 from headrace.errors import HeadraceError, counted
 from headrace.run_folder import RunFolder
-from tpu_jobs.model.weights import Weights
+from tpu_jobs.model.model import Weights
 from tpu_jobs.progress import DIVERGED, NO_UPDATE, Rollback, Rollbacks, has_forgotten, has_learned, is_ruined
 from tpu_jobs.protocol.history import finished_steps
 from tpu_jobs.run_record import RunRecord
+from tpu_jobs.training.device_batches import Inputs
 from tpu_jobs.training.loop import Loop
 from tpu_jobs.training.step import step_controls
 
@@ -68,7 +69,7 @@ def roll_back(loop: Loop, folder: RunFolder) -> Rollbacks:
     return rollbacks
 
 
-def _loss_on(loop: Loop, batches: Sequence[Any]) -> float:
+def _loss_on(loop: Loop, batches: Sequence[Inputs]) -> float:
     """Through the training step, which is compiled already and can be told to change nothing."""
     loss = terms = 0.0
     for inputs in batches:
@@ -80,12 +81,12 @@ def _loss_on(loop: Loop, batches: Sequence[Any]) -> float:
 
 
 def require_sound_model(
-    loop: Loop, folder: RunFolder, batches: Sequence[Any], start: Callable[[], Weights], has_gate: bool
+    loop: Loop, folder: RunFolder, batches: Sequence[Inputs], start: Callable[[], Weights], has_gate: bool
 ) -> None:
     """Judged on training batches: held-out data of another kind can make a sound model look worse than guessing.
     What a model has forgotten is left to the gate, if there is one."""
     weights_finite = jax.jit(lambda weights: jnp.stack([jnp.isfinite(each).all() for each in weights.values()]).all())
-    loss, guessing = _loss_on(loop, batches), loop.steps.loss.of_guessing(loop.steps.shape)
+    loss, guessing = _loss_on(loop, batches), loop.steps.loss.of_guessing(loop.steps.model.shape)
     if not math.isfinite(loss) or not weights_finite(loop.state["weights"]):
         _fail(loop, folder, f"{DIVERGED}: the weights, or the loss or gradient that they give, are NaN or infinite.")
     skipped, steps = loop.progress.health.skipped_steps, loop.progress.steps - loop.progress.first_step

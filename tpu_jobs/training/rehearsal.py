@@ -1,62 +1,128 @@
 """Keeps a chat model's general answers while it is tuned on a narrow task.
 
 A few hundred conversations of one kind teach a small model to answer everything in that way, at any rate that teaches
-it the task. So it first answers a varied set of prompts, and between its steps it is trained on those answers.
+it the task. So it first answers a varied set of prompts, and between its steps it is drawn back to the probabilities
+that it gave then. Training on the answers' tokens alone would change it too, by making it ever surer of them.
+
+B rows, L positions, A positions of an answer, K likeliest tokens, V vocabulary.
 """
 
-import itertools
+import dataclasses
 import pathlib
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import yaml
 
-from headrace.chat.encoder import ChatEncoder
-from headrace.pipeline.rows import Batch
 from headrace.schema import Stored
-from tpu_jobs.training.predictor import Continuing, Predictor
+from headrace.tokenizers.tokenizer import Tokenizer
+from tpu_jobs.model.attention import xla_attention
+from tpu_jobs.model.decoder import Decoder
+from tpu_jobs.model.mesh import replicated
+from tpu_jobs.model.model import TrainState
+from tpu_jobs.model.predictor import Predictor, Sampling
+from tpu_jobs.objectives.losses import Arrays, Loss
+from tpu_jobs.training.step import StepFunctions, step_controls
 
 _PROMPTS = pathlib.Path(__file__).with_name("rehearsal_prompts.yaml")
-_ANSWER_TOKENS = 48
-_ARRAYS = ("inputs", "targets", "inputs_segmentation", "inputs_position", "targets_segmentation")
+_ANSWER_TOKENS = 24  # the start of an answer decides its kind
+_LIKELIEST = 16
+_LEAST_ROWS = 8
+_STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100
 
 
-class Rehearsal(Stored):
-    """Token ids."""
+class Answer(Stored):
+    prompt_ids: list[int]
+    new_ids: list[int]
+    likeliest: list[list[int]] = []  # for each new id, the tokens that the model thought likeliest there
+    probabilities: list[list[float]] = []
 
-    prompts: list[list[int]]
-    answers: list[list[int]]
 
-    @classmethod
-    def answered_by(cls, predictor: Predictor, encoder: ChatEncoder) -> "Rehearsal":
-        prompts = [encoder.prompt([{"role": "user", "content": each}]) for each in yaml.safe_load(_PROMPTS.read_text())]
-        answers = predictor.continuations(
-            prompts, Continuing(_ANSWER_TOKENS, 0, lambda new: new[-1] in encoder.end_ids)
-        )
-        return cls(prompts=prompts, answers=answers)
+class Answers(Stored):
+    answers: list[Answer]
 
-    def _rows(self, length: int, fill_to: int) -> list[list[tuple[list[int], int]]]:
-        """Each row's conversations, as their ids and the length of their prompt."""
-        rows: list[list[tuple[list[int], int]]] = []
-        used = fill_to
-        for prompt, answer in zip(self.prompts, self.answers, strict=True):
-            if len(prompt) > length:
-                continue
-            ids = (prompt + answer)[: length + 1]
-            if used + len(ids) - 1 > fill_to:
-                rows, used = [*rows, []], 0
-            rows[-1].append((ids, len(prompt)))
-            used += len(ids) - 1
-        return rows
 
-    def batch(self, number: int, size: int, length: int, fill_to: int) -> Batch:
-        """The global batch of this number. The conversations come round in turn, each at most once in a batch."""
-        rows, arrays = self._rows(length, fill_to or length), np.zeros((len(_ARRAYS), size, length), np.int32)
-        first = number * size % max(len(rows), 1)
-        for at, row in enumerate(itertools.islice(rows[first:] + rows[:first], size)):
-            end = 0
-            for segment, (ids, prompt) in enumerate(row, 1):
-                places = np.arange(len(ids) - 1)
-                own = ids[:-1], ids[1:], np.full(len(places), segment), places, segment * (places >= prompt - 1)
-                arrays[:, at, end : end + len(places)] = own
-                end += len(places)
-        return dict(zip(_ARRAYS, arrays, strict=True))
+def _rows(answers: list[Answer], prompt_length: int) -> dict[str, npt.NDArray[np.generic]]:
+    """Prompts are padded on the left, so that all answers have the same places."""
+    inputs, segments, positions = np.zeros((3, len(answers), prompt_length + _ANSWER_TOKENS - 1), np.int32)
+    likeliest = np.zeros((len(answers), _ANSWER_TOKENS, _LIKELIEST), np.int32)
+    probabilities = np.zeros(likeliest.shape, np.float32)
+    for row, answer in enumerate(answers):
+        ids = answer.prompt_ids + answer.new_ids[:-1]
+        start = prompt_length - len(answer.prompt_ids)
+        place = row, slice(start, start + len(ids))
+        inputs[place], segments[place], positions[place] = ids, 1, range(len(ids))
+        if answer.likeliest:
+            likeliest[row, : len(answer.new_ids)] = answer.likeliest
+            probabilities[row, : len(answer.new_ids)] = answer.probabilities
+    rows = {"inputs": inputs, "segments": segments, "positions": positions}
+    return rows | {"likeliest": likeliest, "probabilities": probabilities}
+
+
+def _log_probabilities(decoder: Decoder, rows: Arrays) -> jax.Array:
+    hidden_BxLxD, _ = decoder(rows["inputs"], rows["positions"], xla_attention(rows["segments"]))
+    return jax.nn.log_softmax(decoder.logits(hidden_BxLxD[:, -_ANSWER_TOKENS:]))
+
+
+class _DistillationLoss(Loss):
+    """The cross-entropy to the stored probabilities, with all other tokens as one. Its gradient starts at zero."""
+
+    def count(self, batch: Arrays) -> jax.Array:
+        return jnp.sum(batch["probabilities"][..., 0] > 0)
+
+    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> Arrays:
+        log_p_BxAxV, wanted_BxAxK = _log_probabilities(decoder, batch), batch["probabilities"]
+        is_likely = (batch["likeliest"][..., None] == jnp.arange(log_p_BxAxV.shape[-1])).any(-2)
+        of_likely = (wanted_BxAxK * jnp.take_along_axis(log_p_BxAxV, batch["likeliest"], -1)).sum(-1)
+        of_others = jnp.maximum(1 - wanted_BxAxK.sum(-1), 0) * jax.nn.logsumexp(log_p_BxAxV, -1, where=~is_likely)
+        return {"loss": -jnp.where(wanted_BxAxK[..., 0] > 0, of_likely + of_others, 0).sum()}
+
+
+def _batch_size(steps: StepFunctions) -> int:
+    return -(-_LEAST_ROWS // steps.model.mesh.size) * steps.model.mesh.size
+
+
+def own_answers(steps: StepFunctions, state: TrainState, tokenizer: Tokenizer) -> Answers:
+    questions = [[{"role": "user", "content": each}] for each in yaml.safe_load(_PROMPTS.read_text())]
+    said = Predictor(steps.model, state["weights"], tokenizer).answers(questions, Sampling(_ANSWER_TOKENS))
+    answers = [Answer(prompt_ids=each.prompt_ids, new_ids=each.new_ids) for each in said]
+
+    def likeliest_in(state: TrainState, rows: Arrays) -> tuple[jax.Array, jax.Array]:
+        decoder = Decoder(steps.model, steps.as_computed(state)["weights"])
+        return jax.lax.top_k(jnp.exp(_log_probabilities(decoder, rows)), _LIKELIEST)
+
+    compiled = jax.jit(likeliest_in, out_shardings=replicated(steps.model.mesh))
+    length, size = max(len(each.prompt_ids) for each in answers), _batch_size(steps)
+    for first in range(0, len(answers), size):
+        members = answers[first : first + size]
+        probabilities, ids = jax.device_get(compiled(state, _rows(members, length)))
+        for row, answer in enumerate(members):
+            own = row, slice(len(answer.new_ids))
+            answers[first + row] = answer.replace(
+                likeliest=ids[own].tolist(), probabilities=probabilities[own].tolist()
+            )
+    return Answers(answers=answers)
+
+
+class Rehearsal:
+    """Extra steps between a run's own, with its optimizer and its rate."""
+
+    def __init__(self, steps: StepFunctions, stored: Answers, schedule_steps: int) -> None:
+        self.answers = stored.answers
+        self._size = _batch_size(steps)
+        self._prompt_length = max(len(each.prompt_ids) for each in self.answers)
+        self._interval = max(schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL)
+        self._step = dataclasses.replace(steps, loss=_DistillationLoss(steps.options)).training()
+
+    def follows(self, step: int) -> bool:
+        return step % self._interval == 0
+
+    def after(self, step: int, state: TrainState, rate: float) -> TrainState:
+        """The answers come round in turn. Every host has all of them."""
+        first = step // self._interval * self._size
+        members = [self.answers[at % len(self.answers)] for at in range(first, first + self._size)]
+        one_part = {name: array[None] for name, array in _rows(members, self._prompt_length).items()}
+        state, _ = self._step(state, one_part, None, step_controls(rate))
+        return state

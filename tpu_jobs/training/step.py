@@ -2,101 +2,95 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 import optax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.decoder import Decoder, Runtime
-from tpu_jobs.model.mesh import AXES, constrain, gathered, replicated
-from tpu_jobs.model.weight_specs import weight_specs
-from tpu_jobs.model.weights import TrainState, Weights, abstract_weights, placed_like, shardings_of
+from tpu_jobs.model.decoder import Decoder
+from tpu_jobs.model.mesh import AXES, constrain, create_mesh, gathered, replicated
+from tpu_jobs.model.model import Model, TrainState, Weights, shardings_of
+from tpu_jobs.model.weight_specs import WeightSpec
 from tpu_jobs.objectives import Objective
 from tpu_jobs.objectives.losses import BY_POSITION, Arrays, Loss
 from tpu_jobs.progress import Limits
 from tpu_jobs.step_plan import StepPlan
 from tpu_jobs.training.optimizer import as_named, from_named, optimizer_for
 
-# The gradient of a step's loss, summed over its accumulation steps and its devices.
-
-
 # The gradients; the loss and its metrics; and each row's loss, if the objective tells it.
 Summed = tuple[Weights, dict[str, jax.Array], jax.Array | None]
 
 
-def _accumulated(shape: Architecture, runtime: Runtime, loss: Loss, state: TrainState, batch: Arrays) -> Summed:
-    def sums_of(weights: Weights, part: Arrays) -> Any:
-        sums = loss.sums(Decoder(shape, runtime, weights), state, part)
+def _accumulated(model: Model, loss: Loss, state: TrainState, batch: Arrays) -> Summed:
+    trained = model.trained(state["weights"])
+
+    def sums_of(trained: Weights, part: Arrays) -> tuple[jax.Array, Arrays]:
+        sums = loss.sums(Decoder(model, state["weights"] | trained), state, part)
         return sums["loss"], sums
 
-    def add_part(total: Weights, part: Arrays) -> Any:
-        gradients, sums = jax.grad(sums_of, has_aux=True)(state["weights"], part)
+    def add_part(total: Weights, part: Arrays) -> tuple[Weights, Arrays]:
+        gradients, sums = jax.grad(sums_of, has_aux=True)(trained, part)
         return optax.tree.add(total, gradients), sums
 
     if len(next(iter(batch.values()))) == 1:
         only = {name: array[0] for name, array in batch.items()}
-        gradients, sums = jax.grad(sums_of, has_aux=True)(state["weights"], only)
+        gradients, sums = jax.grad(sums_of, has_aux=True)(trained, only)
         sums = jax.tree.map(lambda each: each[None], sums)
     else:
-        gradients, sums = jax.lax.scan(add_part, optax.tree.zeros_like(state["weights"], jnp.float32), batch)
+        gradients, sums = jax.lax.scan(add_part, optax.tree.zeros_like(trained, jnp.float32), batch)
     by_position = sums.pop(BY_POSITION, None)
     return gradients, jax.tree.map(jnp.sum, sums), None if by_position is None else by_position.sum(-1)
 
 
-def _map_weights(function: Callable[..., jax.Array], shape: Architecture, tree: Any) -> Any:
+def _map_matrices(
+    function: Callable[[jax.Array, WeightSpec], jax.Array], model: Model, tree: dict[str, Any]
+) -> dict[str, Any]:
     """Calls `function(array, spec)` on each array that is named like a matrix of the model."""
-    specs = {name: spec for name, spec in weight_specs(shape).items() if spec.is_matrix}
+    specs = {name: spec for name, spec in model.specs.items() if spec.is_matrix}
 
     def mapped(path: Any, array: jax.Array) -> jax.Array:
         spec = specs.get(getattr(path[-1], "key", ""))
         return function(array, spec) if spec else array
 
-    return jax.tree.map_with_path(mapped, tree)
+    return dict(jax.tree.map_with_path(mapped, tree))
 
 
-def _with_one_exchange(shape: Architecture, runtime: Runtime, loss: Loss, state: TrainState, batch: Arrays) -> Summed:
+def _with_one_exchange(model: Model, loss: Loss, state: TrainState, batch: Arrays) -> Summed:
     """Each device gets all weights once, works through its rows alone, and then the gradients are summed once."""
-    mesh, dtype = runtime.mesh, runtime.dtype
+    mesh, dtype = model.mesh, model.dtype
 
     def on_device(whole: TrainState, own: Arrays) -> Summed:
         # The gradients of the embedding and the output layer are sums of many parts, too many for bfloat16.
-        whole = _map_weights(lambda each, spec: each if spec.is_stacked else each.astype(jnp.float32), shape, whole)
-        gradients, sums, by_row = _accumulated(shape, runtime.on_one_device(), loss, whole, own)
-        gradients = _map_weights(lambda each, _: each.astype(dtype), shape, gradients)
+        whole = _map_matrices(lambda each, spec: each if spec.is_stacked else each.astype(jnp.float32), model, whole)
+        gradients, sums, by_row = _accumulated(model.on_one_device(), loss, whole, own)
+        gradients = _map_matrices(lambda each, _: each.astype(dtype), model, gradients)
         return jax.lax.psum(gradients, AXES), jax.lax.psum(sums, AXES), by_row
 
     everywhere, rows = PartitionSpec(), PartitionSpec(None, AXES)
     mapped = jax.shard_map(
         on_device, mesh=mesh, in_specs=(everywhere, rows), out_specs=(everywhere, everywhere, rows), check_vma=False
     )
-    whole = _map_weights(lambda each, spec: gathered(each, spec, dtype, mesh), shape, state)
+    whole = _map_matrices(lambda each, spec: gathered(each, spec, dtype, mesh), model, state)
     gradients, sums, by_row = mapped(whole, batch)
-    own_part = _map_weights(lambda each, spec: constrain(each, mesh, *spec.mesh_axes), shape, gradients)
+    own_part = _map_matrices(lambda each, spec: constrain(each, mesh, *spec.mesh_axes), model, gradients)
     return optax.tree.cast(own_part, jnp.float32), sums, by_row
 
 
-def summed_gradients(shape: Architecture, runtime: Runtime, loss: Loss, state: TrainState, batch: Arrays) -> Summed:
-    """A batch's arrays are [accumulation step, row, position]."""
-    summing = _with_one_exchange if runtime.gathers_once and runtime.mesh.size > 1 else _accumulated
-    return summing(shape, runtime, loss, {item: state[item] for item in state if item != "optimizer"}, batch)
-
-
-# Lets a step in bfloat16 see changes that are smaller than bfloat16 can hold.
-#
-# An open model's weights are whole bfloat16 values, and a short tuning moves most by far less than the gap to the next
-# one. Rounded to the nearest, they would not move at all, so training would push on blindly and the float32 weights
-# would overshoot. Here each weight has its own threshold instead, and so a matrix is right on average.
-
-
 def dithered(weight: jax.Array) -> jax.Array:
-    """As float32. The thresholds follow from a weight's place, so they are the same on any mesh and in every step."""
+    """Rounded to bfloat16's values, each entry by its own threshold, so that a matrix is right on average.
+
+    An open model's weights are whole bfloat16 values, and a short tuning moves most by far less than the gap to the
+    next one. Rounded to the nearest, they would not move at all, so training would push on blindly and the float32
+    weights would overshoot. A threshold follows from the entry's place, so it is the same on any mesh and in any step.
+    """
     place = jnp.uint32(0)
     for axis in range(weight.ndim):
         place = (place + jax.lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * jnp.uint32(0x9E3779B1)
@@ -105,68 +99,56 @@ def dithered(weight: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
 
 
-def with_dithered_weights(state: TrainState, shape: Architecture) -> TrainState:
-    """DPO's reference too, or it would differ from the model that it starts as."""
-    specs = weight_specs(shape)
-
-    def rounded(name: str, weight: Any) -> Any:
-        if not specs[name].is_matrix:
-            return weight
-        # The gradients of the embedding and the output layer are sums of too many parts for bfloat16.
-        return dithered(weight).astype(jnp.bfloat16 if specs[name].is_stacked else jnp.float32)
-
-    models = {item: weights for item, weights in state.items() if item != "optimizer"}
-    return state | {
-        item: {name: rounded(name, each) for name, each in weights.items()} for item, weights in models.items()
-    }
+def _dithered_matrix(weight: jax.Array, spec: WeightSpec) -> jax.Array:
+    rounded = dithered(weight.astype(jnp.float32))
+    return rounded.astype(jnp.bfloat16) if spec.is_stacked else rounded  # see `_with_one_exchange`
 
 
 class Outputs(NamedTuple):
-    sums: dict[str, Any]  # of the loss and its metrics
-    terms: Any  # what they are divided by
-    metadata: Any  # every host's, now known to all
-    details: Any  # the loss of each row in training, and of each position in evaluation; None if it does not tell
-    gradient_norm: Any = 0.0
-    accepted: Any = False
+    sums: Arrays  # of the loss and its metrics
+    terms: jax.Array  # what they are divided by
+    metadata: jax.Array  # every host's, now known to all
+    details: jax.Array | None  # the loss of each row in training, and of each position in evaluation
+    gradient_norm: jax.Array | float = 0.0
+    accepted: jax.Array | bool = False
 
 
-def step_controls(rate: float, limits: Limits | None = None) -> Any:
+def step_controls(rate: float, limits: Limits | None = None) -> npt.NDArray[np.float32]:
     """As one array, which is one transfer to the devices."""
     return np.array([rate, *(limits or Limits())], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class StepFunctions:
-    shape: Architecture
-    runtime: Runtime
+    model: Model
     options: TrainingOptions
     loss: Loss
     dithers: bool = False
 
     @classmethod
     def from_config(
-        cls, config: RunConfig, objective: Objective, shape: Architecture, mesh: Mesh, plan: StepPlan | None = None
+        cls, config: RunConfig, objective: Objective, shape: Architecture, plan: StepPlan, devices: Sequence[Any]
     ) -> Self:
-        plan = plan or StepPlan.as_set(config)
-        runtime = Runtime(mesh, config.model.dtype, config.model.attention, plan.remat_policy, plan.gathers_once)
-        is_tuning = bool(config.model.starting_model) and (config.data.use_sft or config.data.use_dpo)
+        model = Model.from_options(config.model, shape, create_mesh(plan.mesh, devices), plan)
         loss = pkgutil.resolve_name(objective.loss)(config.training)
-        return cls(shape, runtime, config.training, loss, dithers=is_tuning and config.model.dtype == "bfloat16")
+        is_tuning = bool(config.model.starting_model) and (config.data.use_sft or config.data.use_dpo)
+        return cls(model, config.training, loss, dithers=is_tuning and model.dtype == "bfloat16")
 
-    def _as_computed(self, state: TrainState) -> TrainState:
-        return with_dithered_weights(state, self.shape) if self.dithers else state
+    def as_computed(self, state: TrainState) -> TrainState:
+        """What the loss sees. DPO's reference is dithered too, or it would differ from the model that it starts as."""
+        models = {item: tree for item, tree in state.items() if item != "optimizer"}
+        return _map_matrices(_dithered_matrix, self.model, models) if self.dithers else models
 
     def _state_around(self, weights: Weights) -> TrainState:
-        optimizer = as_named(optimizer_for(self.options, self.shape, self.runtime, 0.0).init(weights))
-        return {"weights": weights, "optimizer": optimizer} | self.loss.extra_state(weights)
+        optimizer = optimizer_for(self.options, self.model, 0.0).init(self.model.trained(weights))
+        return {"weights": weights, "optimizer": as_named(optimizer)} | self.loss.extra_state(weights)
 
     def abstract_state(self) -> TrainState:
-        weights = abstract_weights(self.shape, self.runtime.mesh)
-        return placed_like(weights, jax.eval_shape(self._state_around, weights), self.runtime.mesh)  # type: ignore[no-any-return]
+        return self.model.placed(jax.eval_shape(self._state_around, self.model.abstract_weights()))
 
     def initial_state(self, weights: Weights) -> TrainState:
         build = jax.jit(self._state_around, out_shardings=shardings_of(self.abstract_state()), donate_argnums=0)
-        return build(weights)  # type: ignore[no-any-return]
+        return dict(build(weights))
 
     def _accepts(self, loss: jax.Array, norm: jax.Array, terms: jax.Array, limits: Limits) -> jax.Array:
         room = jnp.sqrt(jnp.maximum(limits.usual_terms / jnp.maximum(terms, 1), 1))
@@ -174,33 +156,43 @@ class StepFunctions:
         # The loop runs a step ahead, and learns of the data's end from an empty batch, which must change nothing.
         return (terms > 0) & jnp.isfinite(loss + norm) & in_range
 
-    def _train(self, state: TrainState, batch: Arrays, metadata: Any, controls: Any) -> tuple[TrainState, Outputs]:
+    def _train(
+        self, state: TrainState, batch: Arrays, metadata: jax.Array, controls: jax.Array
+    ) -> tuple[TrainState, Outputs]:
         rate, limits = controls[0], Limits(*controls[1:])
-        weights, terms = state["weights"], self.loss.count(batch)
-        gradients, sums, by_row = summed_gradients(self.shape, self.runtime, self.loss, self._as_computed(state), batch)
+        summing = _with_one_exchange if self.model.gathers_once and self.model.mesh.size > 1 else _accumulated
+        gradients, sums, by_row = summing(self.model, self.loss, self.as_computed(state), batch)
+        terms = self.loss.count(batch)
         gradients = optax.tree.scale(1 / jnp.maximum(terms, 1), optax.tree.cast(gradients, jnp.float32))
-        optimizer = optimizer_for(self.options, self.shape, self.runtime, rate)
-        before = from_named(state["optimizer"], jax.eval_shape(optimizer.init, weights))
-        updates, after = optimizer.update(gradients, before, weights)
-        updated = {"weights": optax.apply_updates(weights, updates), "optimizer": as_named(after)}
+
+        trained, optimizer = self.model.trained(state["weights"]), optimizer_for(self.options, self.model, rate)
+        before = from_named(state["optimizer"], jax.eval_shape(optimizer.init, trained))
+        updates, after = optimizer.update(gradients, before, trained)
+
         norm = optax.tree.norm(gradients)
         accepted = self._accepts(sums["loss"] / jnp.maximum(terms, 1), norm, terms, limits)
-        kept = optax.tree.where(accepted, updated, {key: state[key] for key in updated})  # a selection, not a branch
-        return state | kept, Outputs(sums, terms, metadata, by_row, norm, accepted)
+        updated = optax.apply_updates(trained, updates), as_named(after)
+        trained, moments = optax.tree.where(accepted, updated, (trained, state["optimizer"]))  # not a branch
+        state = state | {"weights": state["weights"] | trained, "optimizer": moments}
+        return state, Outputs(sums, terms, metadata, by_row, norm, accepted)
 
-    def _evaluate(self, state: TrainState, batch: Arrays, metadata: Any) -> Outputs:
-        state = self._as_computed(state)
-        model = Decoder(self.shape, self.runtime, state["weights"])
-        sums = jax.lax.map(lambda part: self.loss.sums(model, state, part), batch)
+    def _evaluate(self, state: TrainState, batch: Arrays, metadata: jax.Array) -> Outputs:
+        state = self.as_computed(state)
+        decoder = Decoder(self.model, state["weights"])
+        sums = jax.lax.map(lambda part: self.loss.sums(decoder, state, part), batch)
         by_position = jax.lax.collapse(sums.pop(BY_POSITION), 0, 2) if BY_POSITION in sums else None
         return Outputs(jax.tree.map(jnp.sum, sums), self.loss.count(batch), metadata, by_position)
 
-    def lower_training(self, batch: Arrays, metadata: Any) -> Any:
-        """Needs only shapes, so it can compile while weights and data load, or for a TPU that is not there."""
-        state, everywhere = self.abstract_state(), replicated(self.runtime.mesh)
-        step = jax.jit(self._train, out_shardings=(shardings_of(state), everywhere), donate_argnums=0)
-        controls = jax.ShapeDtypeStruct(step_controls(0.0).shape, jnp.float32, sharding=everywhere)
-        return step.lower(state, batch, metadata, controls)
+    def training(self) -> jax.stages.Wrapped:
+        shardings = shardings_of(self.abstract_state()), replicated(self.model.mesh)
+        return jax.jit(self._train, out_shardings=shardings, donate_argnums=0)
 
-    def evaluation(self) -> Any:
-        return jax.jit(self._evaluate, out_shardings=replicated(self.runtime.mesh))
+    def lower_training(
+        self, batch: dict[str, jax.ShapeDtypeStruct], metadata: jax.ShapeDtypeStruct
+    ) -> jax.stages.Lowered:
+        """Needs only shapes, so it can compile while weights and data load, or for a TPU that is not there."""
+        controls = jax.ShapeDtypeStruct(step_controls(0.0).shape, jnp.float32, sharding=replicated(self.model.mesh))
+        return self.training().lower(self.abstract_state(), batch, metadata, controls)
+
+    def evaluation(self) -> Callable[[TrainState, Arrays, jax.Array], Outputs]:
+        return jax.jit(self._evaluate, out_shardings=replicated(self.model.mesh))

@@ -14,7 +14,8 @@ from tests.support import corpus
 from tests.support.commands import BIN, wait_for
 from tests.support.compiler import compiler_stood_in
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.huggingface.weight_loading import sampler_for
+from tpu_jobs.huggingface.weight_loading import load_predictor
+from tpu_jobs.model.predictor import Sampling
 
 
 def test_the_rate_is_the_recent_one_and_leaves_out_the_compiling(monkeypatch):
@@ -125,8 +126,8 @@ def test_export_and_generate_show_a_rate_and_the_time_left_and_give_the_same_as_
     exported, labels = with_time_left("export", run_dir, "--to", tmp_path / "out")
     assert labels == {"export: checking the checkpoint", "export: loading the weights", "export: writing"}
     assert "model.safetensors" in exported["files"]
-    sampler, weights = sampler_for(run_dir)
-    unheard = sampler.continue_text(weights, "The", 8, 0).new_ids
+    predictor, add_bos = load_predictor(run_dir)
+    unheard = predictor.continue_text("The", Sampling(8), add_bos).new_ids
     for model in (run_dir, tmp_path / "out"):
         sample, labels = with_time_left("generate", model, "--prompt", "The", "--max-tokens", 8, "--temperature", 0)
         assert labels >= {"generate: loading the weights", "generate: sampling"} and sample["new_ids"] == unheard

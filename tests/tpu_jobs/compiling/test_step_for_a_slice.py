@@ -9,7 +9,7 @@ from configs.loader import load_config
 from tests.support.model import SHAPE
 from tpu_jobs.compiling.cost import cost_of
 from tpu_jobs.compiling.step import lower_plan
-from tpu_jobs.model.decoder import Runtime
+from tpu_jobs.model.model import Model
 from tpu_jobs.model.weight_specs import weight_count
 from tpu_jobs.step_plan import StepPlan
 
@@ -32,7 +32,7 @@ def test_with_weights_gathered_once_accumulation_repeats_no_collective(devices):
 
 @pytest.mark.parametrize("plan", [{}, {"gathers_once": True, "gradient_accumulation_steps": 2}], ids=str)
 def test_lowered_for_a_tpu_the_step_has_no_conditional_and_no_kernel_but_splash(devices, monkeypatch, plan):
-    monkeypatch.setattr(Runtime, "platform", "tpu")
+    monkeypatch.setattr(Model, "platform", "tpu")
     monkeypatch.setattr(
         jax.stages.Traced,
         "lower",

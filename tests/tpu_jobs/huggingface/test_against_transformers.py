@@ -14,8 +14,9 @@ from tests.support.in_process import headrace_in_process
 from tests.support.logits import packed_logits
 from tpu_jobs.huggingface.sources import read_architecture
 from tpu_jobs.huggingface.weight_loading import load_weights
-from tpu_jobs.model.decoder import Decoder, Runtime
+from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import create_mesh
+from tpu_jobs.model.model import Model
 
 TORCH_PYTHON = os.environ.get("HEADRACE_TORCH_PYTHON")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not TORCH_PYTHON, reason="run `make test-slow`")]
@@ -44,12 +45,9 @@ RANDOM_LLAMA_3 = """if True:
 
 def compare_logits(name, tmp_path, devices):
     theirs = json.loads(subprocess.check_output([TORCH_PYTHON, "-c", REFERENCE, name, PROMPT, tmp_path / "logits.npy"]))
-    shape, runtime = read_architecture(str(name)), Runtime(create_mesh((1, 1, 1), devices[:1]))
-    model, tokens = (
-        Decoder(shape, runtime, load_weights(str(name), shape, runtime.mesh)),
-        np.array([theirs["prompt_ids"]]),
-    )
-    hidden, _ = model(tokens, np.indices(tokens.shape)[1], runtime.attention_within(np.ones_like(tokens)))
+    on_one = Model(read_architecture(str(name)), create_mesh((1, 1, 1), devices[:1]))
+    model, tokens = Decoder(on_one, load_weights(str(name), on_one)), np.array([theirs["prompt_ids"]])
+    hidden, _ = model(tokens, np.indices(tokens.shape)[1], model.attention_within(np.ones_like(tokens)))
     difference = np.abs(model.logits(hidden) - np.load(tmp_path / "logits.npy")).max()
     print(f"largest difference in logits: {difference:.2g}")
     assert difference < 1e-3

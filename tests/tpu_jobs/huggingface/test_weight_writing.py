@@ -8,13 +8,13 @@ from tests.support.meters import heard, moves_to_its_end
 from tests.support.model import SHAPE
 from tpu_jobs.huggingface.weight_files import write_weights
 from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.weights import initial_weights
+from tpu_jobs.model.model import Model
 
 
 @pytest.mark.parametrize("file_bytes", [10**9, 20_000])
 def test_each_file_is_what_the_library_writes_on_disk_and_in_a_bucket(tmp_path, emulator, monkeypatch, file_bytes):
     monkeypatch.setattr("tpu_jobs.huggingface.weight_files.FILE_BYTES", file_bytes)
-    weights = initial_weights(SHAPE, create_mesh((1, 1, 1), jax.devices()[:1]), 0)
+    weights = Model(SHAPE, create_mesh((1, 1, 1), jax.devices()[:1])).initial_weights(0)
     for target in (str(tmp_path), f"{emulator.root}/model"):
         with heard() as steps:
             names = [name for name in write_weights(weights, SHAPE, target) if name.endswith(".safetensors")]

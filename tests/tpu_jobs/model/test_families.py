@@ -15,8 +15,9 @@ from tpu_jobs.huggingface.model_config import architecture_of
 from tpu_jobs.huggingface.sources import read_architecture
 from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.attention import cached_attention
-from tpu_jobs.model.decoder import Decoder, Runtime, run_layers
+from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import create_mesh
+from tpu_jobs.model.model import Model, run_layers
 
 KNOWN = {name: each["config"] for name, each in json.loads(families.REFERENCE.read_text()).items()}
 
@@ -35,14 +36,16 @@ def test_so_they_have_with_sliding_windows_in_the_splash_kernel_on_a_mesh(tmp_pa
 
 def test_so_they_have_through_the_cache_past_the_window(tmp_path, devices):
     theirs = families.write_without_torch("gemma3", tmp_path)
-    shape, runtime = read_architecture(str(tmp_path)), Runtime(create_mesh((1, 1, 1), devices[:1]))
-    model, tokens = Decoder(shape, runtime, load_weights(str(tmp_path), shape, runtime.mesh)), families.DOCUMENTS[0]
+    on_one = Model(read_architecture(str(tmp_path)), create_mesh((1, 1, 1), devices[:1]))
+    model, tokens = Decoder(on_one, load_weights(str(tmp_path), on_one)), families.DOCUMENTS[0]
 
     @jax.jit
     def last_logits():
         caches = (np.zeros((7, 1, 2, 12, 16), "f"),) * 2
-        _, caches = model(np.array([tokens[:11]]), np.arange(11)[None], cached_attention(0), caches)
-        return model.logits(model(np.array([tokens[11:]]), np.array([[11]]), cached_attention(11), caches)[0])
+        _, caches = model(np.array([tokens[:11]]), np.arange(11)[None], cached_attention(0, np.zeros(1)), caches)
+        return model.logits(
+            model(np.array([tokens[11:]]), np.array([[11]]), cached_attention(11, np.zeros(1)), caches)[0]
+        )
 
     np.testing.assert_allclose(last_logits()[0, 0, ::128], theirs[1], atol=1e-3)
 

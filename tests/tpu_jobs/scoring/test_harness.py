@@ -7,7 +7,8 @@ import pytest
 from headrace.run_folder import read_lines
 from tests.support import corpus, lm_tasks
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.huggingface.weight_loading import sampler_for
+from tpu_jobs.huggingface.weight_loading import load_predictor
+from tpu_jobs.model.predictor import Sampling
 
 pytestmark = pytest.mark.drill
 
@@ -19,8 +20,8 @@ def test_likelihood_and_generation_tasks_agree_with_evaluate_and_generate(train,
     summary = train(**settings, eval_tasks="choose,write").ok()
     assert summary["tasks"]["write"]["exact_match"] == 0 and {"acc", "acc_norm"} < set(summary["tasks"]["choose"])
 
-    sampler, weights = sampler_for(summary["run_dir"])
-    answers = [sampler.continue_text(weights, each, 6, 0).text.split("\n")[0] for each in prompts]
+    predictor, add_bos = load_predictor(summary["run_dir"])
+    answers = [predictor.continue_text(each, Sampling(6), add_bos).text.split("\n")[0] for each in prompts]
     lm_tasks.write_tasks(folder, prompts, answers)
     own = {"eval_task_path": folder, "eval_tasks": lm_tasks.NAMES, "add_eos": False, "max_target_length": 128}
     own["eval_sets"] = f"same={corpus.write_shard(tmp_path / 'same', prompts)}"

@@ -9,7 +9,6 @@ from headrace.run_folder import read_lines
 from tasks.starting.resuming import prepare_folder
 from tasks.starting.starting_point import job_spec
 from tests.support import corpus
-from tpu_jobs.objectives import NEXT_TOKEN
 from tpu_jobs.protocol.host import Host
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.training.job import Job
@@ -33,7 +32,7 @@ def test_each_named_set_is_checked_and_scored_and_a_gate_is_a_copy_of_one(micro,
     gate = Gate.draw(report.manifest, 1000, str(tmp_path), "other").split(str(tmp_path))
     data = prepare_tokens(config, report.manifest)._replace(gates=(gate,))
     prepare_folder(spec := job_spec(config, data), data)
-    result = Job(spec, NEXT_TOKEN, JobFolder.of_attempt(config.run_folder, 1), Host()).run()
+    result = Job(spec, JobFolder.of_attempt(config.run_folder, 1), Host()).run()
     lines = read_lines(config.run_folder.evaluations)
     assert [(line["step"], line["set"]) for line in lines] == [(1, "eval"), (1, "other"), (3, "eval"), (3, "other")]
     assert result.evaluations == {"eval": lines[2], "other": lines[3]} and result.evaluation == lines[2]

@@ -8,9 +8,8 @@ import pytest
 from configs.groups import TrainingOptions
 from tests.support.commands import metrics
 from tests.support.model import SHAPE
-from tpu_jobs.model.decoder import Runtime
 from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.weights import initial_weights
+from tpu_jobs.model.model import Model
 from tpu_jobs.training.optimizer import as_named, optimizer_for
 
 RATE = 0.01
@@ -19,8 +18,8 @@ MATRICES = {"query", "key", "value", "out", "gate", "up", "down"}
 
 
 @pytest.fixture(scope="module")
-def runtime(devices):
-    return Runtime(create_mesh((1, 1, 1), devices[:1]))
+def small(devices):
+    return Model(SHAPE, create_mesh((1, 1, 1), devices[:1]))
 
 
 def last_update(optimizer, weights, gradients):
@@ -35,10 +34,10 @@ def random_like(weights, count):
     return [jax.tree.map(lambda each: rng.normal(size=each.shape).astype("f"), weights) for _ in range(count)]
 
 
-def test_each_layer_s_matrix_gets_optax_s_muon_and_the_rest_its_adamw(runtime):
-    weights = initial_weights(SHAPE, runtime.mesh, 0)
+def test_each_layer_s_matrix_gets_optax_s_muon_and_the_rest_its_adamw(small):
+    weights = small.initial_weights(0)
     gradients = random_like(weights, 60)  # by then Optax's correction of the momentum's bias has faded
-    updates, state = last_update(optimizer_for(OPTIONS, SHAPE, runtime, RATE), weights, gradients)
+    updates, state = last_update(optimizer_for(OPTIONS, small, RATE), weights, gradients)
 
     def as_plain_matrices(tree):
         return {f"{name}{layer}": tree[name][layer] for name in MATRICES for layer in range(2)}
@@ -57,11 +56,11 @@ def test_each_layer_s_matrix_gets_optax_s_muon_and_the_rest_its_adamw(runtime):
 
 
 @pytest.mark.parametrize(("scale", "tied", "factor"), [(1, False, math.sqrt(32)), (0.02, False, 1), (20, True, 1)])
-def test_only_a_large_embedding_of_its_own_gets_a_higher_rate(runtime, scale, tied, factor):
-    shape = SHAPE.replace(logits_via_embedding=tied)
-    weights = initial_weights(shape, runtime.mesh, 0)
+def test_only_a_large_embedding_of_its_own_gets_a_higher_rate(small, scale, tied, factor):
+    model = Model(SHAPE.replace(logits_via_embedding=tied), small.mesh)
+    weights = model.initial_weights(0)
     weights["embedding"] *= scale
-    optimizer = optimizer_for(OPTIONS.model_copy(update={"adam_weight_decay": 0}), shape, runtime, RATE)
+    optimizer = optimizer_for(OPTIONS.model_copy(update={"adam_weight_decay": 0}), model, RATE)
     updates, _ = last_update(optimizer, weights, random_like(weights, 1))
     assert np.median(np.abs(updates["embedding"])) == pytest.approx(RATE * factor, rel=0.02)
 

@@ -13,9 +13,9 @@ from headrace.pipeline.text_rows import TextRows
 from tests.support import corpus
 from tests.support.batches import pieces
 from tests.support.model import SHAPE
-from tpu_jobs.model.decoder import Decoder, Runtime
+from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.weights import initial_weights
+from tpu_jobs.model.model import Model
 from tpu_jobs.objectives.losses import NextTokenLoss, PreferenceLoss
 from tpu_jobs.progress import Limits
 from tpu_jobs.training.device_batches import BatchPlacer, batch_digest, read_metadata
@@ -41,13 +41,13 @@ def batches(tmp_path_factory, tokenizer_path):
     return steps
 
 
-def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, options=OPTIONS, shape=SHAPE, **runtime):
+def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, options=OPTIONS, shape=SHAPE, **how):
     mesh = create_mesh(axes, devices[: math.prod(axes)])
     rows, loss = (PairRows, PREFERENCE) if pairs else (TextRows, NEXT_TOKEN)
-    steps = StepFunctions(shape, Runtime(mesh, **runtime), options, loss)
+    steps = StepFunctions(Model(shape, mesh, **how), options, loss)
     placer = BatchPlacer(mesh, ROWS, parts, LENGTH, rows, 1)
     step = steps.lower_training(*placer.abstract()).compile()
-    state, seen = steps.initial_state(initial_weights(shape, mesh, 0)), []
+    state, seen = steps.initial_state(steps.model.initial_weights(0)), []
     for batch in batches:
         state, outputs = step(state, *placer.put(batch), step_controls(RATE))
         assert read_metadata(outputs.metadata)[:3] == (batch.tally, batch_digest(batch.batch, rows), False)
@@ -61,8 +61,8 @@ def baseline(batches, devices):
 
 
 @pytest.fixture(scope="module")
-def runtime(devices):
-    return Runtime(create_mesh((1, 1, 1), devices[:1]))
+def small(devices):
+    return Model(SHAPE, create_mesh((1, 1, 1), devices[:1]))
 
 
 @pytest.mark.parametrize(
@@ -96,17 +96,17 @@ def test_bfloat16_computes_nearly_the_same_with_float32_state(batches, devices, 
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32", "int32"}
 
 
-def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline, runtime, monkeypatch):
+def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline, small, monkeypatch):
     monkeypatch.setattr("tpu_jobs.model.decoder._cpu_matmul", jax.numpy.matmul)
-    weights = initial_weights(SHAPE, runtime.mesh, 0)
+    weights = small.initial_weights(0)
     adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not name.endswith("_norm") for name in weights})
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), adamw)
 
     @jax.jit
     def update(weights, state, batch):
-        gradients = jax.grad(
-            lambda w: NEXT_TOKEN.sums(Decoder(SHAPE, runtime, w), {}, batch)["loss"] / NEXT_TOKEN.count(batch)
-        )(weights)
+        gradients = jax.grad(lambda w: NEXT_TOKEN.sums(Decoder(small, w), {}, batch)["loss"] / NEXT_TOKEN.count(batch))(
+            weights
+        )
         updates, state = optimizer.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state
 
@@ -119,12 +119,12 @@ def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline
         np.testing.assert_allclose(baseline[1]["weights"][name], weight, atol=3e-4)
 
 
-def test_packed_loss_equals_the_documents_run_alone(batches, baseline, runtime):
-    model = Decoder(SHAPE, runtime, baseline[1]["weights"])
+def test_packed_loss_equals_the_documents_run_alone(batches, baseline, small):
+    model = Decoder(small, baseline[1]["weights"])
     batch, documents = batches[0].batch, pieces([batches[0].batch])
     assert len(documents) > 2 * ROWS
     alone = np.array([inputs + (7,) * (LENGTH - len(inputs)) for inputs, _ in documents])  # what follows cannot matter
-    hidden, _ = model(alone, np.indices(alone.shape)[1], runtime.attention_within(np.ones_like(alone)))
+    hidden, _ = model(alone, np.indices(alone.shape)[1], model.attention_within(np.ones_like(alone)))
     log_p = np.asarray(jax.nn.log_softmax(model.logits(hidden)))
     expected = -sum(log_p[row, range(len(targets)), targets].sum() for row, (_, targets) in enumerate(documents))
     assert float(NEXT_TOKEN.sums(model, {}, batch)["loss"]) == pytest.approx(expected, rel=1e-5)
@@ -135,7 +135,7 @@ def test_an_empty_batch_changes_nothing(batches, devices, baseline):
     jax.tree.map(np.testing.assert_array_equal, train([*batches, empty], devices)[1], baseline[1])
 
 
-def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path, devices, runtime, monkeypatch):
+def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path, devices, small, monkeypatch):
     monkeypatch.setattr("tpu_jobs.objectives.losses.LOGITS_AT_ONCE", 200_000)
     records = [{"p": [3, at], "c": [10, 11, 12], "r": [20]} for at in range(ROWS - 1)]
     options = headrace.DataOptions(
@@ -149,18 +149,16 @@ def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path
     )
     seen, state = train([batch] * 3, devices, axes=(1, 2, 1), pairs=True, gathers_once=True)
     assert seen[0, 0] == pytest.approx(math.log(2)) and seen[2, 0] < seen[1, 0] < seen[0, 0]
-    jax.tree.map(
-        np.testing.assert_array_equal, state["reference"], jax.device_get(initial_weights(SHAPE, runtime.mesh, 0))
-    )
+    jax.tree.map(np.testing.assert_array_equal, state["reference"], jax.device_get(small.initial_weights(0)))
 
     def log_p(model, side):
         tokens = np.array([record["p"] + record[side] for record in records])
-        hidden, _ = model(tokens, np.indices(tokens.shape)[1], runtime.attention_within(np.ones_like(tokens)))
+        hidden, _ = model(tokens, np.indices(tokens.shape)[1], model.attention_within(np.ones_like(tokens)))
         return np.take_along_axis(
             np.asarray(jax.nn.log_softmax(model.logits(hidden)))[:, 1:-1], tokens[:, 2:, None], 2
         ).sum((1, 2))
 
-    policy, reference = (Decoder(SHAPE, runtime, state[name]) for name in ("weights", "reference"))
+    policy, reference = (Decoder(small, state[name]) for name in ("weights", "reference"))
     margins = log_p(policy, "c") - log_p(reference, "c") - log_p(policy, "r") + log_p(reference, "r")
     assert float(PREFERENCE.sums(policy, state, batch.batch)["loss"]) == pytest.approx(
         np.log1p(np.exp(-0.1 * margins)).sum(), rel=1e-4
@@ -168,9 +166,7 @@ def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path
 
 
 def test_another_optimizer_needs_only_its_transformation(batches, devices, monkeypatch):
-    monkeypatch.setattr(
-        "tpu_jobs.training.step.optimizer_for", lambda options, shape, runtime, rate: optax.adafactor(rate, 8)
-    )
+    monkeypatch.setattr("tpu_jobs.training.step.optimizer_for", lambda options, model, rate: optax.adafactor(rate, 8))
     alone, sharded = (train(batches, devices, axes) for axes in ((1, 1, 1), (1, 2, 2)))
     np.testing.assert_allclose(sharded[0], alone[0], rtol=2e-4)
     state = alone[1]["optimizer"]
@@ -187,21 +183,31 @@ def test_muon_gives_the_same_losses_with_its_layers_spread_over_a_mesh(batches, 
     np.testing.assert_allclose(sharded[1]["weights"]["down"], alone[1]["weights"]["down"], atol=1e-4)
 
 
+@pytest.mark.parametrize("plan", [{}, {"axes": (1, 2, 1), "parts": 2, "gathers_once": True}], ids=str)
+def test_a_frozen_weight_keeps_its_values_in_the_model_s_precision_and_has_no_optimizer_state(batches, devices, plan):
+    frozen = frozenset({"embedding", "gate", "final_norm"})
+    seen, state = train(batches, devices, dtype="bfloat16", frozen=frozen, **plan)
+    start = Model(SHAPE, create_mesh((1, 1, 1), devices[:1]), "bfloat16", frozen=frozen).initial_weights(0)
+    assert {name for name, each in state["weights"].items() if (each == start[name]).all()} == frozen
+    assert {name for name, each in state["weights"].items() if each.dtype == "bfloat16"} == frozen
+    assert state["optimizer"]["mu"].keys() == start.keys() - frozen and seen[-1, 0] < seen[0, 0]
+
+
 def test_optimizer_state_lies_where_its_weight_does(devices):
-    runtime = Runtime(create_mesh((1, 2, 2), devices))
-    state = StepFunctions(SHAPE, runtime, OPTIONS, PREFERENCE).abstract_state()
+    small = Model(SHAPE, create_mesh((1, 2, 2), devices))
+    state = StepFunctions(small, OPTIONS, PREFERENCE).abstract_state()
     assert state["optimizer"]["mu"] == state["optimizer"]["nu"] == state["reference"] == state["weights"]
     assert not state["weights"]["query"].sharding.is_fully_replicated
 
 
-def test_a_step_beyond_its_limits_changes_nothing_and_the_guard_is_no_branch(batches, runtime):
-    steps = StepFunctions(SHAPE, runtime, OPTIONS, NEXT_TOKEN)
-    placer = BatchPlacer(runtime.mesh, ROWS, 1, LENGTH, TextRows, 1)
+def test_a_step_beyond_its_limits_changes_nothing_and_the_guard_is_no_branch(batches, small):
+    steps = StepFunctions(small, OPTIONS, NEXT_TOKEN)
+    placer = BatchPlacer(small.mesh, ROWS, 1, LENGTH, TextRows, 1)
     step = steps.lower_training(*placer.abstract()).compile()
     assert " conditional(" not in step.as_text()
 
     def changes_state(limits, poison=0.0):
-        weights = initial_weights(SHAPE, runtime.mesh, 0)
+        weights = small.initial_weights(0)
         state = steps.initial_state(weights | {"final_norm": weights["final_norm"] + poison})
         before = jax.tree.map(np.array, state)
         after, outputs = step(state, *placer.put(batches[0]), step_controls(RATE, limits))

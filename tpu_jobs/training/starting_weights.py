@@ -1,18 +1,24 @@
-"""Gives a base model's untrained chat tokens a start from which they can be learnt.
+"""The weights that a run starts from: new ones, or a trained model's with its untrained chat tokens made learnable.
 
 A token that pretraining never saw has a row of zeros, or nearly the same row as the other unused tokens, which a
 short tuning cannot pull apart.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from configs.run_config import RunConfig
+from headrace.chat.encoder import ChatEncoder
+from headrace.tokenizers.tokenizer import Tokenizer
+from tpu_jobs.huggingface.sources import is_trained_on_conversations
+from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.mesh import replicated
-from tpu_jobs.model.weights import Weights
+from tpu_jobs.model.model import Model, Weights
 
 # Of a row's usual distance from the mean. SmolLM2's chat tokens lie within 0.03 of an unused token before its tuning,
 # and 0.17 away after it.
@@ -37,7 +43,7 @@ def _from_the_mean_of_columns(table_DxV: jax.Array, ids_T: jax.Array) -> tuple[j
     return table_VxD.T, untrained_T
 
 
-def with_trainable_tokens(weights: Weights, ids: Sequence[int], mesh: Mesh) -> tuple[Weights, list[int]]:
+def _with_trainable_tokens(weights: Weights, ids: Sequence[int], mesh: Mesh) -> tuple[Weights, list[int]]:
     """With the tokens whose rows now are the mean of the trained ones."""
     changed, found = dict(weights), np.zeros(len(ids), bool)
     for name, reset in (("embedding", _from_the_mean), ("unembedding", _from_the_mean_of_columns)):
@@ -46,3 +52,25 @@ def with_trainable_tokens(weights: Weights, ids: Sequence[int], mesh: Mesh) -> t
             changed[name], untrained = placed(weights[name], np.array(ids, np.int32))
             found |= np.asarray(untrained)
     return changed, [id for id, is_untrained in zip(ids, found, strict=True) if is_untrained]
+
+
+class Start(NamedTuple):
+    weights: Weights
+    knows_the_template: bool = False
+    untrained_tokens: str = ""
+
+
+def starting_weights(config: RunConfig, model: Model, chat_tokenizer: Tokenizer | None) -> Start:
+    """`chat_tokenizer` is given if the run's data goes through its template."""
+    location = config.model.starting_model
+    if not location:
+        return Start(model.initial_weights(config.model.init_weights_seed))
+    weights = load_weights(location, model)
+    if not chat_tokenizer:
+        return Start(weights)
+    if is_trained_on_conversations(location):
+        return Start(weights, knows_the_template=True)
+    encoder = ChatEncoder(chat_tokenizer)
+    written = [id for id in encoder.own_ids if id < model.shape.vocab_size]
+    weights, untrained = _with_trainable_tokens(weights, written, model.mesh)
+    return Start(weights, not untrained and not config.tokenizer.chat_template_path, encoder.decode(untrained))

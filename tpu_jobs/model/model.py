@@ -1,0 +1,115 @@
+"""A model on a mesh: its architecture, how it is computed, which of its weights are trained, and where each lies."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from configs.groups import ModelOptions
+from headrace.permutation import seeded_hashes
+from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.mesh import create_mesh, replicated, sharding
+from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
+from tpu_jobs.step_plan import StepPlan
+
+Weights = dict[str, jax.Array]
+AbstractWeights = dict[str, jax.ShapeDtypeStruct]
+# The "weights", the "optimizer" state, and whatever else the loss keeps. Each is one item of a checkpoint.
+TrainState = dict[str, Any]
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer."""
+    bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16
+
+
+def _uniform(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
+    """With variance 1, as a hash of each index. jax.random takes seconds to compile, in every new run."""
+    for axis in range(len(sizes)):
+        key = _mix(key + _mix(jax.lax.broadcasted_iota(jnp.uint32, sizes, axis) + jnp.uint32(0x9E3779B9)))
+    unit: jax.Array = (key >> 8).astype(jnp.float32) / (1 << 23) - 1
+    return unit * math.sqrt(3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """It holds no arrays, so a step can be compiled from it alone. A `Decoder` gives it weights."""
+
+    shape: Architecture
+    mesh: Mesh
+    dtype: str = "float32"  # of the computation
+    attention: str = "autoselected"
+    remat_policy: str = "none"
+    gathers_once: bool = False  # each device holds all weights during a step, and sums its own gradients
+    frozen: frozenset[str] = frozenset()  # these weights have no gradient and no optimizer state
+
+    @classmethod
+    def from_options(cls, options: ModelOptions, shape: Architecture, mesh: Mesh, plan: StepPlan) -> Self:
+        return cls(shape, mesh, options.dtype, options.attention, plan.remat_policy, plan.gathers_once)
+
+    @classmethod
+    def on_all_devices(cls, shape: Architecture) -> Self:
+        return cls(shape, create_mesh((1, -1, 1), jax.devices()))
+
+    def on_one_device(self) -> Self:
+        return dataclasses.replace(self, mesh=create_mesh((1, 1, 1), [self.mesh.devices.flat[0]]), gathers_once=False)
+
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
+    @functools.cached_property
+    def specs(self) -> dict[str, WeightSpec]:
+        return weight_specs(self.shape)
+
+    def trained(self, by_weight: dict[str, Any]) -> dict[str, Any]:
+        """The entries of the weights that are trained."""
+        return {name: each for name, each in by_weight.items() if name not in self.frozen}
+
+    def stored_dtype(self, name: str) -> str:
+        """Only a weight that is trained needs float32, to hold its small updates."""
+        return self.dtype if name in self.frozen else "float32"
+
+    def abstract_weights(self) -> AbstractWeights:
+        return {
+            name: jax.ShapeDtypeStruct(
+                spec.sizes, self.stored_dtype(name), sharding=sharding(self.mesh, spec.sizes, *spec.mesh_axes)
+            )
+            for name, spec in self.specs.items()
+        }
+
+    def placed(self, state: TrainState) -> TrainState:
+        """Gives each abstract array the place of the weight whose name and shape it has. The others are replicated."""
+        weights = self.abstract_weights()
+
+        def with_place(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            weight = weights.get(getattr(path[-1], "key", ""))
+            place = weight.sharding if weight is not None and weight.shape == leaf.shape else replicated(self.mesh)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place)
+
+        return dict(jax.tree.map_with_path(with_place, state))
+
+    def initial_weights(self, seed: int) -> Weights:
+        """The same for a seed on any mesh, and never whole on one device."""
+
+        def draw(keys: jax.Array) -> Weights:
+            weights = {}
+            for key, (name, spec) in zip(keys, self.specs.items(), strict=True):
+                if spec.deviation is None:
+                    weights[name] = jnp.full(spec.sizes, spec.start, self.stored_dtype(name))
+                else:
+                    weights[name] = (spec.deviation * _uniform(key, spec.sizes)).astype(self.stored_dtype(name))
+            return weights
+
+        keys = seeded_hashes(range(len(self.specs)), seed).astype("uint32")
+        return dict(jax.jit(draw, out_shardings=shardings_of(self.abstract_weights()))(keys))
