@@ -10,9 +10,6 @@ from headrace.errors import SettingsError
 from headrace.run_folder import PROGRESS_FILE, RunFolder
 from headrace.schema import Added, Frozen, Stored
 
-# How training has gone lately, which steps it accepts next, and where it went back.
-
-
 _LEAST_STEPS, _RECENT_STEPS = 10, 32
 # A spike lies this far above the highest recent loss: in deviations of a step's noise, and at least in nats.
 # In a small batch of web text, one page in another script can add over a nat.
@@ -25,6 +22,8 @@ _LASTING_STEPS, _STEPS_BEFORE_A_SPIKE = 10, 2
 
 # Every error about a ruined model starts so. A new kind of exit would be unreadable to an older `logs` or `cancel`.
 DIVERGED = "Training diverged"
+
+_DEFAULT_PER_DEVICE = 8
 
 
 def has_learned(loss: float, guessing: float) -> bool:
@@ -55,6 +54,8 @@ NO_UPDATE = Limits(top_loss=-math.inf)
 
 
 class Health(Frozen):
+    """How training has gone lately, and so which steps it accepts next."""
+
     recent: tuple[tuple[int, float, float, int], ...] = ()
     """Of the last accepted steps: the number, loss, gradient norm and the loss's terms."""
     first_loss: float | None = None
@@ -132,13 +133,9 @@ class Rollbacks(Stored):
         return _STEPS_BEFORE_A_SPIKE << len(self.made)
 
 
-# The figures that a run's first start fixes, because they depend on the devices, the data or the release.
-
-
-_DEFAULT_PER_DEVICE = 8
-
-
 class Plan(Stored):
+    """What a run's first start fixes, because it depends on the devices, the data or the release."""
+
     global_batch_size: int
     data_lanes: int
     learning_rate_schedule_steps: int
@@ -161,10 +158,9 @@ def global_batch_size(options: TrainingOptions, devices: int) -> int:
     return round(rows) * options.gradient_accumulation_steps
 
 
-# What a checkpoint knows beside its arrays.
-
-
 class Progress(Stored):
+    """What a checkpoint knows beside its arrays."""
+
     steps: int = 0
     tally: dict[str, int] = {}
     position: dict[str, Any] | None = None

@@ -26,10 +26,13 @@ from tpu_jobs.step_plan import SAFE_POLICY, StepPlan, Verdict
 log = logging.getLogger(__name__)
 
 
-# Counts the plans that are compiled. The compiler is silent about each, so the time left goes by earlier ones.
-
-
-_SECONDS_BEFORE_ANY = 60.0  # a guess
+_SECONDS_BEFORE_ANY = 60.0  # a guess at the first compile
+# The rest is for the next batch, the evaluation's program, and gaps between buffers.
+_USABLE_SHARE = 0.9
+# The estimate leaves out the waits for collectives, which would make a plan that repeats them look free.
+_BYTES_A_CYCLE = 100
+_TRIES_OF_A_KIND = 2
+_STATE_BYTES, _GATHERED_BYTES = 16, 6  # for each weight: with its gradient and moments; a copy and a gradient
 
 
 class _Timing(Stored):
@@ -37,7 +40,7 @@ class _Timing(Stored):
 
 
 class PlanMeter:
-    """Goes by the last plan of this model and slice, or else by the last of any."""
+    """The compiler is silent, so the time left goes by the last plan of this model and slice, or else of any."""
 
     def __init__(self, accelerator_type: str, shape: Architecture, plans: int) -> None:
         # In this machine's own cache, as `cache_dir` may be a bucket that slower and faster ones share.
@@ -64,14 +67,6 @@ class PlanMeter:
             timing = _Timing(seconds=time.perf_counter() - started)
             for each in self._entries:
                 each.save(timing)
-
-
-# The rest is for the next batch, the evaluation's program, and gaps between buffers.
-_USABLE_SHARE = 0.9
-# The estimate leaves out the waits for collectives, which would make a plan that repeats them look free.
-_BYTES_A_CYCLE = 100
-_TRIES_OF_A_KIND = 2
-_STATE_BYTES, _GATHERED_BYTES = 16, 6  # for each weight: with its gradient and moments; a copy and a gradient
 
 
 def _has_margin(verdict: Verdict) -> bool:
@@ -147,7 +142,8 @@ def _cheapest(config: RunConfig, shape: Architecture) -> Compiled:
         with meter.one(others_left=len(kinds)):
             return compile_apart(config, shape, plan)
 
-    tried, is_settled = list[Compiled](), True
+    tried: list[Compiled] = []
+    is_settled = True
     try:
         for compiled in _until_one_fits(candidates.safe(), compile_one):
             tried.append(compiled)

@@ -8,14 +8,12 @@ from typing import NamedTuple
 
 from headrace.errors import HeadraceError
 
-# Reads the text of a compiled program: which instructions run, and how often.
-
-
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*\) -> .* )?\{")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"\b(?:calls|to_apply|body)=%?([\w.-]+)")
 _CALLERS = ("while", "call", "fusion", "async-start")  # elsewhere, `to_apply` is only how two numbers are combined
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 class UnreadableProgramError(HeadraceError):
@@ -66,6 +64,8 @@ def _sizes(text: str) -> list[int]:
 
 
 class Program:
+    """The text of a compiled program: which instructions run, and how often."""
+
     def __init__(self, text: str) -> None:
         self._computations: dict[str, dict[str, Instruction]] = {}
         self._entry = ""
@@ -99,9 +99,6 @@ class Program:
 
     def runs(self) -> Iterator[Run]:
         return self._runs(self._entry, 1, ())
-
-
-_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 class Cost(NamedTuple):

@@ -27,17 +27,18 @@ from tpu_jobs.model.model import Model
 log = logging.getLogger(__name__)
 
 
-# Rewrites any of our tokenizers as a `tokenizer.json` that gives the same ids.
-
-
 _PROBES = (
     "The quick brown fox, 1,234 times.",
     " two  spaces,\ta tab\nand a line\n\n",
     "na\u00efve \u65e5\u672c\u8a9e \U0001f600",
 )
+_CONFIG, _GENERATION = MODEL_FILES
+_PATH_KEY = re.compile(r"_(path|file|dir)$")
+_TEMPLATE_FILES = {"template": "chat_template.jinja", "tool_template": "additional_chat_templates/tool_use.jinja"}
 
 
 def tokenizer_files(tokenizer: Tokenizer, add_bos: bool, for_chat: bool = False) -> dict[str, str]:
+    """Any of our tokenizers as a `tokenizer.json` that gives the same ids."""
     converted = as_huggingface(tokenizer)
     for probe in _PROBES:
         if converted.encode(probe, add_special_tokens=False).ids != tokenizer.encode(probe):
@@ -62,11 +63,6 @@ def tokenizer_files(tokenizer: Tokenizer, add_bos: bool, for_chat: bool = False)
     if for_chat:
         config = chat_of(tokenizer).named_tokens | config
     return {"tokenizer.json": converted.to_str(), "tokenizer_config.json": json.dumps(config, indent=2)}
-
-
-_CONFIG, _GENERATION = MODEL_FILES
-_PATH_KEY = re.compile(r"_(path|file|dir)$")
-_TEMPLATE_FILES = {"template": "chat_template.jinja", "tool_template": "additional_chat_templates/tool_use.jinja"}
 
 
 def _as_json(content: dict[str, Any]) -> bytes:
@@ -121,8 +117,10 @@ def _generation(run: SavedRun, tokenizer: Tokenizer | None, origin: Files) -> by
     elif tokenizer and tokenizer.vocab_size < (size := run.record.architecture.vocab_size):
         before["suppress_tokens"] = [*range(tokenizer.vocab_size, size)]
     ends = before.get("eos_token_id")
-    ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
-    if tokenizer and _is_for_chat(run, tokenizer) and (end := ChatEncoder(tokenizer).end_id) not in (None, *ends):
+    if not isinstance(ends, list):
+        ends = [] if ends is None else [ends]
+    end = ChatEncoder(tokenizer).end_id if tokenizer and _is_for_chat(run, tokenizer) else None
+    if end is not None and end not in ends:
         return _as_json(before | {"eos_token_id": [*ends, end]})
     return origin.get(_GENERATION) or _as_json(before)
 

@@ -1,21 +1,25 @@
-"""A Hugging Face model's safetensors files, read and written a tensor at a time, on disk or in a bucket."""
+"""A Hugging Face model's safetensors files, read and written a tensor at a time, on disk or in a bucket.
+
+It imports no JAX, since a model's shape is read before any job starts.
+"""
 
 import functools
 import json
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+import numpy.typing as npt
 
 from headrace import model_files, storage
 from headrace.errors import SettingsError, TransientError, listed
 from headrace.meter import Meter, part_of_piece, share_listener
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.model import Weights
 from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
 
-# Finds a Hugging Face model's tensors, and reads them one at a time, on disk or in a bucket. Imports no JAX.
+if TYPE_CHECKING:
+    from tpu_jobs.model.model import Weights
 
 
 INDEX_FILE, ONLY_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -25,6 +29,8 @@ _READ_BYTES, _LARGEST_HEADER = 64 << 20, 100 << 20
 _FIX = "Download or save the model again."
 # What JSON of the wrong form raises in the code that reads it.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+FILE_BYTES = 5_000_000_000
+_SHARE_BEFORE_UPLOAD = 0.3  # of the time that a file takes on its way into a bucket
 
 
 class Tensor(NamedTuple):
@@ -34,7 +40,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     start: int
 
-    def read(self, rows: range | None = None) -> Any:
+    def read(self, rows: range | None = None) -> npt.NDArray[np.floating]:
         if self.kind not in _TYPES:
             raise SettingsError(f"In {self.file.path}, {self.name} is {self.kind}. Quantized weights cannot be read.")
         rows = range(self.shape[0]) if rows is None else rows
@@ -98,7 +104,8 @@ def _tensors_in(file: storage.File) -> dict[str, Tensor]:
     """The library can only map a local file, so the header is read and checked here: its length, and then JSON."""
     read, tensors = storage.range_reader(file), {}
     try:
-        if (size := int.from_bytes(read(0, 8), "little")) > min(file.size - 8, _LARGEST_HEADER):
+        size = int.from_bytes(read(0, 8), "little")
+        if size > min(file.size - 8, _LARGEST_HEADER):
             raise ValueError("it has no header")
         entries, end = json.loads(read(8, size)), 8 + size
         entries.pop("__metadata__", None)
@@ -127,7 +134,8 @@ def tensors_of(location: str) -> dict[str, Tensor]:
 
 def checked_tensors(location: str, shape: Architecture) -> dict[str, Tensor]:
     """The files must hold the model that config.json describes, and no larger one."""
-    tensors, wanted = tensors_of(location), dict[str, tuple[int, ...]]()
+    tensors = tensors_of(location)
+    wanted: dict[str, tuple[int, ...]] = {}
     if shape.logits_via_embedding and _has_other_head(tensors):
         raise SettingsError(f"{location} has an output layer of its own, but was taken for tied. Start the run anew.")
     if shape.logits_via_embedding and _HEAD in tensors:  # of two that are tied, a file may hold either
@@ -179,14 +187,7 @@ def _has_other_head(tensors: dict[str, Tensor]) -> bool:
     return _HEAD in tensors and _EMBEDDING in tensors and _differ(tensors[_EMBEDDING], tensors[_HEAD])
 
 
-# Writes weights as safetensors, a tensor at a time.
-
-
-FILE_BYTES = 5_000_000_000
-_SHARE_BEFORE_UPLOAD = 0.3  # of the time that a file takes on its way into a bucket
-
-
-class _Tensor(NamedTuple):
+class _Outgoing(NamedTuple):
     weight: str
     spec: WeightSpec
     layer: int
@@ -204,17 +205,17 @@ class _Tensor(NamedTuple):
     def size(self) -> int:
         return 4 * math.prod(self.sizes)
 
-    def values(self, weights: Weights) -> Any:
+    def values(self, weights: "Weights") -> npt.NDArray[np.float32]:
         values = np.asarray(weights[self.weight][self.layer] if self.spec.is_stacked else weights[self.weight])
         return np.ascontiguousarray(values.T if self.spec.transposed else values, "<f4")
 
 
-def _by_file(shape: Architecture) -> tuple[list[list[_Tensor]], int]:
+def _by_file(shape: Architecture) -> tuple[list[list[_Outgoing]], int]:
     """Each file's tensors, and the bytes of all."""
-    files: list[list[_Tensor]] = []
+    files: list[list[_Outgoing]] = []
     in_last = total = 0
     for name, spec in weight_specs(shape).items():
-        for tensor in (_Tensor(name, spec, layer) for layer in range(len(spec.huggingface_tensors))):
+        for tensor in (_Outgoing(name, spec, layer) for layer in range(len(spec.huggingface_tensors))):
             if not files or in_last + tensor.size > FILE_BYTES:
                 files.append([])
                 in_last = 0
@@ -223,18 +224,19 @@ def _by_file(shape: Architecture) -> tuple[list[list[_Tensor]], int]:
     return files, total
 
 
-def _header(tensors: list[_Tensor]) -> bytes:
+def _header(tensors: list[_Outgoing]) -> bytes:
     """Its length, and then JSON that is padded so that the numbers are aligned."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for each in tensors:
-        entries[each.name] = {"dtype": "F32", "shape": each.sizes, "data_offsets": [start, start := start + each.size]}
+        entries[each.name] = {"dtype": "F32", "shape": each.sizes, "data_offsets": [start, start + each.size]}
+        start += each.size
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def _write_file(path: str, tensors: list[_Tensor], weights: Weights) -> None:
+def _write_file(path: str, tensors: list[_Outgoing], weights: "Weights") -> None:
     """The library's writer wants all tensors in memory at once, and says nothing until it is done."""
     tensors = sorted(tensors, key=lambda each: each.name)
     size, share = sum(each.size for each in tensors), _SHARE_BEFORE_UPLOAD if storage.in_bucket(path) else 1
@@ -246,11 +248,13 @@ def _write_file(path: str, tensors: list[_Tensor], weights: Weights) -> None:
             note(share * out.tell() / size)
 
 
-def write_weights(weights: Weights, shape: Architecture, target: str) -> list[str]:
+def write_weights(weights: "Weights", shape: Architecture, target: str) -> list[str]:
     """Returns the names written."""
-    (files, total), weight_map = _by_file(shape), dict[str, str]()
+    files, total = _by_file(shape)
+    weight_map: dict[str, str] = {}
     names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]
-    names, meter = names if len(files) > 1 else [ONLY_FILE], Meter("writing", total)
+    names = names if len(files) > 1 else [ONLY_FILE]
+    meter = Meter("writing", total)
     for file, tensors in zip(names, files, strict=True):
         with meter.piece(sum(each.size for each in tensors)):
             _write_file(f"{target}/{file}", tensors, weights)

@@ -30,14 +30,14 @@ def _mix(bits: jax.Array) -> jax.Array:
     """MurmurHash3's finalizer."""
     bits = (bits ^ bits >> 16) * jnp.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * jnp.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16
+    return jnp.asarray(bits ^ bits >> 16)
 
 
 def _uniform(key: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
     """With variance 1, as a hash of each index. jax.random takes seconds to compile, in every new run."""
     for axis in range(len(sizes)):
         key = _mix(key + _mix(jax.lax.broadcasted_iota(jnp.uint32, sizes, axis) + jnp.uint32(0x9E3779B9)))
-    unit: jax.Array = (key >> 8).astype(jnp.float32) / (1 << 23) - 1
+    unit = (key >> 8).astype(jnp.float32) / (1 << 23) - 1
     return unit * math.sqrt(3)
 
 

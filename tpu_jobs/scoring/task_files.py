@@ -31,8 +31,9 @@ def _own_files(folder: str) -> list[storage.File]:
 
 
 def _texts_in(value: Any) -> list[str]:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [value] if isinstance(value, str) else [text for each in inner for text in _texts_in(each)]
+    if isinstance(value, dict | list):
+        return [text for each in (value.values() if isinstance(value, dict) else value) for text in _texts_in(each)]
+    return [value] if isinstance(value, str) else []
 
 
 def own_task_files(folder: str) -> list[storage.File]:

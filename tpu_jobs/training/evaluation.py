@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from headrace.errors import DataError, HeadraceError
 from headrace.pipeline.batches import rows_of
@@ -54,7 +55,7 @@ class Evaluator:
                 if seen.stop:
                     return None
                 if documents is not None and outputs.details is not None:
-                    documents.add(rows_of(batch), outputs.details[seen.order[self._placer.first_row :]])
+                    documents.add(rows_of(batch), np.asarray(outputs.details)[seen.order[self._placer.first_row :]])
                 for name, value in outputs.sums.items():
                     sums[name] += float(value)
                 terms, tally = terms + int(outputs.terms), tally.plus(seen.tally)

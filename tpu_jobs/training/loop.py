@@ -109,6 +109,9 @@ class Loop:
             self._finish(previous)
             if not in_flight:
                 return self._stop_reason or "stop_request"
+            if self.rehearsal and self.rehearsal.follows(step - 1):
+                self._finish_and_rehearse(self.rehearsal, step - 1, in_flight)
+                in_flight = None
             evaluation_due = self.options.eval_interval and step % self.options.eval_interval == 0
             checkpoint_due = self._save_due or step % self.options.checkpoint_period == 0
             if step < end and (evaluation_due or checkpoint_due or self.profiler.needs_pause):
@@ -153,10 +156,14 @@ class Loop:
         if self._stops_after(running):
             return None
         self.state, outputs = self.train_step(self.state, *inputs, step_controls(rate, self._limits(step)))
-        # It is part of this step, so that a checkpoint never lies between the two.
-        if self.rehearsal and self.rehearsal.follows(step) and jax.device_get(outputs.accepted):
-            self.state = self.rehearsal.after(step, self.state, rate)
         return _InFlight(outputs, inputs, batch.state, rate, waited)
+
+    def _finish_and_rehearse(self, rehearsal: Rehearsal, step: int, in_flight: _InFlight) -> None:
+        """No checkpoint lies between the two, and the rehearsal's time is no step's."""
+        self._finish(in_flight)
+        if jax.device_get(in_flight.outputs.accepted):
+            self.state = jax.block_until_ready(rehearsal.after(step, self.state, in_flight.rate))
+            self._clock = time.perf_counter()
 
     def _finish(self, in_flight: _InFlight | None) -> None:
         if in_flight is None or self._stop_reason == "lasting_spike":

@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 
 
 # TensorBoard's scalar events, which are TFRecords. Its own writers would import TensorFlow or PyTorch.
-
-
 _Event: Any = declare(
     "tensorboard",
     {
@@ -33,14 +31,14 @@ _Event: Any = declare(
     },
 )["Event"]
 
-FILE_NAME = "events.out.tfevents.headrace"
+_EVENTS_FILE = "events.out.tfevents.headrace"
 
 
-def file_start() -> bytes:
+def _first_event() -> bytes:
     return frame(_Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
 
-def scalars(section: str, line: Mapping[str, Any]) -> bytes:
+def _event(section: str, line: Mapping[str, Any]) -> bytes:
     """An event with each number of a metrics line."""
     event = _Event(wall_time=line["time"], step=line["step"])
     for name, value in line.items():
@@ -72,9 +70,9 @@ class MetricsWriter:
         self.last: dict[str, dict[str, Any]] = {}
         self._files = {kind: GrowingFile(path, self._kept(kind, path, first_step)) for kind, path in paths.items()}
         if options.enable_tensorboard:
-            events = (scalars(_section(kind, line), line) for kind in paths for line in stream_lines(paths[kind]))
-            content = itertools.chain([file_start()], events)
-            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{FILE_NAME}", content)
+            events = (_event(_section(kind, line), line) for kind in paths for line in stream_lines(paths[kind]))
+            content = itertools.chain([_first_event()], events)
+            self._files["events"] = GrowingFile(f"{folder.tensorboard}/{_EVENTS_FILE}", content)
 
     def _kept(self, kind: str, path: str, first_step: int) -> Iterator[bytes]:
         for line in stream_lines(path):
@@ -91,11 +89,12 @@ class MetricsWriter:
         self._note(kind, line)
         self._files[kind].append(_json_line(line))
         if "events" in self._files:
-            self._files["events"].append(scalars(_section(kind, line), line))
+            self._files["events"].append(_event(_section(kind, line), line))
 
     def write_step(self, line: dict[str, Any]) -> None:
         """Adds the speeds that follow from its `seconds`."""
-        flops = self._flops_per_step / (devices := jax.device_count()) / line["seconds"]
+        devices = jax.device_count()
+        flops = self._flops_per_step / devices / line["seconds"]
         line = line | {"tokens_per_second": line["total_weights"] / line["seconds"], "tflops_per_device": flops / 1e12}
         self._write("train", line | {"mfu": flops / self._peak_flops if self._peak_flops else None})
         log.info(

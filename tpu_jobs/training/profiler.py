@@ -18,9 +18,11 @@ class Profiler:
     """All hosts pause at the same steps, though only one traces. It counts the steps that this job has begun."""
 
     def __init__(self, options: TrainingOptions, folder: RunFolder, is_tracing_host: bool) -> None:
-        first, count = options.skip_first_n_steps_for_profiler, options.profiler_steps if options.profiler else 0
-        self._traced, self._begun, self._is_tracing_host = range(first, first + count), 0, is_tracing_host
-        self._folder, self._first_step = folder, 0
+        first = options.skip_first_n_steps_for_profiler
+        self._traced = range(first, first + options.profiler_steps if options.profiler else first)
+        self._is_tracing_host = is_tracing_host
+        self._folder = folder
+        self._begun = self._first_step = 0
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     @property

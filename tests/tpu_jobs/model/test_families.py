@@ -15,9 +15,9 @@ from tpu_jobs.huggingface.model_config import architecture_of
 from tpu_jobs.huggingface.sources import read_architecture
 from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.attention import cached_attention
-from tpu_jobs.model.decoder import Decoder
+from tpu_jobs.model.decoder import Decoder, run_layers
 from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.model import Model, run_layers
+from tpu_jobs.model.model import Model
 
 KNOWN = {name: each["config"] for name, each in json.loads(families.REFERENCE.read_text()).items()}
 

@@ -1,4 +1,4 @@
-"""What the description of a model family holds."""
+"""What the description of a model family holds, and the parts of a Hugging Face config that several families have."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from tpu_jobs.model.architecture import RopeScaling
 
 Config = dict[str, Any]  # a Hugging Face config.json
+ATTENTION_MATRICES, MLP_MATRICES = ("query", "key", "value", "out"), ("gate", "up", "down")
+_ROPE_KEYS = {*RopeScaling.model_fields, "type", "rope_theta", "mscale", "mscale_all_dim", "finetuned"}
 
 
 class Family(NamedTuple):
@@ -18,13 +20,6 @@ class Family(NamedTuple):
     neutral: Config
     """Its own keys that would change the mathematics, each with the value that does not."""
     activation_key: str = "hidden_act"
-
-
-# Reads the parts of a Hugging Face config that several families have.
-
-
-ATTENTION_MATRICES, MLP_MATRICES = ("query", "key", "value", "out"), ("gate", "up", "down")
-_ROPE_KEYS = {*RopeScaling.model_fields, "type", "rope_theta", "mscale", "mscale_all_dim", "finetuned"}
 
 
 class UnsupportedKeyError(Exception):
