@@ -1,10 +1,16 @@
-"""Runs a function over shards, on as many cores as the work is worth."""
+"""Threads and processes: a function over many shards, and an action that repeats in the background."""
 
 import collections
+import contextlib
+import contextvars
+import logging
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -70,3 +76,36 @@ class FanOut(NamedTuple):
 
     map: Callable[[Callable[[Any], Any], Sequence[Any], int, Callable[[Any], None]], list[Any]] = map_in_processes
     start_seconds: float = 0.5  # work that takes less is done at once, in this process
+
+
+@contextlib.contextmanager
+def repeating(
+    seconds: float, action: Callable[[], object], *, at_once: bool = False, wait_seconds: float | None = None
+) -> Iterator[None]:
+    """Calls `action` on a thread every `seconds` while the block runs, as a lease needs. A failure ends nothing.
+
+    The first call comes after `seconds`, or `at_once`. Leaving waits for a call in progress, so that a renewal cannot
+    bring back a lease that was just removed. `wait_seconds` limits that wait, for a call that an outage may hold up.
+    """
+    done = threading.Event()
+
+    def call() -> None:
+        try:
+            action()
+        except Exception as error:
+            log.debug("%r failed, and is tried again in %g s: %r", action, seconds, error)
+
+    def keep_calling() -> None:
+        if at_once:
+            call()
+        while not done.wait(seconds):
+            call()
+
+    # The context holds the listeners of progress, and Prefect's settings.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(keep_calling,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(wait_seconds)
