@@ -47,7 +47,8 @@ def entries_named_in(text: str) -> set[str]:
 @contextlib.contextmanager
 def watching_entries() -> Iterator[set[str]]:
     """Collects the name of each entry that this process asks for, on any thread."""
-    _WATCHERS.append(names := set[str]())
+    names = set[str]()
+    _WATCHERS.append(names)
     try:
         yield names
     finally:
@@ -70,7 +71,7 @@ def _checksums_of_file(path: str) -> bytes:
 
 def _checksums_path(path: str) -> str | None:
     """None for a file that is not in a cache on disk."""
-    match = None if storage.in_bucket(path) else _IN_ENTRY.fullmatch(path)
+    match = _IN_ENTRY.fullmatch(path) if storage.is_local(path) else None
     return f"{match['folder']}/.{urllib.parse.quote(match['name'], safe='')}.crc" if match else None
 
 
@@ -91,7 +92,8 @@ def verified(path: str) -> str:
 
 def verifying_reader(file: File) -> ReadRange:
     """`storage.range_reader`, which for a file of the cache also verifies the blocks that it reads."""
-    read, checksums = storage.range_reader(file), _checksums_path(file.path)
+    read = storage.range_reader(file)
+    checksums = _checksums_path(file.path)
     if not checksums:
         return read
 
@@ -167,7 +169,8 @@ class CacheEntry:
 
     def _takes_over(self, result: bytes, checksums: str) -> bool:
         """An entry of an earlier release gets checksums, unless a file of it has been touched since it was made."""
-        entries, made_at = [*map(CacheEntry, self._folders_of(result))], os.stat(self.path(_RESULT)).st_ctime_ns
+        entries = [*map(CacheEntry, self._folders_of(result))]
+        made_at = os.stat(self.path(_RESULT)).st_ctime_ns
         files = (file for each in entries for file in storage.files_under(each.folder))
         unchecked = (file.path for file in files if not file.name.startswith(".") and file.name != _RESULT)
         if any(os.stat(path).st_ctime_ns > made_at for path in unchecked):

@@ -1,4 +1,8 @@
-"""Lets long work say how far it is. Nobody hears it but a caller that is `listening`."""
+"""Lets long work say how far it is. Nobody hears it but a caller that is `listening`.
+
+Work that knows its whole step moves a `Meter`. Code that knows only how far it is through one file calls `note_share`,
+which moves the piece of a meter that it runs in, if there is one. Inside a piece, other meters are not heard.
+"""
 
 import contextlib
 import contextvars
@@ -26,42 +30,51 @@ Listener = Callable[[Reached], None]
 ShareListener = Callable[[float], None]  # from 0 to 1
 
 
+class Piece(NamedTuple):
+    """A part of a step, which hears how much of it is done."""
+
+    on_share: ShareListener
+
+
 def _ignore(_: object) -> None: ...
 
 
-_LISTENER: contextvars.ContextVar[Listener] = contextvars.ContextVar("listener", default=_ignore)
-_SHARE_LISTENER: contextvars.ContextVar[ShareListener] = contextvars.ContextVar("share_listener", default=_ignore)
+_LISTENER: contextvars.ContextVar[Listener | Piece] = contextvars.ContextVar("listener", default=_ignore)
 
 
 @contextlib.contextmanager
-def listening(listener: Listener = _ignore, *, to_shares: ShareListener = _ignore) -> Iterator[None]:
+def listening(listener: Listener | Piece = _ignore) -> Iterator[None]:
     """On this thread, in place of whoever listened before."""
-    tokens = _LISTENER.set(listener), _SHARE_LISTENER.set(to_shares)
+    token = _LISTENER.set(listener)
     try:
         yield
     finally:
-        _LISTENER.reset(tokens[0])
-        _SHARE_LISTENER.reset(tokens[1])
+        _LISTENER.reset(token)
+
+
+def _step_listener() -> Listener:
+    listener = _LISTENER.get()
+    return _ignore if isinstance(listener, Piece) else listener
 
 
 def is_heard() -> bool:
-    return _LISTENER.get() is not _ignore
-
-
-def note_share(share: float) -> None:
-    """For code that knows how far it is through one file, and nothing of the step that the file is a piece of."""
-    _SHARE_LISTENER.get()(share)
+    return _step_listener() is not _ignore
 
 
 def share_listener() -> ShareListener:
     """`note_share` for another thread to call."""
-    return _SHARE_LISTENER.get()
+    listener = _LISTENER.get()
+    return listener.on_share if isinstance(listener, Piece) else _ignore
+
+
+def note_share(share: float) -> None:
+    share_listener()(share)
 
 
 def part_of_piece(start: float, stop: float) -> contextlib.AbstractContextManager[None]:
     """For one of several passes over a piece: its shares fall between these two."""
     note = share_listener()
-    return listening(to_shares=lambda share: note(start + share * (stop - start)))
+    return listening(Piece(lambda share: note(start + share * (stop - start))))
 
 
 def followed(read: Callable[[int, int], bytes], file_bytes: int) -> Callable[[int, int], bytes]:
@@ -78,7 +91,8 @@ class Meter:
     """One step of a stage. Any thread may move it."""
 
     def __init__(self, step: str, total: int, unit: str = "bytes", usual_rate: float | None = None) -> None:
-        self._listener, self._lock = _LISTENER.get(), threading.RLock()
+        self._listener = _step_listener()
+        self._lock = threading.RLock()
         self._reached = Reached(step, 0, total, unit, usual_rate)
         self.reach(0)
 
@@ -97,32 +111,34 @@ class Meter:
     def finish(self) -> None:
         self.reach(self._reached.total)
 
-    def _adding_shares_of(self, size: int) -> ShareListener:
+    def _piece_of(self, size: int) -> Piece:
         added = 0
 
         def on_share(share: float) -> None:
             nonlocal added
-            if (more := int(min(share, 1) * size) - added) > 0:
+            more = int(min(share, 1) * size) - added
+            if more > 0:
                 added += more
                 self.add(more)
 
-        return on_share
+        return Piece(on_share)
 
     @contextlib.contextmanager
     def piece(self, size: int) -> Iterator[None]:
         """Adds `size` by the end of the block, and before that as `note_share` is called in it."""
-        with listening(to_shares=(on_share := self._adding_shares_of(size))):
+        piece = self._piece_of(size)
+        with listening(piece):
             yield
-        on_share(1)
+        piece.on_share(1)
 
     def through(self, items: Iterator[Item], size: int) -> Iterator[Item]:
         """The making of these items as a piece, without what the caller does between them."""
-        on_share = self._adding_shares_of(size)
+        piece = self._piece_of(size)
         while True:
-            with listening(to_shares=on_share):
+            with listening(piece):
                 made = [*itertools.islice(items, 1)]
             if not made:
-                return on_share(1)
+                return piece.on_share(1)
             yield made.pop()
 
     def each(self, items: Iterable[Item]) -> Iterator[Item]:

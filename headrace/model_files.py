@@ -7,7 +7,7 @@ from typing import Any
 from headrace import storage
 from headrace.errors import SettingsError, TransientError
 from headrace.limits import MAX_MODEL_FILE_BYTES
-from headrace.meter import Meter, is_heard
+from headrace.meter import Meter
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".model", ".json", ".tiktoken", ".spm", ".jinja", ".j2", ".txt")
@@ -20,7 +20,7 @@ class NotDownloadedError(SettingsError):
 def locate(name: str) -> str:
     """An absolute path, unless nothing is there and `name` looks like a model on the hub."""
     path = storage.absolute(name)
-    if storage.in_bucket(path) or storage.stat(path) or any(storage.list_folder(path)):
+    if not storage.is_local(path) or storage.stat(path) or any(storage.list_folder(path)):
         return path
     name = name.strip().rstrip("/")
     is_hub_name = _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_SUFFIXES)
@@ -29,7 +29,7 @@ def locate(name: str) -> str:
 
 
 def on_hub(location: str) -> bool:
-    return not location.startswith(("/", "gs://"))
+    return storage.is_local(location) and not location.startswith("/")
 
 
 def _metered_bar(step: str) -> Any:
@@ -66,12 +66,27 @@ def offline_hint(location: str) -> str:
     )
 
 
+def needs_token(repository: str) -> bool:
+    """Whether the hub refuses it to somebody who has none."""
+    import httpx
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, "config.json"), token=False)
+    except errors.HfHubHTTPError as error:
+        return error.response.status_code in (401, 403)
+    except (httpx.TransportError, errors.OfflineModeIsEnabled):  # another machine may reach the hub where we do not
+        return False
+    return False
+
+
 def _download(repository: str, name: str) -> str | None:
     import huggingface_hub
     from huggingface_hub import constants, errors
 
     try:
-        bar = _metered_bar(f"downloading {name}") if is_heard() else None
+        bar = _metered_bar(f"downloading {name}")
         with storage.named_if_full(constants.HF_HUB_CACHE):
             return str(huggingface_hub.hf_hub_download(repository, name, tqdm_class=bar))
     except errors.RemoteEntryNotFoundError:

@@ -5,22 +5,22 @@ computed alone: six million blocks start as fast as six.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 _ROUNDS = 8
 
 
-def _mix(values: Any) -> Any:
-    """SplitMix64's output function, on a uint64 array."""
+def _mix(values: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """SplitMix64's output function."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)
 
 
-def seeded_hashes(values: Sequence[int], *key: int) -> Any:
+def seeded_hashes(values: Sequence[int], *key: int) -> npt.NDArray[np.uint64]:
     """A random-looking 64-bit number for each value."""
     state = np.zeros(1, np.uint64)
     for part in key:
@@ -28,11 +28,11 @@ def seeded_hashes(values: Sequence[int], *key: int) -> Any:
     return _mix(_mix(np.asarray(values, np.uint64)) ^ state)
 
 
-def shuffled_order(size: int, *key: int) -> Any:
+def shuffled_order(size: int, *key: int) -> npt.NDArray[np.int64]:
     return np.argsort(seeded_hashes(range(size), *key), kind="stable")
 
 
-def permute(positions: Sequence[int], size: int, *key: int) -> Any:
+def permute(positions: Sequence[int], size: int, *key: int) -> npt.NDArray[np.int64]:
     """The elements at `positions` of a permutation of range(size): a Feistel network, applied again to
     any value that lands outside the range."""
     half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))

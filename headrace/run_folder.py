@@ -1,4 +1,4 @@
-"""The names of what a run keeps, and the checksums of its checkpoints."""
+"""The names of what a run keeps, how its JSON Lines are read, and the checksums of its checkpoints."""
 
 import json
 import re
@@ -10,13 +10,12 @@ from headrace.meter import Meter
 from headrace.parallel import map_in_threads
 from headrace.schema import DamagedFileError
 
-# The names of what a run keeps.
-
-
 # A bucket cannot rename a folder, so there Orbax marks a finished checkpoint with this file.
 _COMMIT_MARK = "commit_success.txt"
 PROGRESS_FILE = "progress/metadata"
 _DAMAGE_MARK = "damaged.txt"
+_CHECKSUMS = "checksums.txt"  # of each file of a checkpoint, kept in the checkpoint
+_PART_OF_AN_ARRAY = re.compile(r".*/(\.zarray|[\d.]+)")
 _READ_BYTES = 1 << 20
 
 
@@ -51,7 +50,7 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         """The whole checkpoints, each named by the number of steps done."""
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
-        marks = [PROGRESS_FILE, _COMMIT_MARK] if storage.in_bucket(self.path) else [PROGRESS_FILE]
+        marks = [PROGRESS_FILE] if storage.is_local(self.path) else [PROGRESS_FILE, _COMMIT_MARK]
         whole = (step for step in steps if all(storage.stat(f"{self.checkpoint(step)}/{mark}") for mark in marks))
         return [step for step in whole if not storage.stat(f"{self.checkpoint(step)}/{_DAMAGE_MARK}")]
 
@@ -111,23 +110,18 @@ class LineTail:
         known = len(self._last_line)
         content = storage.read_from(self._path, self._offset - known, known + _READ_BYTES)
         if not content.startswith(self._last_line):
-            self._offset, self._last_line, self.restarts = 0, b"", self.restarts + 1
+            self._offset, self._last_line = 0, b""
+            self.restarts += 1
             return self.read()
         *lines, _ = content[known:].split(b"\n")
         if lines:
-            self._offset, self._last_line = self._offset + sum(len(line) + 1 for line in lines), lines[-1] + b"\n"
+            self._offset += sum(len(line) + 1 for line in lines)
+            self._last_line = lines[-1] + b"\n"
         return [*map(json.loads, lines)]
 
 
 def read_lines(path: str) -> list[dict[str, Any]]:
     return [*stream_lines(path)]
-
-
-# The checksum of each file of a checkpoint, kept in the checkpoint.
-
-
-_LIST = "checksums.txt"
-_PART_OF_AN_ARRAY = re.compile(r".*/(\.zarray|[\d.]+)")
 
 
 def _files(checkpoint: str) -> dict[str, storage.File]:
@@ -139,7 +133,7 @@ def _files(checkpoint: str) -> dict[str, storage.File]:
 def write_checksums(checkpoint: str) -> None:
     files = _files(checkpoint)
     lines = zip(map_in_threads(storage.checksum, [*files.values()]), files, strict=True)
-    storage.write(f"{checkpoint}/{_LIST}", "".join(f"{checksum} {name}\n" for checksum, name in lines).encode())
+    storage.write(f"{checkpoint}/{_CHECKSUMS}", "".join(f"{checksum} {name}\n" for checksum, name in lines).encode())
 
 
 def _damaged(checkpoint: str) -> str:
@@ -153,13 +147,13 @@ def _is_of_the_first_release(checkpoint: str) -> bool:
 
 def damage_in(checkpoint: str) -> str | None:
     """What is wrong with it."""
-    if not storage.stat(f"{checkpoint}/{_LIST}"):
-        return None if _is_of_the_first_release(checkpoint) else f"{_damaged(checkpoint)}: {_LIST} is missing."
-    lines = storage.read(f"{checkpoint}/{_LIST}").decode(errors="replace").splitlines()
+    if not storage.stat(f"{checkpoint}/{_CHECKSUMS}"):
+        return None if _is_of_the_first_release(checkpoint) else f"{_damaged(checkpoint)}: {_CHECKSUMS} is missing."
+    lines = storage.read(f"{checkpoint}/{_CHECKSUMS}").decode(errors="replace").splitlines()
     files = _files(checkpoint)
     unlisted = files.keys() - {line.partition(" ")[2] for line in lines}
     if arrays := sorted(filter(_PART_OF_AN_ARRAY.fullmatch, unlisted)):
-        return f"{_damaged(checkpoint)}: {_LIST} lacks {arrays[0]}."
+        return f"{_damaged(checkpoint)}: {_CHECKSUMS} lacks {arrays[0]}."
     meter = Meter("checking the checkpoint", sum(file.size for file in files.values()))
     checksum_of = meter.counting(storage.checksum, lambda file: file.size)
 

@@ -16,11 +16,11 @@ from tpu_jobs.launchers.interface import Check, checked
 
 
 def _bucket_advice(config: RunConfig) -> Iterator[Check]:
-    from headrace.storage.bucket import Bucket
+    from headrace.storage.gcs import bucket_settings
 
-    bucket = "/".join(config.output.base_output_directory.split("/")[:3])
+    bucket = storage.bucket_of(config.output.base_output_directory)
     try:
-        settings = Bucket().settings(bucket)
+        settings = bucket_settings(bucket)
     except (HeadraceError, OSError):
         yield Check(
             "the bucket's region and soft delete", None, "They could not be checked without storage.buckets.get."
@@ -31,7 +31,7 @@ def _bucket_advice(config: RunConfig) -> Iterator[Check]:
         yield Check("soft delete", None, cost, f"gcloud storage buckets update {bucket} --clear-soft-delete")
     location = settings.get("location", "").lower()
     elsewhere = [zone for zone in config.cloud.zones if region_of(zone) != location]
-    if elsewhere and launcher_for(config).remote:
+    if elsewhere and launcher_for(config).rents_slice:
         cost = f"It is in {location}, so a slice in {', '.join(elsewhere)} pays to move each checkpoint."
         yield Check("the bucket's region", None, cost, "Use a bucket in the slices' region.")
 
@@ -46,14 +46,11 @@ def examine(config: RunConfig) -> Iterator[Check]:
     if config.output.trackers:
         yield checked("the trackers are set up", lambda: require_trackers(config))
     yield checked("the data is found", lambda: StageRunner(config).run(discover_dataset, config))
-    yield (
-        output := checked(
-            "base_output_directory is writable", lambda: require_writable(config.output.base_output_directory)
-        )
-    )
+    output = checked("base_output_directory is writable", lambda: require_writable(config.output.base_output_directory))
+    yield output
     if config.output.cache_dir:
         yield checked("cache_dir is writable", lambda: require_writable(config.cache_dir))
-    if output.ok and storage.in_bucket(config.output.base_output_directory):
+    if output.ok and storage.backend_of(config.output.base_output_directory) is storage.GCS:
         yield from _bucket_advice(config)
     yield from launcher.diagnose()
     # Where the service is out of reach, this would only say so again.

@@ -1,5 +1,6 @@
-"""TPU slices by name, and the peak rates that MFU is measured against."""
+"""The kinds of device, the slices of them that `accelerator_type` names, and the flags that libtpu gets."""
 
+import dataclasses
 import os
 import re
 from typing import NamedTuple
@@ -14,18 +15,6 @@ _CUBIC = {
 }  # fmt: skip
 
 
-class Generation(NamedTuple):
-    name: str
-    api_name: str
-    cores_per_chip: int  # as counted in a slice's name
-    memory_bytes: int
-    topologies: dict[int, str]  # by chips
-    runtime_version: str  # in the Cloud TPU API
-    machine_family: str | None  # in Compute Engine, which offers only some
-    gke_name: str
-    libtpu_flags: tuple[str, ...]
-
-
 # They overlap the gathering of sharded weights with computation. libtpu takes the fused kind only on v5e.
 _ASYNC = ("--xla_enable_async_all_gather=true",)
 _OVERLAPPED = (*_ASYNC, "--xla_tpu_overlap_compute_collective_tc=true")
@@ -38,46 +27,104 @@ _FUSED = (
 _UNFUSED = (*_OVERLAPPED, "--xla_tpu_enable_async_collective_fusion=false")
 _WITH_ROOM = (*_UNFUSED, "--xla_tpu_scoped_vmem_limit_kib=98304")
 
-_GENERATIONS = (
-    Generation("v4", "v4", 2, 32 << 30, _CUBIC, "tpu-ubuntu2204-base", None, "tpu-v4-podslice", _ASYNC),
-    Generation("v5e", "v5litepod", 1, 16 << 30, _FLAT, "v2-alpha-tpuv5-lite", None, "tpu-v5-lite-podslice", _FUSED),
-    Generation("v5p", "v5p", 2, 95 << 30, _CUBIC, "v2-alpha-tpuv5", "ct5p-hightpu", "tpu-v5p-slice", _UNFUSED),
-    Generation("v6e", "v6e", 1, 32 << 30, _FLAT, "v2-alpha-tpuv6e", "ct6e-standard", "tpu-v6e-slice", _WITH_ROOM),
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Device:
+    """A kind of chip, with what matters wherever it stands."""
+
+    name: str
+    jax_kind: str  # a part of JAX's `device_kind`
+    jax_extra: str  # with which JAX is installed for it
+    peak_tflops: int  # dense bfloat16, as its maker publishes it
+
+    def slice_name(self, chips: int) -> str:
+        return f"{self.name}-{chips}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TpuGeneration(Device):
+    """With what libtpu and Google's services need to know of it."""
+
+    jax_extra: str = "tpu"
+    memory_bytes: int
+    topologies: dict[int, str]  # by chips
+    libtpu_flags: tuple[str, ...]
+    api_name: str
+    cores_per_chip: int  # as counted in a slice's name
+    runtime_version: str  # in the Cloud TPU API
+    machine_family: str | None  # in Compute Engine, which offers only some
+    gke_name: str
+
+    def slice_name(self, chips: int) -> str:
+        return f"{self.api_name}-{chips * self.cores_per_chip}"
+
+
+# In both tables, the first whose `jax_kind` matches is the one.
+_TPUS = (
+    TpuGeneration(
+        name="v4", jax_kind="TPU v4", peak_tflops=275, memory_bytes=32 << 30, topologies=_CUBIC,
+        libtpu_flags=_ASYNC, api_name="v4", cores_per_chip=2,
+        runtime_version="tpu-ubuntu2204-base", machine_family=None, gke_name="tpu-v4-podslice",
+    ),
+    TpuGeneration(
+        name="v5e", jax_kind="TPU v5 lite", peak_tflops=197, memory_bytes=16 << 30, topologies=_FLAT,
+        libtpu_flags=_FUSED, api_name="v5litepod", cores_per_chip=1,
+        runtime_version="v2-alpha-tpuv5-lite", machine_family=None, gke_name="tpu-v5-lite-podslice",
+    ),
+    TpuGeneration(
+        name="v5p", jax_kind="TPU v5", peak_tflops=459, memory_bytes=95 << 30, topologies=_CUBIC,
+        libtpu_flags=_UNFUSED, api_name="v5p", cores_per_chip=2,
+        runtime_version="v2-alpha-tpuv5", machine_family="ct5p-hightpu", gke_name="tpu-v5p-slice",
+    ),
+    TpuGeneration(
+        name="v6e", jax_kind="TPU v6", peak_tflops=918, memory_bytes=32 << 30, topologies=_FLAT,
+        libtpu_flags=_WITH_ROOM, api_name="v6e", cores_per_chip=1,
+        runtime_version="v2-alpha-tpuv6e", machine_family="ct6e-standard", gke_name="tpu-v6e-slice",
+    ),
+)  # fmt: skip
+_GPUS = (
+    Device(name="a100", jax_kind="A100", jax_extra="cuda13", peak_tflops=312),
+    Device(name="h100pcie", jax_kind="H100 PCIe", jax_extra="cuda13", peak_tflops=756),
+    Device(name="h100", jax_kind="H100", jax_extra="cuda13", peak_tflops=989),
+    Device(name="h200", jax_kind="H200", jax_extra="cuda13", peak_tflops=989),
 )
-# Dense bfloat16, as the makers publish it, by JAX's `device_kind`. The first match wins.
-_PEAK_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6": 918,
-    "A100": 312,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "H200": 989,
-}
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """What MFU is measured against."""
+    return next((each.peak_tflops * 1e12 for each in (*_TPUS, *_GPUS) if each.jax_kind in device_kind), None)
 
 
 class Slice(NamedTuple):
-    generation: Generation
+    """The chips of one job, on one host or several."""
+
+    device: Device
     chips: int
     chips_per_host: int
 
     @property
     def name(self) -> str:
-        return f"{self.generation.api_name}-{self.chips * self.generation.cores_per_chip}"
-
-    @property
-    def topology(self) -> str:
-        return self.generation.topologies[self.chips]
+        return self.device.slice_name(self.chips)
 
     @property
     def hosts(self) -> int:
         return self.chips // self.chips_per_host
 
+    @property
+    def generation(self) -> TpuGeneration:
+        """For what works only with TPUs."""
+        if not isinstance(self.device, TpuGeneration):
+            raise SettingsError(f"{self.name} is no TPU slice.")
+        return self.device
+
+    @property
+    def topology(self) -> str:
+        return self.generation.topologies[self.chips]
+
 
 def parse_slice(accelerator_type: str) -> Slice:
     match = re.fullmatch(r"(\w+)-(\d{1,6})", accelerator_type.lower())
-    generation = next((each for each in _GENERATIONS if match and match[1] in (each.name, each.api_name)), None)
+    generation = next((each for each in _TPUS if match and match[1] in (each.name, each.api_name)), None)
     if not match or not generation:
         raise SettingsError(
             f"accelerator_type={accelerator_type or '(unset)'} names no TPU slice. "
@@ -91,7 +138,8 @@ def parse_slice(accelerator_type: str) -> Slice:
 
 
 def slice_of(config: RunConfig) -> Slice:
-    tpu, chosen = parse_slice(config.compute.accelerator_type), config.cloud.chips_per_host
+    tpu = parse_slice(config.compute.accelerator_type)
+    chosen = config.cloud.chips_per_host
     offered = (4, 8) if tpu.topology == "2x4" else (tpu.chips_per_host,)
     if chosen is not None and chosen not in offered:
         raise SettingsError(f"chips_per_host={chosen}: a host of {tpu.name} has {' or '.join(map(str, offered))}.")
@@ -99,8 +147,10 @@ def slice_of(config: RunConfig) -> Slice:
 
 
 def _default_flags(config: RunConfig) -> tuple[str, ...]:
-    tpu = config.compute.accelerator_type
-    return parse_slice(tpu).generation.libtpu_flags if tpu and "none" not in config.cloud.libtpu_flags.split() else ()
+    if not config.compute.accelerator_type or "none" in config.cloud.libtpu_flags.split():
+        return ()
+    device = parse_slice(config.compute.accelerator_type).device
+    return device.libtpu_flags if isinstance(device, TpuGeneration) else ()
 
 
 def without_default_flags(config: RunConfig) -> RunConfig:
@@ -111,10 +161,6 @@ def without_default_flags(config: RunConfig) -> RunConfig:
 
 def libtpu_environment(config: RunConfig) -> dict[str, str]:
     """The generation's flags, then the variable's own, then the setting's. Of two with one name, the later stays."""
-    chosen, defaults = config.cloud.libtpu_flags.split(), _default_flags(config)
-    flags = [*defaults, *os.environ.get("LIBTPU_INIT_ARGS", "").split(), *(each for each in chosen if each != "none")]
+    chosen = [flag for flag in config.cloud.libtpu_flags.split() if flag != "none"]
+    flags = [*_default_flags(config), *os.environ.get("LIBTPU_INIT_ARGS", "").split(), *chosen]
     return {"LIBTPU_INIT_ARGS": " ".join({flag.partition("=")[0]: flag for flag in flags}.values())}
-
-
-def peak_flops(device_kind: str) -> float | None:
-    return next((peak * 1e12 for kind, peak in _PEAK_TFLOPS.items() if kind in device_kind), None)

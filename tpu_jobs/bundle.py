@@ -16,9 +16,18 @@ from packaging.version import Version
 
 from configs.run_config import RunConfig
 from headrace.errors import SettingsError
+from tpu_jobs.accelerators import slice_of
 
 _JOB_PACKAGES = ("headrace", "configs", "tpu_jobs")
-_NOT_FOR_THE_JOB = {"prefect", "cyclopts", "google-cloud-compute", "google-cloud-tpu", "tensorflow"}
+_NOT_FOR_THE_JOB = {
+    "prefect",
+    "starlette",
+    "uvicorn",
+    "cyclopts",
+    "google-cloud-compute",
+    "google-cloud-tpu",
+    "tensorflow",
+}
 _SAME_VERSIONS = "A slice's hosts install the versions of packages that are installed here"
 
 
@@ -63,11 +72,12 @@ def _pin(requirement: Requirement, needed_by: str | None) -> str:
     return version
 
 
-def locked_requirements(with_tensorflow: bool, extra: str) -> str:
-    """Every package that the job needs, at the version that is running here. JAX's own pin chooses libtpu."""
+def locked_requirements(with_tensorflow: bool, extra: str, jax_extra: str) -> str:
+    """Every package that the job needs, at the version that is running here. JAX pins its device's plugin itself."""
     left_out = _NOT_FOR_THE_JOB - ({"tensorflow"} if with_tensorflow else set())
-    pending: list[tuple[Requirement, str | None]] = [(Requirement("jax[tpu]"), None)]
-    pending += [(each, None) for each in _needs("headrace", extra) if each.name not in left_out]
+    pending: list[tuple[Requirement, str | None]] = [
+        (each, None) for each in _needs("headrace", extra) if each.name not in left_out
+    ]
     pins: dict[str, str] = {}
     seen: set[tuple[str, str]] = set()
     while pending:
@@ -76,15 +86,16 @@ def locked_requirements(with_tensorflow: bool, extra: str) -> str:
         pins[name] = _pin(requirement, needed_by)
         for key in {(name, extra) for extra in ("", *requirement.extras)} - seen:
             seen.add(key)
-            pending += [(each, name) for each in _needs(*key) if each.name != "libtpu"]
-    return "".join(f"{'jax[tpu]' if name == 'jax' else name}=={version}\n" for name, version in sorted(pins.items()))
+            pending += [(each, name) for each in _needs(*key)]
+    pins[f"jax[{jax_extra}]"] = pins.pop("jax")
+    return "".join(f"{name}=={version}\n" for name, version in sorted(pins.items()))
 
 
 @functools.cache
-def build_bundle(with_tensorflow: bool, extra: str = "") -> bytes:
+def build_bundle(with_tensorflow: bool, extra: str = "", jax_extra: str = "tpu") -> bytes:
     """Built once, so that an upgrade during a long run changes nothing for its later attempts."""
     files = _source_files() | {
-        "requirements.txt": locked_requirements(with_tensorflow, extra).encode(),
+        "requirements.txt": locked_requirements(with_tensorflow, extra, jax_extra).encode(),
         "python-version": f"{sys.version_info.major}.{sys.version_info.minor}".encode(),
     }
     packed = io.BytesIO()
@@ -97,4 +108,5 @@ def build_bundle(with_tensorflow: bool, extra: str = "") -> bytes:
 
 
 def bundle_for(config: RunConfig) -> bytes:
-    return build_bundle(config.pipeline.dataset_type == "tfds", "eval" if config.training.eval_tasks else "")
+    extra = "eval" if config.training.eval_tasks else ""
+    return build_bundle(config.pipeline.dataset_type == "tfds", extra, slice_of(config).device.jax_extra)

@@ -13,15 +13,16 @@ from jax.experimental import multihost_utils
 
 from headrace import storage
 from headrace.errors import HeadraceError, TransientError
-from headrace.meter import Meter, is_heard
+from headrace.meter import metered
 from headrace.pipeline.batches import State
 from headrace.run_folder import RunFolder, require_intact, write_checksums
 from tpu_jobs.model.weights import TrainState, Weights
 from tpu_jobs.progress import Progress
-from tpu_jobs.protocol.outages import WATCHER_PATIENCE_SECONDS
+from tpu_jobs.protocol.outages import WATCHER_OUTAGE_TIMEOUT_SECONDS
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
+_USUAL_BYTES_A_SECOND = 500e6  # a guess for the time left, since Orbax says nothing until it is done
 
 
 @contextlib.contextmanager
@@ -54,29 +55,23 @@ def _array_handler() -> Any:
     return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers)
 
 
-def _restore_item(checkpoint: str, item: str, tree: Any, is_part: bool = False) -> Any:
+def _restore_item(checkpoint: str, item: str, tree: Any) -> Any:
     with _translating_errors("restore", checkpoint), ocp.Checkpointer(_array_handler()) as reader:
         how = ocp.checkpoint_utils.construct_restore_args(tree)
-        wanted = ocp.args.PyTreeRestore(tree, restore_args=how, partial_restore=is_part)
+        wanted = ocp.args.PyTreeRestore(tree, restore_args=how)
         return reader.restore(f"{checkpoint}/{item}", args=wanted)
 
 
 def restore(checkpoint: str, abstract: TrainState) -> TrainState:
     """The items that `abstract` has, once the whole checkpoint has matched its checksums."""
     require_intact(checkpoint)
-    return {item: _restore_item(checkpoint, item, tree) for item, tree in abstract.items()}
+    size = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(abstract))
+    with metered("loading the weights", size, usual_rate=_USUAL_BYTES_A_SECOND):
+        return {item: _restore_item(checkpoint, item, tree) for item, tree in abstract.items()}
 
 
 def restore_weights(checkpoint: str, abstract: Weights) -> Weights:
-    """One at a time if somebody is listening, since Orbax says nothing until it is done."""
-    if not is_heard():
-        return restore(checkpoint, {"weights": abstract})["weights"]  # type: ignore[no-any-return]
-    require_intact(checkpoint)
-    sizes = {name: each.size * each.dtype.itemsize for name, each in abstract.items()}
-    meter, weights = Meter("loading the weights", sum(sizes.values())), dict[str, Any]()
-    for name, each in abstract.items():
-        weights |= _restore_item(checkpoint, "weights", {name: each}, is_part=True)
-        meter.add(sizes[name])
+    weights: Weights = restore(checkpoint, {"weights": abstract})["weights"]
     return weights
 
 
@@ -127,7 +122,7 @@ class Checkpoints:
                     **{item: _array_handler() for item in state}, progress=ocp.JsonCheckpointHandler()
                 ),
                 async_options=ocp.AsyncOptions(
-                    timeout_secs=WATCHER_PATIENCE_SECONDS,
+                    timeout_secs=WATCHER_OUTAGE_TIMEOUT_SECONDS,
                     post_finalization_callback=self._before_commit,
                     create_directories_asynchronously=False,  # it would give an outage only five minutes
                 ),

@@ -1,6 +1,7 @@
 """Supervises one host's trainer: keeps its log, heartbeat and exit record in the job's folder."""
 
 import argparse
+import collections
 import contextlib
 import json
 import os
@@ -14,16 +15,31 @@ from typing import Any
 from headrace import storage
 from headrace.errors import TransientError
 from headrace.storage.appending import GrowingFile
-from tpu_jobs.protocol.host import TimeSheet
+from tpu_jobs.protocol.host import Activity
 from tpu_jobs.protocol.job_folder import ChangeTimer, JobFolder
-from tpu_jobs.protocol.outages import JOB_PATIENCE_SECONDS, SECONDS_OF_AN_OUTAGE, make_host_patient
+from tpu_jobs.protocol.outages import JOB_OUTAGE_TIMEOUT_SECONDS, SECONDS_OF_AN_OUTAGE
 from tpu_jobs.protocol.spec import ExitRecord, Heartbeat
 
-# A host's side of the job folder.
-
-
-_TPU_LOG_BYTES = 1 << 20
+_BEAT_SECONDS = 1.0
+_BUCKET_BEAT_SECONDS = 3.0
+_SECONDS_TO_SAVE = 120
 _SECONDS_OF_A_HANG = 300
+_TPU_LOG_BYTES = 1 << 20
+
+
+class _TimeSheet:
+    def __init__(self, now: float) -> None:
+        self._activity: Activity = "setup"
+        self._since = now
+        self._spent = collections.defaultdict[str, float](float)
+
+    def switch(self, activity: Activity, now: float) -> None:
+        self._spent[self._activity] += now - self._since
+        self._activity = activity
+        self._since = now
+
+    def totals(self, now: float) -> dict[str, float]:
+        return self._spent | {self._activity: self._spent[self._activity] + now - self._since}
 
 
 def _record_of_silent_exit(returncode: int) -> ExitRecord:
@@ -42,11 +58,17 @@ def _tpu_logs() -> bytes:
     return b"".join(f"\n==> {name}\n".encode() + end for name, end in ends)
 
 
-class Reporter:
+class _Reporter:
+    """A host's side of the job's folder."""
+
     def __init__(self, job: str, host: int, lease_seconds: float, has_tpu: bool) -> None:
-        self._job, self._host, self._lease_seconds, self._has_tpu = JobFolder(job), host, lease_seconds, has_tpu
+        self._job = JobFolder(job)
+        self._host = host
+        self._lease_seconds = lease_seconds
+        self._has_tpu = has_tpu
         self._log = GrowingFile(self._job.log(host))
-        self._lease, self._was_quiet = ChangeTimer(), False
+        self._lease = ChangeTimer()
+        self._was_quiet = False
 
     def log(self, content: bytes) -> None:
         with contextlib.suppress(TransientError):  # the lines are kept, and go with the next upload
@@ -86,22 +108,18 @@ class Reporter:
         record.save(self._job.exit(self._host))
 
 
-_BEAT_SECONDS = 1.0
-_BUCKET_BEAT_SECONDS = 3.0
-_SECONDS_TO_SAVE = 120
-
-
 class Supervisor:
     def __init__(self, arguments: argparse.Namespace, trainer: "subprocess.Popen[bytes]", status: int) -> None:
         self._asked_at: float | None = None
         self._trainer, self._status = trainer, status
         self._started_at, self._started_by_wall_clock = time.monotonic(), time.time()
         signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
-        make_host_patient(arguments.job)
-        self._reporter = Reporter(arguments.job, arguments.host, arguments.lease_seconds, bool(arguments.address))
-        self._beat_seconds = _BUCKET_BEAT_SECONDS if arguments.job.startswith("gs://") else _BEAT_SECONDS
+        storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
+        self._reporter = _Reporter(arguments.job, arguments.host, arguments.lease_seconds, bool(arguments.address))
+        self._beat_seconds = _BUCKET_BEAT_SECONDS if storage.has_latency(arguments.job) else _BEAT_SECONDS
         self._messages: dict[str, Any] = {"steps_done": 0, "steps_planned": 0}
-        self._progress, self._sheet = ChangeTimer(), TimeSheet(self._started_at)
+        self._progress = ChangeTimer()
+        self._sheet = _TimeSheet(self._started_at)
 
     def _ask_to_stop(self) -> None:
         self._asked_at = self._asked_at or time.monotonic()
@@ -123,7 +141,7 @@ class Supervisor:
         """While storage held this process up, it held up the trainer and the watcher too."""
         started = time.monotonic()
         yield
-        if SECONDS_OF_AN_OUTAGE < time.monotonic() - started < JOB_PATIENCE_SECONDS:
+        if SECONDS_OF_AN_OUTAGE < time.monotonic() - started < JOB_OUTAGE_TIMEOUT_SECONDS:
             self._progress.restart()
             self._reporter.excuse_the_watcher()
             self._asked_at = self._asked_at and time.monotonic()
@@ -144,10 +162,13 @@ class Supervisor:
 
     def _relay(self) -> None:
         assert self._trainer.stdout is not None
-        pipes, unfinished, beat_at = [self._trainer.stdout.fileno(), self._status], b"", 0.0
+        pipes = [self._trainer.stdout.fileno(), self._status]
+        unfinished = b""
+        beat_at = 0.0
         while pipes:
             for pipe in select.select(pipes, [], [], self._beat_seconds / 2)[0]:
-                if not (content := os.read(pipe, 1 << 16)):
+                content = os.read(pipe, 1 << 16)
+                if not content:
                     pipes.remove(pipe)
                 elif pipe == self._status:
                     *lines, unfinished = (unfinished + content).split(b"\n")

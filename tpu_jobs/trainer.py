@@ -14,12 +14,15 @@ import time
 import traceback
 from typing import IO, Any, NoReturn
 
+from headrace import storage
 from headrace.errors import counted
 from tpu_jobs.host import parse_arguments
-from tpu_jobs.protocol.host import Activity, quiet_tensorflow
-from tpu_jobs.protocol.job_folder import ERROR_LINE, JobFolder, meet
-from tpu_jobs.protocol.outages import JOB_PATIENCE_SECONDS, make_host_patient
+from tpu_jobs.protocol.host import Activity, Host, quiet_tensorflow
+from tpu_jobs.protocol.job_folder import ERROR_LINE, JobFolder
+from tpu_jobs.protocol.outages import JOB_OUTAGE_TIMEOUT_SECONDS
 from tpu_jobs.protocol.spec import ExitRecord, JobSpec
+
+_COORDINATOR_PORT = 8482
 
 
 def _die_with_supervisor() -> NoReturn:
@@ -31,22 +34,26 @@ def _tell(status: IO[str], **message: object) -> None:
     print(json.dumps(message), file=status, flush=True)
 
 
-def _coordinator(arguments: argparse.Namespace, status: IO[str]) -> str | None:
-    if arguments.coordinator or arguments.hosts == 1:
-        return arguments.coordinator  # type: ignore[no-any-return]
+def _rendezvous(arguments: argparse.Namespace, status: IO[str]) -> str:
+    """Hosts find each other through the job's folder, however far apart they start. Gives the coordinator's address."""
+    job = JobFolder(arguments.job)
+    hosts = range(arguments.hosts)
+    storage.write(job.address(arguments.host), arguments.address.encode())
     announced = set()
-
-    def on_waiting(missing: int) -> None:
-        _tell(status)  # a machine that is late is no hang of this one
-        if missing not in announced:
-            announced.add(missing)
-            print(f"Waiting for {counted(missing, 'host')} to start.", file=sys.stderr)
-
-    return meet(JobFolder(arguments.job), arguments.host, arguments.hosts, arguments.address, on_waiting)
+    while True:
+        files = {file.path for file in storage.list_folder(job.path).files}
+        if all(job.address(host) in files for host in hosts):
+            return f"{storage.read(job.address(0)).decode()}:{_COORDINATOR_PORT}"
+        if missing := sum(job.heartbeat(host) not in files for host in hosts):
+            _tell(status)  # a machine that is late is no hang of this one
+            if missing not in announced:
+                announced.add(missing)
+                print(f"Waiting for {counted(missing, 'host')} to start.", file=sys.stderr)
+        time.sleep(1)
 
 
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
-    make_host_patient(arguments.job)
+    storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
     spec = JobSpec.load(JobFolder(arguments.job).spec)
     os.environ.update(spec.libtpu_environment())
     import jax
@@ -55,12 +62,12 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     # SIGTERM is ours to handle: the hosts spread the notice among themselves.
     jax.config.update("jax_enable_preemption_service", False)
-    if coordinator := _coordinator(arguments, status):
+    if arguments.hosts > 1:
+        coordinator = arguments.coordinator or _rendezvous(arguments, status)
         own: Any = {"coordinator_bind_address": coordinator, "cluster_detection_method": "deactivate"}
-        # An outage of storage may hold a host up between their meeting and here.
-        own["initialization_timeout"] = own["shutdown_timeout_seconds"] = JOB_PATIENCE_SECONDS
+        # An outage of storage may hold a host up between their rendezvous and here.
+        own["initialization_timeout"] = own["shutdown_timeout_seconds"] = JOB_OUTAGE_TIMEOUT_SECONDS
         jax.distributed.initialize(coordinator, arguments.hosts, arguments.host, **own)
-    from tpu_jobs.protocol.host import Host
     from tpu_jobs.work import do_work
 
     stop = threading.Event()

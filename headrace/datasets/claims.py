@@ -7,15 +7,13 @@ import os
 import shutil
 import socket
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import tenacity
-
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
+from headrace.parallel import repeating
 from headrace.schema import fingerprint
 
 _RENEWAL_SECONDS, _ABANDONED_SECONDS = 10, 120
@@ -30,7 +28,8 @@ def _locked(scratch: Path, wait: bool) -> int:
     while True:
         scratch.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_held:
-            unless_held.callback(os.close, lock := os.open(scratch, os.O_RDONLY))
+            lock = os.open(scratch, os.O_RDONLY)
+            unless_held.callback(os.close, lock)
             fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             if os.path.samestat(os.fstat(lock), scratch.stat()):  # its last holder may have removed it just now
                 unless_held.pop_all()
@@ -49,7 +48,7 @@ def _clear_abandoned(parent: Path) -> None:
 def scratch_folder(root: str, folder: str, wait: bool) -> Iterator[str]:
     """Empty, and on this machine held by nobody else who writes `folder`."""
     # Under the root where possible, so that finishing is a rename.
-    parent = Path(tempfile.gettempdir() if storage.in_bucket(root) else root)
+    parent = Path(root if storage.is_local(root) else tempfile.gettempdir())
     made = [each for each in (parent, *parent.parents) if not each.exists()]
     _clear_abandoned(parent)
     scratch = parent / f".incomplete-{fingerprint(folder.removeprefix(str(parent)))}"
@@ -71,10 +70,11 @@ def scratch_folder(root: str, folder: str, wait: bool) -> Iterator[str]:
 @contextlib.contextmanager
 def claimed(folder: str, wait: bool) -> Iterator[Callable[[], None]]:
     """Against other machines, for which a bucket has no locks. It gives a check that the claim still holds."""
-    if not storage.in_bucket(folder):
+    if storage.is_local(folder):
         yield lambda: None
         return
-    path, host, done = f"{folder}/.writing", socket.gethostname(), threading.Event()
+    path = f"{folder}/.writing"
+    host = socket.gethostname()
 
     def renewed(content: bytes | None) -> bytes:
         # The scratch folder's lock proves that an earlier claim of this machine is a dead one's.
@@ -83,24 +83,19 @@ def claimed(folder: str, wait: bool) -> Iterator[Callable[[], None]]:
             raise _taken(folder)
         return json.dumps([host, time.time()]).encode()
 
-    def keep_renewing() -> None:
-        while not done.wait(_RENEWAL_SECONDS):
-            with contextlib.suppress(HeadraceError):  # the writer's own check meets the same fault
-                storage.update(path, renewed)
-
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(SettingsError),
-        wait=tenacity.wait_fixed(1),
-        stop=tenacity.stop_after_delay(2 * _ABANDONED_SECONDS if wait else 0),
-        reraise=True,
-    )
-    retrying(storage.update, path, renewed)
-    (renewer := threading.Thread(target=keep_renewing, daemon=True)).start()
+    deadline = time.monotonic() + (2 * _ABANDONED_SECONDS if wait else 0)
+    while True:
+        try:
+            storage.update(path, renewed)
+            break
+        except SettingsError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(1)
     try:
-        yield lambda: _require_own(path, host, folder)
+        with repeating(_RENEWAL_SECONDS, lambda: storage.update(path, renewed)):
+            yield lambda: _require_own(path, host, folder)
     finally:
-        done.set()
-        renewer.join()
         with contextlib.suppress(HeadraceError):
             _require_own(path, host, folder)
             storage.remove(path)

@@ -5,9 +5,7 @@ import dataclasses
 import functools
 import os
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -17,18 +15,15 @@ from headrace.cache import CacheEntry
 from headrace.datasets.claims import scratch_folder
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.shard_reading import Reading
-from headrace.meter import Item, Meter, Result, listening
-from headrace.parallel import IO_THREADS, FanOut, map_in_threads, usable_cores
-
-# Moves a meter by the shares that other processes note of their pieces.
-
+from headrace.meter import Item, Meter, Piece, Result, listening
+from headrace.parallel import IO_THREADS, FanOut, map_in_threads, repeating, usable_cores
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 _SHARE = np.dtype(np.float32)
 
 
 class Shares(NamedTuple):
-    """A scratch file with a number for each piece."""
+    """A scratch file with a number for each piece, through which other processes move a meter."""
 
     path: str
 
@@ -40,7 +35,7 @@ class Shares(NamedTuple):
 
     def work_on(self, function: Callable[[Item], Result], numbered: tuple[int, Item]) -> Result:
         piece, item = numbered
-        with listening(to_shares=lambda share: self.note(piece, share)):
+        with listening(Piece(functools.partial(self.note, piece))):
             result = function(item)
         self.note(piece, 1)
         return result
@@ -48,23 +43,11 @@ class Shares(NamedTuple):
 
 @contextlib.contextmanager
 def shared(meter: Meter, sizes: Sequence[int]) -> Iterator[Shares]:
-    ended = threading.Event()
-
-    def follow(path: str) -> None:
-        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
-            meter.reach(int(np.dot(np.fromfile(path, _SHARE), sizes)))
-
-    with (
-        scratch_folder(tempfile.gettempdir(), os.urandom(8).hex(), wait=False) as folder,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        np.zeros(len(sizes), _SHARE).tofile(path := f"{folder}/shares")
-        following = pool.submit(follow, path)
-        try:
+    with scratch_folder(tempfile.gettempdir(), os.urandom(8).hex(), wait=False) as folder:
+        path = f"{folder}/shares"
+        np.zeros(len(sizes), _SHARE).tofile(path)
+        with repeating(_SECONDS_BETWEEN_LOOKS, lambda: meter.reach(int(np.dot(np.fromfile(path, _SHARE), sizes)))):
             yield Shares(path)
-        finally:
-            ended.set()
-        following.result()
     meter.finish()
 
 
@@ -101,10 +84,10 @@ class ShardMapper(Generic[Job, Result]):
         self, jobs: Sequence[Job], fan_out: FanOut, workers: int | None, step: str = ""
     ) -> tuple[list[Result], int]:
         """Each job's result, and how many had to be computed. Jobs with the same cache entry are done once."""
-        distinct, workers = list({job.entry.folder: job for job in jobs}.values()), workers or usable_cores()
-        # Threads hide a bucket's latency; on disk they would only contend for the interpreter.
-        remote = any(storage.in_bucket(path) for job in jobs[:1] for path in (job.shard.file.path, job.entry.folder))
-        threads = IO_THREADS // 2 if remote else 1
+        distinct = list({job.entry.folder: job for job in jobs}.values())
+        workers = workers or usable_cores()
+        paths = [path for job in jobs[:1] for path in (job.shard.file.path, job.entry.folder)]
+        threads = IO_THREADS // 2 if any(map(storage.has_latency, paths)) else 1
         look_up = Meter("looking in the cache", len(distinct), "shards").counting(self.look_up)
         cached = map_in_threads(look_up, distinct, threads)
         done = {job.entry.folder: result for job, result in zip(distinct, cached, strict=True) if result}
@@ -113,8 +96,8 @@ class ShardMapper(Generic[Job, Result]):
         meter = Meter(step, sum(sizes))
         if sum(sizes) / self.bytes_a_second > fan_out.start_seconds:
             with shared(meter, sizes) as shares:
-                work, numbered = functools.partial(shares.work_on, self.compute), [*enumerate(left)]
-                fresh = fan_out.map(work, numbered, workers, lambda finished: shares.note(finished[0], 1))
+                work = functools.partial(shares.work_on, self.compute)
+                fresh = fan_out.map(work, [*enumerate(left)], workers, lambda finished: shares.note(finished[0], 1))
         else:
             compute = meter.counting(self.compute, lambda job: job.shard.data_bytes)
             fresh = map_in_threads(compute, left, workers if self.releases_gil else threads)

@@ -1,89 +1,145 @@
-"""Files on disk or in a Cloud Storage bucket, behind the same functions.
+"""Files on disk or in a bucket, behind the same functions.
 
-A path is a plain string: absolute on disk, or `gs://bucket/name`.
+A path is a plain string: absolute on disk, or like `gs://bucket/name`. It chooses its back end, which says what it can
+do. Ask that, and not where the path is.
 """
 
 import base64
 import contextlib
+import functools
 import os
+import pkgutil
 import tempfile
+import urllib.parse
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import google_crc32c
-import tenacity
 from fsspec.spec import AbstractBufferedFile
 
 from headrace.errors import SettingsError
-from headrace.storage.backend import Change, File, Listing, ReadRange, named_if_full
-from headrace.storage.disk import Disk
+from headrace.parallel import IO_THREADS
+from headrace.retries import rereading as read_twice
+from headrace.storage.backend import (
+    DISK,
+    GCS,
+    OBJECT_STORES,
+    Backend,
+    Change,
+    Client,
+    File,
+    Listing,
+    ReadRange,
+    named_if_full,
+)
 
-if TYPE_CHECKING:
-    from headrace.storage.bucket import Bucket
+__all__ = ["GCS", "File", "Listing", "ReadRange", "named_if_full", "read_twice"]
 
-__all__ = ["File", "Listing", "ReadRange", "named_if_full"]
+# A clone that was made without git-LFS holds a few lines of text in place of each large file.
+NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"
+_POINTER_START = b"version https://git-lfs.github.com/spec/"
+_LARGEST_POINTER = 1024
 _CHECKED_BYTES = 8 << 20
+
+
+def backend_of(path: str) -> Backend:
+    for backend in OBJECT_STORES:
+        if path.startswith(backend.prefix):
+            return backend
+    return DISK
+
+
+@functools.cache
+def _connect(backend: Backend) -> Client:
+    client: Client = pkgutil.resolve_name(backend.client)()
+    return client
+
+
+def _client(path: str) -> Client:
+    return _connect(backend_of(path))
 
 
 def in_bucket(path: str) -> bool:
     return path.startswith("gs://")
 
 
+def is_local(path: str) -> bool:
+    return backend_of(path).is_local
+
+
+def has_latency(path: str) -> bool:
+    return backend_of(path).has_latency
+
+
+def threads_for(path: str, most: int = IO_THREADS) -> int:
+    """For many small requests. Threads hide latency, and without any would only contend for the interpreter."""
+    return most if has_latency(path) else 1
+
+
+def bucket_of(path: str) -> str:
+    """Like `gs://name`. Empty on disk."""
+    return "" if is_local(path) else "/".join(path.split("/")[:3])
+
+
+def link_to(path: str) -> str:
+    """For a browser."""
+    backend = backend_of(path)
+    return backend.link_prefix + urllib.parse.quote(path.removeprefix(backend.prefix))
+
+
 def absolute(path: str) -> str:
     """The form in which paths are stored: independent of the working folder, with no trailing slash."""
     path = path.strip()
-    if in_bucket(path):
-        return "gs://" + "/".join(part for part in path.removeprefix("gs://").split("/") if part)
+    if prefix := backend_of(path).prefix:
+        return prefix + "/".join(part for part in path.removeprefix(prefix).split("/") if part)
     if "://" in path:
-        raise SettingsError(f"{path}: only local paths and gs:// are supported.")
+        known = " and ".join(each.prefix for each in OBJECT_STORES)
+        raise SettingsError(f"{path}: only local paths and {known} are supported.")
     return os.path.abspath(os.path.expanduser(path))
-
-
-def _backend(path: str) -> "Disk | Bucket":
-    if not in_bucket(path):
-        return Disk()
-    from headrace.storage.bucket import Bucket  # gcsfs takes a second to import
-
-    return Bucket()
 
 
 def list_folder(folder: str) -> Listing:
     """One level of a folder, in name order, never from a cache. A missing folder is empty."""
-    files, folders = _backend(folder).list_folder(folder)
+    files, folders = _client(folder).list_folder(folder)
     return Listing(sorted(files), sorted(folders))
 
 
 def stat(path: str) -> File | None:
-    return _backend(path).stat(path)
+    return _client(path).stat(path)
 
 
 def change_time(file: File) -> int | None:
     """When a file on disk was last changed in a way that its stamp does not show, as by `cp -p` or `rsync`."""
-    return None if in_bucket(file.path) else Disk().change_time(file.path)
+    if not is_local(file.path):
+        return None
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(file.path)
+        return None if status.st_ctime_ns == status.st_mtime_ns else status.st_ctime_ns
+    return None
 
 
 def written_at(file: File) -> float:
     """When it was last written, in seconds since 1970."""
-    return _backend(file.path).written_at(file)
+    return _client(file.path).written_at(file)
 
 
 def read(path: str) -> bytes:
-    return _backend(path).read(path)
+    return _client(path).read(path)
 
 
 def read_from(path: str, offset: int, most: int | None = None) -> bytes:
     """What a growing file holds past `offset`; nothing if it does not exist yet."""
-    return _backend(path).read_from(path, offset, most)
+    return _client(path).read_from(path, offset, most)
 
 
 def checksum(file: File) -> str:
-    """CRC32C, which a bucket knows without reading the file."""
-    return file.stamp if in_bucket(file.path) else Disk().checksum(file.path)
+    """CRC32C. The file is read unless its stamp is that."""
+    return _client(file.path).checksum(file)
 
 
 def checksum_of_start(file: File, size: int) -> str:
     """What `checksum` would give if the file ended there."""
-    crc, read = google_crc32c.Checksum(), range_reader(file)
+    crc = google_crc32c.Checksum()
+    read = range_reader(file)
     for offset in range(0, size, _CHECKED_BYTES):
         crc.update(read(offset, min(_CHECKED_BYTES, size - offset)))
     return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
@@ -98,7 +154,7 @@ def files_under(folder: str) -> Iterator[File]:
 
 def range_reader(file: File) -> ReadRange:
     """Reads ranges of exactly this version of the file, and raises DataError if it was replaced."""
-    return _backend(file.path).range_reader(file)
+    return _client(file.path).range_reader(file)
 
 
 def write(path: str, content: bytes) -> None:
@@ -109,25 +165,25 @@ def write(path: str, content: bytes) -> None:
 
 def create(path: str, content: bytes) -> bool:
     """Writes a file only if it is not there. Of several racing callers, exactly one gets True."""
-    return _backend(path).create(path, content)
+    return _client(path).create(path, content)
 
 
 def update(path: str, change: Change) -> None:
     """Reads, changes and writes a file as one step, whoever else does. `change` may be called more than once."""
-    _backend(path).update(path, change)
+    _client(path).update(path, change)
 
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[str]:
     """Gives a local scratch file, which becomes `path` atomically if the block ends without an error."""
-    folder = None if in_bucket(path) else os.path.dirname(path)
+    folder = os.path.dirname(path) if is_local(path) else None
     if folder:
         os.makedirs(folder, exist_ok=True)
     scratch = os.path.join(folder or tempfile.gettempdir(), f".{os.urandom(8).hex()}.tmp")
     try:
         with named_if_full(path if folder else scratch):
             yield scratch
-        _backend(path).publish(scratch, path)
+        _client(path).publish(scratch, path)
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(scratch)
@@ -135,36 +191,24 @@ def writing(path: str) -> Iterator[str]:
 
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
-    _backend(path).remove(path)
+    _client(path).remove(path)
 
 
-# A clone that was made without git-LFS holds a few lines of text in place of each large file.
-
-
-NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"
-_POINTER_START, _LARGEST_POINTER = b"version https://git-lfs.github.com/spec/", 1024
+def wait_out_outages(path: str, seconds: float) -> None:
+    """From now on, each request of this process to that kind of storage is retried for so long, a library's too."""
+    _client(path).wait_out_outages(seconds)
 
 
 def is_pointer(file: File) -> bool:
     return 0 < file.size < _LARGEST_POINTER and range_reader(file)(0, file.size).startswith(_POINTER_START)
 
 
-# A file object over ranged reads, for libraries that want one. They get our retries and stamp checks.
-
-
 class RangeFile(AbstractBufferedFile):  # type: ignore[misc]
+    """A file object over ranged reads, for libraries that want one. They get our retries and stamp checks."""
+
     def __init__(self, read: ReadRange, size: int) -> None:
         super().__init__(fs=None, path="", cache_type="none", size=size)
         self._read = read
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self._read(start, end - start)
-
-
-# Storage may send bad bytes once, so what does not decode is read again before it counts as damaged.
-
-
-def read_twice(*errors: type[BaseException]) -> tenacity.Retrying:
-    """Call it with a function and its arguments."""
-    retry = tenacity.retry_if_exception_type(errors)
-    return tenacity.Retrying(retry=retry, stop=tenacity.stop_after_attempt(2), reraise=True)

@@ -37,22 +37,15 @@ class Disk:
             return None
         return _file(path, status) if stat.S_ISREG(status.st_mode) else None
 
-    def change_time(self, path: str) -> int | None:
-        with contextlib.suppress(FileNotFoundError):
-            status = os.stat(path)
-            return None if status.st_ctime_ns == status.st_mtime_ns else status.st_ctime_ns
-        return None
-
     def written_at(self, file: File) -> float:
         return os.stat(file.path).st_mtime
 
-    def checksum(self, path: str) -> str:
+    def checksum(self, file: File) -> str:
         crc = google_crc32c.Checksum()
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            while content := file.read(1 << 20):
+        with open(file.path, "rb") as stream:
+            while content := stream.read(1 << 20):
                 crc.update(content)
-                note_share(file.tell() / max(size, 1))
+                note_share(stream.tell() / max(file.size, 1))
         return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
 
     def read(self, path: str) -> bytes:
@@ -116,3 +109,6 @@ class Disk:
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
+
+    def wait_out_outages(self, seconds: float) -> None:
+        """The kernel does that for a network disk."""

@@ -38,7 +38,7 @@ def _links_in(folder: str) -> int:
 def _once_each(files: list[File]) -> list[File]:
     """Of a folder that links lead to as well, only the files under its own name."""
     folders = sorted({os.path.dirname(file.path) for file in files})
-    if len(folders) < 2 or storage.in_bucket(folders[0]):
+    if len(folders) < 2 or not storage.is_local(folders[0]):
         return files
     by_place: dict[str, str] = {}
     for folder in sorted(folders, key=_links_in):
@@ -55,7 +55,7 @@ class _Walk:
         self._scratch = _FIRST_SCRATCH_FOLDER if first_rules else _SCRATCH_FOLDER
 
     def _may_follow(self, path: str) -> bool:
-        if self._first_rules or storage.in_bucket(path) or not os.path.islink(path):
+        if self._first_rules or not storage.is_local(path) or not os.path.islink(path):
             return True
         if not os.listdir(path):
             raise _not_mounted(path)
@@ -75,7 +75,8 @@ class _Walk:
     def walk(self, folder: str, parts: list[str], here: Listing | None = None) -> None:
         while len(parts) > 1 and not _WILDCARD.search(parts[0]):
             folder, parts, here = f"{folder}/{parts[0]}", parts[1:], None
-        here, part = here or storage.list_folder(folder), parts[0]
+        here = here or storage.list_folder(folder)
+        part = parts[0]
         if part == "**":
             self.walk(folder, parts[1:] or ["*"], here if parts[1:] else Listing(here.files, []))
         if part == "**" or parts[1:]:
@@ -91,8 +92,8 @@ def expand(pattern: str, within: str = "", *, first_rules: bool = False) -> List
 
     `**` crosses folders. A start of `within` is taken as it is written.
     """
-    root = "/".join(pattern.split("/")[:3]) if storage.in_bucket(pattern) else ""
-    root = within if within and pattern.startswith(f"{within}/") else root
-    (found := _Walk(first_rules)).walk(root, pattern.removeprefix(root).strip("/").split("/"))
+    root = within if within and pattern.startswith(f"{within}/") else storage.bucket_of(pattern)
+    found = _Walk(first_rules)
+    found.walk(root, pattern.removeprefix(root).strip("/").split("/"))
     files = sorted(found.files.values())
     return Listing(files if first_rules else _once_each(files), found.folders)

@@ -21,7 +21,8 @@ _COUNTS = {"fits", "bytes_per_device", "estimated_cycles", "collective_bytes", "
 
 def _plan_to_keep(config: RunConfig) -> ChosenPlan | None:
     """A resumed run's, whatever another release or compiler would choose now."""
-    earlier, settings = starting_point.record_to_resume(config), config.flat()
+    earlier = starting_point.record_to_resume(config)
+    settings = config.flat()
     same = earlier and all(earlier.settings[key] == settings[key] for key in setting_names(Role.COMPILED))
     return earlier.chosen_plan if earlier and same else None
 
@@ -51,13 +52,15 @@ def compile_step(config: RunConfig) -> tuple[tuple[Verdict | None, ChosenPlan | 
     kept = _plan_to_keep(config)
     if not has_libtpu():
         return (None, kept), _unchecked(config, kept)
-    shape, config = starting_point.architecture(config), _with_stored_batch(config)
+    shape = starting_point.architecture(config)
+    config = _with_stored_batch(config)
     versions = code_version(), importlib.metadata.version("jax"), importlib.metadata.version("libtpu")
     entry = Cache(config.cache_dir).entry("fit", 2, versions, shape, config.settings_with(Role.COMPILED))
     cached = entry.load(Verdict)
     if cached and kept and cached.plan != kept.plan:
         cached = None
-    if not (verdict := cached):
+    verdict = cached
+    if not verdict:
         verdict, _, is_settled = compile_for_slice(config, shape, kept.plan if kept else None)
         if is_settled and not kept:
             entry.save(verdict)

@@ -77,9 +77,12 @@ class Outputs(NamedTuple):
         if bool(to) != bool(name):
             raise SettingsError("Writing a dataset needs both its folder and its name: --to DIR --name NAME.")
         if to:
-            require_unwritten(to := storage.absolute(to), name)
-        if removed and any(storage.list_folder(removed := storage.absolute(removed))):
-            raise SettingsError(f"--removed needs a file's name, and {removed} is a folder.")
+            to = storage.absolute(to)
+            require_unwritten(to, name)
+        if removed:
+            removed = storage.absolute(removed)
+            if any(storage.list_folder(removed)):
+                raise SettingsError(f"--removed needs a file's name, and {removed} is a folder.")
         return cls(to, name, removed)
 
 

@@ -13,17 +13,19 @@ from tasks.starting import starting_point
 from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.bundle import bundle_for
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.interface import hub_model_to_download, require_model_within_reach
+from tpu_jobs.launchers.interface import hub_model_to_download
 from tpu_jobs.model.weight_specs import weight_count
 
 _PACKAGES_GB = 5
 
 
 def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
-    data, model = config.data, config.model.starting_model
+    data = config.data
+    model = config.model.starting_model
     paths = [("base_output_directory", config.output.base_output_directory), ("cache_dir", config.output.cache_dir)]
     for key in ("grain_train_files", "grain_eval_files"):
-        paths += [(key, part.pattern) for part in parse_mixture(files)] if (files := getattr(data, key)) else []
+        if files := getattr(data, key):
+            paths += [(key, part.pattern) for part in parse_mixture(files)]
     paths += [("eval_sets", part.pattern) for files in data.eval_patterns.values() for part in parse_mixture(files)]
     paths.append(("eval_task_path", config.training.eval_task_path))
     if data.dataset_path != BUILTIN_DATASET and (not data.grain_train_files or data.eval_dataset_name):
@@ -35,7 +37,8 @@ def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
 
 def check_settings(config: RunConfig, trains: bool = True) -> None:
     """Contacts nothing."""
-    launcher, settings = launcher_for(config), config.flat()
+    launcher = launcher_for(config)
+    settings = config.flat()
     missing = (key for key in launcher.needed_settings if not settings[key])
     problems = [f"launcher={config.compute.launcher} needs {key}." for key in missing]
     if trains and not config.data.dataset_path and not config.data.grain_train_files:
@@ -43,7 +46,7 @@ def check_settings(config: RunConfig, trains: bool = True) -> None:
     problems += [
         f"{key} is {path}, which a TPU host cannot reach. Put it on gs://."
         for key, path in _read_by_hosts(config)
-        if path and not storage.in_bucket(path)
+        if path and not launcher.can_reach(path)
     ]
     if config.compute.hosts > 1:
         problems.append("hosts is for launcher=local; a slice's hosts follow from accelerator_type.")
@@ -55,12 +58,14 @@ def check_settings(config: RunConfig, trains: bool = True) -> None:
 
 
 def require_writable(folder: str) -> None:
-    storage.write(probe := f"{folder}/.writable-{os.urandom(4).hex()}", b"")
+    probe = f"{folder}/.writable-{os.urandom(4).hex()}"
+    storage.write(probe, b"")
     storage.remove(probe)
 
 
 def _require_disk(config: RunConfig) -> None:
-    model, needed = hub_model_to_download(config), _PACKAGES_GB
+    model = hub_model_to_download(config)
+    needed = _PACKAGES_GB
     if model:  # every host downloads all of it, and a weight takes at least two bytes
         needed += math.ceil(2 * weight_count(starting_point.architecture(config)) / (1 << 30))
     available = launcher_for(config).disk_gb()
@@ -76,11 +81,13 @@ def check_hosts(config: RunConfig) -> None:
     """What would otherwise fail only on the hosts, once they are paid for."""
     if config.registry.read().champion:  # a night starts from that. Each job's own model is checked as it starts.
         config = config.replace(load_parameters_path="")
-    bundle_for(config)
-    paths = (path for _, path in _read_by_hosts(config) if path)
-    for bucket in sorted({"/".join(path.split("/")[:3]) for path in paths}):
-        launcher_for(config).check_bucket(bucket)
-    require_model_within_reach(config)
+    launcher = launcher_for(config)
+    buckets = {storage.bucket_of(path) for _, path in _read_by_hosts(config)}
+    if launcher.ships_code:
+        bundle_for(config)
+    for bucket in sorted(buckets - {""}):
+        launcher.check_bucket(bucket)
+    launcher.check_model()
     _require_disk(config)
 
 
@@ -92,5 +99,5 @@ def check_cloud(config: RunConfig, trains: bool = True) -> tuple[Slice, Descript
     # Missing credentials or a disabled API show now, not after hours of validation.
     launcher_for(config).check_access()
     check_hosts(config)
-    tpu = slice_of(config)
-    return tpu, Description(f"ready to ask for {tpu.name}", {"chips": tpu.chips, "hosts": tpu.hosts})
+    wanted = slice_of(config)
+    return wanted, Description(f"ready to ask for {wanted.name}", {"chips": wanted.chips, "hosts": wanted.hosts})

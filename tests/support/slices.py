@@ -4,7 +4,6 @@ from configs.loader import load_config
 from tests.support.commands import wait_for
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.protocol import job_folder
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import JobSpec
 
@@ -21,7 +20,7 @@ def spec_for(launcher, tpu, *overrides):
 def submitted(spec):
     job, launcher = JobFolder.of_attempt(spec.config.run_folder, 1), launcher_for(spec.config)
     spec.save(job.spec)
-    job_folder.renew(job)
+    job.renew_lease()
     launcher.submit(job)
     return job, launcher
 

@@ -12,10 +12,10 @@ from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitRecord
 
-# What `headrace doctor` finds out about one thing that a run needs.
-
 
 class Check(NamedTuple):
+    """What `headrace doctor` finds out about one thing that a run needs."""
+
     name: str
     ok: bool | None  # None: it cannot be told, or it is only advice
     detail: str = ""
@@ -29,42 +29,6 @@ def checked(name: str, action: Callable[[], object], fix: str = "") -> Check:
     except (HeadraceError, OSError) as error:
         return Check(name, False, str(error), fix) if fix else Check(name, False, "", str(error))
     return Check(name, True)
-
-
-# Whether a slice's hosts, which have no token of the user's, can download the model that a job starts from.
-
-
-def hub_model_to_download(config: RunConfig) -> str | None:
-    """None also for a run that resumes from its own checkpoint."""
-    model = config.model.starting_model
-    is_resumed = config.output.run_name and config.run_folder.checkpoint_steps()
-    return model if model and model_files.on_hub(model) and not is_resumed else None
-
-
-def _is_refused_without_a_token(model: str) -> bool:
-    import httpx
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(model, "config.json"), token=False)
-    except errors.HfHubHTTPError as error:
-        return error.response.status_code in (401, 403)
-    except (httpx.TransportError, errors.OfflineModeIsEnabled):  # the hosts may reach the hub where we do not
-        return False
-    return False
-
-
-def require_model_within_reach(config: RunConfig) -> None:
-    location = config.model.starting_model
-    if location and not model_files.on_hub(location) and not storage.in_bucket(location):
-        raise SettingsError(f"A TPU host cannot reach the model {location}. Put it on gs://.")
-    model = hub_model_to_download(config)
-    if model and _is_refused_without_a_token(model):
-        raise SettingsError(
-            f"{model} is gated, private or absent on the Hugging Face hub, and a slice's hosts have no HF_TOKEN. "
-            f"Get it with `hf download {model} --local-dir FOLDER`, copy that to gs://, and name the copy instead."
-        )
 
 
 class Status(NamedTuple):
@@ -84,7 +48,11 @@ class Launcher(abc.ABC):
 
     needed_settings: ClassVar[tuple[str, ...]] = ()
     remote: ClassVar[bool] = False
-    """Its hosts are other machines: they see only gs://, install the job's code, and can vanish without a word."""
+    """Its hosts are other machines. They can vanish without a word, and a run checks beforehand what they need."""
+    shares_disk: ClassVar[bool] = True
+    """Its hosts see this machine's paths. Else all that they read has to be in a bucket, or public on the hub."""
+    ships_code: ClassVar[bool] = False
+    """Its hosts install the job from a bundle. Else they run in this environment."""
     rents_slice: ClassVar[bool] = False
     """It asks for the slice that `accelerator_type` names, which is paid for by the chip-hour."""
 
@@ -94,6 +62,9 @@ class Launcher(abc.ABC):
     @property
     @abc.abstractmethod
     def hosts(self) -> int: ...
+
+    def can_reach(self, path: str) -> bool:
+        return self.shares_disk or not storage.is_local(path)
 
     def dry_run(self) -> DryRun | None:
         """What `submit` would send first, if it sends anything. Raises for settings that cannot be asked for."""
@@ -106,6 +77,20 @@ class Launcher(abc.ABC):
     def check_bucket(self, bucket: str) -> None:
         """Raises if this bucket, as `gs://name`, is set up so that it would refuse the hosts."""
         return None
+
+    def check_model(self) -> None:
+        """Raises if the hosts could not read the model that the job starts from."""
+        if self.shares_disk:
+            return
+        location = self._config.model.starting_model
+        if location and not model_files.on_hub(location) and not self.can_reach(location):
+            raise SettingsError(f"A TPU host cannot reach the model {location}. Put it on gs://.")
+        model = hub_model_to_download(self._config)
+        if model and model_files.needs_token(model):
+            raise SettingsError(
+                f"{model} is gated, private or absent on the Hugging Face hub, and a slice's hosts have no HF_TOKEN. "
+                f"Get it with `hf download {model} --local-dir FOLDER`, copy that to gs://, and name the copy instead."
+            )
 
     def disk_gb(self) -> float:
         """How much a host may write before it fails."""
@@ -130,6 +115,13 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def release(self, job: JobFolder) -> Usage:
         """Ends whatever still runs and gives the machines back. Safe to call again."""
+
+
+def hub_model_to_download(config: RunConfig) -> str | None:
+    """None also for a run that resumes from its own checkpoint."""
+    model = config.model.starting_model
+    is_resumed = config.output.run_name and config.run_folder.checkpoint_steps()
+    return model if model and model_files.on_hub(model) and not is_resumed else None
 
 
 def never_reported(job: JobFolder, may_be_chance: bool = False) -> ExitRecord:

@@ -11,7 +11,6 @@ from headrace.run_folder import RunFolder
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, CloudLauncher, delete_and_wait
 from tpu_jobs.launchers.cloud.slices import LabelledSlice, Launch, Provisioner, grace_seconds
 from tpu_jobs.launchers.kubernetes.launcher import KubernetesLauncher
-from tpu_jobs.protocol import job_folder
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import placement_of
 
@@ -42,7 +41,7 @@ def _why_stray(found: LabelledSlice) -> str | None:
     if storage.stat(job.outcome):
         return "its job has ended"
     options = placement_of(job).cloud
-    if job_folder.seconds_unwatched(job) > options.unwatched_seconds + grace_seconds(options):
+    if job.seconds_unwatched() > options.unwatched_seconds + grace_seconds(options):
         return "no flow watches its job"
     return None
 

@@ -1,4 +1,4 @@
-"""How a run's attempts ended, and what they cost."""
+"""How a run's attempts ended, what they cost, and how long the run may still hold a slice."""
 
 import math
 from typing import Annotated, Any, NamedTuple
@@ -11,6 +11,9 @@ from headrace.schema import Added, Stored
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, Heartbeat
+
+_SECONDS_WORTH_A_SLICE = 120  # a new one needs longer than this to install the job
+_FLEX_START_HOURS = 7 * 24 - 0.25  # Google's limit, less the time to boot and to save
 
 
 class Usage(NamedTuple):
@@ -77,19 +80,13 @@ def _paid_seconds(ended: list[Outcome], useful: float) -> dict[str, float]:
 def cost_of(run: RunFolder, steps_kept: int) -> dict[str, Any]:
     """For the summary. Goodput is the share of the machines' time that went into steps which were kept."""
     ended = [*outcomes(run).values()]
-    held, chip_hours = sum(each.seconds for each in ended), sum(each.chip_hours for each in ended)
+    held = sum(each.seconds for each in ended)
+    chip_hours = sum(each.chip_hours for each in ended)
     useful = sum(
         line["seconds"] for line in stream_lines(run.metrics) if line["step"] < steps_kept and not line.get("skipped")
     )
     cost = {"attempts": len(ended), "chip_hours": chip_hours, "goodput": min(useful / held, 1) if held else None}
     return cost | {"paid_seconds": _paid_seconds(ended, min(useful, held)) if held else {}}
-
-
-# How long a run may still hold a slice.
-
-
-_SECONDS_WORTH_A_SLICE = 120  # a new one needs longer than this to install the job
-_FLEX_START_HOURS = 7 * 24 - 0.25  # Google's limit, less the time to boot and to save
 
 
 class OutOfChipHours(HeadraceError):

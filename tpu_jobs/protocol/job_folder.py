@@ -1,17 +1,22 @@
-"""One attempt's folder, the only channel between a job and whoever watches it."""
+"""One attempt's folder, the only channel between a job and whoever watches it.
+
+Both write there every few seconds, and time each other by how long the other's files stay the same. So no two machines'
+clocks have to agree.
+"""
 
 import contextlib
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Self
 
 from headrace import storage
 from headrace.errors import HeadraceError
+from headrace.parallel import repeating
 from headrace.run_folder import RunFolder
 
-# The clock by which a job and its watcher time each other. No two machines' clocks have to agree.
+ERROR_LINE = "the job failed: "  # starts the lines of a host's log that its exit record holds too
+_LEASE_RENEWAL_SECONDS = 3.0
 
 
 def now() -> float:
@@ -43,9 +48,6 @@ class ChangeTimer:
     @property
     def seconds(self) -> float:
         return now() - self._since
-
-
-ERROR_LINE = "the job failed: "  # starts the lines of a host's log that its exit record holds too
 
 
 class JobFolder:
@@ -82,6 +84,22 @@ class JobFolder:
     def is_stopped(self) -> bool:
         return bool(storage.stat(self.stop) or storage.stat(self.outcome))
 
+    def renew_lease(self) -> None:
+        """By it a job, the sweep and other commands see that a flow is still there."""
+        with contextlib.suppress(HeadraceError, OSError):  # the watcher meets the same fault, and names it
+            storage.write(self.lease, f"{time.time():.6f}".encode())
+
+    @contextlib.contextmanager
+    def holding_lease(self) -> Iterator[None]:
+        """Renews on a thread, since creating or deleting a slice blocks for minutes."""
+        self.renew_lease()
+        with repeating(_LEASE_RENEWAL_SECONDS, self.renew_lease, wait_seconds=0):  # a late renewal does no harm
+            yield
+
+    def seconds_unwatched(self) -> float:
+        """By the clocks of two machines, so only good for long spans."""
+        return time.time() - float(storage.read_from(self.lease, 0) or 0)
+
     def log(self, host: int) -> str:
         return f"{self.path}/host-{host}.log"
 
@@ -106,66 +124,12 @@ class JobFolder:
         return f"{self.path}/host-{host}.exit.json"
 
 
-# Hosts find each other through the job's folder, however far apart they start.
-
-
-_COORDINATOR_PORT = 8482
-
-
-def meet(job: JobFolder, host: int, hosts: int, address: str, on_waiting: Callable[[int], None]) -> str:
-    """The coordinator's address, once all are there. `on_waiting` hears how many have not started at all."""
-    storage.write(job.address(host), address.encode())
-    while True:
-        files = {file.path for file in storage.list_folder(job.path).files}
-        if all(job.address(each) in files for each in range(hosts)):
-            return f"{storage.read(job.address(0)).decode()}:{_COORDINATOR_PORT}"
-        if missing := sum(job.heartbeat(each) not in files for each in range(hosts)):
-            on_waiting(missing)
-        time.sleep(1)
-
-
-# The file by which a job, the sweep and other commands see that a flow is still there.
-
-
-_RENEWAL_SECONDS = 3.0
-
-
-def renew(job: JobFolder) -> None:
-    storage.write(job.lease, f"{time.time():.6f}".encode())
-
-
-def seconds_unwatched(job: JobFolder) -> float:
-    """By the clocks of two machines, so only good for long spans."""
-    return time.time() - float(storage.read_from(job.lease, 0) or 0)
-
-
-@contextlib.contextmanager
-def held(job: JobFolder) -> Iterator[None]:
-    """Renews on a thread, since creating or deleting a slice blocks for minutes."""
-    done = threading.Event()
-
-    def try_to_renew() -> None:
-        with contextlib.suppress(HeadraceError, OSError):  # the watcher meets the same fault, and names it
-            renew(job)
-
-    def keep_renewing() -> None:
-        while not done.wait(_RENEWAL_SECONDS):
-            try_to_renew()
-
-    try_to_renew()
-    threading.Thread(target=keep_renewing, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
-# Tells from a job's folder alone whether anybody is there: a job and its watcher each write every few seconds.
-
-
 class FolderActivity:
+    """Tells from a job's folder alone whether anybody is there."""
+
     def __init__(self, job: JobFolder) -> None:
-        self._job, self._timer = job, ChangeTimer()
+        self._job = job
+        self._timer = ChangeTimer()
         self._has_changed()
 
     def _has_changed(self) -> bool:

@@ -4,13 +4,11 @@ import json
 import re
 from typing import Annotated, Any, Literal, Self
 
-import pydantic
-
 from configs.loader import build
 from configs.run_config import RunConfig, added_settings, setting_names
 from headrace import storage
 from headrace.datasets.manifest import EVAL, Split
-from headrace.errors import DataError, HeadraceError, SettingsError, TransientError
+from headrace.errors import DataError, HeadraceError, SettingsError, TransientError, in_words
 from headrace.schema import Added, DamagedFileError, Role, Stored, fingerprint
 from tpu_jobs.accelerators import libtpu_environment, without_default_flags
 from tpu_jobs.model.architecture import Architecture
@@ -72,11 +70,11 @@ class JobSpec(Stored):
 
 def placement_of(job: JobFolder) -> RunConfig:
     """Only the settings that find the job's machines, so that one which a later release started can be released."""
-    names, settings = setting_names(Role.PLACEMENT), added_settings()
+    settings = added_settings()
     try:
         for group in json.loads(storage.read(job.spec))["config"].values():
             settings |= group
-        return build([{key: settings[key] for key in names}])
+        return build([{key: settings[key] for key in setting_names(Role.PLACEMENT)}])
     except SettingsError as error:
         raise HeadraceError(f"{job.spec} was written by a later release: {error} Upgrade Headrace.") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -109,10 +107,8 @@ class JobResult(Stored):
         only_set = {EVAL: fields["evaluation"]} if fields.get("evaluation") else {}
         return super()._upgraded({"evaluations": only_set} | fields)
 
-    @pydantic.computed_field  # type: ignore[prop-decorator]
     @property
     def evaluation(self) -> dict[str, Any] | None:
-        """Stored too, since the first release's `logs` and `cancel` need the key."""
         return self.evaluations.get(EVAL)
 
 
@@ -127,8 +123,8 @@ class ExitRecord(Stored):
             error = error.__cause__
         if isinstance(error, HeadraceError):
             return cls(kind=next(kind for kind, base in _ERRORS.items() if isinstance(error, base)), message=str(error))
-        if isinstance(error, OSError) and error.strerror:
-            return cls(kind="failed", message=f"{error.strerror}{f': {error.filename}' if error.filename else ''}.")
+        if words := in_words(error):
+            return cls(kind="failed", message=words)
         if "RESOURCE_EXHAUSTED" in str(error):
             fix = "Lower the batch size, or raise gradient_accumulation_steps."
             return cls(kind="settings", message=f"The step does not fit the device. {fix} {str(error)[:300]}")

@@ -11,11 +11,10 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError, counted
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.interface import Launcher, require_model_within_reach
-from tpu_jobs.protocol import job_folder
+from tpu_jobs.launchers.interface import Launcher
 from tpu_jobs.protocol.history import Outcome, last_job, require_chip_hours_left
 from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder
-from tpu_jobs.protocol.outages import patiently
+from tpu_jobs.protocol.outages import retry_through_outage
 from tpu_jobs.protocol.spec import ExitRecord, JobResult, JobSpec, placement_of
 from tpu_jobs.watching.watcher import OnProgress, Stop, Watcher, is_about_to_be_killed, raise_if_interrupted
 
@@ -59,7 +58,7 @@ def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, interruptio
         if not has_time or record.kind == "transient":  # for that, an outage has been waited for already
             release()
         else:
-            patiently(release)
+            retry_through_outage(release)
     except HeadraceError as error:
         if not interruption and record.kind not in ("settings", "data", "failed", "crashed"):
             raise
@@ -83,14 +82,14 @@ def _let_it_save(job: JobFolder, watcher: Watcher, cause: BaseException) -> None
 
 def _follow(job: JobFolder, prepare: Callable[[], None], on_progress: OnProgress) -> ExitRecord:
     """Submits the attempt if nobody has, watches it, and releases it however that ends."""
-    config = patiently(lambda: JobSpec.load(job.spec)).config
+    config = retry_through_outage(lambda: JobSpec.load(job.spec)).config
     launcher = launcher_for(config)
     watcher = Watcher(job, launcher, config.compute, on_progress)
     record = ExitRecord(kind="preempted", message="The run was cancelled.")
     interruption: BaseException | None = None
-    with job_folder.held(job):
+    with job.holding_lease():
         try:
-            patiently(lambda: _start(job, launcher, prepare))
+            retry_through_outage(lambda: _start(job, launcher, prepare))
             record = watcher.wait()
         except Exception as error:
             record = ExitRecord.of_error(error)
@@ -143,7 +142,8 @@ def _wait_for_its_save(job: JobFolder) -> None:
 
 
 def _next_job(work: Work, followed: set[str]) -> JobFolder | JobResult:
-    spec, folder = work.spec, work.spec.config.run_folder
+    spec = work.spec
+    folder = spec.config.run_folder
     while True:
         last = last_job(folder)
         if last and last.path not in followed and storage.stat(last.stop):
@@ -161,8 +161,8 @@ def _next_job(work: Work, followed: set[str]) -> JobFolder | JobResult:
         if result := work.finished():
             return result
         _require_budget(spec.config)
-        if launcher_for(spec.config).remote and not followed:
-            require_model_within_reach(spec.config)
+        if not followed:
+            launcher_for(spec.config).check_model()
         raise_if_interrupted()
         job = JobFolder.of_attempt(folder, last.attempt + 1 if last else 1)
         if storage.create(job.spec, spec.model_dump_json(indent=1).encode()):
@@ -174,20 +174,27 @@ def _next_job(work: Work, followed: set[str]) -> JobFolder | JobResult:
 def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[JobResult, int]:
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
-    config, attempts, losses = work.spec.config, 0, 0
-    steps_saved, device_failures = config.run_folder.steps_saved, 0
-    while not isinstance(job := patiently(functools.partial(_next_job, work, followed)), JobResult):
-        attempts, saved_before = attempts + 1, patiently(steps_saved)
+    config = work.spec.config
+    steps_saved = config.run_folder.steps_saved
+    attempts = losses = device_failures = 0
+    while True:
+        job = retry_through_outage(functools.partial(_next_job, work, followed))
+        if isinstance(job, JobResult):
+            return job, attempts
+        attempts += 1
+        saved_before = retry_through_outage(steps_saved)
         followed.add(job.path)
         record = _follow(job, work.prepare, on_progress)
         if record.result:
             return record.result, attempts
-        if patiently(functools.partial(storage.stat, job.stop)):
+        if retry_through_outage(functools.partial(storage.stat, job.stop)):
             raise Cancelled
-        if patiently(steps_saved) > saved_before:
+        if retry_through_outage(steps_saved) > saved_before:
             losses = device_failures = 0
-        losses, device_failures = losses + 1, device_failures + record.is_device_failure
-        is_lost, may_resume = record.kind in ("preempted", "lost"), losses <= config.compute.max_preemptions
+        losses += 1
+        device_failures += record.is_device_failure
+        is_lost = record.kind in ("preempted", "lost")
+        may_resume = losses <= config.compute.max_preemptions
         # One such loss is likely the hardware's. What Headrace chose for speed must never be what ends a run.
         suspects_speedups = record.is_device_failure and (device_failures > 1 or not is_lost or not may_resume)
         if suspects_speedups and work.spec.without_speedups() != work.spec:
@@ -196,11 +203,10 @@ def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[Jo
             continue
         if not is_lost:
             raise record.error()
-        patiently(lambda: _require_budget(config))
+        retry_through_outage(lambda: _require_budget(config))
         if not may_resume:
             raise HeadraceError(
                 f"{record.message} The job was lost {counted(losses, 'time')} with no new checkpoint in between, "
                 f"over max_preemptions={config.compute.max_preemptions}. Run again to resume."
             )
         log.warning("%s", f"{record.message} Resuming from the last checkpoint.")
-    return job, attempts

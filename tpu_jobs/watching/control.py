@@ -29,8 +29,10 @@ def cancel(run: RunFolder) -> bool:
     if storage.stat(job.outcome) and storage.stat(run.summary):
         return False
     storage.write(job.stop, b"")
-    if (newer := _last_job(run)).path != job.path:  # the flow began another attempt just now
-        storage.write((job := newer).stop, b"")
+    latest = _last_job(run)
+    if latest.path != job.path:  # the flow began another attempt just now
+        job = latest
+        storage.write(job.stop, b"")
     log.info("Asked the job to save and stop.")
     activity = FolderActivity(job)
     # Releasing is the watcher's work, so that cancelling needs no right but to write the folder.
@@ -42,7 +44,8 @@ def cancel(run: RunFolder) -> bool:
 
 
 def _may_write_more(run: RunFolder, job: JobFolder, activity: FolderActivity) -> bool:
-    if not (outcome := Outcome.load_if_present(job.outcome)):
+    outcome = Outcome.load_if_present(job.outcome)
+    if not outcome:
         return activity.idle_seconds() < _SECONDS_OF_SILENCE
     resumable = outcome.record.kind in ("preempted", "lost", "transient") and not storage.stat(job.stop)
     return resumable and not storage.stat(run.summary) and activity.idle_seconds() < _SECONDS_FOR_THE_NEXT_ATTEMPT
@@ -55,7 +58,9 @@ def log_lines(run: RunFolder, host: int, follow: bool) -> Iterator[str]:
     while True:
         yield f"Attempt {job.attempt}"
         following = JobFolder.of_attempt(run, job.attempt + 1)
-        offset, activity, last_look = 0, FolderActivity(job), False
+        activity = FolderActivity(job)
+        offset = 0
+        last_look = False
         while not last_look:
             last_look = not follow or bool(storage.stat(following.spec)) or not _may_write_more(run, job, activity)
             lines, offset = job.log_from(host, offset)
@@ -63,5 +68,6 @@ def log_lines(run: RunFolder, host: int, follow: bool) -> Iterator[str]:
             time.sleep(0 if last_look else 1)
         if outcome := Outcome.load_if_present(job.outcome):
             yield f"Attempt {job.attempt} ended as {outcome.record.kind}. {outcome.record.message}".strip()
-        if not storage.stat((job := following).spec):
+        if not storage.stat(following.spec):
             return
+        job = following

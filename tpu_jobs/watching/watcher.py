@@ -1,4 +1,4 @@
-"""Follows one attempt through its folder until it ends, whatever launched it."""
+"""Follows one attempt through its folder until it ends, whatever launched it, or until the run is stopped."""
 
 import contextvars
 import logging
@@ -10,13 +10,18 @@ from headrace import storage
 from tpu_jobs.launchers.interface import Launcher, never_reported
 from tpu_jobs.protocol.history import Outcome
 from tpu_jobs.protocol.job_folder import ERROR_LINE, ChangeTimer, JobFolder, now
-from tpu_jobs.protocol.outages import patiently
+from tpu_jobs.protocol.outages import retry_through_outage
 from tpu_jobs.protocol.spec import ExitKind, ExitRecord, Heartbeat, JobSpec
 
 log = logging.getLogger(__name__)
 
+OnProgress = Callable[[int, int], None]  # steps done, steps planned
 
-# How a run is stopped from outside.
+_LONGEST_LOOK_SECONDS = 30  # of the time between two looks at the folder, no more counts as a host's silence
+# When one host is lost or fails, the others fail or crash for lack of it. The first kind here is the likeliest cause.
+_CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "lost", "preempted", "failed", "transient", "crashed")
+_MAY_BE_EFFECTS = ("failed", "transient", "crashed")
+_CRASH_LOG_LINES = 25
 
 
 class Stop(BaseException):
@@ -37,23 +42,21 @@ class Interruption:
 INTERRUPTED: contextvars.ContextVar[Interruption | None] = contextvars.ContextVar("interrupted", default=None)
 
 
+def _cause_of_interruption() -> BaseException | None:
+    interruption = INTERRUPTED.get()
+    return interruption.cause if interruption else None
+
+
 def raise_if_interrupted() -> None:
-    if (interruption := INTERRUPTED.get()) and (cause := interruption.cause):
+    cause = _cause_of_interruption()
+    if cause:
         raise type(cause)(*cause.args) if isinstance(cause, Stop) else KeyboardInterrupt
 
 
 def is_about_to_be_killed() -> bool:
     """Whether a signal has followed a `Stop`."""
-    return bool((interruption := INTERRUPTED.get()) and interruption.cause and not isinstance(interruption.cause, Stop))
-
-
-OnProgress = Callable[[int, int], None]  # steps done, steps planned
-
-_LONGEST_LOOK_SECONDS = 30  # of the time between two looks at the folder, no more counts as a host's silence
-# When one host is lost or fails, the others fail or crash for lack of it. The first kind here is the likeliest cause.
-_CAUSES_FIRST: tuple[ExitKind, ...] = ("data", "settings", "lost", "preempted", "failed", "transient", "crashed")
-_MAY_BE_EFFECTS = ("failed", "transient", "crashed")
-_CRASH_LOG_LINES = 25
+    cause = _cause_of_interruption()
+    return cause is not None and not isinstance(cause, Stop)
 
 
 def _has_done_a_step(job: JobFolder, host: int) -> bool:
@@ -63,12 +66,17 @@ def _has_done_a_step(job: JobFolder, host: int) -> bool:
 
 class Watcher:
     def __init__(self, job: JobFolder, launcher: Launcher, options: ComputeOptions, on_progress: OnProgress) -> None:
-        self._job, self._launcher, self._on_progress = job, launcher, on_progress
-        self._stall_seconds, self._silence_seconds = options.stall_timeout_seconds, options.heartbeat_timeout_seconds
-        self._interval, self._seconds_for_the_cause = (1.0, 20.0) if storage.in_bucket(job.path) else (0.1, 5.0)
+        self._job = job
+        self._launcher = launcher
+        self._on_progress = on_progress
+        self._stall_seconds = options.stall_timeout_seconds
+        self._silence_seconds = options.heartbeat_timeout_seconds
+        self._interval = 1.0 if storage.has_latency(job.path) else 0.1
+        self._seconds_for_the_cause = 20.0 if storage.has_latency(job.path) else 5.0
         self._exits: dict[int, ExitRecord] = {}
         self._heartbeats: dict[int, ChangeTimer] = {}
-        self._log_offset, self._detail = 0, ""
+        self._log_offset = 0
+        self._detail = ""
         self._looked_at = time.monotonic()
         self._first_failure_at: float | None = None
         self._last_heartbeat: Heartbeat | None = None
@@ -81,7 +89,8 @@ class Watcher:
 
     def _hung(self, files: dict[str, storage.File]) -> ExitRecord | None:
         for host in range(self._launcher.hosts):
-            file, timer = files.get(self._job.heartbeat(host)), self._heartbeats.setdefault(host, ChangeTimer())
+            file = files.get(self._job.heartbeat(host))
+            timer = self._heartbeats.setdefault(host, ChangeTimer())
             timer.observe(file)
             # Before its first heartbeat a host may still be installing.
             limit = min(self._silence_seconds, self._stall_seconds) if file else self._stall_seconds
@@ -132,7 +141,8 @@ class Watcher:
         if record.kind not in _MAY_BE_EFFECTS or host < 0:
             return record
         # At least one more look, which asks the launcher afresh.
-        first_look, self._first_failure_at = not self._first_failure_at, self._first_failure_at or now()
+        first_look = not self._first_failure_at
+        self._first_failure_at = self._first_failure_at or now()
         waited = now() - self._first_failure_at
         if first_look or (not everyone and waited < self._seconds_for_the_cause):
             return None
@@ -173,7 +183,7 @@ class Watcher:
             raise_if_interrupted()
             return self.poll()
 
-        while not (record := patiently(look)):
+        while not (record := retry_through_outage(look)):
             time.sleep(self._interval)
         return record
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 import requests
 
-from headrace import storage
+from headrace import retries, storage
 from tests.support.offline import offline_variables
 from tpu_jobs.launchers.cloud import api
 
@@ -70,10 +70,11 @@ def living_in(world):
             (_kubernetes_transport if is_kubernetes else _google_transport)(world),
             mock.patch.dict(os.environ, offline_variables(), KUBECONFIG=kubeconfig.name),
             mock.patch.object(api, "connect", _connect_once),
-            mock.patch.multiple(storage, _backend=lambda path: world.bucket, write=world.bucket.write),
-            mock.patch("tpu_jobs.protocol.job_folder.held", lease_held),
+            mock.patch.multiple(storage, _client=lambda path: world.bucket, write=world.bucket.write),
+            mock.patch("tpu_jobs.protocol.job_folder.JobFolder.holding_lease", lease_held),
             mock.patch("tpu_jobs.launchers.sweep.map_in_threads", lambda function, items: [*map(function, items)]),
             mock.patch.multiple(logging.getLogger("tpu_jobs"), handlers=[journal], propagate=False),
+            mock.patch.multiple(retries.log, handlers=[journal], propagate=False),
             mock.patch.multiple(time, **{name: _on_this_thread(clock[name], getattr(time, name)) for name in clock}),
         ):
             stack.enter_context(patch)

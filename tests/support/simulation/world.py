@@ -8,7 +8,6 @@ from tests.support.cloud.resources import Refused
 from tests.support.simulation.bucket import MemoryBucket
 from tests.support.simulation.cluster import ClusterApi
 from tests.support.simulation.hosts import Luck, Trainer
-from tpu_jobs.protocol import job_folder
 
 _SECONDS_OF_GCSFS_RETRIES = 31
 
@@ -78,7 +77,7 @@ class World(GoogleApis):
         assert sum(each.is_live for each in self.trainers) <= 1, "two jobs are live"
         self.paid_seconds += self.tick_seconds * sum(each.resource.stage < 5 for each in self.trainers)
         if self.leased_job and not self.storage_is_down():
-            job_folder.renew(self.leased_job)
+            self.leased_job.renew_lease()
 
     def advance(self, seconds):
         end, self.is_ticking = self.seconds + seconds, True

@@ -9,15 +9,15 @@ from typing import Any
 
 import google.auth
 import requests
-import tenacity
 from google.api_core import exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.auth.exceptions import GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession
 
+from headrace import retries
 from headrace.errors import HeadraceError, SettingsError, TransientError
-from headrace.storage.outages import NO_CREDENTIALS, is_failed_refresh
-from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
+from headrace.storage.gcs import NO_CREDENTIALS, is_failed_refresh
+from tpu_jobs.launchers.cloud.failures import SliceStatus, classify
 from tpu_jobs.launchers.cloud.slices import SCOPES
 
 _TIMEOUT_SECONDS = 30
@@ -33,15 +33,15 @@ def reason(error: exceptions.GoogleAPICallError) -> str:
     return re.sub(r"^[A-Z]+ http\S+ ", "", str(error.message)).rstrip(".")
 
 
-def meaning_of(error: exceptions.GoogleAPICallError) -> SliceStatus:
-    return meaning("error", f"HTTP {int(error.code or 0)}: {reason(error)}")
+def _classify_error(error: exceptions.GoogleAPICallError) -> SliceStatus:
+    return classify("error", f"HTTP {int(error.code or 0)}: {reason(error)}")
 
 
 def refusal_of(error: exceptions.GoogleAPICallError) -> SliceStatus:
     """Of a request for a slice. Another zone may take it, unless the credentials are bad or the slice is there."""
     if isinstance(error, exceptions.Unauthorized | exceptions.Conflict):
         raise error
-    return meaning_of(error)
+    return _classify_error(error)
 
 
 def as_sent(message: Any) -> dict[str, Any]:
@@ -52,8 +52,8 @@ def as_sent(message: Any) -> dict[str, Any]:
 def _is_transient(error: BaseException, creates: bool) -> bool:
     if isinstance(error, exceptions.GoogleAPICallError):
         # Words about quota or capacity refuse a zone only when a slice was asked for.
-        by_code = meaning("error", f"HTTP {int(error.code or 0)}:")
-        return meaning_of(error).state == "busy" or (by_code.state == "busy" and not creates)
+        by_code = classify("error", f"HTTP {int(error.code or 0)}:")
+        return _classify_error(error).state == "busy" or (by_code.state == "busy" and not creates)
     return isinstance(error, requests.RequestException | exceptions.RetryError) or is_failed_refresh(error)
 
 
@@ -82,12 +82,7 @@ def connect(client: Any, service: str) -> Any:
     )
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(TransientError),
-    stop=tenacity.stop_after_attempt(5),
-    wait=tenacity.wait_exponential(),
-    reraise=True,
-)
+@retries.with_backoff(attempts=5).wraps
 def call(method: Callable[..., Any], request: Any, creates: bool = False) -> Any:
     """One client retries nothing, and the other for ten minutes. Every request of ours is safe to repeat."""
     try:

@@ -1,4 +1,4 @@
-"""Slices from Compute Engine."""
+"""Slices from Compute Engine: an instance for one host; a policy, a template and a group for several."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from configs.cloud import OWNER_LABEL
 from headrace.errors import SettingsError, TransientError
 from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.failures import SliceStatus, classify
 from tpu_jobs.launchers.cloud.slices import (
     BOOT_DISK_GB,
     JOB_KEY,
@@ -25,11 +25,9 @@ from tpu_jobs.launchers.cloud.slices import (
     region_of,
 )
 
-# What Compute Engine is asked for: an instance for one host; a policy, a template and a group for several.
-
-
 IMAGE = "projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e"
 _FLEX_WAIT_SECONDS = 90, 7200  # the least and the most that an instance may be told to wait
+_OPERATION_SECONDS = 600
 
 
 def machine_type_of(tpu: Slice) -> str:
@@ -83,7 +81,10 @@ def _machine(wanted: SliceRequest, project: str, collection: str) -> dict[str, A
 
 def insert_requests(wanted: SliceRequest, project: str) -> dict[str, Any]:
     """By collection, in the order in which they are sent."""
-    name, zone, region, machine_type = wanted.name, wanted.zone, region_of(wanted.zone), machine_type_of(wanted.tpu)
+    name = wanted.name
+    zone = wanted.zone
+    region = region_of(zone)
+    machine_type = machine_type_of(wanted.tpu)
     # Policies and groups take no labels, so the sweep knows every part by this description.
     named = {"name": name, "description": f"{JOB_KEY}={wanted.job.path}"}
 
@@ -123,9 +124,6 @@ def insert_requests(wanted: SliceRequest, project: str) -> dict[str, Any]:
     }
 
 
-_OPERATION_SECONDS = 600
-
-
 class _Collection(NamedTuple):
     client: Any
     name_field: str
@@ -143,11 +141,11 @@ _COLLECTIONS = {
 
 def _refusal(errors: Any) -> SliceStatus | None:
     message = "; ".join(f"{error.code}: {error.message.rstrip('.')}" for error in errors)
-    return meaning("error", message) if message else None
+    return classify("error", message) if message else None
 
 
 def _of_machines(statuses: list[str], hosts: int) -> SliceStatus:
-    states = [meaning("machine", status).state for status in statuses]
+    states = [classify("machine", status).state for status in statuses]
     if "preempted" in states:
         return SliceStatus("preempted")
     if states.count("running") == hosts:
@@ -184,7 +182,8 @@ class ComputeEngine:
     def _finished(self, operation: Any, collection: str, wanted: SliceRequest) -> Any:
         zonal = _COLLECTIONS[collection].zonal
         client = compute_v1.ZoneOperationsClient if zonal else compute_v1.RegionOperationsClient
-        address, deadline = self._address(collection, wanted.zone), time.monotonic() + _OPERATION_SECONDS
+        address = self._address(collection, wanted.zone)
+        deadline = time.monotonic() + _OPERATION_SECONDS
         while operation.status != compute_v1.Operation.Status.DONE and not self._is_queued(collection, wanted):
             if time.monotonic() > deadline:
                 raise TransientError(f"Compute Engine has not finished {operation.name} in {_OPERATION_SECONDS} s.")
@@ -200,7 +199,8 @@ class ComputeEngine:
                 except exceptions.GoogleAPICallError as error:
                     return api.refusal_of(error)
                 # A lack of capacity shows only when the operation ends.
-                if refusal := _refusal((operation := self._finished(operation, collection, wanted)).error.errors):
+                operation = self._finished(operation, collection, wanted)
+                if refusal := _refusal(operation.error.errors):
                     return refusal
                 if operation.status != compute_v1.Operation.Status.DONE:
                     self._unfinished[wanted.name] = operation.name
@@ -212,14 +212,15 @@ class ComputeEngine:
         seen = _of_machines([member.instance_status for member in members], wanted.tpu.hosts)
         if seen.state == "running":
             topologies = group.status.applied_accelerator_topologies
-            return meaning("topology", topologies[0].state if topologies else "not applied yet")
+            return classify("topology", topologies[0].state if topologies else "not applied yet")
         refusal = _refusal(group.status.bulk_instance_operation.last_progress_check.error.errors)
         # A group waits for capacity by itself, and keeps its place; it would wait for quota for ever.
         gives_up = refusal and refusal.state not in ("no_capacity", "busy")
         return refusal if refusal and gives_up and seen.state == "waiting" else seen
 
     def _why_it_never_came(self, wanted: SliceRequest) -> SliceStatus | None:
-        if not (name := self._unfinished.get(wanted.name)):
+        name = self._unfinished.get(wanted.name)
+        if not name:
             return None
         address = self._address("instances", wanted.zone) | {"operation": name}
         operation = api.find(self._connect(compute_v1.ZoneOperationsClient).get, address)

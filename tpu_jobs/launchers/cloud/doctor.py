@@ -31,11 +31,9 @@ def _exists(name: str, service: str, path: str, fix: str) -> Check:
     found = _look(name, service, path)
     if isinstance(found, Check):
         return found
-    return (
-        Check(name, False, f"There is no {path[path.index('projects/') :]}.", fix)
-        if found is None
-        else Check(name, True)
-    )
+    if found is None:
+        return Check(name, False, f"There is no {path[path.index('projects/') :]}.", fix)
+    return Check(name, True)
 
 
 def _permitted(name: str, service: str, resource: str, needed: list[str], fix: str) -> Check:
@@ -76,21 +74,18 @@ def _permissions(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
 
 def _of_compute(path: str, project: str) -> str:
     """For a path with or without its project."""
-    return (
-        f"compute/v1/{path[path.index('projects/') :]}"
-        if "projects/" in path
-        else f"compute/v1/projects/{project}/{path}"
-    )
+    if "projects/" in path:
+        return f"compute/v1/{path[path.index('projects/') :]}"
+    return f"compute/v1/projects/{project}/{path}"
 
 
 def _machines(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
     options, zone, tpu = wanted.options, wanted.zone, wanted.tpu
-    offered, elsewhere = f"{tpu.name} in {zone}", f"Take {zone} out of zones, or set another accelerator_type."
+    offered = f"{tpu.name} in {zone}"
+    elsewhere = f"Take {zone} out of zones, or set another accelerator_type."
     if is_queued:
-        location, runtime = (
-            f"v2/projects/{options.project}/locations/{zone}",
-            options.runtime_version or tpu.generation.runtime_version,
-        )
+        location = f"v2/projects/{options.project}/locations/{zone}"
+        runtime = options.runtime_version or tpu.generation.runtime_version
         yield _exists(offered, "tpu", f"{location}/acceleratorTypes/{tpu.name}", elsewhere)
         fix = f"Set runtime_version to one of `gcloud compute tpus tpu-vm versions list --zone {zone}`."
         yield _exists(f"runtime in {zone}", "tpu", f"{location}/runtimeVersions/{runtime}", fix)
@@ -109,26 +104,27 @@ def _machines(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
 
 
 def _network(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
-    options, region = wanted.options, region_of(wanted.zone)
+    options = wanted.options
+    region = region_of(wanted.zone)
     network = options.network.rpartition("/")[2]
     # Unset, the TPU API takes the one named `default`, and Compute Engine an auto network's own, which has its name.
     subnetwork = options.subnetwork or ("default" if is_queued else network)
     path = _of_compute(
         subnetwork if "/" in subnetwork else f"regions/{region}/subnetworks/{subnetwork}", options.project
     )
-    name, fix = (
-        f"subnetwork in {region}",
-        f"Set subnetwork to one of `gcloud compute networks subnets list --network {network}`.",
-    )
-    if isinstance(found := _look(name, "compute", path), Check):
+    name = f"subnetwork in {region}"
+    fix = f"Set subnetwork to one of `gcloud compute networks subnets list --network {network}`."
+    found = _look(name, "compute", path)
+    if isinstance(found, Check):
         yield found
     elif found is None or found["network"].rpartition("/")[2] != network:
         yield Check(name, False, f"The network {network} has no subnetwork {subnetwork} there.", fix)
     else:
         yield Check(name, True)
     if not options.external_ips:
-        name, routers = f"Cloud NAT in {region}", f"{path.partition('/regions/')[0]}/regions/{region}/routers"
-        if isinstance(found := _look(name, "compute", routers), Check):
+        name = f"Cloud NAT in {region}"
+        found = _look(name, "compute", f"{path.partition('/regions/')[0]}/regions/{region}/routers")
+        if isinstance(found, Check):
             yield found
         elif any(
             each.get("nats") and each["network"].endswith(f"/{network}") for each in (found or {}).get("items", ())

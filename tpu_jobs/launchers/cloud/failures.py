@@ -122,8 +122,8 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
 }
 
 
-def meaning(source: Source, *sayings: str) -> SliceStatus:
-    """Of the one that comes first in the table."""
+def classify(source: Source, *sayings: str) -> SliceStatus:
+    """What the service's words mean. Of several sayings, the one that comes first in the table counts."""
     matches = (
         SliceStatus(row.state, row.explanation.format(words))
         for row in _TABLE[source]

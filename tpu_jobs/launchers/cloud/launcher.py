@@ -13,7 +13,7 @@ from headrace.errors import HeadraceError, TransientError
 from headrace.schema import DamagedFileError
 from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.bundle import bundle_for
-from tpu_jobs.launchers.cloud.failures import ZONE_REFUSALS, SliceStatus, meaning
+from tpu_jobs.launchers.cloud.failures import ZONE_REFUSALS, SliceStatus, classify
 from tpu_jobs.launchers.cloud.slices import BOOT_DISK_GB, Launch, Provisioner, SliceRequest, grace_seconds, script
 from tpu_jobs.launchers.interface import Check, DryRun, Launcher, Status, checked, never_reported
 from tpu_jobs.protocol.history import Usage, chip_hours_used
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 _LONGEST_POLL_SECONDS = 15
 _ROUND_PAUSE_SECONDS = 60
 _SECONDS_TO_APPEAR = 60  # a request that was accepted may not be readable at once
-_SECONDS_TO_START, _SECONDS_TO_DELETE = 3600, 1200
-
+_SECONDS_TO_START = 3600
+_SECONDS_TO_DELETE = 1200
 
 # By launcher. Imported on demand, as each client takes seconds.
 PROVISIONERS = {
@@ -39,7 +39,8 @@ def delete_and_wait(provisioner: Provisioner, name: str, zone: str) -> None:
     """A slice that is half deleted still uses quota, and its hosts can still write into the run's folder."""
     started = time.monotonic()
     while not provisioner.delete(name, zone):
-        if (waited := time.monotonic() - started) > _SECONDS_TO_DELETE:
+        waited = time.monotonic() - started
+        if waited > _SECONDS_TO_DELETE:
             raise TransientError(f"{name} in {zone} is not deleted yet, and may still cost. Run `headrace sweep`.")
         time.sleep(min(0.2 + waited / 5, _LONGEST_POLL_SECONDS))
 
@@ -75,7 +76,10 @@ def _was_partly_up(job: JobFolder) -> bool:
 
 class CloudLauncher(Launcher):
     needed_settings: ClassVar[tuple[str, ...]] = ("accelerator_type", "project", "zones")
-    remote = rents_slice = True
+    remote = True
+    shares_disk = False
+    ships_code = True
+    rents_slice = True
     _advice_without_capacity = "Add zones, or run again later."
 
     def __init__(self, config: RunConfig) -> None:
@@ -83,10 +87,12 @@ class CloudLauncher(Launcher):
         self._options = config.cloud
         self._submitted = False
         self._launch: Launch | None = None
-        self._status, self._changed_at, self._next_poll = Status("unknown"), time.monotonic(), 0.0
+        self._status = Status("unknown")
+        self._changed_at = time.monotonic()
+        self._next_poll = 0.0
 
     @functools.cached_property
-    def _tpu(self) -> Slice:
+    def _slice(self) -> Slice:
         return slice_of(self._config)
 
     @functools.cached_property
@@ -96,7 +102,7 @@ class CloudLauncher(Launcher):
 
     @property
     def hosts(self) -> int:
-        return self._tpu.hosts
+        return self._slice.hosts
 
     def zones(self) -> tuple[str, ...]:
         return self._options.zones
@@ -172,7 +178,8 @@ class CloudLauncher(Launcher):
     def explain(self, job: JobFolder, host: int, record: ExitRecord) -> ExitRecord:
         if "could not install" in record.message and _has_installed_before(job):
             return record.replace(kind="lost")  # the package index is down, or the network
-        if record.kind != "crashed" or (seen := meaning("host", record.message)).state != "lost":
+        seen = classify("host", record.message)
+        if record.kind != "crashed" or seen.state != "lost":
             return record
         log_path = job.tpu_log(host) if storage.stat(job.tpu_log(host)) else job.log(host)
         return ExitRecord(kind="lost", message=f"{seen.detail.rstrip('.')}. Host {host}'s log is {log_path}.")
@@ -184,8 +191,9 @@ class CloudLauncher(Launcher):
         try:
             status = self._advance(job, launch) if launch else Status("unknown")
         except TransientError:
-            if (status := self._status).state != "running":  # heartbeats can tell about a running job
+            if self._status.state != "running":  # heartbeats can tell about a running job
                 raise
+            status = self._status
         if status != self._status:
             self._status, self._changed_at = status, time.monotonic()
         # Often after a change, and rarely once things are steady: the APIs limit requests a minute.
@@ -203,7 +211,8 @@ class CloudLauncher(Launcher):
             if time.time() < launch.due_at:
                 return Status("waiting", "no zone has capacity; asking again shortly")
             seen = self._ask_for(wanted, launch)
-            (launch := launch.replace(requested=True, due_at=time.time())).save(job.launch)
+            launch = launch.replace(requested=True, due_at=time.time())
+            launch.save(job.launch)
         else:
             seen = self.provisioner.status(wanted)
         if seen.state == "running":
@@ -229,10 +238,11 @@ class CloudLauncher(Launcher):
             launch.replace(requested=True, running_since=launch.running_since or now, held_until=now).save(job.launch)
         if now - (launch.running_since or now) > launch.deadline_seconds + grace_seconds(self._options):
             return _ended("preempted", "The slice has passed its deadline.")
-        return Status("running", f"{self._tpu.name} in {launch.zone}, as {launch.name}")
+        return Status("running", f"{self._slice.name} in {launch.zone}, as {launch.name}")
 
     def _gone(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> Status:
-        why, stopped = f": {seen.detail}" if seen.detail else "", seen.state in ("stopping", "preempted")
+        why = f": {seen.detail}" if seen.detail else ""
+        stopped = seen.state in ("stopping", "preempted")
         if seen.state in ("failed", "out_of_memory") and not _got_to_its_steps(job):
             return _ended("failed", f"The slice in {launch.zone} failed{why}.")
         if not job.hosts_have_reported():
@@ -263,7 +273,9 @@ class CloudLauncher(Launcher):
         may_appear = seen.state == "absent" and waited < _SECONDS_TO_APPEAR
         pending = may_appear or seen.state in ("waiting", "starting", "stopping")
         if not may_request or (pending and not self._has_waited_enough(job, launch, seen)):
-            return Status("waiting", f"{self._tpu.name} in {launch.zone} is {seen.state}: {seen.detail or 'requested'}")
+            return Status(
+                "waiting", f"{self._slice.name} in {launch.zone} is {seen.state}: {seen.detail or 'requested'}"
+            )
         why = seen.detail or ("the request is gone" if seen.state == "absent" else "it was taken back before it ran")
         if pending:
             why = f"still {seen.state} after {waited:.0f} s: {seen.detail or 'requested'}"
@@ -280,13 +292,14 @@ class CloudLauncher(Launcher):
         reasons = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
         answers = [launch.refusals.get(zone, ("waiting", "")) for zone in launch.zones]
         if all(kind == "no_quota" for kind, _ in answers):
-            return _ended("failed", f"No quota for {self._tpu.name} ({reasons}). Ask for more, or set other zones.")
+            return _ended("failed", f"No quota for {self._slice.name} ({reasons}). Ask for more, or set other zones.")
         if all(kind in ZONE_REFUSALS for kind, _ in answers):
             is_invalid = all(words.startswith(("HTTP 400", "HTTP 404")) for _, words in answers)
-            problem = f"Every zone refused {self._tpu.name} ({reasons}). Run `headrace doctor`, or set other zones."
+            problem = f"Every zone refused {self._slice.name} ({reasons}). Run `headrace doctor`, or set other zones."
             return _ended("settings" if is_invalid else "failed", problem)
-        if time.time() - launch.submitted_at > (timeout := self._options.capacity_wait_seconds):
-            problem = f"No capacity for {self._tpu.name} within capacity_wait_seconds={timeout:g} ({reasons})."
+        timeout = self._options.capacity_wait_seconds
+        if time.time() - launch.submitted_at > timeout:
+            problem = f"No capacity for {self._slice.name} within capacity_wait_seconds={timeout:g} ({reasons})."
             return _ended("failed", f"{problem} {self._advice_without_capacity}")
         if Launch.load(job.launch).turn == launch.turn:  # another flow that watches too may have gone on already
             launch.next_turn(min(_ROUND_PAUSE_SECONDS, self._options.zone_wait_seconds)).save(job.launch)
@@ -296,17 +309,20 @@ class CloudLauncher(Launcher):
         try:
             launch = Launch.load_if_present(job.launch) or self._launch
         except HeadraceError:  # a bucket that fails must not keep the slice alive
-            if not (launch := self._launch):
+            if not self._launch:
                 raise
+            launch = self._launch
         if not launch:
             return Usage(place="")
         # A slice that has stopped by itself was billed only until about when it was last seen.
         wanted = launch.slice_request(self._config, job)
         billed = self._status.state == "running" or self.provisioner.status(wanted).state == "running"
         until = time.time() if billed else launch.held_until or 0
-        if not (since := launch.running_since) and launch.starting_since and _was_partly_up(job):
-            since, until = launch.starting_since, min(time.time(), launch.starting_since + _SECONDS_TO_START)
+        since = launch.running_since
+        if not since and launch.starting_since and _was_partly_up(job):
+            since = launch.starting_since
+            until = min(time.time(), launch.starting_since + _SECONDS_TO_START)
         if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")
         delete_and_wait(self.provisioner, launch.name, launch.zone)
-        return Usage(launch.zone, until - since if since else 0, self._tpu.chips, since)
+        return Usage(launch.zone, until - since if since else 0, self._slice.chips, since)

@@ -13,7 +13,7 @@ from configs.cloud import OWNER_LABEL
 from headrace.errors import SettingsError
 from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.launchers.cloud import api
-from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.failures import SliceStatus, classify
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, SCOPES, LabelledSlice, SliceRequest, is_ours
 
 _SECONDS_TO_EXPIRE = 600  # past the launcher's own timeout, so that it only matters once the flow is gone
@@ -21,7 +21,7 @@ _OPERATION_SECONDS = 60
 
 
 def _failure(error: Any) -> SliceStatus:
-    return meaning("error", f"code {error.code}: {error.message.rstrip('.')}")
+    return classify("error", f"code {error.code}: {error.message.rstrip('.')}")
 
 
 class QueuedResources:
@@ -80,7 +80,8 @@ class QueuedResources:
             except exceptions.GoogleAPICallError as error:
                 return api.refusal_of(error)
             # It ends once the request is queued; if it fails, only it says why.
-            operation, deadline = operation.operation, time.monotonic() + _OPERATION_SECONDS
+            operation = operation.operation
+            deadline = time.monotonic() + _OPERATION_SECONDS
             while not operation.done and time.monotonic() < deadline:
                 time.sleep(0.5)
                 operation = api.find(self._client.get_operation, {"name": operation.name}) or operation
@@ -99,11 +100,12 @@ class QueuedResources:
         state, initiator = resource.state.state.name, resource.state.state_initiator.name
         if state == "FAILED":
             return _failure(resource.state.failed_data.error)
-        return meaning("queued_resource", f"{state} by {initiator}" if state.startswith("SUSPEND") else state)
+        return classify("queued_resource", f"{state} by {initiator}" if state.startswith("SUSPEND") else state)
 
     def delete(self, name: str, zone: str) -> bool:
         with api.translating_errors(self._project):
-            if (resource := self._get(name, zone)) is None:
+            resource = self._get(name, zone)
+            if resource is None:
                 return True
             # While it is being provisioned or suspended the service refuses, and is asked again.
             with contextlib.suppress(exceptions.BadRequest, exceptions.Conflict):

@@ -104,10 +104,9 @@ class Provisioner(Protocol):
     def list_slices(self, zone: str) -> list[LabelledSlice]: ...
 
 
-# `launch.json` of a cloud job. It is written before each request, so whoever comes later knows what may exist.
-
-
 class Launch(Stored):
+    """`launch.json` of a cloud job. It is written before each request, so whoever comes later knows what may exist."""
+
     token: str
     zones: tuple[str, ...]
     deadline_seconds: int
@@ -127,7 +126,8 @@ class Launch(Stored):
 
     @classmethod
     def first(cls, config: RunConfig, zones: tuple[str, ...], chip_hours_used: float) -> Self:
-        now, seconds = time.time(), slice_seconds(config, chip_hours_used)
+        now = time.time()
+        seconds = slice_seconds(config, chip_hours_used)
         token = os.urandom(6).hex()
         return cls(token=token, zones=zones, deadline_seconds=seconds, submitted_at=now, due_at=now)
 

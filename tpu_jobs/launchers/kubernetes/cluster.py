@@ -5,11 +5,11 @@ import os
 import pathlib
 from typing import Any, ClassVar
 
-import tenacity
 import urllib3
 import yaml
 
 from configs.cloud import CloudOptions
+from headrace import retries
 from headrace.errors import HeadraceError, SettingsError, TransientError, how_to_install
 
 _TIMEOUT_SECONDS = 30
@@ -49,7 +49,8 @@ def _current_context(paths: list[str]) -> str | None:
 
 def place_of(options: CloudOptions) -> str:
     """`context/namespace`. It is stored with the job, which stays where it is if the current context changes."""
-    reading, paths = _library().config.kube_config, _kubeconfigs()
+    reading = _library().config.kube_config
+    paths = _kubeconfigs()
     if "KUBERNETES_SERVICE_HOST" in os.environ and not paths and not options.kube_context:
         return f"{_IN_CLUSTER}/{options.namespace or _OWN_NAMESPACE.read_text().strip()}"
     try:
@@ -100,12 +101,7 @@ class Cluster:
         self._client = _connect(self._context)
         return TransientError(f"The cluster no longer takes our token: {message}")
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(TransientError),
-        stop=tenacity.stop_after_attempt(4),
-        wait=tenacity.wait_exponential(),
-        reraise=True,
-    )
+    @retries.with_backoff(attempts=4).wraps
     def ask(self, method: str, path: str, body: object = None, **query: str) -> Any:
         """Plain JSON both ways, so that the dry run shows what is sent. Every request of ours is safe to repeat."""
         headers = {"Accept": "application/json", "Content-Type": "application/json"}

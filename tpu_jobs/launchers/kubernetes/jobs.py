@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from configs.cloud import OWNER_LABEL
-from tpu_jobs.launchers.cloud.failures import SliceStatus, meaning
+from tpu_jobs.launchers.cloud.failures import SliceStatus, classify
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, OWNER, LabelledSlice, SliceRequest
 from tpu_jobs.launchers.kubernetes import manifests
 from tpu_jobs.launchers.kubernetes.cluster import KUEUE_VERSIONS, Cluster, Refused
@@ -56,12 +56,13 @@ class KubernetesJobs:
         events = self._cluster(wanted.zone).items("events", fieldSelector=about)
         latest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
         return (
-            meaning("pod_creation", latest["message"]) if latest else SliceStatus("waiting", "its pods are being made")
+            classify("pod_creation", latest["message"]) if latest else SliceStatus("waiting", "its pods are being made")
         )
 
     def _in_the_queue(self, zone: str, job_uid: str) -> SliceStatus:
         """Kueue says why on a Workload that it makes for the Job."""
-        cluster, selector = self._cluster(zone), f"kueue.x-k8s.io/job-uid={job_uid}"
+        cluster = self._cluster(zone)
+        selector = f"kueue.x-k8s.io/job-uid={job_uid}"
         paths = (cluster.path("workloads", group=group) for group in KUEUE_VERSIONS)
         try:
             found = next(filter(None, (cluster.find("GET", path, labelSelector=selector) for path in paths)), None)
@@ -71,7 +72,7 @@ class KubernetesJobs:
             return SliceStatus("waiting", "it is queued, and the cluster seems to have no Kueue")
         statuses = (each.get("status", {}) for each in found["items"])
         unmet = [each for status in statuses for each in _conditions(status, QuotaReserved="False", Admitted="False")]
-        return meaning("workload", *_said(*unmet))
+        return classify("workload", *_said(*unmet))
 
     def _while_the_node_retries(self, name: str, seen: SliceStatus) -> SliceStatus:
         seconds = time.monotonic() - self._retried_since.setdefault(name, time.monotonic())
@@ -89,7 +90,7 @@ class KubernetesJobs:
                 return SliceStatus("preempted", "Kueue suspended it")
             return self._in_the_queue(wanted.zone, job["metadata"]["uid"])
         failure = _conditions(job["status"], FailureTarget="True", Failed="True")
-        seen = meaning("pod", *_said(*failure), *(words for pod in pods for words in _said_of_pod(pod)))
+        seen = classify("pod", *_said(*failure), *(words for pod in pods for words in _said_of_pod(pod)))
         if seen.state == "node_retries":
             return self._while_the_node_retries(wanted.name, seen)
         if seen.state not in ("waiting", "starting"):

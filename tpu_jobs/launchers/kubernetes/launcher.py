@@ -12,9 +12,6 @@ from tpu_jobs.launchers.kubernetes import manifests
 from tpu_jobs.launchers.kubernetes.cluster import KUEUE_VERSIONS, Cluster, Refused, place_of
 from tpu_jobs.launchers.kubernetes.jobs import KubernetesJobs
 
-# Asks a cluster whether it would run a job, without creating anything.
-
-
 _NEEDED = {
     ("batch", "jobs"): ("create", "get", "list", "delete"),
     ("", "services"): ("create", "get", "delete"),
@@ -55,7 +52,8 @@ def _nodes(cluster: Cluster, wanted: SliceRequest) -> Check:
         return Check(name, None, "It could not be checked, since you may not list nodes.")
     chips = wanted.tpu.chips_per_host
     sizes = [int(node["status"].get("allocatable", {}).get("google.com/tpu", 0)) for node in nodes]
-    found, other_size = sizes.count(chips), max({*sizes} - {chips}, default=0)
+    found = sizes.count(chips)
+    other_size = max({*sizes} - {chips}, default=0)
     if found >= wanted.tpu.hosts:
         return Check(name, True)
     fix = "Unless the cluster adds them on demand, create such a node pool."
@@ -64,9 +62,12 @@ def _nodes(cluster: Cluster, wanted: SliceRequest) -> Check:
     return Check(name, None, f"{found} of the {wanted.tpu.hosts} needed have {chips} chips and {selector}.", fix)
 
 
-def diagnose(wanted: SliceRequest) -> Iterator[Check]:
-    cluster, account = Cluster(wanted.zone), wanted.options.service_account or "default"
-    yield (reached := checked("the cluster answers", lambda: cluster.ask("GET", "/apis")))
+def _diagnose(wanted: SliceRequest) -> Iterator[Check]:
+    """Asks a cluster whether it would run a job, without creating anything."""
+    cluster = Cluster(wanted.zone)
+    account = wanted.options.service_account or "default"
+    reached = checked("the cluster answers", lambda: cluster.ask("GET", "/apis"))
+    yield reached
     if not reached.ok:
         return
     yield checked(
@@ -95,7 +96,8 @@ class KubernetesLauncher(CloudLauncher):
         return (place_of(self._options),)
 
     def _pods_act_as_a_google_account(self) -> bool:
-        cluster, name = Cluster(self.zones()[0]), self._options.service_account or "default"
+        cluster = Cluster(self.zones()[0])
+        name = self._options.service_account or "default"
         try:
             account = cluster.ask("GET", cluster.path("serviceaccounts", name))
         except Refused:
@@ -103,10 +105,10 @@ class KubernetesLauncher(CloudLauncher):
         return "iam.gke.io/gcp-service-account" in account["metadata"].get("annotations", {})
 
     def check_bucket(self, bucket: str) -> None:
-        from headrace.storage.bucket import Bucket
+        from headrace.storage.gcs import bucket_settings
 
         try:
-            access = Bucket().settings(bucket).get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
+            access = bucket_settings(bucket).get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
         except (HeadraceError, OSError):  # a run needs no right to read a bucket's settings
             return
         if access.get("enabled") is False and not self._pods_act_as_a_google_account():
@@ -128,10 +130,11 @@ class KubernetesLauncher(CloudLauncher):
 
     def diagnose(self) -> list[Check]:
         known = checked("a cluster is known", lambda: Cluster(self.zones()[0]))
-        return [known, *diagnose(self.first_request(self.zones()[0]))] if known.ok else [known]
+        return [known, *_diagnose(self.first_request(self.zones()[0]))] if known.ok else [known]
 
     def dry_run(self) -> DryRun:
-        context, namespace = self._options.kube_context or "the current context", self._options.namespace
+        context = self._options.kube_context or "the current context"
+        namespace = self._options.namespace
         wanted = self.first_request(namespace or "default")
         destination = f"{namespace} in {context}" if namespace else context
         return DryRun(destination, self.provisioner.requests(wanted), {"startup": manifests.pod_script()})

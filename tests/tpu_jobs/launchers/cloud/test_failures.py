@@ -1,6 +1,6 @@
 import pytest
 
-from tpu_jobs.launchers.cloud.failures import meaning
+from tpu_jobs.launchers.cloud.failures import classify
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,4 @@ from tpu_jobs.launchers.cloud.failures import meaning
     ],
 )
 def test_what_the_services_and_libtpu_say(source, words, state):
-    assert meaning(source, words).state == state
+    assert classify(source, words).state == state

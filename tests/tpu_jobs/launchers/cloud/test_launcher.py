@@ -25,7 +25,7 @@ from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.cloud.slices import Launch
 from tpu_jobs.launchers.sweep import sweep
 from tpu_jobs.protocol.job_folder import JobFolder
-from tpu_jobs.protocol.outages import patiently
+from tpu_jobs.protocol.outages import retry_through_outage
 from tpu_jobs.protocol.spec import ExitRecord
 from tpu_jobs.watching import control
 from tpu_jobs.watching.attempts import Cancelled, Work, run_job
@@ -142,7 +142,7 @@ def test_a_failed_install_is_tried_again_only_if_the_same_code_has_been_installe
 def test_a_zone_that_is_down_is_passed_over_and_a_busy_read_does_not_end_the_run(spec, cloud):
     cloud.broken_zones = {"us-east5-a"}
     job, launcher = submitted(spec(*KINDS[0], "zone_wait_seconds=2"))
-    wait_for(lambda: patiently(lambda: launcher.poll(job)).state == "running", 60)
+    wait_for(lambda: retry_through_outage(lambda: launcher.poll(job)).state == "running", 60)
     cloud.refusals = [("GET", 429, "Quota exceeded for quota group 'default'"), ("GET", 503, "No capacity to serve")]
     assert launcher.poll(job, fresh=True).state == "running" and not cloud.refusals
     assert {each.zone for each in cloud.created} == {"us-east5-b"}

@@ -1,33 +1,42 @@
-"""Cloud Storage. gcsfs reads and writes, with its six bounded retries; google-cloud-storage does
-the conditional writes."""
+"""Google Cloud Storage. gcsfs reads and writes, and tries each request six times. google-cloud-storage does the
+conditional writes."""
 
+import asyncio
 import base64
 import contextlib
 import datetime
 import functools
 import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import fsspec
+import gcsfs.core
 import google_crc32c
-import tenacity
 from gcsfs.retry import HttpError, is_retriable
-from google.auth.exceptions import GoogleAuthError
-from tenacity import retry_if_exception_type, stop_after_attempt
+from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
 
+from headrace import retries
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import share_listener
 from headrace.parallel import map_in_threads
-from headrace.storage.backend import Change, File, Listing, ReadRange, require_unchanged
-from headrace.storage.outages import NO_CREDENTIALS, PatientFileSystem, is_failed_refresh
+from headrace.storage.backend import GCS, Change, File, Listing, ReadRange, require_unchanged
 
-REQUEST_TIMEOUT_SECONDS = 120
-
+log = logging.getLogger(__name__)
 # gcsfs logs a traceback for each error that it also raises.
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+
+NO_CREDENTIALS = (
+    "No valid Google Cloud credentials for {}. Run `gcloud auth application-default login`, "
+    "or set GOOGLE_APPLICATION_CREDENTIALS."
+)
+_REQUEST_TIMEOUT_SECONDS = 120
+_SECONDS_BETWEEN_WARNINGS = 120
+_READ_ATTEMPTS = 3
 
 
 # The requests behind these two succeeded, so the clients' own retries do not cover them.
@@ -37,17 +46,41 @@ class _BadAnswer(TransientError): ...
 class _LostRace(TransientError): ...
 
 
-_repeat_read = tenacity.retry(retry=retry_if_exception_type(_BadAnswer), stop=stop_after_attempt(3), reraise=True)
-_repeat_update = tenacity.retry(
-    retry=retry_if_exception_type(_LostRace),
-    stop=stop_after_attempt(30),
-    wait=tenacity.wait_random_exponential(0.1, max=2),
-    reraise=True,
-)
+def is_failed_refresh(error: BaseException) -> bool:
+    """The credentials may be fine: it is the token's server that did not answer."""
+    if isinstance(error, RefreshError):
+        return bool(error.retryable) or isinstance(error.__cause__, TransportError)
+    return isinstance(error, TransportError)
+
+
+def _is_outage(error: Exception) -> bool:
+    if is_failed_refresh(error) or isinstance(error, TimeoutError | ConnectionError):
+        return True
+    return is_retriable(error) and not isinstance(error, RefreshError) and getattr(error, "code", None) != 401
+
+
+class _FileSystem(gcsfs.core.GCSFileSystem):  # type: ignore[misc]
+    """It can wait out an outage, where gcsfs alone gives up after half a minute."""
+
+    outage_timeout_seconds = 0.0
+    _warned_at = -math.inf
+
+    async def _request(self, *args: Any, **kwargs: Any) -> Any:
+        deadline = time.monotonic() + self.outage_timeout_seconds
+        while True:
+            try:
+                return await super()._request(*args, **kwargs)
+            except Exception as error:
+                if not _is_outage(error) or time.monotonic() >= deadline:
+                    raise
+                if time.monotonic() > self._warned_at + _SECONDS_BETWEEN_WARNINGS:
+                    self._warned_at = time.monotonic()
+                    log.warning("Cloud Storage is failing, and is waited for: %r", error)
+            await asyncio.sleep(1)
 
 
 def _client() -> Any:
-    return PatientFileSystem(use_listings_cache=False, requests_timeout=REQUEST_TIMEOUT_SECONDS)
+    return _FileSystem(use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_SECONDS)
 
 
 @functools.cache
@@ -60,16 +93,16 @@ def _conditional_client() -> Any:
 
 
 def _split(path: str) -> tuple[str, str]:
-    bucket, _, name = path.removeprefix("gs://").partition("/")
+    bucket, _, name = path.removeprefix(GCS.prefix).partition("/")
     return bucket, name
 
 
 def _file(bucket: str, item: dict[str, Any]) -> File:
-    return File(f"gs://{bucket}/{item['name']}", int(item["size"]), f"crc32c:{item['crc32c']}")
+    return File(f"{GCS.prefix}{bucket}/{item['name']}", int(item["size"]), f"crc32c:{item['crc32c']}")
 
 
 @contextlib.contextmanager
-def translating_errors(path: str) -> Iterator[None]:
+def _translating_errors(path: str) -> Iterator[None]:
     """Turns the clients' many errors into one of ours, which says whether a retry can help."""
     try:
         yield
@@ -96,23 +129,24 @@ def translating_errors(path: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _writing_to(path: str) -> Iterator[None]:
     try:
-        with translating_errors(path):
+        with _translating_errors(path):
             yield
     except FileNotFoundError as error:
         raise SettingsError(f"Cannot write {path}: the bucket does not exist.") from error
 
 
-class Bucket:
-    def settings(self, path: str) -> dict[str, Any]:
-        """Of the bucket itself, as its API names them."""
-        with translating_errors(path):
-            return dict(_client().call("GET", "b/{}", _split(path)[0], json_out=True))
+def bucket_settings(path: str) -> dict[str, Any]:
+    """Of the bucket itself, as its API names them."""
+    with _translating_errors(path):
+        return dict(_client().call("GET", "b/{}", _split(path)[0], json_out=True))
 
+
+class CloudStorage:
     def list_folder(self, folder: str) -> Listing:
         bucket, name = _split(folder)
         prefix = f"{name}/" if name else None
         listing, token = Listing([], []), None
-        with contextlib.suppress(FileNotFoundError), translating_errors(folder):
+        with contextlib.suppress(FileNotFoundError), _translating_errors(folder):
             while True:
                 page = _client().call(
                     "GET", "b/{}/o", bucket, prefix=prefix, delimiter="/", maxResults=5000, pageToken=token,
@@ -121,14 +155,15 @@ class Bucket:
                 items = (item for item in page.get("items", []) if not item["name"].endswith("/"))
                 listing.files.extend(_file(bucket, item) for item in items)
                 listing.folders.extend(each.split("/")[-2] for each in page.get("prefixes", []))
-                if not (token := page.get("nextPageToken")):
+                token = page.get("nextPageToken")
+                if not token:
                     break
         return listing
 
     def _describe(self, path: str) -> tuple[File | None, str | None]:
         """The object as it is now, and its generation."""
         bucket, name = _split(path)
-        with contextlib.suppress(FileNotFoundError), translating_errors(path):
+        with contextlib.suppress(FileNotFoundError), _translating_errors(path):
             if name:
                 item = _client().call("GET", "b/{}/o/{}", bucket, name, json_out=True)
                 return _file(bucket, item), item["generation"]
@@ -138,13 +173,16 @@ class Bucket:
         return self._describe(path)[0]
 
     def written_at(self, file: File) -> float:
-        with translating_errors(file.path):
+        with _translating_errors(file.path):
             item = _client().call("GET", "b/{}/o/{}", *_split(file.path), json_out=True)
         return datetime.datetime.fromisoformat(item["timeCreated"]).timestamp()  # `updated` also moves with metadata
 
-    @_repeat_read
+    def checksum(self, file: File) -> str:
+        return file.stamp
+
+    @retries.rereading(_BadAnswer, attempts=_READ_ATTEMPTS).wraps
     def read(self, path: str) -> bytes:
-        with translating_errors(path):
+        with _translating_errors(path):
             headers, content = _client().call("GET", _client().url(path))
         checksum = base64.b64encode(google_crc32c.value(content).to_bytes(4)).decode()
         stated = ",".join(headers.getall("X-Goog-Hash", []))
@@ -159,7 +197,7 @@ class Bucket:
         return self._range(path, None, offset, min(offset + (most or file.size), file.size))
 
     def _range(self, path: str, generation: str | None, start: int, stop: int) -> bytes:
-        with translating_errors(path):
+        with _translating_errors(path):
             url = _client().url(path) + (f"&generation={generation}" if generation else "")
             return bytes(_client().call("GET", url, headers={"Range": f"bytes={start}-{stop - 1}"})[1])
 
@@ -180,12 +218,13 @@ class Bucket:
                 pinned = generation
             # Asking for one generation makes a replaced object a 404, not a mix of two versions.
             with contextlib.suppress(FileNotFoundError):
-                if len(content := self._range(file.path, pinned, offset, stop)) == stop - offset:
+                content = self._range(file.path, pinned, offset, stop)
+                if len(content) == stop - offset:
                     return content
             generation = None
             raise _BadAnswer(f"Cloud Storage keeps sending the wrong range of {file.path}.")
 
-        return _repeat_read(read)
+        return retries.rereading(_BadAnswer, attempts=_READ_ATTEMPTS).wraps(read)
 
     def publish(self, scratch: str, path: str) -> None:
         note = share_listener()  # gcsfs calls back on its own thread
@@ -211,7 +250,7 @@ class Bucket:
     def create(self, path: str, content: bytes) -> bool:
         return not self.stat(path) and self._write_if(path, content, 0)
 
-    @_repeat_update
+    @retries.on_conflict(_LostRace).wraps
     def update(self, path: str, change: Change) -> None:
         # The generation first: content that is newer than it fails the precondition, and is read again.
         generation = self._describe(path)[1]
@@ -225,5 +264,10 @@ class Bucket:
         map_in_threads(self._remove_object, [*(file.path for file in files), path])
 
     def _remove_object(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), translating_errors(path):
+        with contextlib.suppress(FileNotFoundError), _translating_errors(path):
             _client().rm_file(path)
+
+    def wait_out_outages(self, seconds: float) -> None:
+        _FileSystem.outage_timeout_seconds = seconds
+        for protocol in ("gs", "gcs"):  # Orbax finds its client there
+            fsspec.register_implementation(protocol, _FileSystem, clobber=True)

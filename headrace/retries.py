@@ -1,0 +1,61 @@
+"""Every way in which Headrace tries again, from the shortest to the longest. What is retried must be safe to repeat.
+
+A request is retried for seconds, wherever it is made. Only around a job is an outage waited out for minutes, since
+giving up there loses a slice and the steps since the last checkpoint. Beyond that, a `TransientError` ends the stage.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from headrace.errors import TransientError
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def rereading(*errors: type[BaseException], attempts: int = 2) -> tenacity.Retrying:
+    """Storage may send bad bytes once, so what does not decode is read again, at once, before it counts as damaged."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(errors), stop=tenacity.stop_after_attempt(attempts), reraise=True
+    )
+
+
+def on_conflict(error: type[BaseException]) -> tenacity.Retrying:
+    """For a write that has lost a race. The pauses are random, so that the writers fall out of step."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(error),
+        stop=tenacity.stop_after_attempt(30),
+        wait=tenacity.wait_random_exponential(0.1, max=2),
+        reraise=True,
+    )
+
+
+def with_backoff(attempts: int) -> tenacity.Retrying:
+    """For a request whose client retries nothing itself: again after 1, 2, 4 and more seconds."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        stop=tenacity.stop_after_attempt(attempts),
+        wait=tenacity.wait_exponential(),
+        reraise=True,
+    )
+
+
+def wait_out(action: Callable[[], Result], seconds: float) -> Result:
+    """Repeats the action for as long as an outage lasts, up to `seconds`, and says so once."""
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("%s", f"{state.outcome.exception()} Trying for up to {seconds // 60:g} minutes.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        stop=tenacity.stop_after_delay(seconds),
+        wait=tenacity.wait_exponential(max=15),
+        before_sleep=warn,
+        reraise=True,
+    )
+    return retrying(action)
