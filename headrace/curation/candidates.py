@@ -3,10 +3,10 @@
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from headrace.curation.passed import Remainder
-from headrace.curation.scratch import USUAL_ROWS_A_SECOND, Database, document_id
+from headrace.curation.scratch import USUAL_ROWS_A_SECOND, Database, Ints, document_id
 from headrace.meter import Meter, metered
 
 
@@ -19,11 +19,12 @@ class Candidate(NamedTuple):
     keys: list[int]  # else those of its bands that another document has too
 
 
-def _columns(remainders: Sequence[Remainder]) -> Iterator[dict[str, Any]]:
+def _columns(remainders: Sequence[Remainder]) -> Iterator[dict[str, Ints]]:
     meter = Meter("loading hashes", sum(each.documents for each in remainders), "documents")
     for number, each in enumerate(remainders):
         for rows in each.passed.rows_without(each.removed):
-            yield {"id": document_id(number, rows["record"])} | {name: rows[name] for name in rows.dtype.names[1:]}
+            columns = {name: rows[name] for name in rows.dtype.names or ()}
+            yield {"id": document_id(number, columns.pop("record"))} | columns
             meter.add(len(rows))
 
 
@@ -42,7 +43,8 @@ def find_candidates(database: Database, remainders: Sequence[Remainder], first_n
     """In order. Of the shards before `first_new`, only the documents that share a band with a later one."""
     if not database.load("documents", _columns(remainders)):
         return
-    documents, bands = sum(each.documents for each in remainders), remainders[0].passed.bands
+    documents = sum(each.documents for each in remainders)
+    bands = remainders[0].passed.bands
     meter = Meter("grouping", (1 + bands) * documents, "hashes", USUAL_ROWS_A_SECOND)
     group = meter.counting(database.run, lambda _: documents)
     group("""

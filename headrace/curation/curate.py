@@ -6,17 +6,16 @@ from collections.abc import Mapping, Sequence
 
 from headrace.cache import Cache, CacheEntry
 from headrace.curation import contamination, duplicates, filtering
-from headrace.curation.conditions import Condition
 from headrace.curation.eval_index import index_sets
 from headrace.curation.filtering import Filters, cached_passed, filter_shard
-from headrace.curation.keep_where import conditions_by_source, partition_values
+from headrace.curation.keep_where import Condition, conditions_by_source, partition_values
 from headrace.curation.options import CurationOptions
 from headrace.curation.own_rules import apply_rules
-from headrace.curation.passed import Passed, Remainder, after, write_kept
+from headrace.curation.passed import Passed, Remainder, after
 from headrace.curation.quality.rules import Rule, limits_of
 from headrace.curation.report import CurationReport, by_rule, refusal_of, warnings_of
 from headrace.curation.scratch import Workers
-from headrace.curation.writing import Holdout
+from headrace.curation.writing import Holdout, write_kept
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.datasets.shard_mapper import ShardMapper, shard_jobs
@@ -38,10 +37,11 @@ def require_curatable(manifest: Manifest, options: CurationOptions, has_own_rule
         "decontaminate": options.decontaminate,
         "A rule of your own": has_own_rules,
     }
-    if not manifest.train.is_plain_text and (name := next(filter(of_text.get, of_text), None)):
+    asked = [name for name, value in of_text.items() if value]
+    if asked and not manifest.train.is_plain_text:
         held = "conversations" if manifest.train.holds_conversations else "preference pairs"
         held = "token ids" if manifest.train.columns.token_ids else held
-        raise SettingsError(f"{name} needs one column of text. On {held}, keep_where and deduplicate=exact work.")
+        raise SettingsError(f"{asked[0]} needs one column of text. On {held}, keep_where and deduplicate=exact work.")
     if options.languages:
         filtering.require_known(options.languages)
     if options.decontaminate and not manifest.eval_sets:
@@ -68,7 +68,9 @@ def _filtered(split: Split, filters: Filters, workers: Workers) -> tuple[list[Re
     results = _filter_shards(split, filters, workers)
     found = zip(split.shards, results, strict=True)
     absent = {shard: passed.absent_columns for shard, passed in found if passed.figures.get("documents_in")}
-    by_source, in_order, left = conditions_by_source(filters.conditions, split, absent), iter(results), list[Passed]()
+    by_source = conditions_by_source(filters.conditions, split, absent)
+    in_order = iter(results)
+    left: list[Passed] = []
     for source, conditions in zip(split.sources, by_source, strict=True):
         own = [next(in_order) for _ in source.shards]
         if conditions != filters.conditions:
@@ -79,15 +81,12 @@ def _filtered(split: Split, filters: Filters, workers: Workers) -> tuple[list[Re
 
 def _kept_split(split: Split, shards: list[Shard | None]) -> Split:
     in_order = iter(shards)
-    parts = (
-        tuple(kept.replace(origin=shard.file.path) for shard in source.shards if (kept := next(in_order)))
-        for source in split.sources
-    )
-    sources = tuple(
-        Source(format="tfrecord", weight=source.weight, part=source.part, shards=kept)
-        for source, kept in zip(split.sources, parts, strict=True)
-    )
-    return split.replace(sources=sources, holdout_fraction=0.0)
+    sources = []
+    for source in split.sources:
+        pairs = [(shard, next(in_order)) for shard in source.shards]
+        own = tuple(kept.replace(origin=shard.file.path) for shard, kept in pairs if kept)
+        sources.append(Source(format="tfrecord", weight=source.weight, part=source.part, shards=own))
+    return split.replace(sources=tuple(sources), holdout_fraction=0.0)
 
 
 def _require_own_names(rules: Sequence[Rule], taken: Mapping[str, str]) -> None:
@@ -99,7 +98,8 @@ def _require_own_names(rules: Sequence[Rule], taken: Mapping[str, str]) -> None:
 
 def _require_tolerable_damage(manifest: Manifest, split: Split, figures: Mapping[str, int]) -> None:
     """Quick validation leaves most damage to be found by whoever first reads all the data."""
-    limit, share = manifest.max_bad_fraction, figures["skipped_bytes"] / max(split.data_bytes, 1)
+    limit = manifest.max_bad_fraction
+    share = figures["skipped_bytes"] / max(split.data_bytes, 1)
     if limit is not None and share > limit:
         raise DataError(
             f"{counted(figures['skipped_records'], 'damaged record')} make up {share:.3%} of the data, over "
@@ -127,7 +127,8 @@ def curate_on(
     )
     _require_own_names(rules, filters.reasons | duplicates.REASONS)
     manifest = manifest.with_splits({name: laid_out(split, workers.cache) for name, split in manifest.splits()})
-    source, notes = manifest.train, list[str]()
+    source = manifest.train
+    notes: list[str] = []
     reasons = filters.reasons | dict.fromkeys((rule.name for rule in rules), "a rule of your own")
 
     left, conditions = _filtered(source, filters, workers)

@@ -4,16 +4,17 @@ import array
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from headrace import storage
 from headrace.cache import CacheEntry
 from headrace.curation.candidates import Candidate, find_candidates
-from headrace.curation.passed import Remainder, Removals, after
-from headrace.curation.scratch import REMOVAL, Workers, scratch_database, shard_and_record
-from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.curation.passed import Remainder, after
+from headrace.curation.removals import Removals
+from headrace.curation.scratch import REMOVAL, Rows, Workers, scratch_database, shard_and_record
+from headrace.parallel import map_in_threads
 
 if TYPE_CHECKING:
     from headrace.curation.near_copies import Verifier
@@ -28,7 +29,8 @@ _PREFETCHED = 128
 
 
 def _entries(remainders: Sequence[Remainder], workers: Workers, signs_count: bool) -> list[CacheEntry]:
-    entries, before = [], "signs" if signs_count else ""
+    entries = []
+    before = "signs" if signs_count else ""
     for each in remainders:
         entries.append(workers.cache.entry("curation/duplicates", 1, before, each.identity))
         before = entries[-1].folder.rpartition("/")[2]
@@ -55,7 +57,7 @@ def _copies(candidates: Iterator[Candidate], verifier: "Verifier | None", first_
                 yield shard, record, each.offset, each.size, each.length, reason, kept
 
 
-def _rows_by_shard(copies: Iterator[tuple[int, ...]], shards: range) -> Iterator[Any]:
+def _rows_by_shard(copies: Iterator[tuple[int, ...]], shards: range) -> Iterator[Rows]:
     copy = next(copies, None)
     for shard in shards:
         numbers = array.array("q")
@@ -67,13 +69,15 @@ def _rows_by_shard(copies: Iterator[tuple[int, ...]], shards: range) -> Iterator
 
 def find_duplicates(remainders: Sequence[Remainder], workers: Workers, signs_count: bool) -> list[Removals]:
     entries = _entries(remainders, workers, signs_count)
-    cached = map_in_threads(Removals.cached, entries, IO_THREADS if storage.in_bucket(workers.cache.folder) else 1)
+    cached = map_in_threads(Removals.cached, entries, storage.threads_for(workers.cache.folder))
     found = [*filter(None, itertools.takewhile(bool, cached))]
-    if not (new := range(len(found), len(remainders))):
+    new = range(len(found), len(remainders))
+    if not new:
         return found
     compared = [*after(remainders[: new.start], found), *remainders[new.start :]]
     with contextlib.ExitStack() as stack:
-        database, verifier = stack.enter_context(scratch_database(sum(each.documents for each in compared))), None
+        database = stack.enter_context(scratch_database(sum(each.documents for each in compared)))
+        verifier = None
         if remainders[0].passed.bands:
             from headrace.curation.near_copies import Verifier
 

@@ -2,14 +2,15 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import xxhash
 
 from headrace import storage
 from headrace.cache import Cache, verified
-from headrace.curation.scratch import are_intact, new_file, written
+from headrace.curation.scratch import Ints, are_intact, new_file, written
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Split
 from headrace.datasets.shard_reading import OpenShard, Reading
@@ -21,15 +22,28 @@ GRAM_WORDS = 13
 PART_GRAMS = 8_000_000
 
 
+class Prefilter:
+    """Few hashes match, and a glance at this table rules out most of the others without a search."""
+
+    def __init__(self, hashes: Ints, slots_a_hash: int) -> None:
+        self._mask = (slots_a_hash << len(hashes).bit_length()) - 1
+        self._table = np.zeros(self._mask + 1, bool)
+        self._table[hashes & self._mask] = True
+
+    def may_match(self, hashes: Ints) -> npt.NDArray[np.bool_]:
+        found: npt.NDArray[np.bool_] = self._table[hashes & self._mask]
+        return found
+
+
 class EvalIndex(NamedTuple):
-    hashes: Any  # distinct and sorted; a gram's number is its place here
-    first_documents: Any  # of each gram
-    in_order: Any  # the numbers of the documents' grams
-    starts: Any  # of each document among those, and the end of the last
-    sets: Any  # of each document
+    hashes: Ints  # distinct and sorted; a gram's number is its place here
+    first_documents: npt.NDArray[np.int32]  # of each gram
+    in_order: npt.NDArray[np.int32]  # the numbers of the documents' grams
+    starts: Ints  # of each document among those, and the end of the last
+    sets: npt.NDArray[np.int32]  # of each document
 
     @classmethod
-    def of(cls, documents: list[Any], sets: list[int]) -> "EvalIndex":
+    def of(cls, documents: list[Ints], sets: list[int]) -> "EvalIndex":
         hashes, firsts, in_order = np.unique(np.concatenate(documents), return_index=True, return_inverse=True)
         starts = np.cumsum([0, *map(len, documents)])
         first_documents = (np.searchsorted(starts, firsts, "right") - 1).astype(np.int32)
@@ -63,7 +77,7 @@ def _texts(split: Split, also_edited: bool) -> Iterator[list[bytes]]:
                     yield from map(as_c4_leaves_them, documents.columns)
 
 
-def _distinct_documents(sets: Mapping[str, Split], also_edited: bool, cache: Cache) -> Iterator[tuple[int, Any, int]]:
+def _distinct_documents(sets: Mapping[str, Split], also_edited: bool, cache: Cache) -> Iterator[tuple[int, Ints, int]]:
     """Each one's set, grams and number of words."""
     from headrace.curation.shingles import runs_of
 
@@ -72,7 +86,8 @@ def _distinct_documents(sets: Mapping[str, Split], also_edited: bool, cache: Cac
         for texts in _texts(laid_out(split, cache), also_edited):
             for runs, ends, lengths, _ in runs_of(texts, GRAM_WORDS, numbers_alike=False):
                 for grams, words in zip(np.split(runs.copy(), ends[1:-1]), lengths.tolist(), strict=True):
-                    if words and (key := xxhash.xxh3_64_intdigest(grams.data)) not in seen:
+                    key = xxhash.xxh3_64_intdigest(grams.data)
+                    if words and key not in seen:
                         seen.add(key)
                         yield number, grams, words
 
@@ -81,29 +96,34 @@ def index_sets(sets: Mapping[str, Split], also_edited: bool, cache: Cache) -> In
     """`also_edited` adds each document as the filter `c4` would leave a copy of it."""
     content = [(name, split.content_fingerprint) for name, split in sets.items()]
     entry = cache.entry("curation/eval-grams", 1, content, also_edited, PART_GRAMS)
-    if (found := entry.load(IndexedSets)) and are_intact(*(part.file for part in found.parts)):
+    found = entry.load(IndexedSets)
+    if found and are_intact(*(part.file for part in found.parts)):
         return found
     parts: list[IndexPart] = []
-    documents: list[Any] = []
+    documents: list[Ints] = []
     numbers: list[int] = []
     size = short = 0
 
     def write_part() -> None:
-        index, digest = EvalIndex.of(documents, numbers), xxhash.xxh3_128(str([*sets][: numbers[-1] + 1]).encode())
+        index = EvalIndex.of(documents, numbers)
+        digest = xxhash.xxh3_128(str([*sets][: numbers[-1] + 1]).encode())
         for each in index:
-            digest.update(each)
-        with new_file(path := entry.unused_path("grams", "npz")) as out:
+            digest.update(each.data)
+        path = entry.unused_path("grams", "npz")
+        with new_file(path) as out:
             np.savez(out, **index._asdict())
         parts.append(IndexPart(file=written(path), digest=digest.hexdigest()))
 
     for number, grams, words in _distinct_documents(sets, also_edited, cache):
         documents.append(grams)
         numbers.append(number)
-        size, short = size + len(grams) + GRAM_WORDS, short + (words < GRAM_WORDS)
+        size += len(grams) + GRAM_WORDS
+        short += words < GRAM_WORDS
         if size >= PART_GRAMS:
             write_part()
             documents, numbers, size = [], [], 0
     if documents:
         write_part()
-    entry.save(found := IndexedSets(names=tuple(sets), parts=tuple(parts), short_documents=short))
+    found = IndexedSets(names=tuple(sets), parts=tuple(parts), short_documents=short)
+    entry.save(found)
     return found

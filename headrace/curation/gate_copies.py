@@ -1,12 +1,18 @@
-"""Finds the documents that give a gate document away: its copies, however wrapped or edited, and its excerpts."""
+"""Finds the documents that give a gate document away: its copies, however wrapped or edited, and its excerpts.
+
+`GateIndex` judges each text alone. `PieceIndex` finds a gate document that arrives cut into pieces, none of which would
+give it away alone.
+"""
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.curation.eval_index import Prefilter
+from headrace.curation.scratch import Ints, Rows
 from headrace.datasets.gate import texts_of
 from headrace.datasets.manifest import Split
 from headrace.schema import fingerprint
@@ -18,6 +24,13 @@ _MOST_WRAPPERS = 10
 
 # What a text is to the gate. From 0 up, it holds the gate document of that number amid much else.
 UNRELATED, COPY = -2, -1
+
+# That the document with this hash holds this word, counted through all the gate's documents.
+HELD_WORD = np.dtype([("hash", "<u8"), ("word", "<i8")])
+
+_LEAST_SHARE_OF_A_PIECE = 1 / 3
+_MIXER = -0x61C8864680B583EB
+_WORDS_OF_A_RUN = np.arange(RUN_WORDS)
 
 
 class GateSets(NamedTuple):
@@ -37,7 +50,7 @@ class GateSets(NamedTuple):
         return [*dict.fromkeys(texts)]
 
 
-def _pieces(texts: list[bytes]) -> Iterator[tuple[int, Any]]:
+def _pieces(texts: list[bytes]) -> Iterator[tuple[int, Ints]]:
     """Each text's number and runs. A very long text comes in several pieces."""
     from headrace.curation.shingles import runs_of
 
@@ -49,7 +62,8 @@ class GateIndex:
     def __init__(self, texts: list[bytes]) -> None:
         self._exact = set(texts)
         documents = {int(runs.sum()): np.unique(runs) for _, runs in _pieces(texts) if len(runs)}
-        self._wholes, self._sizes = set(documents), np.array([*map(len, documents.values())], np.int64)
+        self._wholes = set(documents)
+        self._sizes = np.array([*map(len, documents.values())], np.int64)
         runs = np.concatenate([np.empty(0, np.int64), *documents.values()])
         order = np.argsort(runs)
         runs, holders = runs[order], np.repeat(np.arange(len(documents)), self._sizes)[order]
@@ -57,17 +71,15 @@ class GateIndex:
         is_rare = np.repeat(counts <= MOST_HOLDERS, counts)
         self._runs, self._holders = runs[is_rare], holders[is_rare]
         self._rare_counts = np.bincount(self._holders, minlength=len(documents))
-        # Few runs match, and a glance at this table rules out most of the others without a search.
-        self._mask = (16 << len(self._runs).bit_length()) - 1
-        self._may_match = np.zeros(self._mask + 1, bool)
-        self._may_match[self._runs & self._mask] = True
+        self._prefilter = Prefilter(self._runs, slots_a_hash=16)
 
-    def _kinship(self, runs: Any) -> int:
+    def _kinship(self, runs: Ints) -> int:
         if len(runs) and int(runs.sum()) in self._wholes:
             return COPY
-        likely = np.unique(runs[self._may_match[runs & self._mask]])
+        likely = np.unique(runs[self._prefilter.may_match(runs)])
         starts, stops = (np.searchsorted(self._runs, likely, side) for side in ("left", "right"))
-        if not (shared := np.count_nonzero(stops > starts)):
+        shared = np.count_nonzero(stops > starts)
+        if not shared:
             return UNRELATED
         if shared >= max(_LEAST_SHARE_OF_EXCERPT * len(runs), 2 * _LEAST_RUNS):
             return COPY
@@ -81,7 +93,7 @@ class GateIndex:
         wrapped = is_held & is_telling
         return int(holders[np.argmax(held * wrapped)]) if wrapped.any() else UNRELATED
 
-    def kinships(self, texts: list[bytes]) -> Any:
+    def kinships(self, texts: list[bytes]) -> NDArray[np.int32]:
         found = np.array([COPY if text in self._exact else UNRELATED for text in texts], np.int32)
         for number, runs in _pieces(texts):
             if found[number] == UNRELATED:
@@ -89,12 +101,12 @@ class GateIndex:
         return found
 
 
-def are_gate_copies(kinships: Any, hashes: Any) -> Any:
+def are_gate_copies(kinships: NDArray[np.int32], hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
     """A gate document that many different texts hold amid much else is a licence or the like, and no secret."""
     wrapped = np.flatnonzero(kinships >= 0)
     distinct = wrapped[np.unique(hashes[wrapped], return_index=True)[1]]
     documents, wrappers = np.unique(kinships[distinct], return_counts=True)
-    return (kinships == COPY) | np.isin(kinships, documents[wrappers <= _MOST_WRAPPERS])
+    return np.equal(kinships, COPY) | np.isin(kinships, documents[wrappers <= _MOST_WRAPPERS])
 
 
 @functools.lru_cache(1)
@@ -102,22 +114,9 @@ def index_of(sets: GateSets) -> GateIndex:
     return GateIndex(sets.texts())
 
 
-# Finds a gate document that arrives cut into pieces, none of which would give it away alone.
-
-
-# That the document with this hash holds this word, counted through all the gate's documents.
-HELD_WORD = np.dtype([("hash", "<u8"), ("word", "<i8")])
-
-_LEAST_SHARE_OF_A_PIECE = 1 / 3
-_MIXER = -0x61C8864680B583EB
-_WORDS_OF_A_RUN = np.arange(RUN_WORDS)
-
-Numbers = NDArray[np.int64]
-
-
 class _Words(NamedTuple):
-    runs: Numbers  # the one that starts at each word. They run on into the next text, as a piece may be very short.
-    owners: Numbers  # each word's text
+    runs: Ints  # the one that starts at each word. They run on into the next text, as a piece may be very short.
+    owners: Ints  # each word's text
 
 
 def _words_of(texts: list[bytes]) -> Iterator[_Words]:
@@ -132,7 +131,9 @@ def _words_of(texts: list[bytes]) -> Iterator[_Words]:
 
 class PieceIndex:
     def __init__(self, texts: list[bytes]) -> None:
-        parts, owners, first = [np.empty((0, 3), np.int64)], [np.empty(0, np.int64)], 0
+        parts = [np.empty((0, 3), np.int64)]
+        owners = [np.empty(0, np.int64)]
+        first = 0
         for runs, own in _words_of(texts):
             starts = np.flatnonzero(own[: len(runs)] == own[RUN_WORDS - 1 :])
             parts.append(np.stack([runs[starts], own[starts], first + starts], axis=1))
@@ -146,24 +147,22 @@ class PieceIndex:
         counts = np.unique(runs[is_first], return_counts=True)[1]
         is_rare = np.repeat(counts <= MOST_HOLDERS, counts)
         self._runs, self._starts = runs[is_first][is_rare], starts[is_first][is_rare]
-        self._owners, is_telling = np.concatenate(owners), np.zeros(first, bool)
+        self._owners = np.concatenate(owners)
+        is_telling = np.zeros(first, bool)
         for at in range(RUN_WORDS):
             is_telling[self._starts + at] = True
         self._sizes = np.bincount(self._owners[is_telling], minlength=len(texts))
-        # Few runs match, and a glance at this table rules out most of the others without a search.
-        self._mask = (16 << len(self._runs).bit_length()) - 1
-        self._may_match = np.zeros(self._mask + 1, bool)
-        self._may_match[self._runs & self._mask] = True
+        self._prefilter = Prefilter(self._runs, slots_a_hash=16)
 
-    def _matches(self, runs: Numbers) -> tuple[Numbers, Numbers]:
+    def _matches(self, runs: Ints) -> tuple[Ints, Ints]:
         """The words that lie in a run of the gate's: their places here, and there."""
-        likely = np.flatnonzero(self._may_match[runs & self._mask])
+        likely = np.flatnonzero(self._prefilter.may_match(runs))
         first, stop = (np.searchsorted(self._runs, runs[likely], side) for side in ("left", "right"))
         found, holder = np.nonzero(first[:, None] + np.arange(MOST_HOLDERS) < stop[:, None])
         here, there = likely[found], self._starts[first[found] + holder]
         return (here[:, None] + _WORDS_OF_A_RUN).ravel(), (there[:, None] + _WORDS_OF_A_RUN).ravel()
 
-    def held_words(self, texts: list[bytes], hashes: NDArray[np.uint64]) -> NDArray[np.void]:
+    def held_words(self, texts: list[bytes], hashes: NDArray[np.uint64]) -> Rows:
         """Of the pieces among the texts: those that are in good part taken from the gate."""
         parts = [np.empty(0, HELD_WORD)]
         for runs, owners in _words_of(texts):
@@ -176,13 +175,13 @@ class PieceIndex:
             parts.append(part)
         return np.concatenate(parts)
 
-    def runs_in(self, held: NDArray[np.void]) -> NDArray[np.uint64]:
+    def runs_in(self, held: Rows) -> NDArray[np.uint64]:
         """Unlike the words' numbers, they mean the same after the gate has grown."""
         is_held = np.isin(self._starts, held["word"]) & np.isin(self._starts + RUN_WORDS - 1, held["word"])
         runs: NDArray[np.uint64] = np.unique(self._runs[is_held]).view(np.uint64)
         return runs
 
-    def telling_pieces(self, held: NDArray[np.void], earlier_runs: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def telling_pieces(self, held: Rows, earlier_runs: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """The hashes of the pieces of each gate document of which they hold half, together with earlier pieces."""
         known = np.union1d(held["word"], self._matches(earlier_runs.view(np.int64))[1])
         words = np.bincount(self._owners[known], minlength=len(self._sizes))

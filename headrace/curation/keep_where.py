@@ -1,16 +1,106 @@
-"""Asks the conditions of `keep_where` of a shard's records, in step with the reading of its documents."""
+"""The conditions of `keep_where`, and how they are asked of a shard's records, in step with its documents.
 
+A condition is parsed, and nothing in it is ever run.
+"""
+
+import contextlib
+import datetime
+import decimal
+import operator
+import re
 import urllib.parse
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from headrace.curation.conditions import Condition, MismatchError
+import numpy as np
+
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats import format_for
 from headrace.formats.interface import FileFormat
 
+_OPERATORS = {
+    "==": operator.eq, "!=": operator.ne, "<=": operator.le, ">=": operator.ge,
+    "=": operator.eq, "<": operator.lt, ">": operator.gt,
+}  # fmt: skip
+_CONDITION = re.compile(
+    rf"""(?P<column>[\w@$][\w.@$/ -]*?)(?P<optional>\s*\?)?\s*(?P<sign>{"|".join(_OPERATORS)})\s*"""
+    r"""(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)'|(?P<bare>[^\s<>=!'"][^<>="]*))"""
+)
+_TRUTH = {"true": True, "false": False, "1": True, "0": False}
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+class _MismatchError(ValueError):
+    """A column holds what a condition cannot be asked of."""
+
+
+def _with_zone(time: datetime.datetime) -> datetime.datetime:
+    return time.replace(tzinfo=time.tzinfo or datetime.UTC)
+
+
+class Condition(NamedTuple):
+    column: str
+    sign: str
+    text: str
+    number: float | None  # if the text is one, and not in quotes
+    is_optional: bool  # a record without a value meets it
+
+    @classmethod
+    def parse(cls, condition: str) -> "Condition":
+        match = _CONDITION.fullmatch(condition.strip())
+        if not match or re.search(r"(?i)\s(and|or)\s|&&|[|,]", match["bare"] or ""):
+            raise ValueError(
+                f"keep_where has {condition!r}. Write each condition as a column, one of = != < <= > >=, and a value, "
+                "like 'score>=3' or 'lang=en'. A value is one text, in quotes if it holds a comma or a bar. "
+                "On a command line, put commas between conditions, and one pair of quotes around all"
+            )
+        text = next(each for each in match.group("bare", "double", "single") if each is not None)
+        number = None
+        if match["bare"] and _NUMBER.fullmatch(text):
+            number = int(text) if text.lstrip("+-").isdigit() else float(text)
+        return cls(match["column"], match["sign"], text, number, bool(match["optional"]))
+
+    def __str__(self) -> str:
+        return f"{self.column}{'?' * self.is_optional}{self.sign}{self.text}"
+
+    def _sides(self, value: Any) -> tuple[Any, Any]:
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        if isinstance(value, bool):
+            if self.text.lower() not in _TRUTH:
+                raise _MismatchError("true or false")
+            return value, _TRUTH[self.text.lower()]
+        if isinstance(value, int | float | np.floating | decimal.Decimal):
+            if self.number is None:
+                raise _MismatchError("numbers")
+            # NumPy compares a float32 with a float as a float32, so a stored 0.7 is not under 0.7.
+            return float(value) if isinstance(value, decimal.Decimal) else value, self.number
+        if isinstance(value, datetime.date):
+            return self._times(value)
+        if not isinstance(value, str):
+            raise _MismatchError("lists or objects")
+        if self.number is not None and _NUMBER.fullmatch(value.strip()):  # as CSV leaves numbers
+            return decimal.Decimal(value), decimal.Decimal(self.text)
+        if self.number is not None and self.sign.startswith(("<", ">")):
+            raise _MismatchError("text that is no number. To compare texts, put the value in quotes")
+        return value, self.text
+
+    def _times(self, value: datetime.date) -> tuple[Any, Any]:
+        with contextlib.suppress(ValueError):
+            wanted = datetime.datetime.fromisoformat(self.text)
+            if not isinstance(value, datetime.datetime):
+                return value, wanted.date()
+            return _with_zone(value), _with_zone(wanted)
+        raise _MismatchError("dates, which are written like 2024-12-31")
+
+    def is_missing(self, value: Any) -> bool:
+        is_empty_cell = isinstance(value, str | bytes) and not value and self.number is not None
+        return bool(value is None or value != value or is_empty_cell)
+
+    def holds(self, value: Any) -> bool:
+        return self.is_optional if self.is_missing(value) else bool(_OPERATORS[self.sign](*self._sides(value)))
 
 
 def partition_values(path: str, conditions: Sequence[Condition]) -> dict[str, str | None]:
@@ -56,12 +146,15 @@ def conditions_by_source(
 class Selector:
     def __init__(self, shard: Shard, file_format: FileFormat, conditions: Sequence[Condition]) -> None:
         assert shard.layout is not None
-        self._shard, self._format = shard, file_format
-        self._path, self._conditions = shard.file.path, conditions
+        self._shard = shard
+        self._format = file_format
+        self._path = shard.file.path
+        self._conditions = conditions
         self._partitions = partition_values(self._path, conditions)
         names = [*{each.column: None for each in conditions}]
         self._records = format_for(file_format).read_fields(shard.file, shard.layout, shard.span, names)
-        self._unseen, self._has_records = {*names} - {*self._partitions}, False
+        self._unseen = {*names} - {*self._partitions}
+        self._has_records = False
         self.without_value = self.kept_without_value = 0
 
     def _fields_at(self, position: int) -> dict[str, Any]:
@@ -74,14 +167,17 @@ class Selector:
 
     def first_unmet(self, position: int) -> int:
         """The number of the first condition that this record does not meet, or else -1."""
-        fields, self._has_records = self._partitions | self._fields_at(position), True
+        fields = self._partitions | self._fields_at(position)
+        self._has_records = True
         self._unseen -= fields.keys()
         unmet = -1
         for number, condition in enumerate(self._conditions):  # all of them, so that a mistake always shows
+            value = fields.get(condition.column)
             try:
-                if not condition.holds(value := fields.get(condition.column)) and unmet < 0:
-                    unmet, self.without_value = number, self.without_value + condition.is_missing(value)
-            except MismatchError as error:
+                if not condition.holds(value) and unmet < 0:
+                    unmet = number
+                    self.without_value += condition.is_missing(value)
+            except _MismatchError as error:
                 raise SettingsError(
                     f"keep_where has {condition}, but in {self._path} the column {condition.column!r} holds {error}."
                 ) from error

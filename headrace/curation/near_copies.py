@@ -1,4 +1,8 @@
-"""Whether a candidate is a near copy of an earlier document that was kept."""
+"""Whether a candidate is a near copy of an earlier document that was kept.
+
+Two texts are compared by their shingles themselves, and not by an estimate. A near copy then gets a closer look, for
+what shingles miss: vowel signs, accents, operators and numbers.
+"""
 
 import math
 import re
@@ -9,18 +13,16 @@ from typing import Any, NamedTuple
 
 import cachetools
 import numpy as np
+import numpy.typing as npt
 
 from headrace import storage
 from headrace.curation.candidates import Candidate
 from headrace.curation.passed import Remainder
 from headrace.curation.quality.characters import ACCENT, DIGIT, MARK, SYMBOL, UNSPACED_ALPHABET, decoded, packed
-from headrace.curation.scratch import shard_and_record
+from headrace.curation.scratch import Ints, shard_and_record
 from headrace.curation.shingles import SHINGLE_WORDS, runs_of, runs_with_signs
 from headrace.formats.intrinsics import compiled, compiled_without_arrays
 from headrace.parallel import map_in_threads
-
-# Whether one text is a near copy of another, by their shingles themselves and not by an estimate.
-
 
 LEAST_SIMILARITY = 0.8
 # Two texts that each have a short passage of their own are different ones around the same licence or template.
@@ -28,10 +30,31 @@ LEAST_SIMILARITY = 0.8
 _SHORT_PASSAGE_WORDS, _LONG_PASSAGE_WORDS = 50, 200
 _BYTES_COMPARED_IN_FULL = 4 << 20
 
+_WORDS_A_DIFFERENCE = 200  # rarer differences are typing mistakes, or a revision
+_MOST_NUMBERS = 1 / 3  # of the words; past that, the numbers are what the text says
+_LETTERS_A_WORD = 4  # in Thai and its like, whose shingles count each letter as a word
+_COMPARED_BYTES = 1 << 20
+# What looks like an operator, and is only punctuation or Markdown.
+_PUNCTUATION = re.compile(
+    r"""
+    ^[-+*>|=][-+*>|= \t]*                               # bullets, quotations and rulers
+    | [-!](?<![-+*/%<>=!&|^~].) [-!]* (?![-\w(=!>])     # dashes and exclamation marks
+    | -(?<=\w-)(?=\w)                                   # hyphens
+    | \*(?<![^\s]\*)\**(?=\w) | \*(?<=[^\s*]\*)\**(?![\w(*=])   # emphasis
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+
+# Thousands of pages of one template share bands and are all kept. Comparing each with all would never end.
+_KEPT_A_BAND = 8
+_CACHED_BYTES, _PREFETCHED_BYTES = 32 << 20, 256 << 10
+
+Place = tuple[int, int, int]  # a document's id, offset and size
+
 
 class Shingles(NamedTuple):
-    in_order: Any
-    distinct: Any  # sorted
+    in_order: Ints
+    distinct: Ints  # sorted
     sampling: int  # of a long text, only those that this divides
 
     @classmethod
@@ -54,12 +77,12 @@ class Shingles(NamedTuple):
         return Shingles(in_order, distinct, sampling)
 
 
-def _sampled(text: bytes, sampling: int) -> list[Any]:
+def _sampled(text: bytes, sampling: int) -> list[Ints]:
     return [runs[runs % sampling == 0] for runs, *_ in runs_of([text], SHINGLE_WORDS, True)]
 
 
 @compiled
-def _distinct(ordered: Any) -> Any:
+def _distinct(ordered: Ints) -> Ints:
     count = 0
     for value in ordered:
         if not count or value != ordered[count - 1]:
@@ -69,7 +92,7 @@ def _distinct(ordered: Any) -> Any:
 
 
 @compiled_without_arrays
-def _jaccard(first: Any, second: Any) -> float:
+def _jaccard(first: Ints, second: Ints) -> float:
     shared = mine = theirs = 0
     while mine < len(first) and theirs < len(second):
         one, other = first[mine], second[theirs]
@@ -78,7 +101,7 @@ def _jaccard(first: Any, second: Any) -> float:
 
 
 @compiled
-def _longest_own_passage(in_order: Any, others: Any) -> int:
+def _longest_own_passage(in_order: Ints, others: Ints) -> int:
     longest = length = 0
     for shingle in in_order:
         at = np.searchsorted(others, shingle)
@@ -89,38 +112,18 @@ def _longest_own_passage(in_order: Any, others: Any) -> int:
 
 def _own_words(text: Shingles, other: Shingles) -> int:
     """In a row. In a sample, the few shingles that one changed word makes new must not look like a passage."""
-    return (
-        max(_longest_own_passage(text.in_order, other.distinct) - (SHINGLE_WORDS if text.sampling > 1 else 0), 0)
-        * text.sampling
-    )
+    shingles = _longest_own_passage(text.in_order, other.distinct)
+    return shingles if text.sampling == 1 else max(shingles - SHINGLE_WORDS, 0) * text.sampling
 
 
 def is_near_copy(text: Shingles, original: Shingles) -> bool:
     text, original = text.sampled(original.sampling), original.sampled(text.sampling)
     if _jaccard(text.distinct, original.distinct) < LEAST_SIMILARITY:
         return False
-    if (own := _own_words(text, original)) < _SHORT_PASSAGE_WORDS:
+    own = _own_words(text, original)
+    if own < _SHORT_PASSAGE_WORDS:
         return True
     return own < _LONG_PASSAGE_WORDS and _own_words(original, text) < _SHORT_PASSAGE_WORDS
-
-
-# A closer look at a near copy, for what its shingles miss: vowel signs, accents, operators and numbers.
-
-
-_WORDS_A_DIFFERENCE = 200  # rarer differences are typing mistakes, or a revision
-_MOST_NUMBERS = 1 / 3  # of the words; past that, the numbers are what the text says
-_LETTERS_A_WORD = 4  # in Thai and its like, whose shingles count each letter as a word
-_COMPARED_BYTES = 1 << 20
-# What looks like an operator, and is only punctuation or Markdown.
-_PUNCTUATION = re.compile(
-    r"""
-    ^[-+*>|=][-+*>|= \t]*                               # bullets, quotations and rulers
-    | [-!](?<![-+*/%<>=!&|^~].) [-!]* (?![-\w(=!>])     # dashes and exclamation marks
-    | -(?<=\w-)(?=\w)                                   # hyphens
-    | \*(?<![^\s]\*)\**(?=\w) | \*(?<=[^\s*]\*)\**(?![\w(*=])   # emphasis
-    """,
-    re.VERBOSE | re.MULTILINE,
-)
 
 
 def _prepared(text: bytes) -> bytes:
@@ -128,7 +131,7 @@ def _prepared(text: bytes) -> bytes:
     return _PUNCTUATION.sub(" ", in_one_form).encode() + b" end"  # so that a run follows the last word's
 
 
-def _characters(text: bytes) -> Any:
+def _characters(text: bytes) -> Ints:
     values, _, table = packed([text])
     return decoded(values, 0, len(values), table)
 
@@ -138,15 +141,19 @@ def _share_of_numbers(text: bytes) -> float:
     return np.count_nonzero(words == any_number[0]) / max(len(words) - 1, 1)  # less the added one
 
 
-def _differ_in_runs_of_letters(both: list[bytes]) -> bool:
+def _differ_in_runs_of_letters(both: tuple[bytes, bytes]) -> bool:
     one, other = (np.unique(runs_with_signs(each, SHINGLE_WORDS * _LETTERS_A_WORD, 0)) for each in both)
     shared = np.count_nonzero(np.isin(one, other))
     return bool(shared < LEAST_SIMILARITY * (len(one) + len(other) - shared))
 
 
+def _shared_runs(text: bytes, original: bytes, kinds: int) -> npt.NDArray[np.bool_]:
+    return np.isin(runs_with_signs(text, SHINGLE_WORDS, kinds), runs_with_signs(original, SHINGLE_WORDS, kinds))
+
+
 def differ_in_signs(text: bytes, original: bytes) -> bool:
     """Whether, in the runs of words that both have, more than a few signs differ."""
-    both = [_prepared(text), _prepared(original)]
+    both = _prepared(text), _prepared(original)
     characters = [*map(_characters, both)]
     is_like_thai = 2 * np.count_nonzero(characters[0] & UNSPACED_ALPHABET) > len(characters[0])
     if is_like_thai and _differ_in_runs_of_letters(both):  # many of its vowels are letters
@@ -159,27 +166,20 @@ def differ_in_signs(text: bytes, original: bytes) -> bool:
         kinds |= SYMBOL
     if _share_of_numbers(both[0]) > _MOST_NUMBERS:
         kinds |= DIGIT
-    shared = np.isin(*(runs_with_signs(each, SHINGLE_WORDS, 0) for each in both))
+    shared = _shared_runs(*both, kinds=0)
     shared = shared[:-1] & shared[1:]  # a symbol after the last shared word belongs to what only one text has
-    same = np.isin(*(runs_with_signs(each, SHINGLE_WORDS, kinds) for each in both))[:-1]
+    same = _shared_runs(*both, kinds=kinds)[:-1]
     differences = math.ceil(np.count_nonzero(shared & ~same) / SHINGLE_WORDS)  # a word is part of so many runs
     return bool(differences * _WORDS_A_DIFFERENCE > np.count_nonzero(shared))
 
 
-# Compares each candidate, in order, with earlier documents that were kept. So no chain of resemblances removes one.
-
-
-# Thousands of pages of one template share bands and are all kept. Comparing each with all would never end.
-_KEPT_A_BAND = 8
-_CACHED_BYTES, _PREFETCHED_BYTES = 32 << 20, 256 << 10
-
-Place = tuple[int, int, int]  # a document's id, offset and size
-
-
 class Verifier:
+    """Compares each candidate, in order, with earlier ones that were kept. So no chain of resemblances removes one."""
+
     def __init__(self, remainders: Sequence[Remainder], folder: str, signs_count: bool) -> None:
-        self._shards, self._signs_count = [each.passed for each in remainders], signs_count
-        self._in_bucket = storage.in_bucket(self._shards[0].shard.file.path)
+        self._shards = [each.passed for each in remainders]
+        self._signs_count = signs_count
+        self._has_latency = storage.has_latency(self._shards[0].shard.file.path)
         self._fetched: dict[Place, bytes] = {}
         self._text = cachetools.cached(cachetools.LRUCache(_CACHED_BYTES // 4, len))(self._read)
         cache: Any = cachetools.LRUCache(_CACHED_BYTES, lambda shingles: shingles.nbytes)
@@ -209,7 +209,7 @@ class Verifier:
 
     def prefetch(self, candidates: Sequence[Candidate]) -> None:
         """In a bucket, a request at a time would take most of the time."""
-        if self._in_bucket:
+        if self._has_latency:
             places = {each[:3] for each in candidates if each.keys}
             places |= {min(row[1:] for row in rows) for each in candidates if (rows := self._kept_with(each.keys))}
             small = [place for place in places if place[2] <= _PREFETCHED_BYTES]

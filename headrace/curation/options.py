@@ -1,9 +1,11 @@
+"""The settings of curation."""
+
 import typing
 from typing import Annotated, Any, Literal
 
 import pydantic
 
-from headrace.curation.conditions import Condition
+from headrace.curation.keep_where import Condition
 from headrace.schema import Added, Options, Role
 
 QualityFilter = Literal["gopher_repetition", "gopher_quality", "c4", "fineweb"]

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.cache import CacheEntry
-from headrace.curation.passed import Remainder, Removals, removal_rows
+from headrace.curation.passed import Remainder
 from headrace.curation.quality.rules import Rule
+from headrace.curation.removals import Removals, removal_rows
 from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Shard
 from headrace.datasets.shard_mapper import ShardMapper
@@ -40,12 +41,14 @@ def _first_to_drop(rules: Sequence[Rule], path: str, content: bytes, record: int
 
 
 def _ask(job: _RulesJob, rules: Sequence[Rule]) -> Removals:
-    passed, parts = job.remainder.passed, []
+    passed = job.remainder.passed
+    parts = []
     first_to_drop = functools.partial(_first_to_drop, rules, job.source_path)
     for rows, texts in passed.texts_without(job.remainder.removed):
         reasons = np.array([*map(first_to_drop, texts, rows["record"].tolist())])
         parts.append(removal_rows(rows[reasons >= 0], reasons[reasons >= 0]))
-    job.entry.save(removals := Removals.write(job.entry, parts, [rule.name for rule in rules], passed.excerpt_of))
+    removals = Removals.write(job.entry, parts, [rule.name for rule in rules], passed.excerpt_of)
+    job.entry.save(removals)
     return removals
 
 

@@ -1,4 +1,4 @@
-"""What curation gives: the data that is kept, and an account of every other document."""
+"""What curation gives: the data that is kept, an account of every other document, and warnings or a refusal."""
 
 import collections
 import dataclasses
@@ -7,18 +7,24 @@ import itertools
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from headrace import storage
 from headrace.curation import duplicates
 from headrace.curation.options import CurationOptions
-from headrace.curation.passed import EXAMPLES_A_REASON, Removals
+from headrace.curation.removals import EXAMPLES_A_REASON, Removals
 from headrace.curation.scratch import new_file, shard_and_record
 from headrace.curation.writing import Holdout, write_splits
 from headrace.datasets.manifest import Manifest, Split
 from headrace.datasets.writing import writing_dataset
 from headrace.errors import DataError, counted
 from headrace.meter import Meter
+
+_MADE_FOR_ENGLISH = "They are made for English prose; leave them out for such data."
+_UNLIKE_ENGLISH = {
+    "other_script_documents": "in another script than Latin",
+    "source_code_documents": "of what looks like source code",
+}
 
 
 class DocumentPlace(NamedTuple):
@@ -124,9 +130,8 @@ class CurationReport:
         meter = Meter("listing removals", sum(self.removed.values()), "documents")
         with new_file(storage.absolute(os.fspath(path))) as out:
             for each in meter.each(self.removals()):
-                line: dict[str, Any] = each._asdict() | {
-                    "duplicate_of": each.duplicate_of and each.duplicate_of._asdict()
-                }
+                original = each.duplicate_of._asdict() if each.duplicate_of else None
+                line = each._asdict() | {"duplicate_of": original}
                 out.write(f"{json.dumps(line)}\n".encode())
 
     def write_dataset(self, to: str | os.PathLike[str], name: str) -> str:
@@ -135,16 +140,6 @@ class CurationReport:
         with writing_dataset(storage.absolute(os.fspath(to)), name) as writer:
             write_splits(writer, manifest, self._holdout)
         return writer.folder
-
-
-# When the result of curation earns a warning, and when it is refused.
-
-
-_MADE_FOR_ENGLISH = "They are made for English prose; leave them out for such data."
-_UNLIKE_ENGLISH = {
-    "other_script_documents": "in another script than Latin",
-    "source_code_documents": "of what looks like source code",
-}
 
 
 def warnings_of(figures: Mapping[str, int], options: CurationOptions, rules: Mapping[str, RemovedByRule]) -> list[str]:
@@ -174,9 +169,10 @@ def _excess(what: str, shards: ShardRemovals, left: int, limit: float, excused: 
         taken.update({name: count.documents for name, count in step.counts.items()})
     left += sum(taken.pop(name, 0) for name in excused)
     total = taken.total() + left
+    share = taken.total() / max(total, 1)
     if not left:
         fault = f"leaves none of {counted(total, 'document')}{what}"
-    elif (share := taken.total() / total) > limit:
+    elif share > limit:
         fault = (
             f"removes {taken.total():,} of {total:,} documents{what}, {share:.1%}, over max_removed_fraction={limit:g}"
         )
@@ -190,7 +186,8 @@ def refusal_of(
     source: Split, kept: Split, shards: ShardRemovals, limit: float, excused: Collection[str] = ()
 ) -> str | None:
     """Each source of a mixture is judged too, since its whole weight rests on what is left of it."""
-    refusals, in_order = [_excess("", shards, kept.records or 0, limit, excused)], iter(shards)
+    refusals = [_excess("", shards, kept.records or 0, limit, excused)]
+    in_order = iter(shards)
     for before, now in zip(source.sources, kept.sources, strict=True):
         if own := [*itertools.islice(in_order, len(before.shards))]:
             left = sum(shard.records or 0 for shard in now.shards)

@@ -1,4 +1,7 @@
-"""Where the steps of curation work: their processes, their files of rows, and a database that spills to disk."""
+"""Where the steps of curation work: their processes, their files of rows, and a database that spills to disk.
+
+A file of rows holds a few numbers for each document, and is read a bounded part at a time.
+"""
 
 import contextlib
 import dataclasses
@@ -6,9 +9,10 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
@@ -18,8 +22,9 @@ from headrace.meter import Result
 from headrace.parallel import FanOut
 from headrace.storage import File
 
-# Files in the cache that hold a row of numbers for each document, and are read a bounded part at a time.
-
+Ints = npt.NDArray[np.int64]
+Rows = npt.NDArray[np.void]
+Record = TypeVar("Record", int, Ints)
 
 _PART_BYTES = 2 << 20
 
@@ -31,9 +36,13 @@ DOCUMENT = np.dtype([*_PLACE, ("hash", "<i8"), ("second_hash", "<i8")])
 REMOVAL = np.dtype([*_PLACE, ("reason", "<i4"), ("kept", "<i8")])  # `kept` is the id of what it is a copy of
 
 _RECORD_BITS = 40
+# DuckDB needs some memory for each part that it spills, and the parts get more with the rows.
+_LEAST_BYTES, _BYTES_A_ROW, _MOST_BYTES = 96 << 20, 8, 4 << 30
+_ROWS_AT_ONCE = 1 << 13
+USUAL_ROWS_A_SECOND = 5e6  # of a query, for its time left
 
 
-def document_id(shard: int, record: Any) -> Any:
+def document_id(shard: int, record: Record) -> Record:
     """Ids order documents as the manifest does."""
     return shard << _RECORD_BITS | record
 
@@ -42,8 +51,9 @@ def shard_and_record(document: int) -> tuple[int, int]:
     return divmod(document, 1 << _RECORD_BITS)
 
 
-def read_rows(file: File, dtype: Any) -> Iterator[Any]:
-    read, step = verifying_reader(file), _PART_BYTES // dtype.itemsize * dtype.itemsize
+def read_rows(file: File, dtype: np.dtype[np.void]) -> Iterator[Rows]:
+    read = verifying_reader(file)
+    step = _PART_BYTES // dtype.itemsize * dtype.itemsize
     return (np.frombuffer(read(offset, step), dtype) for offset in range(0, file.size, step))
 
 
@@ -63,40 +73,30 @@ def are_intact(*files: File | None) -> bool:
     return all(file == storage.stat(file.path) for file in files if file)
 
 
-# A scratch database for grouping over all shards. It spills to disk, so its memory is bounded.
-
-
-# DuckDB needs some memory for each part that it spills, and the parts get more with the rows.
-_LEAST_BYTES, _BYTES_A_ROW, _MOST_BYTES = 96 << 20, 8, 4 << 30
-_ROWS_AT_ONCE = 1 << 13
-USUAL_ROWS_A_SECOND = 5e6  # of a query, for its time left
-
-
 class Database:
+    """For grouping over all shards. It spills to disk, so its memory is bounded."""
+
     def __init__(self, folder: str, rows: int) -> None:
         import duckdb
 
         memory = min(_LEAST_BYTES + _BYTES_A_ROW * rows, _MOST_BYTES)
         settings: Any = {"memory_limit": f"{memory}B", "threads": 1, "temp_directory": f"{folder}/spilled"}
         settings |= {"autoinstall_known_extensions": False, "preserve_insertion_order": False}
-        self.folder, self.connection = folder, duckdb.connect(config=settings)
+        self.folder = folder
+        self.connection = duckdb.connect(config=settings)
         self.connection.execute("SET enable_progress_bar = false")
 
-    def load(self, table: str, parts: Iterable[Mapping[str, Any]]) -> bool:
+    def load(self, table: str, parts: Iterable[Mapping[str, npt.NDArray[np.integer]]]) -> bool:
         """Makes a table of these arrays, by their names. False if there are none."""
         import pyarrow as pa
 
-        batches = (pa.record_batch(dict(part)) for part in parts)
-        if (first := next(batches, None)) is None:
-            return False
-        # A part at a time, so that an error in reading one reaches the caller as it is.
-        for number, batch in enumerate(itertools.chain([first], batches)):
-            self.connection.register("part", batch)
-            self.connection.execute(
-                f"INSERT INTO {table} FROM part" if number else f"CREATE TABLE {table} AS FROM part"
-            )
-        self.connection.unregister("part")
-        return True
+        is_made = False
+        for part in parts:  # one at a time, so that an error in reading one reaches the caller as it is
+            self.connection.register("part", pa.record_batch(dict(part)))
+            self.run(f"INSERT INTO {table} FROM part" if is_made else f"CREATE TABLE {table} AS FROM part")
+            self.connection.unregister("part")
+            is_made = True
+        return is_made
 
     def run(self, statement: str) -> None:
         self.connection.execute(statement)
@@ -114,9 +114,6 @@ def scratch_database(rows: int) -> Iterator[Database]:
         database = Database(folder, rows)
         with contextlib.closing(database.connection):
             yield database
-
-
-# Where the steps of one curation do their work.
 
 
 @dataclasses.dataclass

@@ -1,11 +1,12 @@
 """Hashes of runs of words, with case, accents, punctuation and spacing ignored; and what they tell of two texts."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from headrace.curation.quality.characters import CODE, DIGIT, MIXER, UNSPACED, next_character, packed
+from headrace.curation.quality.characters import CODE, DIGIT, MIXER, UNSPACED, Bytes, Ints, next_character, packed
 from headrace.formats.intrinsics import compiled, compiled_without_arrays, load_8
 
 SHINGLE_WORDS, BANDS, _ROWS = 5, 14, 8  # FineWeb's
@@ -16,6 +17,15 @@ _ASCII_LETTERS = np.array(
     [ord(each.lower()) if each.isalpha() else -each.isdigit() for each in map(chr, range(0x80))] + [-1] * 0x80
 )
 _OTHER_MIXER = -0x61C8864680B583EB
+
+_Halves = npt.NDArray[np.uint32]
+
+
+class Runs(NamedTuple):
+    hashes: Ints
+    ends: Ints  # where each piece of text starts among them, and the last one ends
+    lengths: Ints  # each piece's words
+    owners: Ints  # which text each piece is from
 
 
 @compiled
@@ -29,7 +39,7 @@ _FACTORS, _TERMS = np.random.RandomState(1).randint(0, 1 << 32, (2, BANDS * _ROW
 
 
 @compiled_without_arrays
-def _take_ascii_letters(values: Any, at: int, stop: int, words: Any, count: int, value: int) -> tuple[int, int, int]:
+def _take_ascii_letters(values: Bytes, at: int, stop: int, words: Ints, count: int, value: int) -> tuple[int, int, int]:
     """The fast path, up to the next digit or other character. No branch depends on where a word ends."""
     while at < stop:
         plain = _ASCII_LETTERS[np.uint8(load_8(values, at))]
@@ -43,7 +53,7 @@ def _take_ascii_letters(values: Any, at: int, stop: int, words: Any, count: int,
 
 
 @compiled
-def _plain_words(values: Any, at: int, stop: int, table: Any, numbers_alike: bool, signs: int) -> Any:
+def _plain_words(values: Bytes, at: int, stop: int, table: Ints, numbers_alike: bool, signs: int) -> Ints:
     """Characters of the kinds in `signs` become part of the word that they stand in or follow."""
     words, count, value, in_number = np.empty(stop - at + 1, np.int64), 0, 0, False
     while at < stop:
@@ -77,7 +87,7 @@ def _plain_words(values: Any, at: int, stop: int, table: Any, numbers_alike: boo
 
 
 @compiled
-def _runs(words: Any, n: int) -> Any:
+def _runs(words: Ints, n: int) -> Ints:
     """One for each n words in a row. Fewer words make one run."""
     n = min(n, len(words))
     runs, value, weight = np.empty(len(words) - n + 1 if n else 0, np.int64), 0, 1
@@ -94,7 +104,7 @@ def _runs(words: Any, n: int) -> Any:
 
 
 @compiled
-def _all_runs(values: Any, bounds: Any, table: Any, n: int, numbers_alike: bool) -> tuple[Any, Any, Any]:
+def _all_runs(values: Bytes, bounds: Ints, table: Ints, n: int, numbers_alike: bool) -> tuple[Ints, Ints, Ints]:
     runs, ends, lengths = np.empty(len(values), np.int64), np.zeros_like(bounds), np.empty(len(bounds) - 1, np.int64)
     for text in range(len(lengths)):
         words = _plain_words(values, bounds[text], bounds[text + 1], table, numbers_alike, 0)
@@ -105,9 +115,8 @@ def _all_runs(values: Any, bounds: Any, table: Any, n: int, numbers_alike: bool)
     return runs[: ends[-1]], ends, lengths
 
 
-def runs_of(texts: list[bytes], n: int, numbers_alike: bool) -> Iterator[tuple[Any, Any, Any, Any]]:
-    """For a bounded number of bytes at a time: the runs, where each piece of text starts among them and the last one
-    ends, each piece's number of words, and which of `texts` it is from. Only a long text has several pieces."""
+def runs_of(texts: list[bytes], n: int, numbers_alike: bool) -> Iterator[Runs]:
+    """For a bounded number of bytes at a time. Only a long text is cut into several pieces."""
     pieces: list[bytes] = []
     owners: list[int] = []
     size = 0
@@ -115,21 +124,22 @@ def runs_of(texts: list[bytes], n: int, numbers_alike: bool) -> Iterator[tuple[A
         for start in range(0, max(len(text) - _OVERLAP_BYTES, 1), _PIECE_BYTES):
             pieces.append(text[start : start + _PIECE_BYTES + _OVERLAP_BYTES])
             owners.append(owner)
-            if (size := size + len(pieces[-1])) >= _PIECE_BYTES:
-                yield *_all_runs(*packed(pieces), n, numbers_alike), np.array(owners)
+            size += len(pieces[-1])
+            if size >= _PIECE_BYTES:
+                yield Runs(*_all_runs(*packed(pieces), n, numbers_alike), np.array(owners))
                 pieces, owners, size = [], [], 0
     if pieces:
-        yield *_all_runs(*packed(pieces), n, numbers_alike), np.array(owners)
+        yield Runs(*_all_runs(*packed(pieces), n, numbers_alike), np.array(owners))
 
 
-def runs_with_signs(text: bytes, n: int, kinds: int) -> Any:
+def runs_with_signs(text: bytes, n: int, kinds: int) -> Ints:
     """Of one text, with numbers alike. Characters of these kinds count, and the runs are in the same places for any."""
     values, _, table = packed([text])
     return _runs(_plain_words(values, 0, len(values), table, True, kinds), n)
 
 
 @compiled_without_arrays
-def _lower_minima(runs: Any, ends: Any, owners: Any, factors: Any, terms: Any, minima: Any) -> None:
+def _lower_minima(runs: Ints, ends: Ints, owners: Ints, factors: _Halves, terms: _Halves, minima: _Halves) -> None:
     for piece in range(len(owners)):
         least = minima[owners[piece]]
         for at in range(ends[piece], ends[piece + 1]):
@@ -139,7 +149,7 @@ def _lower_minima(runs: Any, ends: Any, owners: Any, factors: Any, terms: Any, m
 
 
 @compiled
-def _band_keys(minima: Any) -> Any:
+def _band_keys(minima: _Halves) -> Ints:
     keys = np.empty((len(minima), BANDS), np.int64)
     for text in range(len(minima)):
         for band in range(BANDS):
@@ -150,7 +160,7 @@ def _band_keys(minima: Any) -> Any:
     return keys
 
 
-def band_keys(texts: list[bytes]) -> Any:
+def band_keys(texts: list[bytes]) -> Ints:
     """[text, band]. Similar texts are likely to agree in some band. A text without a whole shingle has zeros."""
     minima, words = np.full((len(texts), BANDS * _ROWS), 0xFFFFFFFF, np.uint32), np.zeros(len(texts), np.int64)
     for runs, ends, lengths, owners in runs_of(texts, SHINGLE_WORDS, numbers_alike=True):

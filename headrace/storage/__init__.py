@@ -80,6 +80,15 @@ def bucket_of(path: str) -> str:
     return "" if is_local(path) else "/".join(path.split("/")[:3])
 
 
+def parents(path: str) -> Iterator[str]:
+    """The folders that hold it, nearest first. A bucket is the last, and the disk's root is left out."""
+    prefix = backend_of(path).prefix
+    folder = path.rpartition("/")[0]
+    while len(folder) > len(prefix):
+        yield folder
+        folder = folder.rpartition("/")[0]
+
+
 def link_to(path: str) -> str:
     """For a browser."""
     backend = backend_of(path)

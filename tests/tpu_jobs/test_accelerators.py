@@ -2,7 +2,7 @@ import pytest
 
 from configs.loader import load_config
 from headrace import SettingsError
-from tpu_jobs.accelerators import libtpu_environment, parse_slice
+from tpu_jobs.accelerators import libtpu_environment, parse_slice, peak_flops
 
 
 def test_slices_by_name():
@@ -16,6 +16,11 @@ def test_slices_by_name():
     for name, message in [("", "names no TPU slice"), ("h100", "names no TPU slice"), ("v5p-12", "comes in 8, 16")]:
         with pytest.raises(SettingsError, match=message):
             parse_slice(name)
+
+
+def test_the_peak_rate_of_each_kind_of_device():
+    kinds = ("TPU v5 lite", "TPU v5", "TPU v6 lite", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "cpu")
+    assert [*map(peak_flops, kinds)] == [197e12, 459e12, 918e12, 756e12, 989e12, None]
 
 
 def flags(*settings):

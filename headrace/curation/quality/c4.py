@@ -1,7 +1,5 @@
 """C4's cleaning of lines (Raffel et al., 2020), as FineWeb uses it: a line need not end in punctuation."""
 
-from typing import Any
-
 import numpy as np
 
 from headrace.curation.quality import rules
@@ -11,6 +9,8 @@ from headrace.curation.quality.characters import (
     MIXER,
     NEWLINE,
     SPACE,
+    Ints,
+    Text,
     all_lines,
     code_points,
     holds_at,
@@ -42,7 +42,7 @@ _LOWERED = np.array([*bytes(range(0x80)).lower(), 0x80])
 
 
 @compiled_without_arrays
-def _has_enough_words(line: Any) -> bool:
+def _has_enough_words(line: Text) -> bool:
     """And none that is too long."""
     words = length = 0
     for character in line:
@@ -56,7 +56,7 @@ def _has_enough_words(line: Any) -> bool:
 
 
 @compiled_without_arrays
-def _length_of_citation(line: Any, at: int) -> int:
+def _length_of_citation(line: Text, at: int) -> int:
     end = at + 1
     while end < len(line) and line[end] & DIGIT:
         end += 1
@@ -68,7 +68,7 @@ def _length_of_citation(line: Any, at: int) -> int:
 
 
 @compiled_without_arrays
-def _is_plain(line: Any) -> bool:
+def _is_plain(line: Text) -> bool:
     """Whether it surely holds no bracket and no phrase. The processor tests many places at once."""
     suspect = False
     for at in range(len(line)):
@@ -81,7 +81,7 @@ def _is_plain(line: Any) -> bool:
 
 
 @compiled_without_arrays
-def _copy_line(line: Any, out: Any, end: int) -> tuple[int, int]:
+def _copy_line(line: Text, out: Text, end: int) -> tuple[int, int]:
     """Without its citations. Returns where the copy ends, and the kinds of things that it holds."""
     if _is_plain(line):
         copy = out[end:]
@@ -108,7 +108,7 @@ def _copy_line(line: Any, out: Any, end: int) -> tuple[int, int]:
 
 
 @compiled
-def cleaned(text: Any, breaks: Any, table: Any, out: Any) -> Any:
+def cleaned(text: Text, breaks: Ints, table: Ints, out: rules.Measures) -> Text:
     """The lines that stay. It notes in `out` how many hold what condemns a whole page."""
     lines, kept, end = all_lines(text, breaks), np.empty(len(text) + 1, np.int64), 0
     for number in range(len(lines)):

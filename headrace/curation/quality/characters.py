@@ -1,13 +1,20 @@
-"""Text as compiled loops see it: one number for each character, with its code point and the kinds it is of."""
+"""Text as compiled loops see it: one number for each character, with its code point and the kinds it is of.
+
+Lines and paragraphs of such text are arrays of [line, (start, stop)]. Each recipe cuts them its own way.
+"""
 
 import itertools
 import unicodedata
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import regex
 
 from headrace.formats.intrinsics import compiled, compiled_without_arrays, load_8, load_64
+
+Bytes = npt.NDArray[np.uint8]
+Ints = npt.NDArray[np.int64]
+Text = Ints  # decoded
 
 CODE = (1 << 21) - 1
 (
@@ -36,6 +43,7 @@ CODE = (1 << 21) - 1
     SYMBOL,  # such as an operator
 ) = (1 << bit for bit in range(21, 44))
 
+NEWLINE, RETURN = 10, 13
 MIXER = 0x2545F4914F6CDD1D
 _ESCAPED_BYTE = 0xDC00  # plus a byte that is not UTF-8, as in Python's surrogateescape
 _PEELED = r",:;!?¿¡؟()\[\]{}<>_#*&…·—\u2013\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f"
@@ -87,7 +95,7 @@ def _folded(character: str) -> int:
 
 
 @compiled_without_arrays
-def next_character(values: Any, at: int, stop: int) -> tuple[int, int]:
+def next_character(values: Bytes, at: int, stop: int) -> tuple[int, int]:
     """The code point at this offset, and the offset after it."""
     first = load_8(values, at)
     if first < 0x80:
@@ -106,7 +114,7 @@ def next_character(values: Any, at: int, stop: int) -> tuple[int, int]:
 
 
 @compiled
-def _unknown_characters(values: Any, bounds: Any, table: Any) -> Any:
+def _unknown_characters(values: Bytes, bounds: Ints, table: Ints) -> Ints:
     found = {0}
     for document in range(len(bounds) - 1):
         at, stop = bounds[document], bounds[document + 1]
@@ -120,7 +128,7 @@ def _unknown_characters(values: Any, bounds: Any, table: Any) -> Any:
     return np.array(list(found))
 
 
-def packed(texts: list[bytes]) -> tuple[Any, Any, Any]:
+def packed(texts: list[bytes]) -> tuple[Bytes, Ints, Ints]:
     """What the loops take: the bytes, where each text starts and the last one ends, and a table of their characters."""
     values = np.frombuffer(b"".join(texts), np.uint8)
     bounds = np.array([0, *itertools.accumulate(map(len, texts))], np.int64)
@@ -132,7 +140,7 @@ def packed(texts: list[bytes]) -> tuple[Any, Any, Any]:
 
 
 @compiled
-def decoded(values: Any, at: int, stop: int, table: Any) -> Any:
+def decoded(values: Bytes, at: int, stop: int, table: Ints) -> Text:
     text, count, numbers = np.empty(stop - at, np.int64), 0, table[0]
     while at < stop:
         if at + 8 <= stop and not load_64(values, at) & -0x7F7F7F7F7F7F7F80:
@@ -147,7 +155,7 @@ def decoded(values: Any, at: int, stop: int, table: Any) -> Any:
 
 
 @compiled_without_arrays
-def encode(text: Any, out: Any, at: int) -> int:
+def encode(text: Text, out: Bytes, at: int) -> int:
     """Writes the bytes that `text` was decoded from, and returns where they end."""
     for character in text:
         code = character & CODE
@@ -163,12 +171,12 @@ def encode(text: Any, out: Any, at: int) -> int:
     return at
 
 
-def code_points(text: str) -> Any:
+def code_points(text: str) -> Ints:
     return np.array([*map(ord, text)], np.int64)
 
 
 @compiled_without_arrays
-def holds_at(text: Any, at: int, wanted: Any) -> bool:
+def holds_at(text: Text, at: int, wanted: Ints) -> bool:
     """Whether these code points stand there."""
     if at < 0 or at + len(wanted) > len(text):
         return False
@@ -178,14 +186,8 @@ def holds_at(text: Any, at: int, wanted: Any) -> bool:
     return True
 
 
-# Lines and paragraphs of decoded text, as arrays of [line, (start, stop)]. Each recipe cuts them its own way.
-
-
-NEWLINE, _RETURN = 10, 13
-
-
 @compiled
-def find_breaks(text: Any) -> Any:
+def find_breaks(text: Text) -> Ints:
     """The places of line breaks of every kind."""
     places, count = np.empty(len(text) + 1, np.int64), 0
     for start in range(0, len(text), 32):
@@ -199,11 +201,11 @@ def find_breaks(text: Any) -> Any:
 
 
 @compiled
-def all_lines(text: Any, breaks: Any) -> Any:
+def all_lines(text: Text, breaks: Ints) -> Ints:
     """As `str.splitlines` gives them."""
     lines, count, start = np.empty((len(breaks) + 1, 2), np.int64), 0, 0
     for at in breaks:
-        if not (at and text[at] & CODE == NEWLINE and text[at - 1] & CODE == _RETURN):
+        if not (at and text[at] & CODE == NEWLINE and text[at - 1] & CODE == RETURN):
             lines[count, 0], lines[count, 1] = start, at
             count += 1
         start = at + 1
@@ -212,7 +214,7 @@ def all_lines(text: Any, breaks: Any) -> Any:
 
 
 @compiled
-def parts_between(text: Any, breaks: Any, start: int, stop: int, newlines: int) -> Any:
+def parts_between(text: Text, breaks: Ints, start: int, stop: int, newlines: int) -> Ints:
     """What lies between runs of at least so many newlines."""
     parts, count, run_end = np.empty((len(breaks) + 1, 2), np.int64), 0, start
     for at in breaks:
@@ -229,7 +231,7 @@ def parts_between(text: Any, breaks: Any, start: int, stop: int, newlines: int) 
 
 
 @compiled_without_arrays
-def stripped(text: Any, start: int, stop: int) -> tuple[int, int]:
+def stripped(text: Text, start: int, stop: int) -> tuple[int, int]:
     while start < stop and text[start] & SPACE:
         start += 1
     while start < stop and text[stop - 1] & SPACE:
@@ -247,7 +249,7 @@ def slots_for(count: int) -> int:
 
 
 @compiled
-def count_repeats(text: Any, parts: Any) -> tuple[int, int]:
+def count_repeats(text: Text, parts: Ints) -> tuple[int, int]:
     """How many parts are the same as an earlier one, and their characters."""
     if len(parts) < 2:
         return 0, 0
@@ -270,7 +272,7 @@ def count_repeats(text: Any, parts: Any) -> tuple[int, int]:
 
 
 @compiled_without_arrays
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: Text, second: Text) -> bool:
     at = 0
     while at < len(first) == len(second) and first[at] == second[at]:
         at += 1

@@ -1,8 +1,7 @@
-"""What the rules of the Gopher paper (Rae et al., 2021) and of FineWeb measure, as datatrove reads them."""
-
-from typing import Any
+"""What the rules of Gopher (Rae et al., 2021) and of FineWeb (Penedo et al., 2024) measure, as datatrove reads them."""
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace.curation.quality import rules
 from headrace.curation.quality.characters import (
@@ -12,6 +11,9 @@ from headrace.curation.quality.characters import (
     MIXER,
     NEWLINE,
     NOT_PUNCTUATION,
+    RETURN,
+    Ints,
+    Text,
     all_lines,
     code_points,
     count_repeats,
@@ -23,45 +25,16 @@ from headrace.curation.quality.characters import (
 from headrace.curation.quality.words import HASH, KINDS, LENGTH, word_hashes
 from headrace.formats.intrinsics import compiled, compiled_without_arrays
 
-# What FineWeb's own rules measure (Penedo et al., 2024).
-
+_Places = npt.NDArray[np.uint32]
 
 _SHORT_LINE = 30
-_RETURN = 13
-
-
-@compiled
-def measure_fineweb(text: Any, breaks: Any, words: Any, out: Any) -> None:
-    lines = parts_between(text, breaks, 0, len(text), 1)
-    filled = punctuated = short = newlines = 0
-    for line in range(len(lines)):
-        start, stop = lines[line, 0], lines[line, 1]
-        if stripped(text, start, stop)[0] < stop:
-            stop -= text[stop - 1] & CODE == _RETURN  # else no line that was saved on Windows would end in punctuation
-            lines[filled, 0], lines[filled, 1] = start, stop
-            filled += 1
-            punctuated += text[stop - 1] & ENDS_SENTENCE != 0
-            short += stop - start <= _SHORT_LINE
-    for at in breaks:
-        newlines += text[at] & CODE == NEWLINE
-    out[rules.FILLED_LINES] = filled
-    out[rules.PUNCTUATED_LINES] = punctuated / max(filled, 1)
-    out[rules.SHORT_LINES] = short / max(filled, 1)
-    repeated = count_repeats(text, lines[:filled])[1]
-    out[rules.CHARACTERS_IN_REPEATED_FILLED_LINES] = repeated / max(len(text) - newlines, 1)
-    out[rules.NEWLINES_A_WORD] = newlines / max(len(words), 1)
-
-
-# What the Gopher paper's rules measure (Rae et al., 2021), as datatrove reads them.
-
-
 _STOP_WORDS = word_hashes("the be to of and that have with")
 _BULLETS, _THREE_DOTS = (ord("•"), ord("-")), code_points("...")
 _DOT, _ELLIPSIS, _HASH = map(ord, ".…#")
 
 
 @compiled
-def _first_places(grams: Any, places: Any, firsts: Any, counts: Any) -> None:
+def _first_places(grams: Ints, places: _Places, firsts: _Places, counts: Ints) -> None:
     """Notes where the n-gram at each of these places first stood, and there how often it stands."""
     table = np.zeros(slots_for(4 * len(places)), np.uint32)  # places, counted from 1
     mask = np.uint64(len(table) - 1)
@@ -77,7 +50,7 @@ def _first_places(grams: Any, places: Any, firsts: Any, counts: Any) -> None:
 
 
 @compiled_without_arrays
-def _characters_repeated(places: Any, firsts: Any, offsets: Any, n: int, seen: Any) -> int:
+def _characters_repeated(places: _Places, firsts: _Places, offsets: Ints, n: int, seen: Ints) -> int:
     """An n-gram that starts inside a repeated one is passed over."""
     repeated = covered_to = 0
     for at in places:
@@ -89,7 +62,7 @@ def _characters_repeated(places: Any, firsts: Any, offsets: Any, n: int, seen: A
 
 
 @compiled_without_arrays
-def _keep_repeated(places: Any, firsts: Any, counts: Any) -> tuple[int, int, int]:
+def _keep_repeated(places: _Places, firsts: _Places, counts: Ints) -> tuple[int, int, int]:
     """Moves them to the front. Returns their number, where the commonest first stands, and how often it stands."""
     left, commonest, most = 0, 0, 1
     for at in places:
@@ -102,7 +75,7 @@ def _keep_repeated(places: Any, firsts: Any, counts: Any) -> tuple[int, int, int
 
 
 @compiled
-def _measure_grams(words: Any, characters: int, out: Any) -> None:
+def _measure_grams(words: Ints, characters: int, out: rules.Measures) -> None:
     offsets, grams = np.zeros(len(words) + 1, np.int64), np.empty(len(words), np.int64)
     for at in range(len(words)):
         offsets[at + 1], grams[at] = offsets[at] + words[at, LENGTH], words[at, HASH]
@@ -122,7 +95,7 @@ def _measure_grams(words: Any, characters: int, out: Any) -> None:
 
 
 @compiled
-def measure_repetition(text: Any, breaks: Any, words: Any, out: Any) -> None:
+def measure_repetition(text: Text, breaks: Ints, words: Ints, out: rules.Measures) -> None:
     characters = max(len(text), 1)
     start, stop = stripped(text, 0, len(text))
     paragraphs, lines = parts_between(text, breaks, start, stop, 2), parts_between(text, breaks, 0, len(text), 1)
@@ -136,7 +109,7 @@ def measure_repetition(text: Any, breaks: Any, words: Any, out: Any) -> None:
 
 
 @compiled_without_arrays
-def _measure_words(words: Any, out: Any) -> None:
+def _measure_words(words: Ints, out: rules.Measures) -> None:
     real = length = with_letters = stop_words = 0
     for at in range(len(words)):
         is_real = words[at, KINDS] & NOT_PUNCTUATION != 0
@@ -151,7 +124,7 @@ def _measure_words(words: Any, out: Any) -> None:
 
 
 @compiled_without_arrays
-def _count_symbols(text: Any) -> tuple[int, int]:
+def _count_symbols(text: Text) -> tuple[int, int]:
     hashes = ellipses = double_dots = dots = 0
     for at in range(len(text)):
         hashes, ellipses = hashes + (text[at] & CODE == _HASH), ellipses + (text[at] & CODE == _ELLIPSIS)
@@ -164,7 +137,7 @@ def _count_symbols(text: Any) -> tuple[int, int]:
 
 
 @compiled
-def measure_quality(text: Any, breaks: Any, words: Any, out: Any) -> None:
+def measure_quality(text: Text, breaks: Ints, words: Ints, out: rules.Measures) -> None:
     _measure_words(words, out)
     hashes, ellipses = _count_symbols(text)
     out[rules.HASHES_A_WORD] = hashes / max(len(words), 1)
@@ -177,3 +150,25 @@ def measure_quality(text: Any, breaks: Any, words: Any, out: Any) -> None:
             trailing_off += text[stop - 1] & CODE == _ELLIPSIS or holds_at(text, stop - 3, _THREE_DOTS)
     out[rules.BULLET_LINES] = bullets / max(len(lines), 1)
     out[rules.ELLIPSIS_LINES] = trailing_off / max(len(lines), 1)
+
+
+@compiled
+def measure_fineweb(text: Text, breaks: Ints, words: Ints, out: rules.Measures) -> None:
+    lines = parts_between(text, breaks, 0, len(text), 1)
+    filled = punctuated = short = newlines = 0
+    for line in range(len(lines)):
+        start, stop = lines[line, 0], lines[line, 1]
+        if stripped(text, start, stop)[0] < stop:
+            stop -= text[stop - 1] & CODE == RETURN  # else no line that was saved on Windows would end in punctuation
+            lines[filled, 0], lines[filled, 1] = start, stop
+            filled += 1
+            punctuated += text[stop - 1] & ENDS_SENTENCE != 0
+            short += stop - start <= _SHORT_LINE
+    for at in breaks:
+        newlines += text[at] & CODE == NEWLINE
+    out[rules.FILLED_LINES] = filled
+    out[rules.PUNCTUATED_LINES] = punctuated / max(filled, 1)
+    out[rules.SHORT_LINES] = short / max(filled, 1)
+    repeated = count_repeats(text, lines[:filled])[1]
+    out[rules.CHARACTERS_IN_REPEATED_FILLED_LINES] = repeated / max(len(text) - newlines, 1)
+    out[rules.NEWLINES_A_WORD] = newlines / max(len(words), 1)

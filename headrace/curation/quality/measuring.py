@@ -1,7 +1,7 @@
 """Measures a batch of documents for the quality filters, in one compiled call."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from headrace.curation.quality.characters import (
     OF_CODE,
     OTHER_SCRIPT,
     SPACE,
+    Bytes,
+    Ints,
+    Text,
     all_lines,
     decoded,
     encode,
@@ -29,12 +32,12 @@ _ENDS_OF_STATEMENTS = tuple(map(ord, ";{})>:,"))
 
 
 class Measured(NamedTuple):
-    values: Any  # [document, measure]
+    values: rules.Measures
     texts: list[bytes]  # as C4 leaves them
 
 
 @compiled
-def _differ(first: Any, second: Any) -> bool:
+def _differ(first: Text, second: Text) -> bool:
     if len(first) != len(second):
         return True
     different = 0
@@ -44,7 +47,7 @@ def _differ(first: Any, second: Any) -> bool:
 
 
 @compiled
-def _measure_cleaned(text: Any, breaks: Any, words: Any, of_c4: bool, of_fineweb: bool, out: Any) -> None:
+def _measure_cleaned(text: Text, breaks: Ints, words: Ints, of_c4: bool, of_fineweb: bool, out: rules.Measures) -> None:
     if of_c4:
         out[rules.SENTENCES] = count_sentences(words)
     if of_fineweb:
@@ -52,7 +55,7 @@ def _measure_cleaned(text: Any, breaks: Any, words: Any, of_c4: bool, of_fineweb
 
 
 @compiled
-def _measure(values: Any, bounds: Any, table: Any, wanted: tuple[bool, bool, bool, bool]) -> tuple[Any, Any, Any]:
+def _measure(values: Bytes, bounds: Ints, table: Ints, wanted: tuple[bool, ...]) -> tuple[rules.Measures, Bytes, Ints]:
     """The measures; the documents that C4 shortens, each at its old offset; and where they end, or else -1."""
     of_repetition, of_quality, of_c4, of_fineweb = wanted
     measured = np.zeros((len(bounds) - 1, rules.COUNT))
@@ -76,7 +79,7 @@ def _measure(values: Any, bounds: Any, table: Any, wanted: tuple[bool, bool, boo
 
 def measure(texts: list[bytes], filters: Collection[str]) -> Measured:
     """A document over `JUDGED_BYTES` is measured by its start, and left as it is."""
-    wanted: Any = tuple(name in filters for name in QUALITY_FILTERS)
+    wanted = tuple(name in filters for name in QUALITY_FILTERS)
     values, bounds, table = packed([text[:JUDGED_BYTES] for text in texts])
     measured, changed, ends = _measure(values, bounds, table, wanted)
     cleaned = list(texts)
@@ -91,7 +94,7 @@ def as_c4_leaves_them(texts: list[bytes]) -> list[bytes]:
 
 
 @compiled
-def _count_unlike_english(values: Any, bounds: Any, table: Any) -> tuple[int, int]:
+def _count_unlike_english(values: Bytes, bounds: Ints, table: Ints) -> tuple[int, int]:
     scripts = programs = 0
     for document in range(len(bounds) - 1):
         text = decoded(values, bounds[document], bounds[document + 1], table)

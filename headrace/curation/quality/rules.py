@@ -4,13 +4,16 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from headrace.errors import SettingsError
 
-# The names of what is measured in a document. Each is its column in an array of [document, measure].
+Measures = npt.NDArray[np.float64]  # [document, measure], or one row of that
 
-
+# What is measured in a document. Each name is its column.
 (
     CHARACTERS,
     # Gopher's repetition
@@ -70,7 +73,7 @@ class Limit(NamedTuple):
     threshold: float
     unit: str
 
-    def drops(self, measured: Any) -> Any:
+    def drops(self, measured: Measures) -> npt.NDArray[np.bool_]:
         values = measured[:, self.measure]
         return values < self.threshold if self.side == "under" else values > self.threshold
 

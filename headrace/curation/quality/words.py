@@ -1,8 +1,7 @@
 """Splits English into words and marks much as spaCy does, with which the rules' thresholds were chosen."""
 
-from typing import Any
-
 import numpy as np
+import numpy.typing as npt
 
 from headrace.curation.quality.characters import (
     CLOSES_WORD,
@@ -22,6 +21,8 @@ from headrace.curation.quality.characters import (
     QUOTE,
     SPACE,
     UPPER,
+    Ints,
+    Text,
 )
 from headrace.formats.intrinsics import compiled, compiled_without_arrays
 
@@ -29,7 +30,7 @@ from headrace.formats.intrinsics import compiled, compiled_without_arrays
 LENGTH, HASH, KINDS = range(3)
 
 
-def word_hashes(words: str) -> Any:
+def word_hashes(words: str) -> Ints:
     hashes = []
     for word in words.split():
         value = 0
@@ -51,7 +52,7 @@ _CONTRACTIONS = word_hashes("s S m d ll ve re")
 
 
 @compiled_without_arrays
-def _is_among(text: Any, start: int, stop: int, hashes: Any) -> bool:
+def _is_among(text: Text, start: int, stop: int, hashes: Ints) -> bool:
     value = 0
     for at in range(start, stop):
         value = (value ^ text[at] & CODE) * MIXER
@@ -62,7 +63,7 @@ def _is_among(text: Any, start: int, stop: int, hashes: Any) -> bool:
 
 
 @compiled_without_arrays
-def _length_of_opening(text: Any, start: int, stop: int) -> int:
+def _length_of_opening(text: Text, start: int, stop: int) -> int:
     dots = 0
     while start + dots < stop and text[start + dots] & CODE == _DOT:
         dots += 1
@@ -72,7 +73,7 @@ def _length_of_opening(text: Any, start: int, stop: int) -> int:
 
 
 @compiled_without_arrays
-def _length_of_closing(text: Any, start: int, stop: int) -> int:
+def _length_of_closing(text: Text, start: int, stop: int) -> int:
     last, before = text[stop - 1], text[stop - 2]
     if last & CLOSES_WORD or (last & CURRENCY and before & DIGIT):
         return 1
@@ -96,7 +97,7 @@ def _length_of_closing(text: Any, start: int, stop: int) -> int:
 
 
 @compiled_without_arrays
-def _is_address(text: Any, start: int, stop: int) -> bool:
+def _is_address(text: Text, start: int, stop: int) -> bool:
     """Whether it ends in, or has a path after, what could be a top-level domain."""
     letters = -1
     for at in range(start + 1, stop):
@@ -108,7 +109,7 @@ def _is_address(text: Any, start: int, stop: int) -> bool:
 
 
 @compiled_without_arrays
-def _end_of_inner_mark(text: Any, at: int, stop: int) -> int:
+def _end_of_inner_mark(text: Text, at: int, stop: int) -> int:
     """`at` if none starts there. It is neither the first nor the last character."""
     before, this, after = text[at - 1], text[at], text[at + 1]
     code, end = this & CODE, at + 1
@@ -127,7 +128,7 @@ def _end_of_inner_mark(text: Any, at: int, stop: int) -> int:
 
 
 @compiled_without_arrays
-def _after_openings(text: Any, start: int, stop: int, ends: Any) -> int:
+def _after_openings(text: Text, start: int, stop: int, ends: npt.NDArray[np.bool_]) -> int:
     while stop - start > 1:
         size = _length_of_opening(text, start, stop)
         if not size:
@@ -138,7 +139,7 @@ def _after_openings(text: Any, start: int, stop: int, ends: Any) -> int:
 
 
 @compiled_without_arrays
-def _before_closings(text: Any, start: int, stop: int, ends: Any) -> int:
+def _before_closings(text: Text, start: int, stop: int, ends: npt.NDArray[np.bool_]) -> int:
     while stop > start:
         ends[stop - 1] = True
         size = _length_of_closing(text, start, stop) if stop - start > 1 else 0
@@ -149,7 +150,7 @@ def _before_closings(text: Any, start: int, stop: int, ends: Any) -> int:
 
 
 @compiled_without_arrays
-def _mark_ends(text: Any, first: int, last: int, ends: Any) -> None:
+def _mark_ends(text: Text, first: int, last: int, ends: npt.NDArray[np.bool_]) -> None:
     """Marks the last character of each word in a stretch without spaces."""
     start = _after_openings(text, first, last, ends)
     stop = _before_closings(text, start, last, ends)
@@ -166,7 +167,7 @@ def _mark_ends(text: Any, first: int, last: int, ends: Any) -> None:
 
 
 @compiled
-def _stretches(text: Any) -> Any:
+def _stretches(text: Text) -> Ints:
     """Between spaces: each one's end, hash and kinds, the spaces before it included. No branch depends on the text,
     since the processor could not guess where words end."""
     found, count = np.empty((len(text) // 2 + 2, 3), np.int64), np.uint64(0)
@@ -184,7 +185,7 @@ def _stretches(text: Any) -> Any:
 
 
 @compiled
-def split_words(text: Any) -> Any:
+def split_words(text: Text) -> Ints:
     words, ends, stretches = np.empty((len(text), 3), np.int64), np.zeros(len(text), np.bool_), _stretches(text)
     count = start = 0
     for stretch in range(len(stretches)):
@@ -207,7 +208,7 @@ def split_words(text: Any) -> Any:
 
 
 @compiled_without_arrays
-def count_sentences(words: Any) -> int:
+def count_sentences(words: Ints) -> int:
     """A line starts one, and so does a word after a full stop."""
     count, has_ended = 0, False
     for at in range(len(words)):

@@ -22,7 +22,7 @@ def test_a_record_has_its_number_in_the_file_in_every_format_and_in_a_slice(tmp_
 
 
 def test_a_large_shard_is_read_by_the_compiled_loops_to_the_same_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("headrace.curation.passed._PACKED_FROM_BYTES", 0)
+    monkeypatch.setattr("headrace.curation.filtering._PACKED_FROM_BYTES", 0)
     texts = [pages.prose(at % 500, 60) for at in range(600)]
     report = pages.curated(tmp_path, {"a": texts}, file_format="tfrecord", deduplicate="exact")
     assert pages.kept(report) == texts[:500] and [*pages.reasons(report)] == [*range(500, 600)]

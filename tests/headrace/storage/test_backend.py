@@ -1,0 +1,23 @@
+import pytest
+
+from headrace import SettingsError, storage
+
+
+def test_a_path_says_what_its_storage_can_do():
+    assert storage.is_local("/data/a") and not storage.is_local("gs://b/a")
+    assert (storage.threads_for("/data/a", 8), storage.threads_for("gs://b/a", 8)) == (1, 8)
+    assert storage.backend_of("gs://b/a").stamp_is_checksum and not storage.backend_of("/data/a").stamp_is_checksum
+    with pytest.raises(SettingsError, match="only local paths and gs:// are supported"):
+        storage.absolute("ftp://b/a")
+
+
+@pytest.mark.parametrize(
+    ("path", "parents", "bucket", "link"),
+    [
+        ("/a/b c/d", ["/a/b c", "/a"], "", "file:///a/b%20c/d"),
+        ("gs://a/b c/d", ["gs://a/b c", "gs://a"], "gs://a", "https://storage.cloud.google.com/a/b%20c/d"),
+        ("gs://a", [], "gs://a", "https://storage.cloud.google.com/a"),
+    ],
+)
+def test_the_parts_of_a_path(path, parents, bucket, link):
+    assert ([*storage.parents(path)], storage.bucket_of(path), storage.link_to(path)) == (parents, bucket, link)
