@@ -18,7 +18,7 @@ from headrace.pipeline.batches import State
 from headrace.run_folder import RunFolder, require_intact, write_checksums
 from tpu_jobs.model.weights import TrainState, Weights
 from tpu_jobs.progress import Progress
-from tpu_jobs.protocol.outages import WATCHER_OUTAGE_TIMEOUT_SECONDS
+from tpu_jobs.protocol.job_folder import WATCHER_OUTAGE_TIMEOUT_SECONDS
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)

@@ -16,8 +16,7 @@ from headrace import storage
 from headrace.errors import TransientError
 from headrace.storage.appending import GrowingFile
 from tpu_jobs.protocol.host import Activity
-from tpu_jobs.protocol.job_folder import ChangeTimer, JobFolder
-from tpu_jobs.protocol.outages import JOB_OUTAGE_TIMEOUT_SECONDS, SECONDS_OF_AN_OUTAGE
+from tpu_jobs.protocol.job_folder import JOB_OUTAGE_TIMEOUT_SECONDS, SECONDS_OF_AN_OUTAGE, ChangeTimer, JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, Heartbeat
 
 _BEAT_SECONDS = 1.0

@@ -18,8 +18,7 @@ from headrace import storage
 from headrace.errors import counted
 from tpu_jobs.host import parse_arguments
 from tpu_jobs.protocol.host import Activity, Host, quiet_tensorflow
-from tpu_jobs.protocol.job_folder import ERROR_LINE, JobFolder
-from tpu_jobs.protocol.outages import JOB_OUTAGE_TIMEOUT_SECONDS
+from tpu_jobs.protocol.job_folder import ERROR_LINE, JOB_OUTAGE_TIMEOUT_SECONDS, JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, JobSpec
 
 _COORDINATOR_PORT = 8482

@@ -60,9 +60,9 @@ class Shingles(NamedTuple):
     @classmethod
     def of(cls, text: bytes) -> "Shingles":
         sampling = 1 << (len(text) // _BYTES_COMPARED_IN_FULL).bit_length()
-        parts = (
-            [runs for runs, *_ in runs_of([text], SHINGLE_WORDS, True)] if sampling == 1 else _sampled(text, sampling)
-        )
+        parts = [
+            runs if sampling == 1 else runs[runs % sampling == 0] for runs, *_ in runs_of([text], SHINGLE_WORDS, True)
+        ]
         in_order = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return cls(in_order, _distinct(np.sort(in_order)), sampling)
 
@@ -75,10 +75,6 @@ class Shingles(NamedTuple):
             return self
         in_order, distinct = (each[each % sampling == 0] for each in (self.in_order, self.distinct))
         return Shingles(in_order, distinct, sampling)
-
-
-def _sampled(text: bytes, sampling: int) -> list[Ints]:
-    return [runs[runs % sampling == 0] for runs, *_ in runs_of([text], SHINGLE_WORDS, True)]
 
 
 @compiled

@@ -2,12 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from headrace.cache import CacheEntry
-from headrace.curation.passed import Remainder
+from headrace.curation.passed import Remainder, RemainderJob
 from headrace.curation.quality.rules import Rule
 from headrace.curation.removals import Removals, removal_rows
 from headrace.curation.scratch import Workers
@@ -16,16 +14,6 @@ from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import HeadraceError
 
 _BYTES_A_SECOND = 20e6
-
-
-class _RulesJob(NamedTuple):
-    remainder: Remainder
-    entry: CacheEntry
-    source_path: str
-
-    @property
-    def shard(self) -> Shard:
-        return self.remainder.passed.shard
 
 
 def _first_to_drop(rules: Sequence[Rule], path: str, content: bytes, record: int) -> int:
@@ -40,7 +28,7 @@ def _first_to_drop(rules: Sequence[Rule], path: str, content: bytes, record: int
     return -1
 
 
-def _ask(job: _RulesJob, rules: Sequence[Rule]) -> Removals:
+def _ask(job: RemainderJob, rules: Sequence[Rule]) -> Removals:
     passed = job.remainder.passed
     parts = []
     first_to_drop = functools.partial(_first_to_drop, rules, job.source_path)
@@ -57,11 +45,11 @@ def apply_rules(
 ) -> list[Removals]:
     versions = [(rule.name, rule.version) for rule in rules]
 
-    def look_up(job: _RulesJob) -> Removals | None:
+    def look_up(job: RemainderJob) -> Removals | None:
         return None if any(rule.version is None for rule in rules) else Removals.cached(job.entry)
 
     jobs = [
-        _RulesJob(each, workers.cache.entry("curation/rules", 1, each.identity, versions), source.file.path)
+        RemainderJob(each, workers.cache.entry("curation/rules", 1, each.identity, versions), source.file.path)
         for each, source in zip(remainders, sources, strict=True)
     ]
     return workers.map("own rules", ShardMapper(look_up, functools.partial(_ask, rules=rules), _BYTES_A_SECOND), jobs)

@@ -10,12 +10,7 @@ import numpy.typing as npt
 from headrace import storage
 from headrace.cache import CacheEntry, verifying_reader
 from headrace.curation.removals import Removals, excerpt, rows_of_all
-from headrace.curation.scratch import (
-    DOCUMENT,
-    Rows,
-    are_intact,
-    read_rows,
-)
+from headrace.curation.scratch import DOCUMENT, Rows, are_intact, read_rows
 from headrace.datasets.manifest import Lengths, Shard
 from headrace.errors import DataError
 from headrace.formats import examples
@@ -118,6 +113,7 @@ def after(remainders: Sequence[Remainder], removed: Sequence[Removals]) -> list[
 class RemainderJob(NamedTuple):
     remainder: Remainder
     entry: CacheEntry
+    source_path: str = ""  # for messages
 
     @property
     def shard(self) -> Shard:

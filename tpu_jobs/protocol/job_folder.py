@@ -7,16 +7,27 @@ clocks have to agree.
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
-from headrace import storage
+from headrace import retries, storage
 from headrace.errors import HeadraceError
 from headrace.parallel import repeating
 from headrace.run_folder import RunFolder
 
 ERROR_LINE = "the job failed: "  # starts the lines of a host's log that its exit record holds too
 _LEASE_RENEWAL_SECONDS = 3.0
+
+# How long each side waits for a service that is down. A host that gave up would lose the steps since its checkpoint.
+JOB_OUTAGE_TIMEOUT_SECONDS = 1200
+# Longer, so that the watcher never ends a job that is still waiting.
+WATCHER_OUTAGE_TIMEOUT_SECONDS = 1800
+SECONDS_OF_AN_OUTAGE = 10  # a write that takes longer has waited for one
+
+
+def retry_through_outage(action: Callable[[], retries.Result]) -> retries.Result:
+    """For the watcher's side. The action must be safe to repeat."""
+    return retries.wait_out(action, WATCHER_OUTAGE_TIMEOUT_SECONDS)
 
 
 def now() -> float:

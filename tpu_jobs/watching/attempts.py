@@ -13,8 +13,7 @@ from headrace.errors import HeadraceError, SettingsError, TransientError, counte
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import Launcher
 from tpu_jobs.protocol.history import Outcome, last_job, require_chip_hours_left
-from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder
-from tpu_jobs.protocol.outages import retry_through_outage
+from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder, retry_through_outage
 from tpu_jobs.protocol.spec import ExitRecord, JobResult, JobSpec, placement_of
 from tpu_jobs.watching.watcher import OnProgress, Stop, Watcher, is_about_to_be_killed, raise_if_interrupted
 

@@ -9,8 +9,7 @@ from configs.groups import ComputeOptions
 from headrace import storage
 from tpu_jobs.launchers.interface import Launcher, never_reported
 from tpu_jobs.protocol.history import Outcome
-from tpu_jobs.protocol.job_folder import ERROR_LINE, ChangeTimer, JobFolder, now
-from tpu_jobs.protocol.outages import retry_through_outage
+from tpu_jobs.protocol.job_folder import ERROR_LINE, ChangeTimer, JobFolder, now, retry_through_outage
 from tpu_jobs.protocol.spec import ExitKind, ExitRecord, Heartbeat, JobSpec
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ def test_no_leak_no_second_job_no_false_success_and_no_giving_up(launcher):
     ("fault", "error", "words"),
     [
         (mock.patch.object(CloudLauncher, "release", lambda self, job: Usage()), AssertionError, "leaked|two jobs"),
-        (mock.patch("tpu_jobs.protocol.outages.WATCHER_OUTAGE_TIMEOUT_SECONDS", 30), HeadraceError, "keeps failing"),
+        (mock.patch("tpu_jobs.protocol.job_folder.WATCHER_OUTAGE_TIMEOUT_SECONDS", 30), HeadraceError, "keeps failing"),
     ],
 )
 def test_the_simulation_notices_a_watcher_that_is_wrong(fault, error, words):

@@ -24,8 +24,7 @@ from tpu_jobs.launchers.cloud import api, compute_engine, queued_resource
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.cloud.slices import Launch
 from tpu_jobs.launchers.sweep import sweep
-from tpu_jobs.protocol.job_folder import JobFolder
-from tpu_jobs.protocol.outages import retry_through_outage
+from tpu_jobs.protocol.job_folder import JobFolder, retry_through_outage
 from tpu_jobs.protocol.spec import ExitRecord
 from tpu_jobs.watching import control
 from tpu_jobs.watching.attempts import Cancelled, Work, run_job
