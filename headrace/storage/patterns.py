@@ -12,7 +12,6 @@ from headrace.storage.backend import BROKEN_LINK
 
 _WILDCARD = re.compile(r"[*?\[]")
 # Snapshots and unfinished output, which wildcards stay out of.
-_FIRST_SCRATCH_FOLDER = re.compile(r"\..*|_temporary")
 _SCRATCH_FOLDER = re.compile(
     r"\..*|_(temporary|te?mp|staging|spark_metadata|delta_log|SUCCESS)([._-].*)?|__(MACOSX|pycache__|magic.*)"
     r"|(beam-temp|temp-beam)-.*|.*\.incomplete\w*|incomplete\..*"
@@ -48,14 +47,12 @@ def _once_each(files: list[File]) -> list[File]:
 
 
 class _Walk:
-    def __init__(self, first_rules: bool) -> None:
+    def __init__(self) -> None:
         self.files: dict[str, File] = {}
         self.folders: list[str] = []
-        self._first_rules = first_rules
-        self._scratch = _FIRST_SCRATCH_FOLDER if first_rules else _SCRATCH_FOLDER
 
     def _may_follow(self, path: str) -> bool:
-        if self._first_rules or not storage.is_local(path) or not os.path.islink(path):
+        if not storage.is_local(path) or not os.path.islink(path):
             return True
         if not os.listdir(path):
             raise _not_mounted(path)
@@ -63,11 +60,11 @@ class _Walk:
 
     def _descend(self, folder: str, here: Listing, parts: list[str]) -> None:
         part, rest = parts[0], parts[1:]
-        for file in () if self._first_rules else here.files:
+        for file in here.files:
             if file.stamp == BROKEN_LINK and name_matches(file.name, part) and not file.name.startswith("."):
                 raise _not_mounted(file.path)
         for name in [part] if part in here.folders else fnmatch.filter(here.folders, part):
-            if self._scratch.fullmatch(name) and name[0] != part[0]:
+            if _SCRATCH_FOLDER.fullmatch(name) and name[0] != part[0]:
                 self.folders.append(f"{folder}/{name}")
             elif self._may_follow(f"{folder}/{name}"):
                 self.walk(f"{folder}/{name}", parts if part == "**" else rest)
@@ -87,13 +84,12 @@ class _Walk:
             self.folders.extend(f"{folder}/{name}" for name in here.folders if name_matches(name, part))
 
 
-def expand(pattern: str, within: str = "", *, first_rules: bool = False) -> Listing:
+def expand(pattern: str, within: str = "") -> Listing:
     """The files that an absolute pattern matches, and the paths of the folders that it matches or passes over.
 
     `**` crosses folders. A start of `within` is taken as it is written.
     """
     root = within if within and pattern.startswith(f"{within}/") else storage.bucket_of(pattern)
-    found = _Walk(first_rules)
+    found = _Walk()
     found.walk(root, pattern.removeprefix(root).strip("/").split("/"))
-    files = sorted(found.files.values())
-    return Listing(files if first_rules else _once_each(files), found.folders)
+    return Listing(_once_each(sorted(found.files.values())), found.folders)
