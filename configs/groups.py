@@ -129,9 +129,9 @@ class ModelOptions(Options):
 class TrainingOptions(Options):
     """How long to train, and how. With neither `steps` nor `num_epoch`, one epoch."""
 
-    steps: Annotated[Count, Role.OPTIMIZATION] = None
+    steps: Annotated[Count, Role.OPTIMIZATION | Role.DURATION] = None
     """Stop after this many steps. Alone, the data repeats as needed."""
-    num_epoch: Annotated[Count, Role.OPTIMIZATION] = None
+    num_epoch: Annotated[Count, Role.OPTIMIZATION | Role.DURATION] = None
     """Stop after this many passes over the data."""
     per_device_batch_size: Annotated[float | None, Role.OPTIMIZATION | Role.COMPILED] = Field(default=None, gt=0)
     """Rows for each device and accumulation step. With neither batch size, 8, or fewer to tune on a small set."""
@@ -183,7 +183,7 @@ class TrainingOptions(Options):
     """Put a task's prompts through the chat template. Unset: if Headrace has trained the model on conversations."""
     eval_task_length: Annotated[Count, Role.OUTPUTS, Added(None)] = None
     """The most tokens of a task's prompt with its answer. Unset: the model's own context length."""
-    skip_step_on_spikes: Annotated[bool, Role.EXECUTION, Added(False)] = True
+    skip_step_on_spikes: Annotated[bool, Role.EXECUTION | Role.RECOVERY, Added(False)] = True
     """False trains on a step whose loss or gradient is far above the recent ones, as data in sorted order may need."""
     max_rollbacks: Annotated[int, Role.EXECUTION, Added(0)] = Field(default=3, ge=0, le=16)
     """How often a run goes back to a checkpoint after a lasting spike, before it fails."""

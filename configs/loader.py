@@ -18,13 +18,30 @@ from headrace.limits import MAX_CONFIG_BYTES
 from headrace.run_folder import RunFolder
 from headrace.schema import explain
 
-# Reads a YAML file with every scalar as text: the settings' own types decide what `no`, `1e-3` or `010` means.
-
-
 _KEPT_TAGS = ("tag:yaml.org,2002:merge", "tag:yaml.org,2002:null")
+PRESETS = {path.stem: str(path) for path in sorted((pathlib.Path(__file__).parent / "presets").glob("*.yaml"))}
+
+# Setting the key clears the others, if they came from an earlier layer.
+_CLEARS = {
+    "steps": "num_epoch",
+    "num_epoch": "steps",
+    "per_device_batch_size": "global_batch_size",
+    "global_batch_size": "per_device_batch_size",
+    "dataset_path": "grain_train_files",
+    "tokenizer_path": "vocab_size",
+    "load_parameters_path": "vocab_size load_full_state_path",
+    "load_full_state_path": "vocab_size load_parameters_path",
+}
+_MAXTEXT_ONLY = {"base_config", "hardware", "decoder_block", "logical_axis_rules", "mesh_axes", "weight_dtype"}
+_SWITCH = re.compile("^(use|enable)_")
+_QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
+
+Layer = dict[str, Any]
 
 
 class _TextLoader(yaml.SafeLoader):
+    """Reads every scalar as text: the settings' own types decide what `no`, `1e-3` or `010` means."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [resolver for resolver in resolvers if resolver[0] in _KEPT_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -79,26 +96,6 @@ def read_mapping(path: str, *, repeats: bool = False) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise SettingsError(f"{path} must hold `key: value` lines, with a space after each colon.")
     return {str(key).strip(): value for key, value in (content or {}).items()}
-
-
-PRESETS = {path.stem: str(path) for path in sorted((pathlib.Path(__file__).parent / "presets").glob("*.yaml"))}
-
-# Setting the key clears the others, if they came from an earlier layer.
-_CLEARS = {
-    "steps": "num_epoch",
-    "num_epoch": "steps",
-    "per_device_batch_size": "global_batch_size",
-    "global_batch_size": "per_device_batch_size",
-    "dataset_path": "grain_train_files",
-    "tokenizer_path": "vocab_size",
-    "load_parameters_path": "vocab_size load_full_state_path",
-    "load_full_state_path": "vocab_size load_parameters_path",
-}
-_MAXTEXT_ONLY = {"base_config", "hardware", "decoder_block", "logical_axis_rules", "mesh_axes", "weight_dtype"}
-_SWITCH = re.compile("^(use|enable)_")
-_QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
-
-Layer = dict[str, Any]
 
 
 def _unquoted(text: str) -> str:

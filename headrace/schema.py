@@ -1,4 +1,5 @@
-"""What users set and what Headrace stores: the base classes, each setting's role, and how both gain fields."""
+"""What users set and what Headrace stores: the base classes, each setting's role, and how both gain fields
+while old files still load and old fingerprints still match."""
 
 import dataclasses
 import enum
@@ -13,9 +14,6 @@ import pydantic_core
 
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, listed
-
-# How settings and stored files gain fields, while old files still load and old fingerprints still match.
-
 
 STORED = "stored"  # the context of a validation that reads what some release wrote
 
@@ -82,9 +80,6 @@ def fingerprint(*parts: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-# The role that each setting declares on its field.
-
-
 class Role(enum.Flag):
     """What a setting changes. Resuming, retraining and the caches choose settings by this alone."""
 
@@ -105,11 +100,15 @@ class Role(enum.Flag):
     EXECUTION = enum.auto()
     """Only when, where and how fast it runs."""
 
-    # A setting may have these two beside one of the above.
+    # A setting may have these beside one of the above.
     COMPILED = enum.auto()
     """It shapes the compiled step."""
     PLACEMENT = enum.auto()
     """It is needed to find a job's machines and release them."""
+    DURATION = enum.auto()
+    """It says only how long a run goes on."""
+    RECOVERY = enum.auto()
+    """Like a change of the optimization, a change of it may get a run past the batches that it has rolled back."""
 
     FIXED = ORDER | MODEL | OPTIMIZER
     TRAINED_MODEL = DATA | TOKENIZER | ORDER | MODEL | OPTIMIZER | OPTIMIZATION
@@ -127,15 +126,8 @@ def fields_with(roles: Role, options: pydantic.BaseModel) -> dict[str, Any]:
     return {name: used[name] for name in names_with(roles, type(options)) if name in used}
 
 
-# Base classes for what users set and for what Headrace stores.
-
-
 def _without_example(schema: dict[str, Any]) -> None:
     schema["description"] = schema.get("description", "").partition("\n\n")[0]
-
-
-class InvalidOptionsError(SettingsError, ValueError):
-    """A ValueError too, as the first release raised one."""
 
 
 def explain(error: pydantic.ValidationError, depth: int = 0) -> list[str]:
@@ -170,7 +162,7 @@ class Options(Growing):
             try:
                 super().__init__(**settings)
             except pydantic.ValidationError as error:
-                raise InvalidOptionsError("\n".join(explain(error))) from error
+                raise SettingsError("\n".join(explain(error))) from error
 
         __init__.__pydantic_base_init__ = True  # so that pydantic still validates nested groups itself
 

@@ -11,13 +11,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
+import tokenizers
 
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError
+from headrace.formats.interface import Integers, Mask
 from headrace.meter import Meter
 from headrace.pipeline.batches import State, Step, rows_of
+from headrace.pipeline.builder import BaseBuilder
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.rows import Row
 from headrace.pipeline.tally import Tally
@@ -34,29 +37,28 @@ from tpu_jobs.run_record import RunRecord
 from tpu_jobs.training.device_batches import batch_digest
 from tpu_jobs.training.pipelines import Pipelines
 
-# The rows of a batch as text, for `batches --text`.
-
-
 OPENING, CLOSING = "\u27e6", "\u27e7"  # around targets
 
 
 class RowTexts:
+    """The rows of a batch as text, for `batches --text`."""
+
     def __init__(self, tokenizer: Tokenizer | None, sources: Sequence[str], is_shifted: bool) -> None:
         self._tokenizer, self._sources, self._is_shifted = tokenizer, sources, is_shifted
 
     @functools.cached_property
-    def _converted(self) -> Any:
+    def _converted(self) -> tokenizers.Tokenizer:
         assert self._tokenizer
         return as_huggingface(self._tokenizer)
 
-    def _decode(self, ids: Any, with_markers: bool = False) -> str:
+    def _decode(self, ids: Integers, with_markers: bool = False) -> str:
         if not self._tokenizer:
             return " ".join(map(str, ids))
         if with_markers:
             return str(self._converted.decode(ids.tolist(), skip_special_tokens=False))
-        return self._tokenizer.decode(ids)
+        return self._tokenizer.decode(ids.tolist())
 
-    def _marked(self, ids: Any, is_target: Any) -> dict[str, Any]:
+    def _marked(self, ids: Integers, is_target: Mask) -> dict[str, Any]:
         firsts = [0, *(np.flatnonzero(np.diff(is_target)) + 1).tolist()]
         # By what comes before, since a run that is decoded alone might lose its leading space.
         edges = [len(self._decode(ids[:first], with_markers=True)) for first in firsts]
@@ -120,7 +122,7 @@ def _nearest_position(config: RunConfig, start: int) -> State | None:
 
 
 def _steps_from(
-    position: State | None, epochs: dict[int, int | None], builder: Callable[[int | None], Any]
+    position: State | None, epochs: dict[int, int | None], builder: Callable[[int | None], BaseBuilder]
 ) -> Generator[Step, None, None]:
     for (_, count), (end, _) in itertools.pairwise([*epochs.items(), (None, None)]):
         done = position["step"] if position else 0
@@ -161,28 +163,33 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, t
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
     rows = objective_for(config, data.to_read).rows
     pipelines = Pipelines(config, rows, data.to_read, tokenizer, spec.architecture.vocab_size)
-    batch_size, pipelines = (
-        (plan.global_batch_size, pipelines.under(plan)) if plan else pipelines.first_batch(_devices(config))
-    )
+    if plan:
+        batch_size, pipelines = plan.global_batch_size, pipelines.under(plan)
+    else:
+        batch_size, pipelines = pipelines.first_batch(_devices(config))
     lanes = plan.data_lanes if plan else config.pipeline.data_lanes
     shape = batch_size, pipelines.training_length
-    position, epochs = _nearest_position(config, start) if plan else None, _epochs_by_step(config, bool(plan))
-    tally, digests, filled = Tally(), [], 0
+    position = _nearest_position(config, start) if plan else None
+    epochs = _epochs_by_step(config, bool(plan))
+    tally = Tally()
+    digests = []
+    filled = 0
     row_texts = RowTexts(tokenizer, source_names(config), not rows.one_row_a_record)
     texts: list[dict[str, Any]] = []
 
-    def builder(count: int | None) -> Any:
+    def builder(count: int | None) -> BaseBuilder:
         over = config.replace(num_epoch=count, steps=1)
-        return dataclasses.replace(pipelines, config=over).training(batch_size, lanes)
+        made: BaseBuilder = dataclasses.replace(pipelines, config=over).training(batch_size, lanes)
+        return made
 
     with contextlib.closing(_steps_from(position, epochs, builder)) as iterator:
         passed = position["step"] if position else 0
         stop = stop or (RunRecord.load(config.run_folder.record).settings["steps"] if plan else None)
         count = None if stop is None else max(stop - passed, 0)
-        steps = itertools.islice(Meter("", count or 0, "steps").each(iterator), start - passed, count)
-        for number, step in enumerate(
-            _saved(steps, storage.absolute(out), rows.arrays, shape) if out else steps, start
-        ):
+        steps: Iterator[Step] = itertools.islice(Meter("", count or 0, "steps").each(iterator), start - passed, count)
+        if out:
+            steps = _saved(steps, storage.absolute(out), rows.arrays, shape)
+        for number, step in enumerate(steps, start):
             tally = tally.plus(step.tally)
             digests.append(batch_digest(step.batch, rows))
             texts += row_texts.of_step(step, number) if text else ()

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from configs.groups import RATE_FOR_NEW_WEIGHTS
 from configs.run_config import added_settings, setting_names
-from headrace.datasets.manifest import Shard, Split
+from headrace.datasets.manifest import RULES, Shard, Split
 from headrace.errors import DataError, listed
 from headrace.schema import Added, Frozen, Role, Stored
 from tpu_jobs.bundle import code_version
@@ -27,6 +27,15 @@ class Change(Frozen):
     after: Any
 
 
+class Correction(Frozen):
+    """An earlier release began the run. From this step on, its data is read and tokenized by today's rules."""
+
+    from_step: int
+    earlier_rules: int
+    documents_differ: bool
+    """Whether its files are known to give other documents than they did, such as with their labels."""
+
+
 class RunRecord(Stored):
     settings: dict[str, Any]
     architecture: Architecture
@@ -40,6 +49,7 @@ class RunRecord(Stored):
     """What it means for this run to give none."""
     trained_on_conversations: Annotated[bool, Added(False)] = False
     """This run was, or one that it comes from."""
+    correction: Annotated[Correction | None, Added(None)] = None
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +96,15 @@ class RunRecord(Stored):
         return found
 
 
+def may_be_read_otherwise(stored: Split) -> bool:
+    """Whether its files might have given other documents to the release that began its run."""
+    return stored.rules < RULES and (stored.kind != "text" or "jsonl" in stored.format)
+
+
+def _is_untouched(before: Shard, now: Shard) -> bool:
+    return (before.file, before.slice) == (now.file, now.slice) and before.change_time in (None, now.change_time)
+
+
 def _same_content(before: Shard, now: Shard) -> bool:
     if before.digest and now.digest:
         return before.digest == now.digest
@@ -100,7 +119,7 @@ def _same_content(before: Shard, now: Shard) -> bool:
     return True
 
 
-def _data_changes(before: Split, now: Split) -> Iterator[str]:
+def data_changes(before: Split, now: Split) -> Iterator[str]:
     if before.withheld != now.withheld:
         yield "other documents are left out for the gate set (a retraining run is resumed by retraining)"
     mixtures = [[(source.format, source.weight) for source in split.sources] for split in (before, now)]
@@ -111,12 +130,22 @@ def _data_changes(before: Split, now: Split) -> Iterator[str]:
         yield f"it had {len(before.shards)} shards and now has {len(now.shards)}"
         yield from (f"{path} is {'new' if path in new else 'gone'}" for path in sorted(old ^ new))
     else:
-        pairs = zip(before.shards, now.shards, strict=True)
-        yield from (f"{new.file.path} holds other records" for old, new in pairs if not _same_content(old, new))
+        by_stamps = may_be_read_otherwise(before) and before.holdout_fraction == now.holdout_fraction
+        for then, shard in zip(before.shards, now.shards, strict=True):
+            if not (by_stamps and _is_untouched(then, shard)) and not _same_content(then, shard):
+                yield f"{shard.file.path} holds other records"
+
+
+def documents_differ(before: Split, now: Split) -> bool:
+    """Of the same files, as far as validation has read them."""
+    for then, shard in zip(before.shards, now.shards, strict=False):
+        if then.ends_digest != shard.ends_digest or (then.digest and shard.digest and then.digest != shard.digest):
+            return True
+    return before.columns != now.columns
 
 
 def require_same_data(before: Split, now: Split, action: str, causes: list[str]) -> None:
     """`causes` are changed settings, which say more than the shards that they lead to."""
-    if changes := list(_data_changes(before, now)):
+    if changes := list(data_changes(before, now)):
         changes = causes or changes
         raise DataError(f"Cannot {action}, as the training data has changed: {listed(changes, 5)}. {START_ANEW}")

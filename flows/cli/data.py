@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _FromZero = Parameter(validator=validators.Number(gte=0))
 _OTHER_FORMATS = re.compile(r"\.(parquet|jsonl?|ndjson|array_?record)\b[^/]*$", re.IGNORECASE)
+# JSON allows these raw, but many readers would end the line there.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 def discover(*settings: Settings) -> Output:
@@ -68,7 +70,9 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
     with guarded_from_pruning(config), runner.in_use():
         report = runner.run(stage, config, checked_manifest(config), outputs)
     description = runner.records[stage.name].description
-    lines = [*text_table(description.tables[0]), *([f"Wrote {path}"] if (path := description.counts["path"]) else [])]
+    lines = [*text_table(description.tables[0])]
+    if path := description.counts["path"]:
+        lines.append(f"Wrote {path}")
     fields = description.counts | {"cached": description.cached, "warnings": description.warnings}
     return Output(fields, lines, report.require_ok)
 
@@ -151,10 +155,6 @@ def inspect(*pattern: str, count: Annotated[int | None, Parameter(name=["-n", "-
     examples = itertools.islice((flat(*example) for each in pattern for example in read_sequence_examples(each)), count)
     lines = (json.dumps(example, ensure_ascii=False).translate(_LINE_BREAKS) for example in examples)
     return Output({"examples": examples}, lines)
-
-
-# JSON allows these raw, but many readers would end the line there.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
 def _refuse_other_settings(patterns: tuple[str, ...]) -> None:

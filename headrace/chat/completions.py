@@ -3,21 +3,21 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from headrace.formats.interface import Integers
 from headrace.tokenizers.conversion import starts_texts_with_bos
-from headrace.tokenizers.tokenizer import Tokenizer, has_latest_rules
+from headrace.tokenizers.tokenizer import TokenIds, Tokenizer
 
 
-def shared_start(*sequences: Any) -> int:
+def shared_start(*sequences: Integers) -> int:
     shortest = min(map(len, sequences))
     different = np.flatnonzero(np.any([each[:shortest] != sequences[0][:shortest] for each in sequences], axis=0))
     return int(different[0]) if len(different) else shortest
 
 
-def prompts_and_answers(tokenizer: Tokenizer, columns: Sequence[list[bytes]]) -> list[list[Any]]:
+def prompts_and_answers(tokenizer: Tokenizer, columns: Sequence[list[bytes]]) -> list[list[TokenIds]]:
     """The ids of each column, the first of which holds the prompts.
 
     An answer is tokenized together with its prompt, since a token may span the two. Whoever wrote such text has put its
@@ -43,18 +43,18 @@ class Marks:
     def _starts_prompts(self) -> bool:
         if not self._tokenizer or not len(self._bos):
             return False
-        return not has_latest_rules(self._tokenizer) or starts_texts_with_bos(self._tokenizer)
+        return starts_texts_with_bos(self._tokenizer)
 
-    def before(self, ids: Any) -> Any:
+    def before(self, ids: Integers) -> TokenIds:
         return self._bos[:0] if np.array_equal(ids[:1], self._bos) else self._bos
 
-    def before_a_prompt(self, ids: Any) -> Any:
+    def before_a_prompt(self, ids: Integers) -> TokenIds:
         """Only if the tokenizer itself starts a text so, as it will when the model is served."""
         return self.before(ids) if self._starts_prompts else self._bos[:0]
 
-    def after(self, ids: Any) -> Any:
+    def after(self, ids: Integers) -> TokenIds:
         """A template may put a newline after the last EOS."""
         has_ended = np.array_equal(ids[-1:], self._eos)
         if self._tokenizer and len(ids) > 1 and np.array_equal(ids[-2:-1], self._eos):
-            has_ended = has_ended or not self._tokenizer.decode(ids[-1:]).strip()
+            has_ended = has_ended or not self._tokenizer.decode(ids[-1:].tolist()).strip()
         return self._eos[:0] if has_ended else self._eos

@@ -1,4 +1,9 @@
-"""A conversation's token ids, and which of them are the assistant's."""
+"""A conversation's token ids, and which of them are the assistant's.
+
+The template gives no help in finding those. The conversation is rendered a second time, with a placeholder for each of
+the assistant's turns, and what then stands between two placeholders is not the assistant's. Prefixes would not do,
+since some templates rewrite earlier turns.
+"""
 
 import contextlib
 import dataclasses
@@ -18,14 +23,9 @@ from headrace.chat.template import RefusedError, Template
 from headrace.datasets.tuning_records import Conversation
 from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
+from headrace.formats.interface import Integers, Mask
 from headrace.tokenizers.conversion import as_huggingface
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of
-
-# Finds the assistant's turns in a rendered conversation, with no help from the template.
-#
-# The conversation is rendered a second time, with a placeholder for each of those turns. What then stands between two
-# placeholders is not the assistant's. Prefixes would not do, since some templates rewrite earlier turns.
-
 
 _QUESTION = {"role": "user", "content": "?"}
 
@@ -120,21 +120,21 @@ class Turns:
 
 
 class Encoded(NamedTuple):
-    ids: Any
-    is_target: Any
+    ids: Integers
+    is_target: Mask
     target_bytes: int  # of the assistant's words
     unwritten_tokens: int = 0  # of earlier answers, which the template leaves out of a prompt
     is_rewritten: bool = False  # so that the template loses nothing
 
 
-def _copy(tokenizer: Any, **changes: object) -> Any:
+def _copy(tokenizer: tokenizers.Tokenizer, **changes: object) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | changes))
 
 
-_last_converted: dict[str, Any] = {}
+_last_converted: dict[str, tokenizers.Tokenizer] = {}
 
 
-def _converted(tokenizer: Tokenizer) -> Any:
+def _converted(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     """Kept, since a run makes several encoders and a large vocabulary takes seconds."""
     if (found := _last_converted.get(tokenizer.fingerprint)) is None:
         # Its post-processor would leave spaces out of the tokens' offsets.
@@ -187,7 +187,7 @@ class ChatEncoder:
         return Turns(Template(source, self._named_tokens | json.loads(options)), self._added)
 
     @functools.cached_property
-    def _spelling(self) -> tuple[Any, Any]:
+    def _spelling(self) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
         """For the start of a text, which may get a space before it, and for what follows a marker."""
         content = json.loads(self._parsing.to_str())
         marked = [each | {"special": each["content"] in self._markers} for each in content["added_tokens"]]
@@ -208,7 +208,8 @@ class ChatEncoder:
     def _made_safe(self, conversation: Conversation) -> tuple[Conversation, str, str]:
         """With the breaker, unless typed markers are to be read as tokens, and another unused character."""
         parts = [conversation.messages, [*conversation.tools], dict(conversation.chat_template_kwargs)]
-        breaker = unused_character(said := json.dumps(parts, ensure_ascii=False))
+        said = json.dumps(parts, ensure_ascii=False)
+        breaker = unused_character(said)
         if not self._spells or not self._marker.search(said):
             return conversation, "", breaker
         messages, tools, options = self._broken_up(parts, breaker)
@@ -226,7 +227,7 @@ class ChatEncoder:
                 found.append((id, start, end))
         return found
 
-    def _tokens(self, text: str, breaker: str) -> Any:
+    def _tokens(self, text: str, breaker: str) -> Integers:
         """[token, (id, start, end)], with the places counted in the text without its breakers."""
         if not breaker or breaker not in text:
             encoding = self._parsing.encode(text, add_special_tokens=False)

@@ -1,4 +1,7 @@
-"""Renders a chat template as transformers does. A template is code, so it runs in a sandbox."""
+"""Renders a chat template as transformers does. A template is code, so it runs in a sandbox.
+
+The sandbox has a budget of work. It counts and does not time, so every host judges alike.
+"""
 
 import contextlib
 import contextvars
@@ -17,9 +20,6 @@ from jinja2.visitor import NodeTransformer
 
 from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
-
-# Jinja's sandbox, with a budget of work. The budget counts and does not time, so every host judges alike.
-
 
 # Each is a base, and so much more for each character of the conversation.
 _STEPS, _CHARACTERS = (200_000, 10), (16_000_000, 200)

@@ -1,6 +1,5 @@
 """One reader for each kind of file that `headrace convert` takes. A value of None is a null."""
 
-import collections
 import io
 import itertools
 import re
@@ -18,12 +17,15 @@ from headrace.formats.jsonl import require_json_lines
 from headrace.limits import MAX_RECORD_BYTES
 from headrace.storage import File
 
-# The lines of a text file that may be compressed, for `headrace convert`.
-
-
 _BUFFER_BYTES = 4 << 20
 _HEAD_BYTES = 4096
 _UNDECODED = re.compile("[\ud800-\udfff]")
+_CODE_NAME = re.compile(
+    rf".*\.(py|c|cc|cpp|h|hpp|go|java|js|ts|rs|rb|sh|sql|html?|css|md|rst|tex){COMPRESSED}?", re.IGNORECASE
+)
+
+DocumentUnit = Literal["line", "paragraph", "file"]
+Values = dict[str, Any]
 
 
 class TextFile(io.RawIOBase):
@@ -73,14 +75,6 @@ class TextFile(io.RawIOBase):
             yield line
 
 
-DocumentUnit = Literal["line", "paragraph", "file"]
-Values = dict[str, Any]
-
-_CODE_NAME = re.compile(
-    rf".*\.(py|c|cc|cpp|h|hpp|go|java|js|ts|rs|rb|sh|sql|html?|css|md|rst|tex){COMPRESSED}?", re.IGNORECASE
-)
-
-
 class Lost(NamedTuple):
     place: str
     message: str
@@ -125,12 +119,7 @@ def _without_padding(values: Values, masks: Mapping[str, Any]) -> Values | str:
 class Readers:
     def __init__(self, columns: Sequence[str], unit: DocumentUnit | None, encoding: str) -> None:
         self._columns, self._unit, self._encoding = columns, unit, encoding
-        self.counts: collections.Counter[str] = collections.Counter()  # sound `bytes`, and texts with `surrogates`
-
-    def _json_text(self, text: str) -> bytes:
-        content = json_records.text_bytes(text)
-        self.counts["surrogates"] += b"\xff" in content
-        return content.replace(b"\xff", "\ufffd".encode())
+        self.sound_bytes = 0
 
     def _json_values(self, row: Values, place: str) -> Values | str:
         """Or what is wrong with them."""
@@ -138,12 +127,12 @@ class Readers:
         for name, value in values.items():
             if value is json_records.ABSENT:
                 fault = f"the record has no key {name!r}. It has: {listed([*json_records.column_types(row)])}"
-                if not self.counts["bytes"]:
+                if not self.sound_bytes:
                     raise SettingsError(f"{place}: {fault}. Choose with --column.")
                 return fault
             if (found := json_records.type_of(value)) not in ("text", "token ids", "empty"):
                 return f"{name!r} holds {found}, which is neither text nor token ids"
-            values[name] = self._json_text(value) if found == "text" else value
+            values[name] = value.encode() if found == "text" else value
         if not (ids := tuple(name for name, value in values.items() if isinstance(value, list))):
             return values
         masks = mask_names(Columns(ids, token_ids=True), json_records.column_types(row))
@@ -161,7 +150,7 @@ class Readers:
             if isinstance(values, str):
                 yield Lost(place, values, line.size)
             else:
-                self.counts["bytes"] += line.size
+                self.sound_bytes += line.size
                 yield values
 
     def table(self, file: File, text: TextFile) -> Iterator[Values | Lost]:
@@ -169,7 +158,7 @@ class Readers:
             if isinstance(cells, str):
                 yield Lost(f"{file.path}, line {line}", cells, size)
             else:
-                self.counts["bytes"] += size
+                self.sound_bytes += size
                 yield {name: cell.encode() for name, cell in zip(self._columns, cells, strict=True)}
 
     def parquet(self, file: File, on_read: Callable[[int], None]) -> Iterator[Values | Lost]:
@@ -193,7 +182,7 @@ class Readers:
                     values = _without_padding(whole, {name: row[mask] for name, mask in masks.items()})
                     yield Lost(file.path, values, size // rows) if isinstance(values, str) else values
                     left -= 1
-                self.counts["bytes"] += size
+                self.sound_bytes += size
             except parquet_files.DECODING_ERRORS as error:
                 yield Lost(file.path, f"row group {group} is damaged ({str(error).splitlines()[0]})", size, left)
             on_read(file.size * (group + 1) // source.metadata.num_row_groups)

@@ -1,4 +1,4 @@
-"""The records that `headrace convert` writes, and the account of what it could not read."""
+"""The files that `headrace convert` reads, the records that it writes, and the account of what it could not read."""
 
 import io
 import itertools
@@ -23,10 +23,9 @@ from headrace.storage.patterns import expand
 
 log = logging.getLogger(__name__)
 
+InputFormat = Literal["text", "jsonl", "csv", "tsv", "parquet"]
 
-# Which files `headrace convert` reads for what it was given.
-
-
+_NAMED_FAULTS = 10
 TABLE_NAME = re.compile(rf".*\.(csv|tsv|tab){COMPRESSED}?", re.IGNORECASE)
 
 
@@ -87,11 +86,6 @@ def input_files(patterns: Sequence[str], split: str, loose_text: bool) -> list[F
             "Restore them, or give one pattern, in quotes, that names only the shards you want."
         )
     return files
-
-
-InputFormat = Literal["text", "jsonl", "csv", "tsv", "parquet"]
-
-_NAMED_FAULTS = 10
 
 
 def _detect_format(file: File, head: bytes) -> InputFormat:
@@ -194,6 +188,4 @@ def read_records(
             finished += file.size
 
     yield from _with_nulls_empty(sound_records())
-    if count := readers.counts["surrogates"]:
-        log.warning(f"Half a surrogate pair is written as U+FFFD, in {counted(count, 'document')}.")
-    losses.require_tolerable(readers.counts["bytes"])
+    losses.require_tolerable(readers.sound_bytes)

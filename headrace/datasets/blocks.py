@@ -5,19 +5,19 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import numpy as np
 
 from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
-from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
+from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage, lay_out
 from headrace.errors import DataError
 from headrace.formats import COMPRESSED, FORMATS, format_for
 from headrace.formats.conversations import readable
 from headrace.formats.hashing import document_hashes, without
-from headrace.formats.interface import MIN_BLOCK_BYTES, Documents, Layout
+from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, Integers, Layout
 from headrace.meter import Meter
 from headrace.parallel import IO_THREADS, map_in_threads, usable_cores
 from headrace.schema import fingerprint
@@ -28,23 +28,24 @@ _PREVIEW_BLOCKS, _SAMPLED_BLOCKS = 32, 4
 _OPEN_SHARDS = 1 << 15
 
 
-def _laid_out_source(source: Source, reading: Reading, cache: Cache) -> Source:
-    names = reading.layout_columns.names if reading.layout_columns else ()
+def _laid_out_source(source: Source, columns: Columns | None, cache: Cache) -> Source:
+    names = columns.names if columns else ()
 
     def is_laid_out(shard: Shard) -> bool:
         return bool(shard.layout and (shard.layout.columns == names or not shard.layout.extent))
 
-    def lay_out(shard: Shard) -> Shard:
+    def with_layout(shard: Shard) -> Shard:
         if is_laid_out(shard):
             return shard
-        layout = reading.lay_out(shard.file, cache)
+        layout = lay_out(shard.file, source.format, cache, columns)
         if layout.lost and not shard.layout:
             raise DataError(layout.lost.describe(shard.file.path))
         return shard.replace(layout=layout)
 
     def lay_out_all(shards: Sequence[Shard]) -> list[Shard]:
         meter = Meter("opening", sum(shard.file.size for shard in shards))
-        return map_in_threads(meter.counting(lay_out, lambda shard: shard.file.size), shards, _laying_threads(source))
+        counted = meter.counting(with_layout, lambda shard: shard.file.size)
+        return map_in_threads(counted, shards, _laying_threads(source))
 
     def assume_plain(shard: Shard) -> Shard:
         return shard.replace(layout=Layout(file=shard.file, extent=shard.file.size, data_bytes=shard.file.size))
@@ -67,12 +68,17 @@ def _laying_threads(source: Source) -> int:
     return IO_THREADS // 2 if storage.in_bucket(source.shards[0].file.path) else usable_cores()
 
 
-def laid_out(split: Split, cache: Cache) -> Split:
-    """Gives each shard the layout that the split's columns and rules need, where validation has not already."""
+def laid_out(split: Split, cache: Cache, all_columns: bool = False) -> Split:
+    """Gives each shard the layout that the split's columns need, where validation has not already.
+
+    Version 1 of the data order follows the blocks of Parquet with `all_columns`.
+    """
     split.require_complete()
-    return split.replace(
-        sources=tuple(_laid_out_source(each, Reading.of(each, split), cache) for each in split.sources)
-    )
+    sources = []
+    for source in split.sources:
+        columns = None if all_columns else Reading.of(source, split).layout_columns
+        sources.append(_laid_out_source(source, columns, cache))
+    return split.replace(sources=tuple(sources))
 
 
 class BlockSource:
@@ -110,7 +116,7 @@ class BlockSource:
         documents.path = shard.file.path
         return without(documents, self._withheld, self._reading.columns.token_ids)
 
-    def read(self, blocks: Sequence[int] | Any) -> list[Documents]:
+    def read(self, blocks: Sequence[int] | Integers) -> list[Documents]:
         """The blocks' records in file order. Neighbours share one request, and requests run at once."""
         runs: list[tuple[int, range]] = []
         for block in np.sort(blocks).tolist():
@@ -135,10 +141,11 @@ def block_sources(split: Split, skip_damage: bool) -> list[BlockSource]:
 def preview(split: Split, chars: int, skip_damage: bool) -> list[str]:
     """Some text from evenly spread blocks of each source."""
     texts = []
+    most = chars // max(len(split.sources), 1)
     for source in block_sources(split, skip_damage):
         parts = source.read(range(0, len(source), -(-len(source) // _PREVIEW_BLOCKS) or 1))
         for documents in parts:
-            left = (most := chars // len(split.sources)) // len(parts)
+            left = most // len(parts)
             for text in map(readable, itertools.chain(*documents.columns)):
                 if left > 0 and text:
                     texts.append(text[: 4 * most].decode(errors="replace")[:most])

@@ -21,12 +21,10 @@ from headrace.limits import MAX_CONFIG_BYTES
 from headrace.storage import File
 from headrace.storage.patterns import name_matches
 
-# The configs and splits that a Hugging Face dataset declares at the top of its README.md.
-
-
 CARD_FILE = "README.md"
 _HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _LARGEST_HEADER = 8 * MAX_CONFIG_BYTES  # FineWeb 2 lists two thousand configs
+_REVISION = re.compile(r"(^|/)(\d+\.\d+\.\d+|snapshots/[0-9a-f]{40})/")
 
 
 class _SplitFiles(pydantic.BaseModel):
@@ -35,6 +33,8 @@ class _SplitFiles(pydantic.BaseModel):
 
 
 class CardConfig(pydantic.BaseModel):
+    """As a Hugging Face dataset declares it at the top of its README.md."""
+
     config_name: str = "default"
     default: bool = False
     data_dir: str = ""
@@ -53,7 +53,8 @@ def declared_configs(card: File | None) -> dict[str, CardConfig]:
     if not card:
         return {}
     text = storage.range_reader(card)(0, _LARGEST_HEADER).decode("utf-8-sig", errors="replace")
-    if not (header := _HEADER.match(text)) or not re.search(r"^configs:", header[1], re.MULTILINE):
+    header = _HEADER.match(text)
+    if not header or not re.search(r"^configs:", header[1], re.MULTILINE):
         return {}
     try:
         # Without types, a config called `no` or `20231101.10` keeps its name.
@@ -77,9 +78,6 @@ def chosen_config(folder: str, name: str) -> CardConfig | None:
     raise SettingsError(f"{folder} {problem}. Give it as dataset_path, with a dataset_name of: {listed([*configs])}.")
 
 
-_REVISION = re.compile(r"(^|/)(\d+\.\d+\.\d+|snapshots/[0-9a-f]{40})/")
-
-
 def _is_shard(file: File) -> bool:
     """By its name, or by the lack of a suffix: Hive and Athena give their files none."""
     return bool(format_by_name(file.name)) or "." not in file.name
@@ -96,7 +94,8 @@ def _require_one_dataset(folder: str, paths: list[str]) -> None:
     with_own_split = {
         top for top, _, rest in (path.partition("/") for path in paths) if file_names.split_of(rest) == TRAIN
     }
-    if len(configs := sorted(top for top in with_own_split if not _is_part_of_dataset(top))) > 1:
+    configs = sorted(top for top in with_own_split if not _is_part_of_dataset(top))
+    if len(configs) > 1:
         raise SettingsError(
             f"{folder} holds several datasets or configs. Set dataset_name to one of: {listed(configs)}. "
             "To train on all of them, give grain_train_files a pattern."
@@ -162,7 +161,10 @@ class DeliveredFolder:
         stated: dict[str, list[File]] = collections.defaultdict(list)
         unnamed: list[File] = []
         for file, path in paths.items():
-            (usual[split] if (split := file_names.split_of(path)) else unnamed).append(file)
+            if split := file_names.split_of(path):
+                usual[split].append(file)
+            else:
+                unnamed.append(file)
             if name := file_names.stated_split(path):
                 stated[name].append(file)
         if TRAIN in usual:
@@ -172,7 +174,8 @@ class DeliveredFolder:
             self._doubtful = [file for file in held_out if not file_names.names_a_split_outright(paths[file])]
             usual[TRAIN] = unnamed
         for split, files in usual.items():
-            if split in (own := [self._spelled_split(file) for file in files]):  # then `train_small` is another split
+            own = [self._spelled_split(file) for file in files]
+            if split in own:  # then `train_small` is another split
                 usual[split] = [file for file, name in zip(files, own, strict=True) if name in (split, None)]
                 if split == TRAIN:
                     self._unnamed = [*self._unnamed, *sorted({*files} - {*usual[split]})]
@@ -209,7 +212,8 @@ class DeliveredFolder:
         for split, patterns in self._patterns.items():
             paths = [file.path for file in self._splits[split]]
             unmatched = [each for each in patterns if not any(name_matches(path, each) for path in paths)]
-            if paths and (names := [name for name in map(self._inside, unmatched) if glob.has_magic(name)]):
+            names = [name for name in map(self._inside, unmatched) if glob.has_magic(name)]
+            if paths and names:
                 notes.append(f"No data matches {listed(names)}, which the README of {self.path} gives for {split}.")
         return notes
 
@@ -231,7 +235,9 @@ class DeliveredFolder:
         is_known = split in self._splits or self.usual_name(split)
         if not is_known and (files := [file for file in self._data if self._spelled_split(file) == split]):
             return files
-        if not (files := self._splits[name := self._own_name(split)]):
+        name = self._own_name(split)
+        files = self._splits[name]
+        if not files:
             there = [f"{each}/" for each in storage.list_folder(self.path).folders if not each.startswith(".")]
             raise SettingsError(
                 f"No data matches {listed(self._patterns[name])}, which README.md gives for {name}. Download it, or "
@@ -242,11 +248,11 @@ class DeliveredFolder:
     def absent(self, split: str, files: list[File]) -> list[str]:
         """Numbered siblings, and files that the README names in full."""
         siblings = file_names.absent_siblings(file.path for file in files)
-        if not (patterns := self._patterns and self._patterns[self._own_name(split)]):
+        patterns = self._patterns[self._own_name(split)] if self._patterns else []
+        if not patterns:
             return siblings
-        named = {each for each in patterns if not glob.has_magic(self._inside(each))} - {
-            file.path for file in self.files(split)
-        }
+        named = {each for each in patterns if not glob.has_magic(self._inside(each))}
+        named -= {file.path for file in self.files(split)}
         return sorted({*named, *(path for path in siblings if any(name_matches(path, each) for each in patterns))})
 
     def split(self, name: str, wanted: FileFormat | None) -> ListedSplit:

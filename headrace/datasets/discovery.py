@@ -1,6 +1,7 @@
 """From settings to a manifest."""
 
 import functools
+from collections.abc import Mapping
 
 from headrace import storage
 from headrace.cache import Cache
@@ -8,12 +9,12 @@ from headrace.datasets import builtin
 from headrace.datasets.delivered_folder import DeliveredFolder
 from headrace.datasets.file_names import TRAIN, VALIDATION, held_out_note
 from headrace.datasets.file_patterns import source_from_pattern
-from headrace.datasets.manifest import EVAL, FIRST_RULES, LATEST_RULES, Manifest, Source, Split
+from headrace.datasets.manifest import EVAL, Manifest, Shard, Source, Split
 from headrace.datasets.options import BUILTIN_DATASET, DataOptions, parse_mixture
 from headrace.datasets.split_syntax import parse_split, select
 from headrace.datasets.tfds_folder import TfdsFolder, raw_ids_in
 from headrace.datasets.tfds_names import resolve_name
-from headrace.datasets.tuning_splits import as_tuning_data, with_labels
+from headrace.datasets.tuning_splits import with_kind
 from headrace.errors import SettingsError
 from headrace.formats.interface import Columns
 
@@ -29,9 +30,21 @@ def _with_raw_ids(source: Source, columns: Columns, role: str, folder: str) -> S
     return source
 
 
+def _as_it_is_now(stored: Source) -> Source:
+    """The same files and slices, with their present stamps and without what validation has found."""
+    shards, missing = [], []
+    for shard in stored.shards:
+        if file := storage.stat(shard.file.path):
+            promised = None if shard.digest else shard.records  # full validation has put its own count there
+            shards.append(Shard(file=file, slice=shard.slice, records=promised))
+        else:
+            missing.append(shard.file.path)
+    return stored.replace(shards=tuple(shards), missing=tuple(missing))
+
+
 class _Discovery:
-    def __init__(self, options: DataOptions, cache: Cache, rules: int) -> None:
-        self.options, self._cache, self._rules = options, cache, rules
+    def __init__(self, options: DataOptions, cache: Cache, stored: Mapping[str, Split]) -> None:
+        self.options, self._cache, self._stored = options, cache, stored
         self.notes: list[str] = []
         self._root = builtin.build(cache) if options.dataset_path == BUILTIN_DATASET else options.dataset_path
 
@@ -45,7 +58,7 @@ class _Discovery:
                 "No data is set. Give dataset_path (and dataset_name) for a dataset's folder, or grain_train_files "
                 "for a file pattern. `headrace run demo` brings its own."
             )
-        folder = resolve_name(self._root, name, is_complete, self.notes, first_rules=self._rules == FIRST_RULES)
+        folder = resolve_name(self._root, name, is_complete, self.notes)
         self.notes += folder.notes()
         return folder
 
@@ -54,12 +67,15 @@ class _Discovery:
         return self._folder(self.options.dataset_name, self.options.train_split)
 
     def _split(self, name: str, sources: list[Source], columns: Columns, role: str) -> Split:
-        options, split = self.options, Split(name=name, sources=tuple(sources), columns=columns, rules=self._rules)
-        if options.use_sft or options.use_dpo:
-            may_be_text = role == EVAL and bool(options.eval_data_columns)
-            split = as_tuning_data(split, self._cache, options.use_dpo, may_be_text)
-        split = with_labels(split, self._cache)
+        split = Split(name=name, sources=tuple(sources), columns=columns)
+        may_be_text = role == EVAL and bool(self.options.eval_data_columns)
+        split = with_kind(split, self.options, self._cache, may_be_text)
         return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
+
+    def _from_stored(self, columns: Columns, role: str) -> Split:
+        stored = self._stored[role]
+        self.notes.append(f"An earlier release began this run, so {stored.name} means the files of its manifest.")
+        return self._split(stored.name, [*map(_as_it_is_now, stored.sources)], columns, role)
 
     def _from_folder(self, folder: TfdsFolder | DeliveredFolder, split: str, columns: Columns, role: str) -> Split:
         source = select(folder, split, self.options.grain_file_type)
@@ -67,25 +83,25 @@ class _Discovery:
             self.notes += held_out_note(
                 folder.path, [each.file.path.removeprefix(f"{folder.path}/") for each in source.shards]
             )
-        if self._rules > FIRST_RULES and isinstance(folder, TfdsFolder) and folder.may_describe_features:
+        if isinstance(folder, TfdsFolder) and folder.may_describe_features:
             source = _with_raw_ids(source, columns, role, folder.path)
         return self._split(f"{split} of {folder.path}", [source], columns, role)
 
     def _from_patterns(self, files: str, columns: Columns, role: str) -> Split:
-        how = {"first_rules": self._rules == FIRST_RULES, "for_training": role == TRAIN}
-        sources = [
-            source_from_pattern(pattern, self.options.grain_file_type, self.notes, **how).replace(weight=weight)
-            for pattern, weight in parse_mixture(files)
-        ]
-        for at, source in enumerate(sources):
-            if self._rules > FIRST_RULES and source.shards and source.format != "jsonl":
-                sources[at] = _with_raw_ids(source, columns, role, source.shards[0].file.path.rpartition("/")[0])
+        sources = []
+        for pattern, weight in parse_mixture(files):
+            source = source_from_pattern(pattern, self.options.grain_file_type, self.notes, for_training=role == TRAIN)
+            if source.shards and source.format != "jsonl":
+                source = _with_raw_ids(source, columns, role, source.shards[0].file.path.rpartition("/")[0])
+            sources.append(source.replace(weight=weight))
         return self._split(files, sources, columns, role)
 
     @functools.cached_property
     def _all_training_data(self) -> Split:
         options = self.options
         columns = Columns(options.train_data_columns, not options.tokenize_train_data)
+        if TRAIN in self._stored:
+            return self._from_stored(columns, TRAIN)
         if options.grain_train_files:
             if options.train_split != TRAIN:
                 raise SettingsError(
@@ -112,6 +128,8 @@ class _Discovery:
 
     def _evaluation(self, columns: Columns) -> Split | None:
         options, split = self.options, self.options.eval_split
+        if EVAL in self._stored:
+            return self._from_stored(columns, EVAL)
         if options.grain_eval_files:
             return self._from_patterns(options.grain_eval_files, columns, EVAL)
         if split.lower() in ("", "none"):
@@ -135,14 +153,14 @@ class _Discovery:
         return manifest.replace(notes=tuple(dict.fromkeys(self.notes)))
 
 
-def discover_eval_sets(options: DataOptions, cache: Cache, rules: int) -> Manifest:
+def discover_eval_sets(options: DataOptions, cache: Cache) -> Manifest:
     """With an empty training split. Missing shards are left for validation."""
-    return _Discovery(options, cache, rules).manifest(with_training=False)
+    return _Discovery(options, cache, {}).manifest(with_training=False)
 
 
-def discover_by_rules(options: DataOptions, cache: Cache, rules: int) -> Manifest:
-    """Missing shards are left for validation."""
-    return _Discovery(options.with_absolute_paths(), cache, rules).manifest(with_training=True)
+def discover_all(options: DataOptions, cache: Cache, stored: Mapping[str, Split]) -> Manifest:
+    """The splits in `stored` keep their files, and are not listed again. Missing shards are left for validation."""
+    return _Discovery(options.with_absolute_paths(), cache, stored).manifest(with_training=True)
 
 
 def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missing: bool = False) -> Manifest:
@@ -156,7 +174,7 @@ def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missin
     >>> headrace.discover(options).train.records
     100
     """
-    manifest = discover_by_rules(options, Cache(cache_dir), LATEST_RULES)
+    manifest = discover_all(options, Cache(cache_dir), {})
     if not allow_missing:
         for _, split in manifest.splits():
             split.require_complete()

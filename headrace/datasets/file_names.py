@@ -1,4 +1,4 @@
-"""What the names of files say: which are no shards, their format, and which of a numbered set are absent."""
+"""What the names of files say: their split and format, which are no shards, and which of a numbered set are absent."""
 
 import re
 from collections.abc import Iterable
@@ -9,9 +9,6 @@ from headrace.formats import format_by_name, format_by_signature
 from headrace.formats.interface import FileFormat
 from headrace.limits import MAX_SHARDS
 from headrace.storage import File
-
-# Which split a file's name and folders say it belongs to.
-
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _WORDS = {
@@ -25,6 +22,17 @@ _PATTERNS = {
 # As TFDS and the hub name shards: `c4-train.tfrecord-00000-of-01024`, `train_sft-00000-of-00003.parquet`.
 _SHARD = re.compile(r"([^-]+-)?(?P<split>[\w-]+?)(\.\w+)?-\d+-of-\d+")
 _SPLIT_KEYS = ("split", "subset", "set", "fold", "partition")  # in `key=value`
+
+METADATA_FILE = "dataset_info.json"
+METADATA = re.compile(
+    r"(dataset_(infos?|dict)|features|metadata|.*_index)\.json|.*\.labels\.txt|(LICENSE|README)(\.\w+)?"
+)
+# What uploads, Hadoop and editors leave beside the shards.
+LEFTOVER = re.compile(
+    r"[.].*|_(SUCCESS|started_.*|committed_.*|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
+    r"|.*(\.(tmp|temp|crc|gstmp|part|partial|tempstate\d*|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
+)
+_NUMBERED = re.compile(r"(?P<before>.*?)(?P<index>\d+)(?P<after>-of-(?P<count>\d+)(?!.*-of-\d)[^/]*)")
 
 
 def usual_split(name: str) -> str | None:
@@ -52,8 +60,9 @@ def folder_split(name: str) -> str | None:
 def split_of(path: str) -> str | None:
     """Train, validation or test. `path` starts inside the dataset's folder."""
     *folders, name = path.split("/")
-    if is_split_name(stem := name.partition(".")[0]) and (own := usual_split(stem)) != TRAIN:
-        return own  # even in a folder like `training_data`
+    stem = name.partition(".")[0]
+    if is_split_name(stem) and usual_split(stem) != TRAIN:
+        return usual_split(stem)  # even in a folder like `training_data`
     found = [usual_split(stated_split(name) or ""), *map(folder_split, reversed(folders)), usual_split(name)]
     return next(filter(None, found), None)
 
@@ -68,7 +77,8 @@ def names_a_split_outright(path: str) -> bool:
 def _looks_held_out(path: str) -> bool:
     *folders, name = path.split("/")
     # Of `test_corpus-train.tfrecord-00000-of-00001`, the start only names the dataset.
-    own = stated if usual_split(stated := stated_split(name) or "") else name
+    stated = stated_split(name) or ""
+    own = stated if usual_split(stated) else name
     return any(usual_split(part) in (VALIDATION, TEST) for part in (*folders, own))
 
 
@@ -77,17 +87,6 @@ def held_out_note(where: str, paths: Iterable[str]) -> list[str]:
     if not (names := [*filter(_looks_held_out, paths)]):
         return []
     return [f"Training on {where} includes files that are named like held-out data: {listed(names)}."]
-
-
-METADATA_FILE = "dataset_info.json"
-FIRST_METADATA = re.compile(r"(dataset_info|features|metadata|.*_index)\.json|.*\.labels\.txt|LICENSE|README(\.\w+)?")
-METADATA = re.compile(rf"{FIRST_METADATA.pattern}|dataset_(infos|dict)\.json|LICENSE\.\w+")
-# What uploads, Hadoop and editors leave beside the shards.
-LEFTOVER = re.compile(
-    r"[.].*|_(SUCCESS|started_.*|committed_.*|metadata|common_metadata)|Thumbs\.db|desktop\.ini"
-    r"|.*(\.(tmp|temp|crc|gstmp|part|partial|tempstate\d*|crdownload|lock|bak|md5|sha256)|~|\.incomplete\w*|_\$folder\$)"
-)
-_NUMBERED = re.compile(r"(?P<before>.*?)(?P<index>\d+)(?P<after>-of-(?P<count>\d+)(?!.*-of-\d)[^/]*)")
 
 
 def is_side_file(name: str) -> bool:

@@ -14,7 +14,6 @@ from headrace.datasets.lake_tables import expand_live
 from headrace.datasets.manifest import Shard, Source
 from headrace.datasets.tfds_folder import TfdsFolder, require_one_copy
 from headrace.errors import DataError, SettingsError, listed
-from headrace.formats import format_by_name
 from headrace.formats.interface import FileFormat
 from headrace.storage import File
 from headrace.storage.patterns import name_matches
@@ -43,23 +42,21 @@ def is_folder(pattern: str) -> bool:
     return any(storage.list_folder(pattern)) and not storage.stat(pattern)
 
 
-def match_files(
-    pattern: str, on_note: Callable[[str], None], *, shards: bool = True, first_rules: bool = False
-) -> tuple[list[File], str]:
+def match_files(pattern: str, on_note: Callable[[str], None], *, shards: bool = True) -> tuple[list[File], str]:
     """The data files of an absolute pattern, and the pattern as it was applied: a folder means all in it.
 
     Among `shards` a README is no data; among loose text it is.
     """
-    files, folders = expand_live(pattern, first_rules=first_rules)
+    files, folders = expand_live(pattern)
     if not files and folders == [pattern]:
-        return match_files(f"{pattern}/*", on_note, shards=shards, first_rules=first_rules)
-    metadata = file_names.FIRST_METADATA if first_rules else file_names.METADATA
+        return match_files(f"{pattern}/*", on_note, shards=shards)
     if shards:
-        files = [file for file in files if file.path == pattern or not metadata.fullmatch(file.name)]
+        files = [file for file in files if file.path == pattern or not file_names.METADATA.fullmatch(file.name)]
     kept = [file for file in files if file.path == pattern or not file_names.LEFTOVER.fullmatch(file.name)]
-    kept = file_names.without_stray_json(kept) if shards and not first_rules else kept
+    kept = file_names.without_stray_json(kept) if shards else kept
     ignored = {file.name for file in files} - {file.name for file in kept}
-    for note in file_names.ignored_note(pattern, [*{*ignored, *(f"{path.rpartition('/')[2]}/" for path in folders)}]):
+    ignored |= {f"{path.rpartition('/')[2]}/" for path in folders}
+    for note in file_names.ignored_note(pattern, [*ignored]):
         on_note(note)
     if not kept:
         raise _nothing_matches(pattern)
@@ -105,24 +102,20 @@ def _as_source(files: list[File], file_format: FileFormat, missing: list[str]) -
 
 def _from_folder(path: str, wanted: FileFormat | None, notes: list[str], for_training: bool) -> Source:
     folder = DeliveredFolder(path, is_data=_may_be_shard)
-    file_format, shards = folder.split(split := folder.best_split(for_training), wanted)
+    split = folder.best_split(for_training)
+    file_format, shards = folder.split(split, wanted)
     notes += folder.notes() + folder.others_note(split)
     missing = [each.path for each in shards if not each.file]
     return _as_source([each.file for each in shards if each.file], file_format, missing)
 
 
-def source_from_pattern(
-    pattern: str, wanted: FileFormat | None, notes: list[str], *, first_rules: bool, for_training: bool
-) -> Source:
-    if not first_rules and is_folder(pattern):
-        source, applied = _from_folder(pattern, wanted, notes, for_training), f"{pattern}/*"
+def source_from_pattern(pattern: str, wanted: FileFormat | None, notes: list[str], *, for_training: bool) -> Source:
+    if is_folder(pattern):
+        source = _from_folder(pattern, wanted, notes, for_training)
+        applied = f"{pattern}/*"
     else:
-        files, applied = match_files(pattern, notes.append, first_rules=first_rules)
-        unknown = {file for file in files if first_rules and format_by_name(file.name) == "jsonl"}  # then no format
-        chosen, file_format = file_names.of_one_format(
-            applied, [each for each in files if each not in unknown] or files, wanted
-        )
-        files = sorted({*chosen, *unknown}, key=lambda file: file_names.natural_order(file.path))
+        files, applied = match_files(pattern, notes.append)
+        files, file_format = file_names.of_one_format(applied, files, wanted)
         source = _as_source(files, file_format, absent_matches(applied, files))
     if for_training:
         notes += held_out_note(pattern, unspoken_parts(applied, [shard.file for shard in source.shards]))

@@ -125,9 +125,9 @@ def _require_present(table: str, unlisted: set[str], pattern: str) -> None:
         raise DataError(f"Shards are missing from the Delta table {table}: {listed(missing, 5)}. Restore them.")
 
 
-def expand_live(pattern: str, within: str = "", *, first_rules: bool = False) -> Listing:
+def expand_live(pattern: str, within: str = "") -> Listing:
     """`expand`, without what a Delta table has removed or has not yet committed."""
-    listing = expand(pattern, within, first_rules=first_rules)
+    listing = expand(pattern, within)
     place_of = functools.cache(functools.partial(_place_in_table, is_table=functools.cache(_is_delta_table)))
     folders = sorted({_folder_of(file) for file in listing.files if format_by_name(file.name) == "parquet"})
     places = map_in_threads(place_of, folders, IO_THREADS if storage.in_bucket(pattern) else 1)
@@ -135,7 +135,8 @@ def expand_live(pattern: str, within: str = "", *, first_rules: bool = False) ->
     if not live:
         return listing
     # Listed again, since the log may name files that were written meanwhile.
-    listing, files = expand(pattern, within, first_rules=first_rules), []
+    listing = expand(pattern, within)
+    files = []
     for file in listing.files:
         table, inside = place_of(_folder_of(file)) or ("", "")
         if table not in live or f"{inside}/{file.name}" in live[table]:

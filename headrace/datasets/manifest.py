@@ -1,20 +1,20 @@
 """The one description of the data. After discovery, nothing lists files again."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from headrace.errors import DataError, listed
-from headrace.formats.interface import Columns, FileFormat, Layout, Span
+from headrace.formats.interface import Columns, FileFormat, Layout, Span, is_labelled
 from headrace.schema import Added, Frozen, Stored, fingerprint
 from headrace.storage import File
 
 EVAL = "eval"  # the name of the evaluation set that the data settings give
 GATE = "gate"  # among scores, the name of retraining's gate set
 
+# The version of the rules by which data is found and read. A correction that gives other documents raises it.
+RULES = 3
 
-# The rules say which files a folder or pattern means, and how they are read. Correcting them gives other
-# documents, so it needs a new version, and a stored run keeps its own.
-FIRST_RULES, LATEST_RULES = 1, 3
+DataKind = Literal["text", "conversations", "pairs", "ids"]
 
 
 class RawIds(NamedTuple):
@@ -94,7 +94,8 @@ class Split(Frozen):
     """The tokenizer's fingerprint, if these are Headrace's own token shards, which lack BOS and EOS."""
     withheld: tuple[int, ...] = ()
     """The hashes of documents that readers leave out, since they would give an evaluation or gate set away."""
-    rules: Annotated[int, Added(FIRST_RULES)] = LATEST_RULES
+    rules: Annotated[int, Added(1)] = RULES
+    """The version under which its run began. Its records are read by today's rules, whatever this says."""
     holdout_fraction: Annotated[float, Added(0.0)] = 0.0
     """Above 0, readers take only one side of the shards' documents."""
     is_held_out: Annotated[bool, Added(False)] = False
@@ -104,15 +105,21 @@ class Split(Frozen):
     """Of tuning data: those that the settings name, if not `columns`. With none, each is known by its name."""
     shapes: Annotated[tuple[str, ...], Added(())] = ()
     """Of tuning data: what the first records of its sources hold, and in which columns."""
+    has_messages: Annotated[bool, Added(False)] = False
+    """Whether those records go through a chat template, as ready strings do not."""
+
+    @property
+    def kind(self) -> DataKind:
+        """What its records are. Pairs may be made of token ids too."""
+        if self.holds_conversations:
+            return "conversations"
+        if len(self.columns.names) > 1 and not is_labelled(self.columns):
+            return "pairs"
+        return "ids" if self.columns.token_ids else "text"
 
     @property
     def is_plain_text(self) -> bool:
-        return self.columns.are_one_text and not self.holds_conversations
-
-    @property
-    def has_messages(self) -> bool:
-        """Whether it goes through a chat template, by the shape that discovery found."""
-        return any("conversations from" in shape for shape in self.shapes)
+        return self.kind == "text"
 
     @property
     def shards(self) -> list[Shard]:
@@ -160,7 +167,7 @@ class Split(Frozen):
         parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]
         side = [self.holdout_fraction, self.is_held_out] if self.holdout_fraction else []
         kind = ["conversations"] if self.holds_conversations else []
-        named = [self.named_columns] if self.named_columns is not None and self.rules == LATEST_RULES else []
+        named = [] if self.named_columns is None else [self.named_columns]
         return [self.columns, parts, self.withheld, *side, *kind, *named]
 
     @property
@@ -202,7 +209,8 @@ class Manifest(Stored):
     def with_splits(self, changed: Mapping[str, Split]) -> "Manifest":
         """Replaces splits by name. A new name adds an evaluation set."""
         splits = dict(self.splits()) | dict(changed)
-        train, first = splits.pop("train"), splits.pop(EVAL, None)
+        train = splits.pop("train")
+        first = splits.pop(EVAL, None)
         return self.replace(train=train, eval=first, other_eval_sets=tuple(splits.items()))
 
     def with_rules(self, rules: int) -> "Manifest":

@@ -124,6 +124,11 @@ class DataOptions(Options):
         return self
 
     @property
+    def is_tuning(self) -> bool:
+        """Whether the records are conversations or pairs, whose columns are known by their names."""
+        return self.use_sft or self.use_dpo
+
+    @property
     def eval_patterns(self) -> dict[str, str]:
         """`eval_sets` by name."""
         return {match["name"]: match["pattern"] for match in map(_NAMED_SET.fullmatch, self.eval_sets) if match}
@@ -135,7 +140,7 @@ class DataOptions(Options):
         counts = (2, 3) if self.use_dpo else range(1, 6) if self.use_sft else (1,)
         for name in ("train_data_columns", "eval_data_columns"):
             columns = getattr(self, name) or UNNAMED
-            parts = without_side_columns(columns) if self.use_sft or self.use_dpo else columns
+            parts = without_side_columns(columns) if self.is_tuning else columns
             if getattr(self, name) == () or (columns != UNNAMED and len(parts) not in counts):
                 raise ValueError(
                     f"{name} is {list(getattr(self, name))}. Give one column, or with use_dpo=true [chosen, rejected] "

@@ -10,8 +10,8 @@ import numpy as np
 
 from headrace import storage
 from headrace.cache import Cache
-from headrace.datasets.manifest import FIRST_RULES, RawIds, Shard, Source, Split
-from headrace.datasets.tuning_columns import PAIR, Meanings, meanings_of_a_conversation, meanings_of_a_pair
+from headrace.datasets.manifest import DataKind, RawIds, Shard, Source, Split
+from headrace.datasets.tuning_columns import Meanings, meanings_of_a_conversation, meanings_of_a_pair
 from headrace.datasets.tuning_records import Record, ShapeError, read_conversation, read_pair
 from headrace.formats import FORMATS, format_for
 from headrace.formats.conversations import MalformedError
@@ -22,6 +22,7 @@ from headrace.formats.interface import (
     Damage,
     Documents,
     FileFormat,
+    Integers,
     Layout,
     MaskedColumns,
     OptionalColumns,
@@ -34,7 +35,7 @@ from headrace.limits import MAX_RECORD_BYTES
 from headrace.meter import note_share
 from headrace.storage import File
 
-_SECOND_RULES = 2  # later ones read text and ids in the same way, and so share what is cached of a file
+_CACHE_VERSION = 2  # raised when a file that is read in the same way gives other documents
 _IGNORED_LABEL = -100
 
 
@@ -43,89 +44,85 @@ def require_downloaded(file: File) -> None:
         raise UnreadableShardError(file.path, Damage("not_downloaded", None, 0, storage.NOT_DOWNLOADED, 0))
 
 
+def lay_out(file: File, file_format: FileFormat, cache: Cache, columns: Columns | None) -> Layout:
+    """Without `columns`, it gives the blocks of version 1 of the data order."""
+    require_downloaded(file)
+    return format_for(file_format).lay_out(file, cache, columns)
+
+
 def _meanings(split: Split) -> Meanings:
     """Of the columns that are read of tuning data. Empty for any other."""
-    columns = split.columns.names
-    if split.columns.token_ids or split.is_plain_text:
+    columns, named = split.columns.names, split.named_columns
+    if split.columns.token_ids or split.kind == "text":
         return {}
-    by_place = dict(
-        zip(columns, ("messages", "tools") if split.holds_conversations else PAIR[-len(columns) :], strict=False)
-    )
-    if split.rules <= _SECOND_RULES:
-        return by_place
-    if not split.holds_conversations:
-        return meanings_of_a_pair(columns if split.named_columns is None else split.named_columns)
+    if split.kind == "pairs":
+        return meanings_of_a_pair(columns if named is None else named)
     # Our own copies hold the whole conversation under the split's column.
-    return meanings_of_a_conversation(columns[:1] if split.named_columns is None else split.named_columns) | by_place
+    by_place = dict(zip(columns, ("messages", "tools"), strict=False))
+    return meanings_of_a_conversation(columns[:1] if named is None else named) | by_place
 
 
 class Reading(NamedTuple):
-    """All that decides which documents a file gives."""
+    """How one source is read: all that decides which documents a file of it gives."""
 
     format: FileFormat
+    kind: DataKind
     columns: Columns
-    rules: int
     may_be_padded: bool
     raw_ids: tuple[RawIds, ...]
     holdout_fraction: float
     is_held_out: bool
-    holds_conversations: bool
     meanings: Meanings
-    knows_all_masks: bool
 
     @classmethod
     def of(cls, source: Source, split: Split) -> "Reading":
-        padded = split.columns.token_ids and split.rules > FIRST_RULES and not split.tokenized_by
         return cls(
             format=source.format,
+            kind=split.kind,
             columns=split.columns,
-            rules=min(split.rules, _SECOND_RULES),
-            may_be_padded=padded,
+            may_be_padded=split.columns.token_ids and not split.tokenized_by,
             raw_ids=source.raw_ids,
             holdout_fraction=split.holdout_fraction,
             is_held_out=split.is_held_out,
-            holds_conversations=split.holds_conversations,
             meanings=_meanings(split),
-            knows_all_masks=padded and split.rules > _SECOND_RULES,
         )
 
     @property
     def stored_columns(self) -> Columns:
         if self.meanings:
             return OptionalColumns(tuple(self.meanings), token_ids=False)
-        return MaskedColumns(*self.columns) if self.knows_all_masks else self.columns
+        return MaskedColumns(*self.columns) if self.may_be_padded else self.columns
 
     @property
     def layout_columns(self) -> Columns | None:
-        return self.stored_columns if self.rules > FIRST_RULES and FORMATS[self.format].by_columns else None
+        return self.stored_columns if FORMATS[self.format].by_columns else None
 
     @property
     def _more_columns(self) -> list[object]:
-        if self.knows_all_masks:
+        if self.may_be_padded:
             return ["all masks"]
         return [self.meanings] if len(self.meanings) > len(self.columns.names) else []
 
     @property
     def cache_key(self) -> list[object]:
-        how = [self.format, self.columns, self.rules, self.may_be_padded, self.raw_ids]
+        how = [self.format, self.columns, _CACHE_VERSION, self.may_be_padded, self.raw_ids]
         return [*how, self.holdout_fraction, self.is_held_out, *self._more_columns]
 
     @property
     def cache_marks(self) -> list[object]:
-        """For cache keys, beside format and columns. Empty where the first release read the same."""
+        """For cache keys, beside format and columns. Empty for plain text in rows, whose stored keys have none."""
         is_other = self.layout_columns or self.may_be_padded or self.holdout_fraction
-        marks: list[object] = [self.rules, self.raw_ids, self.holdout_fraction] if is_other else []
-        return [*marks, *(["conversations"] if self.holds_conversations else []), *self._more_columns]
+        marks: list[object] = [_CACHE_VERSION, self.raw_ids, self.holdout_fraction] if is_other else []
+        return [*marks, *(["conversations"] if self.kind == "conversations" else []), *self._more_columns]
 
     def lay_out(self, file: File, cache: Cache) -> Layout:
-        if self.rules > FIRST_RULES:
-            require_downloaded(file)
-        return format_for(self.format).lay_out(file, cache, self.layout_columns)
+        return lay_out(file, self.format, cache, self.layout_columns)
 
 
-def _from_bytes(content: bytes, stored: RawIds) -> Any:
+def _from_bytes(content: bytes, stored: RawIds) -> Integers:
     if stored.compressed:
-        content = (stream := zlib.decompressobj()).decompress(content, MAX_RECORD_BYTES)
+        stream = zlib.decompressobj()
+        content = stream.decompress(content, MAX_RECORD_BYTES)
         if not stream.eof:
             raise ValueError("it is cut off, or over the limit")
     return np.frombuffer(content, np.dtype(stored.dtype).newbyteorder("<")).astype(np.int64)
@@ -140,7 +137,7 @@ class _Stored(NamedTuple):
     labels: tuple[int, ...] = ()  # the places of those that tell the targets
 
 
-def _targets(ids: Any, labels: dict[str, Any]) -> Any:
+def _targets(ids: Integers, labels: dict[str, Integers]) -> Integers:
     """1 on the ids that are targets."""
     is_target = np.ones(len(ids), bool)
     for name, values in labels.items():
@@ -173,10 +170,8 @@ class OpenShard:
         known = {each.column: each for each in self._reading.raw_ids}
         types = {name: "token ids" if name in known else kind for name, kind in self.column_types().items()}
         # TFDS joins the names of nested features with a slash.
-        names = [
-            other if name not in types and (other := name.replace(".", "/")) in types else name
-            for name in columns.names
-        ]
+        slashed = {name: name.replace(".", "/") for name in columns.names if name not in types}
+        names = [slashed[name] if slashed.get(name) in types else name for name in columns.names]
         masks = mask_names(columns._replace(names=tuple(names)), types) if self._reading.may_be_padded else {}
         labels: tuple[int, ...] = ()
         if is_labelled(columns):
@@ -193,10 +188,12 @@ class OpenShard:
         return self._stored.columns.names
 
     def _tuning_record(self, position: int, values: Sequence[bytes | None]) -> Record | Damage:
-        reading, size = self._reading, sum(len(each or b"") for each in values)
-        by_name, count = dict(zip(reading.meanings, values, strict=True)), len(reading.columns.names)
+        reading = self._reading
+        by_name = dict(zip(reading.meanings, values, strict=True))
+        count = len(reading.columns.names)
+        size = sum(len(each or b"") for each in values)
         try:
-            if reading.holds_conversations:
+            if reading.kind == "conversations":
                 return read_conversation(by_name, reading.meanings, tools_apart=count == 2)
             return read_pair(by_name, reading.meanings, with_prompt=count == 3)
         except ShapeError as error:
@@ -204,14 +201,15 @@ class OpenShard:
         except MalformedError as error:
             return Damage("malformed_conversation", position, size, f"the conversation is malformed: {error}")
 
-    def _ids(self, values: Sequence[Any]) -> list[Any]:
+    def _ids(self, values: Sequence[Any]) -> list[Integers]:
         stored, names = self._stored, self._stored.columns.names
         try:
             values = [*map(_from_bytes, values, stored.raw)] if stored.raw else list(values)
         except (ValueError, zlib.error) as error:
             raise ValueError(f"the record does not hold the ids that features.json describes ({error})") from error
         kept = values[: len(self._reading.columns.names)]
-        if labelled := is_labelled(self._reading.columns):
+        labelled = is_labelled(self._reading.columns)
+        if labelled:
             kept = [values[0], _targets(values[0], {names[at]: values[at] for at in stored.labels})]
         for column, mask in stored.masks.items():
             if len(values[mask]) != len(values[column]):
@@ -230,11 +228,11 @@ class OpenShard:
         except ValueError as error:
             return Damage("wrong_type", position, sum(map(len, values)), str(error))
 
-    def shapes(self) -> list[str]:
-        """Of the sound records at the ends of a shard of tuning data."""
+    def records_at_ends(self) -> list[Record]:
+        """The sound records at the ends of a shard of tuning data."""
         ends = self._reader.read_ends(self._span, self._stored.columns)
         records = (self._tuning_record(0, values) for values in zip(*ends.columns, strict=True))
-        return [each.shape for each in records if isinstance(each, Record)]
+        return [each for each in records if isinstance(each, Record)]
 
     def _finished(self, documents: Documents) -> Documents:
         reading = self._reading

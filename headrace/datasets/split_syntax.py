@@ -1,4 +1,7 @@
-"""TFDS's split language, such as `train[:10%]` or `train[-5%:]+validation`, and the shards that it selects."""
+"""TFDS's split language, and the shards that it selects: `train[:10%]`, `train[-5%:]+test`, `train[:2shard]`, `all`.
+
+A slice of records becomes positions inside the shards at its ends.
+"""
 
 import re
 from collections.abc import Sequence
@@ -14,11 +17,9 @@ from headrace.formats.interface import FileFormat, Span
 from headrace.meter import Meter, metered
 from headrace.parallel import map_in_threads
 
-# TFDS's split language: `train`, `train[:10%]`, `train[-5%:]+validation`, `train[:2shard]`, `all`.
-
-
 _TERM = re.compile(r"(?P<name>[\w-]+)(\[(?P<selector>[^\[\]]*)\])?")
 _BOUND = re.compile(r"(?P<value>-?(\d{1,18}(_\d{1,18}){0,6}(\.\d*)?|\.\d+))(?P<unit>%|shard)?", re.ASCII)
+_COUNTING_THREADS = 8
 
 
 class Term(NamedTuple):
@@ -86,12 +87,6 @@ def parse_split(text: str, existing: Sequence[str]) -> list[Term]:
     """`existing` are the dataset's splits, for which `all` stands."""
     terms = [_parse_term(re.sub(r"\s*([\[\]:%])\s*", r"\1", part.strip())) for part in text.split("+")]
     return [each for term in terms for each in ([Term(n, n) for n in existing] if term.name == "all" else [term])]
-
-
-# Turns a split expression into shards, with record slices as positions inside the boundary shards.
-
-
-_COUNTING_THREADS = 8
 
 
 def _record_counts(split: ListedSplit, term: Term) -> list[int]:

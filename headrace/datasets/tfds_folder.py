@@ -17,12 +17,17 @@ from headrace.formats.interface import FileFormat
 from headrace.limits import MAX_METADATA_BYTES
 from headrace.storage import File, Listing
 
-# Which columns of a TFDS dataset hold token ids as raw bytes, by its features.json.
-
-
-# What the file's three generations put between a feature's name and its description.
+# What features.json's three generations put between a feature's name and its description.
 _WRAPPERS = {"featuresDict", "features", "content", "tensor", "jsonFeature", "json"}
 _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_SUFFIX = rf"(\.({'|'.join(each.suffix_pattern for each in FORMATS.values())}))?"
+_COMPRESSED_SUFFIX = rf"({COMPRESSED}|\.(zlib|zz|z))?"
+# A TFDS dataset name holds no hyphen, so the first one ends it. Hugging Face puts the suffix last.
+_SHARD_NAME = re.compile(
+    rf"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?){_SUFFIX}(-(?P<index>\d+)(-of-\d+)?)?{_SUFFIX}{_COMPRESSED_SUFFIX}"
+)
+_NAME_WITHOUT_PREFIX = re.compile(r"(?P<split>\w+)(\.\w+)?-\d+(-of-\d+)?(-[0-9a-f]+)?(\..*)?")
 
 
 def _raw_tensors(node: Any, names: tuple[str, ...]) -> Iterator[RawIds]:
@@ -39,21 +44,12 @@ def _raw_tensors(node: Any, names: tuple[str, ...]) -> Iterator[RawIds]:
 
 
 def raw_ids_in(folder: str) -> tuple[RawIds, ...]:
+    """The columns that hold token ids as raw bytes, by features.json."""
     file = storage.stat(f"{folder}/features.json")
     with contextlib.suppress(ValueError, RecursionError):  # then the columns are read as they are
         if file and file.size <= MAX_METADATA_BYTES:
             return tuple(_raw_tensors(json.loads(storage.read(file.path)), ()))
     return ()
-
-
-DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
-_SUFFIX = rf"(\.({'|'.join(each.suffix_pattern for each in FORMATS.values())}))?"
-_COMPRESSED_SUFFIX = rf"({COMPRESSED}|\.(zlib|zz|z))?"
-# A TFDS dataset name holds no hyphen, so the first one ends it. Hugging Face puts the suffix last.
-_SHARD_NAME = re.compile(
-    rf"(?P<prefix>[^-]+-)?(?P<split>[\w-]+?){_SUFFIX}(-(?P<index>\d+)(-of-\d+)?)?{_SUFFIX}{_COMPRESSED_SUFFIX}"
-)
-_NAME_WITHOUT_PREFIX = re.compile(r"(?P<split>\w+)(\.\w+)?-\d+(-of-\d+)?(-[0-9a-f]+)?(\..*)?")
 
 
 class _SplitInfo(pydantic.BaseModel):

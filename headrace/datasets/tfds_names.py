@@ -102,17 +102,16 @@ def _is_named_as_by_tfds(listing: Listing) -> bool:
 
 
 def resolve_name(
-    root: str, name: str, is_complete: Callable[[TfdsFolder], bool], notes: list[str], *, first_rules: bool
+    root: str, name: str, is_complete: Callable[[TfdsFolder], bool], notes: list[str]
 ) -> TfdsFolder | DeliveredFolder:
     """The folder that `name` means. `root` may already point at a dataset, a config or a version."""
     list_folder = functools.cache(storage.list_folder)
-    (parts, version), folder, listing = _parse(name), root, list_folder(root)
+    parts, version = _parse(name)
+    folder, listing = root, list_folder(root)
     _require_exists(root, listing)
-    may_be_delivered = not version and not first_rules
     for at, part in enumerate([*parts, None]):
-        if may_be_delivered and declared_configs(
-            next((each for each in listing.files if each.name == CARD_FILE), None)
-        ):
+        card = next((each for each in listing.files if each.name == CARD_FILE), None)
+        if not version and declared_configs(card):
             return DeliveredFolder(folder, "/".join(parts[at:]))
         if part is None:
             break
@@ -122,7 +121,7 @@ def resolve_name(
         folder = f"{folder}/{part}"
         listing = list_folder(folder)
     _require_not_empty(folder, listing, root)
-    if may_be_delivered and not (_is_named_as_by_tfds(listing) or _is_tfds(folder, list_folder, _LEVELS)):
+    if not version and not (_is_named_as_by_tfds(listing) or _is_tfds(folder, list_folder, _LEVELS)):
         return DeliveredFolder(folder)
     while not _versions(listing) and not holds_dataset(listing):
         children = _children(listing)
@@ -136,7 +135,8 @@ def resolve_name(
                 else f"{folder} holds no TFDS dataset. Set grain_train_files or use `headrace convert`."
             )
         folder = f"{folder}/{child}"
-        _require_not_empty(folder, listing := list_folder(folder), root)
+        listing = list_folder(folder)
+        _require_not_empty(folder, listing, root)
 
     if not _versions(listing) and not version:
         return TfdsFolder(folder, listing)

@@ -45,7 +45,8 @@ def in_pair_order(names: Sequence[str]) -> tuple[str, ...]:
     for name in names:
         meaning = MEANINGS.get(name.lower(), "")
         words = {"prompt" if meaning in QUESTIONS else meaning} if meaning else {*re.split(r"[\W_]+", name.lower())}
-        if len(said := words & {*parts}) == 1 and not words & {"not", "non"}:
+        said = words & {*parts}
+        if len(said) == 1 and not words & {"not", "non"}:
             places.setdefault(said.pop(), name)
     others = (name for name in names if name not in places.values())
     return tuple(places.get(part) or next(others, names[-1]) for part in parts)

@@ -27,6 +27,7 @@ from headrace.formats.conversations import (
 from headrace.limits import MAX_CONVERSATION_BYTES
 
 TEXT = "text"  # the shape of a record that has nothing else
+_ARGUMENTS = ("arguments", "parameters", "args")  # of a tool call
 
 
 class ShapeError(MalformedError):
@@ -35,7 +36,8 @@ class ShapeError(MalformedError):
 
 class Record(NamedTuple):
     documents: list[bytes]
-    shape: str
+    shape: str  # for a person: what it is, and from which columns
+    has_messages: bool
 
 
 def _are_messages(value: Any) -> bool:
@@ -88,12 +90,14 @@ class Fields:
         return first
 
     def text(self, meaning: str) -> str:
-        if not isinstance(value := self.take(meaning) or "", str):
+        value = self.take(meaning) or ""
+        if not isinstance(value, str):
             raise MalformedError(f"its {self.used[-1]!r} is not text")
         return value
 
     def structure(self, meaning: str, otherwise: str) -> Any:
-        return parsed(value, otherwise) if isinstance(value := self.take(meaning), str) else value
+        value = self.take(meaning)
+        return parsed(value, otherwise) if isinstance(value, str) else value
 
     def words(self, meaning: str) -> str:
         return _words(_as_messages(self.peek(meaning) or "", "user"))
@@ -157,7 +161,8 @@ def _beyond(prompt: list[Message], answer: list[Message]) -> tuple[list[Message]
 
 def for_the_template(fields: Fields) -> dict[str, Any]:
     not_tools, not_options = "its tools are no list of objects", "its chat_template_kwargs are no object"
-    if not isinstance(options := fields.structure("chat_template_kwargs", not_options) or {}, dict):
+    options = fields.structure("chat_template_kwargs", not_options) or {}
+    if not isinstance(options, dict):
         raise MalformedError(not_options)
     tools = fields.structure("tools", not_tools) or options.get("tools") or []
     tools = [
@@ -206,7 +211,8 @@ def _question_and_answer(fields: Fields) -> tuple[str | None, str | None]:
 
 def conversation_in(fields: Fields) -> list[Message] | dict[str, str]:
     """Messages, or a prompt and its completion."""
-    if isinstance(held := fields.peek("messages"), dict) and held.keys() == {"prompt", "completion"}:
+    held = fields.peek("messages")
+    if isinstance(held, dict) and held.keys() == {"prompt", "completion"}:
         return {key: str(value) for key, value in fields.take("messages").items()}  # it is in that form already
     if fields.words("label").lower() == "false" and "false" not in (fields.words(each).lower() for each in ANSWERS):
         raise ShapeError(
@@ -240,11 +246,12 @@ def conversation_in(fields: Fields) -> list[Message] | dict[str, str]:
 
 def read_conversation(values: Mapping[str, bytes | None], meanings: Meanings, tools_apart: bool = False) -> Record:
     fields = Fields(values, meanings)
-    if isinstance(held := conversation_in(fields), dict):
-        return Record([as_document(held)], fields.shape("completions") if held["prompt"] else TEXT)
+    held = conversation_in(fields)
+    if isinstance(held, dict):
+        return Record([as_document(held)], fields.shape("completions") if held["prompt"] else TEXT, has_messages=False)
     messages, beside = _with_system(fields, held), for_the_template(fields)
     apart = [as_document(beside.pop("tools", []))] if tools_apart else []
-    return Record([_document(messages, beside), *apart], fields.shape("conversations"))
+    return Record([_document(messages, beside), *apart], fields.shape("conversations"), has_messages=True)
 
 
 def _prompt_of_a_pair(fields: Fields, sides: list[list[Message]]) -> list[Message]:
@@ -294,13 +301,10 @@ def read_pair(values: Mapping[str, bytes | None], meanings: Meanings, with_promp
         documents = [b"", _document(sides[0], beside), as_document(sides[1])][-len(columns) :]
     if not sides and not with_prompt:
         documents = [documents[0] + each for each in documents[1:]]
-    return Record(documents, fields.shape("pairs of conversations" if sides else "pairs of strings"))
+    return Record(documents, fields.shape("pairs of conversations" if sides else "pairs of strings"), bool(sides))
 
 
-# Tuning data as templates take it, from the documents that its reader has left.
-
-
-_ARGUMENTS = ("arguments", "parameters", "args")
+# From those documents to what a template takes.
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:

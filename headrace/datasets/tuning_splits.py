@@ -1,33 +1,34 @@
-"""Looks at the first shard of each source, to tell what kind of tuning data a split holds.
+"""Looks at the first shard of each source, to tell what kind of data a split holds and which columns are read.
 
 It refuses nothing: validation names the records that cannot be read, with the columns that they have.
 """
 
-import contextlib
-
 from headrace.cache import Cache
-from headrace.datasets.manifest import LATEST_RULES, Shard, Source, Split
-from headrace.datasets.options import UNNAMED
-from headrace.datasets.shard_reading import OpenShard, Reading
+from headrace.datasets.manifest import Shard, Source, Split
+from headrace.datasets.options import UNNAMED, DataOptions
+from headrace.datasets.shard_reading import OpenShard, Reading, lay_out
 from headrace.datasets.tuning_columns import MEANINGS, PAIR, QUESTIONS, in_pair_order, without_side_columns
-from headrace.datasets.tuning_records import TEXT
+from headrace.datasets.tuning_records import TEXT, Record
 from headrace.errors import DataError
 from headrace.formats import format_for
 from headrace.formats.interface import TARGET_MASK, Columns, label_names
 
+ColumnTypes = dict[str, str]
+
 _IDS = "input_ids"
+_NO_COLUMNS = Columns(("",), token_ids=False)  # so that Parquet is not copied
 
 
-def _first_shard(source: Source, split: Split, cache: Cache) -> Shard | None:
+def _first_shard(source: Source, columns: Columns, cache: Cache) -> Shard | None:
     shard = next((each for each in source.shards if each.file.size), None)
-    with contextlib.suppress(DataError):
-        return shard and shard.replace(layout=Reading.of(source, split).lay_out(shard.file, cache))
-    return None
+    try:
+        return shard and shard.replace(layout=lay_out(shard.file, source.format, cache, columns))
+    except DataError:
+        return None
 
 
-def _column_types(source: Source, split: Split, cache: Cache) -> dict[str, str]:
-    # With no column to read, Parquet is not copied.
-    shard = _first_shard(source, split.replace(columns=Columns(("",), False), holds_conversations=False), cache)
+def _column_types(source: Source, cache: Cache) -> ColumnTypes:
+    shard = _first_shard(source, _NO_COLUMNS, cache)
     if not shard or not shard.layout:
         return {}
     types = format_for(source.format).open(shard.layout).column_types(shard.span)
@@ -35,34 +36,37 @@ def _column_types(source: Source, split: Split, cache: Cache) -> dict[str, str]:
 
 
 def _with_shapes(split: Split, cache: Cache) -> Split:
-    def shape(source: Source) -> str:
-        shard = _first_shard(source, split, cache)
-        found = OpenShard(shard, Reading.of(source, split)).shapes() if shard else []
-        return max(found, key=len, default="")  # the one with the most columns
+    examples: list[Record] = []
+    for source in split.sources:
+        reading = Reading.of(source, split)
+        shard = _first_shard(source, reading.stored_columns, cache)
+        records = OpenShard(shard, reading).records_at_ends() if shard else []
+        if records:
+            examples.append(max(records, key=lambda record: len(record.shape)))  # the one with the most columns
+    shapes = tuple(dict.fromkeys(each.shape for each in examples))
+    return split.replace(shapes=shapes, has_messages=any(each.has_messages for each in examples))
 
-    return split.replace(shapes=tuple(dict.fromkeys(filter(None, map(shape, split.sources)))))
 
-
-def with_labels(split: Split, cache: Cache) -> Split:
+def _with_labels(split: Split, types: list[ColumnTypes]) -> Split:
     """A column of ids gets a second one if the data tells which of them are targets."""
-    if not split.columns.token_ids or len(split.columns.names) > 1 or split.rules < LATEST_RULES:
+    column = split.columns.names[0]
+    labels = [*map(label_names, types)]
+    if not any(labels) or column in labels[0]:
         return split
-    labels = [label_names(_column_types(source, split, cache)) for source in split.sources]
-    if not any(labels) or split.columns.names[0] in labels[0]:
-        return split
-    shapes = dict.fromkeys(f"token ids from {', '.join([*split.columns.names, *names])}" for names in labels)
-    return split.replace(shapes=tuple(shapes), columns=Columns((split.columns.names[0], TARGET_MASK), token_ids=True))
+    shapes = dict.fromkeys(f"token ids from {', '.join([column, *names])}" for names in labels)
+    return split.replace(shapes=tuple(shapes), columns=Columns((column, TARGET_MASK), token_ids=True))
 
 
 def _as_pairs(split: Split, cache: Cache) -> Split:
     names = in_pair_order(without_side_columns(split.columns.names))
+    named: tuple[str, ...] | None = None
     if names == UNNAMED:
-        names, split = PAIR, split.replace(named_columns=())
-    elif len(names) == 2 and not split.columns.token_ids and split.rules == LATEST_RULES:
-        seen = {MEANINGS.get(name) for source in split.sources for name in _column_types(source, split, cache)}
+        names, named = PAIR, ()
+    elif len(names) == 2 and not split.columns.token_ids:
+        seen = {MEANINGS.get(name) for source in split.sources for name in _column_types(source, cache)}
         if seen & {*QUESTIONS}:
-            names, split = (PAIR[0], *names), split.replace(named_columns=names)
-    split = split.replace(columns=split.columns._replace(names=names))
+            names, named = (PAIR[0], *names), names
+    split = split.replace(columns=split.columns._replace(names=names), named_columns=named)
     return split if split.columns.token_ids else _with_shapes(split, cache)
 
 
@@ -71,7 +75,8 @@ def _as_conversations(split: Split, cache: Cache) -> Split:
         changes = {"columns": Columns(columns, token_ids=False), "named_columns": named, "holds_conversations": True}
         return _with_shapes(split.replace(**changes), cache)
 
-    names, parts = split.columns.names, without_side_columns(split.columns.names)
+    names = split.columns.names
+    parts = without_side_columns(names)
     if names == UNNAMED:
         return read_as("messages", named=())
     if len(names) == 2 and names[0] == parts[0] and MEANINGS.get(names[1]) in ("tools", None):
@@ -81,16 +86,22 @@ def _as_conversations(split: Split, cache: Cache) -> Split:
     return read_as("+".join(parts), named=parts)
 
 
-def as_tuning_data(split: Split, cache: Cache, of_pairs: bool, may_be_text: bool) -> Split:
+def with_kind(split: Split, options: DataOptions, cache: Cache, may_be_text: bool) -> Split:
     """`split` has the columns of the settings. With `may_be_text`, one column that holds plain text stays that."""
-    if of_pairs:
+    if options.use_dpo:
         return _as_pairs(split, cache)
-    names, types = split.columns.names, [_column_types(source, split, cache) for source in split.sources]
+    if not options.use_sft and not split.columns.token_ids:
+        return split
+    types = [_column_types(source, cache) for source in split.sources]
+    if not options.use_sft:
+        return _with_labels(split, types)
+    names = split.columns.names
     column = _IDS if names == UNNAMED else names[0]
-    has_ids = all(each.get(column) == "token ids" for each in types) and split.rules == LATEST_RULES
+    has_ids = all(each.get(column) == "token ids" for each in types)
     if has_ids or split.columns.token_ids:
         column = column if has_ids else names[0]
-        return split.replace(columns=Columns((column,), token_ids=True), shapes=(f"token ids from {column}",))
-    found = _as_conversations(split, cache)
+        ids = split.replace(columns=Columns((column,), token_ids=True), shapes=(f"token ids from {column}",))
+        return _with_labels(ids, types)
+    conversations = _as_conversations(split, cache)
     is_text = len(names) == 1 and all(each.get(names[0]) == "text" for each in types)
-    return split if may_be_text and is_text and {*found.shapes} <= {TEXT} else found
+    return split if may_be_text and is_text and {*conversations.shapes} <= {TEXT} else conversations

@@ -56,7 +56,8 @@ class DatasetWriter:
     """Collects splits in a scratch folder. No shard appears in `folder` until `finish`, and the metadata last."""
 
     def __init__(self, folder: str, name: _Name, scratch: str, shard_bytes: int) -> None:
-        self.folder, (self._name, self._config, self._version) = folder, name
+        self.folder = folder
+        self._name, self._config, self._version = name
         self._scratch, self._shard_bytes = scratch, shard_bytes
         self._features: dict[str, object] = {}
         self._bytes: dict[str, int] = {}
@@ -76,7 +77,8 @@ class DatasetWriter:
                 self._features = self._features or {
                     name: _TEXT if isinstance(value, bytes) else _TOKEN_IDS for name, value in record.items()
                 }
-                if len(payload := serialize(record)) > MAX_RECORD_BYTES:
+                payload = serialize(record)
+                if len(payload) > MAX_RECORD_BYTES:
                     raise DataError(
                         f"Document {sum(lengths) + 1:,} of {split} has {len(payload):,} bytes, over the limit "
                         f"of {MAX_RECORD_BYTES:,}. Split it into smaller documents."
@@ -107,7 +109,8 @@ class DatasetWriter:
             if re.fullmatch(r"\.[0-9a-f]{16}\.tmp", file.name):  # a shard on its way
                 storage.remove(file.path)
         storage.write(listing, "\n".join(names).encode())
-        splits, meter = [], Meter("storing shards", sum(file.size for file in storage.list_folder(self._scratch).files))
+        splits = []
+        meter = Meter("storing shards", sum(file.size for file in storage.list_folder(self._scratch).files))
         for split, lengths in self.shard_lengths.items():
             for index in range(len(lengths)):
                 require_claim()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from headrace.formats.frames import FRAME_BYTES, HEADER_BYTES
-from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, Packed, unread_masks
+from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, Integers, Mask, Packed, unread_masks
 from headrace.formats.intrinsics import compiled, crc32c, load_8, load_32, load_64
 
 # Protobuf's tags for fields 1, 2 and 3 with a length.
@@ -18,14 +18,14 @@ _HIGH_BITS = int(np.uint64(0x8080808080808080).astype(np.int64))
 
 
 @compiled
-def _is_checked(buffer: Any, start: int, stop: int) -> bool:
+def _is_checked(buffer: Integers, start: int, stop: int) -> bool:
     """Whether the four bytes at `stop` are the masked checksum of those before."""
     crc = crc32c(buffer, start, stop)
     return bool((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF == load_32(buffer, stop))
 
 
 @compiled
-def _holds_header(buffer: Any, start: int, stop: int) -> bool:
+def _holds_header(buffer: Integers, start: int, stop: int) -> bool:
     for at in range(start, stop - HEADER_BYTES + 1):
         if load_32(buffer, at + 4) == 0 and _is_checked(buffer, at, at + 8):
             return True
@@ -33,7 +33,7 @@ def _holds_header(buffer: Any, start: int, stop: int) -> bool:
 
 
 @compiled
-def _walk_frames(buffer: Any, base: int, stop: int, edges: Any) -> int:
+def _walk_frames(buffer: Integers, base: int, stop: int, edges: Integers) -> int:
     """Fills in where each sound record starts, and where the last one ends. `base` is the buffer's offset."""
     count = at = 0
     while at < stop and at + FRAME_BYTES <= len(buffer):
@@ -50,7 +50,7 @@ def _walk_frames(buffer: Any, base: int, stop: int, edges: Any) -> int:
 
 
 @compiled
-def _character_size(buffer: Any, at: int, stop: int) -> int:
+def _character_size(buffer: Integers, at: int, stop: int) -> int:
     """Of one that is not ASCII; 0 if the bytes there are no UTF-8."""
     lead = load_8(buffer, at)
     size = 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
@@ -68,7 +68,7 @@ def _character_size(buffer: Any, at: int, stop: int) -> int:
 
 
 @compiled
-def _is_utf8(buffer: Any, at: int, stop: int) -> bool:
+def _is_utf8(buffer: Integers, at: int, stop: int) -> bool:
     while at < stop:
         while at + 16 <= stop and (load_64(buffer, at) | load_64(buffer, at + 8)) & _HIGH_BITS == 0:
             at += 16
@@ -82,7 +82,7 @@ def _is_utf8(buffer: Any, at: int, stop: int) -> bool:
 
 
 @compiled
-def _field(buffer: Any, at: int, stop: int, tag: int) -> tuple[int, int]:
+def _field(buffer: Integers, at: int, stop: int, tag: int) -> tuple[int, int]:
     """The range of the content, if a field with this tag stands at `at` and ends by `stop`. Else -1 twice."""
     if 0 <= at < stop and load_8(buffer, at) == tag:
         length = 0
@@ -96,14 +96,14 @@ def _field(buffer: Any, at: int, stop: int, tag: int) -> tuple[int, int]:
 
 
 @compiled
-def _only_field(buffer: Any, at: int, stop: int, tag: int) -> int:
+def _only_field(buffer: Integers, at: int, stop: int, tag: int) -> int:
     """Where its content starts, if the field fills the range. Else -1."""
     start, end = _field(buffer, at, stop, tag)
     return start if end == stop else -1
 
 
 @compiled
-def _is_name(buffer: Any, start: int, stop: int, name: Any) -> bool:
+def _is_name(buffer: Integers, start: int, stop: int, name: Integers) -> bool:
     if stop - start != len(name):
         return False
     for at in range(len(name)):  # noqa: SIM110
@@ -113,7 +113,7 @@ def _is_name(buffer: Any, start: int, stop: int, name: Any) -> bool:
 
 
 @compiled
-def _feature(buffer: Any, at: int, stop: int, name: Any) -> tuple[int, int]:
+def _feature(buffer: Integers, at: int, stop: int, name: Integers) -> tuple[int, int]:
     """The range of an Example's feature. Of two with one name the last counts, as in protobuf."""
     found, at = (-1, -1), _only_field(buffer, at, stop, _FIRST)
     while at != stop:
@@ -128,7 +128,7 @@ def _feature(buffer: Any, at: int, stop: int, name: Any) -> tuple[int, int]:
 
 
 @compiled
-def _find_values(buffer: Any, edges: Any, name: Any, kind: int, bounds: Any) -> int:
+def _find_values(buffer: Integers, edges: Integers, name: Integers, kind: int, bounds: Integers) -> int:
     """Fills in the range of each record's one text, or of its packed ids."""
     for record in range(len(edges) - 1):
         start, stop = _feature(buffer, edges[record] + HEADER_BYTES, edges[record + 1] - 4, name)
@@ -140,7 +140,7 @@ def _find_values(buffer: Any, edges: Any, name: Any, kind: int, bounds: Any) -> 
 
 
 @compiled
-def _decode_ids(buffer: Any, bounds: Any, ids: Any) -> int:
+def _decode_ids(buffer: Integers, bounds: Integers, ids: Integers) -> int:
     """Turns each range of varints into a range of `ids`."""
     filled = 0
     for record in range(len(bounds)):
@@ -159,13 +159,14 @@ def _decode_ids(buffer: Any, bounds: Any, ids: Any) -> int:
 
 
 @compiled
-def _mark_not_utf8(buffer: Any, bounds: Any, marks: Any) -> None:
+def _mark_not_utf8(buffer: Integers, bounds: Integers, marks: Mask) -> None:
     for record in range(len(bounds)):
         marks[record] = not _is_utf8(buffer, bounds[record, 0], bounds[record, 1])
 
 
 def not_utf8(texts: Packed) -> list[int]:
-    _mark_not_utf8(texts.values, texts.bounds, marks := np.empty(len(texts), bool))
+    marks = np.empty(len(texts), bool)
+    _mark_not_utf8(texts.values, texts.bounds, marks)
     return list(np.flatnonzero(marks).tolist())
 
 

@@ -1,4 +1,7 @@
-"""Recognises gzip, zlib, zstd, bzip2 and xz by their content, and inflates them in bounded memory."""
+"""Recognises gzip, zlib, zstd, bzip2 and xz by their content, and inflates them in bounded memory.
+
+A shard that cannot be read in small pieces as it is gets a copy in the cache.
+"""
 
 import bz2
 import lzma
@@ -19,10 +22,9 @@ from headrace.meter import followed
 from headrace.schema import Stored
 from headrace.storage import File
 
-# Keeps in the cache a copy of a shard that cannot be read in small pieces as it is.
-
-
 Rewrite = Callable[[File, str], Damage | None]  # fills a scratch file, and returns the part that it could not copy
+_STEP_BYTES = 64 << 10  # small, because an error discards the output of its call
+_ZSTD_STEP_BYTES = 1 << 10  # zstandard cannot limit its output, and one byte can stand for 32 KiB
 
 
 class _Copy(Stored):
@@ -50,10 +52,6 @@ def seekable_copy(file: File, cache: Cache, suffix: str, rewrite: Rewrite) -> tu
     return copy.file, copy.lost
 
 
-_STEP_BYTES = 64 << 10  # small, because an error discards the output of its call
-_ZSTD_STEP_BYTES = 1 << 10  # zstandard cannot limit its output, and one byte can stand for 32 KiB
-
-
 class _Buffering:
     """Gives bz2 and lzma, which keep the input that they have not used, zlib's interface."""
 
@@ -76,7 +74,8 @@ class _Zstd:
     def decompress(self, data: bytes, most: int) -> bytes:
         content, used = bytearray(), 0
         while used < len(data) and len(content) < most and not self._stream.eof:
-            content += self._stream.decompress(data[used : (used := used + _ZSTD_STEP_BYTES)])
+            content += self._stream.decompress(data[used : used + _ZSTD_STEP_BYTES])
+            used += _ZSTD_STEP_BYTES
         self.eof, self.unconsumed_tail = self._stream.eof, data[used:]
         self.unused_data = self._stream.unused_data + self.unconsumed_tail
         return bytes(content)
@@ -120,7 +119,8 @@ class Inflater:
         self._buffer, self._base = bytearray(), 0
 
     def _inflate(self, file: File) -> Iterator[bytes]:
-        read, at, inflated = followed(storage.range_reader(file), file.size), 0, 0
+        read = followed(storage.range_reader(file), file.size)
+        at = inflated = 0
         stored, base = read(0, 4 * CHUNK_BYTES), 0
         start = next((each for signature, each in _SIGNATURES.items() if re.match(signature, stored)), _gzip_or_zlib)
         stream = start()
@@ -141,7 +141,8 @@ class Inflater:
                 return
             at += len(fed) - len(stream.unused_data if stream.eof else stream.unconsumed_tail)
             self.stored_bytes_used = at
-            if inflates_too_far(inflated := inflated + len(content), at):
+            inflated += len(content)
+            if inflates_too_far(inflated, at):
                 raise UnreadableShardError(file.path, Damage("too_inflated", None, file.size, TOO_INFLATED))
             yield content
             if stream.eof:

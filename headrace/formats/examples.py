@@ -13,28 +13,30 @@ from headrace.formats.interface import (
     Damage,
     Documents,
     Fields,
+    Integers,
     OptionalColumns,
     unread_mask_fault,
     unread_masks,
 )
 from headrace.formats.protos import Example, Feature, Int64List, JoinedExamples, ShallowExample
 
-# Protobuf's integers. The packed token ids of many records are decoded in a few array operations.
-
-
 # A varint holds 7 bits a byte, lowest first, and all bytes but its last have the top bit set.
 _LAST, _BEFORE = np.divmod(np.arange(1 << 16, dtype=np.int32), 1 << 8)
 # An id's value by its last byte and the one before, which settles all ids below 16,384.
 _BY_LAST_TWO = np.where(_BEFORE >= 0x80, _LAST << 7 | _BEFORE & 0x7F, _LAST)
 _LONGEST = 4
+Values = list[bytes] | list[float] | list[int]
+_TEXTS = ("text", "empty")
+_IDS_AT_ONCE = 1 << 18
+_JOINED_BYTES = 16 << 20  # joining makes several copies
 
 
 def encode_varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + encode_varint(value >> 7)
 
 
-def decode_varints(packed: list[bytes]) -> list[Any] | None:
-    """None unless all are plain, of at most 28 bits."""
+def decode_varints(packed: list[bytes]) -> list[Integers] | None:
+    """The ids of many records in a few array operations. None unless all are plain, of at most 28 bits."""
     if not all(each and each[-1] < 0x80 for each in packed):
         return None
     padded = b"".join([bytes(_LONGEST), *packed])
@@ -53,12 +55,6 @@ def decode_varints(packed: list[bytes]) -> list[Any] | None:
             return None
     bounds = [0, *ends.searchsorted([*itertools.accumulate(map(len, packed))]).tolist()]
     return [ids[start:stop] for start, stop in itertools.pairwise(bounds)]
-
-
-Values = list[bytes] | list[float] | list[int]
-_TEXTS = ("text", "empty")
-_IDS_AT_ONCE = 1 << 18
-_JOINED_BYTES = 16 << 20  # joining makes several copies
 
 
 def feature_values(feature: Any) -> Values:
@@ -114,7 +110,7 @@ def serialize_text(name: str, text: bytes) -> bytes:
     return _before_text(name, len(text)) + text
 
 
-def serialize_ids(features: Mapping[str, Any]) -> bytes:
+def serialize_ids(features: Mapping[str, Integers]) -> bytes:
     """What `serialize` gives for arrays of ids, without a Python integer for each id of a long one."""
     if max(map(len, features.values())) <= _IDS_AT_ONCE:
         return serialize({name: ids.tolist() for name, ids in features.items()})

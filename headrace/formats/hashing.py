@@ -4,18 +4,19 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import xxhash
 
-from headrace.formats.interface import Documents, Packed
+from headrace.formats.interface import Documents, Mask, Packed
 
 
-def _contents(column: Any, token_ids: bool) -> Iterable[Any]:
+def _contents(column: list[Any] | Packed, token_ids: bool) -> Iterable[Any]:
     if isinstance(column, Packed):
         return column.views()
     return (np.ascontiguousarray(ids, "<i8") for ids in column) if token_ids else column
 
 
-def document_hashes(documents: Documents, token_ids: bool) -> Any:
+def document_hashes(documents: Documents, token_ids: bool) -> npt.NDArray[np.uint64]:
     """64 bits for each record's wanted columns."""
     combined = np.zeros(len(documents), "<u8")
     for column in documents.columns:
@@ -33,6 +34,6 @@ def without(documents: Documents, withheld: frozenset[int], token_ids: bool = Fa
     return kept
 
 
-def are_held_out(hashes: Any, fraction: float) -> Any:
+def are_held_out(hashes: npt.NDArray[np.uint64], fraction: float) -> Mask:
     """Stored runs depend on this. A larger fraction holds out all that a smaller one does."""
     return hashes < np.uint64(fraction * 2**64)

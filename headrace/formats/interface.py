@@ -7,39 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace.cache import Cache
 from headrace.errors import DataError
 from headrace.schema import Added, Frozen
 from headrace.storage import File
 
-# A column whose documents are ranges of one array.
-
-
-@dataclasses.dataclass(frozen=True)
-class Packed:
-    values: Any  # uint8 for text, int64 for token ids
-    bounds: Any  # [document, (start, stop)]
-
-    def __len__(self) -> int:
-        return len(self.bounds)
-
-    @property
-    def lengths(self) -> Any:
-        return self.bounds[:, 1] - self.bounds[:, 0]
-
-    def views(self) -> Iterator[memoryview]:
-        return map(memoryview(self.values).__getitem__, map(slice, *self.bounds.T.tolist()))
-
-    def __iter__(self) -> Iterator[Any]:
-        """As the documents of any other column."""
-        return map(bytes if self.values.dtype == np.uint8 else np.asarray, self.views())
-
-    def only(self, kept: Any) -> "Packed":
-        return Packed(self.values, self.bounds[kept])
-
-
 FileFormat = Literal["tfrecord", "arrayrecord", "parquet", "jsonl"]
+Integers = npt.NDArray[np.integer[Any]]  # token ids, lengths, offsets or counts, of whatever width
+Mask = npt.NDArray[np.bool_]
 
 # Every block of bytes starts on a multiple of this, whatever the block size.
 MIN_BLOCK_BYTES = 8 << 10
@@ -48,7 +25,33 @@ MIN_BLOCK_BYTES = 8 << 10
 END_BYTES = 24 << 10
 
 LABELS, TARGET_MASK = "labels", "completion_mask"  # beside ids: -100 and 0 on those that are no targets
-_LABEL_NAMES, _PADDING_MASK = (LABELS, TARGET_MASK, "assistant_masks"), "attention_mask"
+_LABEL_NAMES = (LABELS, TARGET_MASK, "assistant_masks")
+_PADDING_MASK = "attention_mask"
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A column whose documents are ranges of one array."""
+
+    values: Integers  # uint8 for text, int64 for token ids
+    bounds: Integers  # [document, (start, stop)]
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    @property
+    def lengths(self) -> Integers:
+        return self.bounds[:, 1] - self.bounds[:, 0]
+
+    def views(self) -> Iterator[memoryview]:
+        return map(self.values.data.__getitem__, map(slice, *self.bounds.T.tolist()))
+
+    def __iter__(self) -> Iterator[Any]:
+        """As the documents of any other column."""
+        return map(bytes if self.values.dtype == np.uint8 else np.asarray, self.views())
+
+    def only(self, kept: Mask | list[bool]) -> "Packed":
+        return Packed(self.values, self.bounds[kept])
 
 
 class Columns(NamedTuple):
@@ -191,7 +194,7 @@ class Documents:
         self.positions.extend(more.positions)
         self.damage.extend(more.damage)
 
-    def only(self, kept: Any) -> "Documents":
+    def only(self, kept: Mask | list[bool]) -> "Documents":
         """`kept` has a truth value for each record."""
         parts: list[Any] = [*self.columns, self.positions]
         parts = [each.only(kept) if isinstance(each, Packed) else [*itertools.compress(each, kept)] for each in parts]

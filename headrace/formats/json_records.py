@@ -1,7 +1,10 @@
-"""The lines of a file, and columns out of lines of JSON."""
+"""The lines of a file, from any range of its bytes, and columns out of lines of JSON.
 
+A line ends at LF, CR LF or CR, and belongs where it starts.
+"""
+
+import codecs
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,10 +18,19 @@ from headrace.formats.interface import Columns, Damage, Documents, OptionalColum
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import ReadRange
 
-# The lines of a file, from any range of its bytes. A line ends at LF, CR LF or CR, and belongs where it starts.
-
-
 LINE_ENDS = (b"\n", b"\r")
+ABSENT = object()
+_BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*")  # files joined with `cat` keep each one's byte-order mark
+_TYPES = {str: "text", type(None): "empty", dict: "an object", bool: "true or false"}
+# The parser's words, and what a person needs to hear instead.
+_FAULTS = {
+    " at line 2 ": "it ends too early",
+    "invalid unicode code point": "it is not UTF-8; `headrace convert --encoding` reads other encodings",
+    "control character": "a string is not closed, or holds a raw tab or another control character",
+    "recursion limit": TOO_DEEP,
+    "surrogate": "a string holds half a surrogate pair",
+    "end of hex escape": "a string holds half a surrogate pair",
+}
 
 
 class Line(NamedTuple):
@@ -36,7 +48,8 @@ def _long_line(read: ReadRange, offset: int, start: bytes) -> Line:
     content, size = bytearray(start), len(start)
     while more := read(offset + size, CHUNK_BYTES):
         end = min(filter(None, (more.find(each) + 1 for each in LINE_ENDS)), default=None)
-        size += len(more := _with_whole_end(read, offset + size, more[:end]))
+        more = _with_whole_end(read, offset + size, more[:end])
+        size += len(more)
         if size <= MAX_RECORD_BYTES:
             content += more
         if end:
@@ -47,8 +60,11 @@ def _long_line(read: ReadRange, offset: int, start: bytes) -> Line:
 def scan_lines(read: ReadRange, start: int, stop: int, *, aligned: bool, chunk: int) -> Iterator[list[Line]]:
     """The lines that start in [start, stop), a chunk at a time. `aligned` says that one starts at `start`."""
     at = start if aligned else start - 1
-    while at < stop and (buffer := read(at, size := min(stop - at, chunk) + MARGIN_BYTES)):
-        buffer = _with_whole_end(read, at, buffer)
+    while at < stop:
+        size = min(stop - at, chunk) + MARGIN_BYTES
+        buffer = _with_whole_end(read, at, read(at, size))
+        if not buffer:
+            return
         # Searching is far faster than splitting, which counts inside a very long line.
         contents = buffer.splitlines(keepends=True) if any(end in buffer for end in LINE_ENDS) else [buffer]
         offsets = itertools.accumulate(map(len, contents), initial=at)
@@ -65,7 +81,9 @@ def scan_lines(read: ReadRange, start: int, stop: int, *, aligned: bool, chunk: 
 
 def line_numbers(read: ReadRange, offsets: Iterable[int]) -> dict[int, int]:
     """From 1, as an editor counts them. It reads all that comes before, so only faults get a number."""
-    numbers, number, at, last = {}, 1, 0, b""
+    numbers = {}
+    number = 1
+    at, last = 0, b""  # how far it has read, and the byte before
     for offset in sorted(set(offsets)):
         while at < offset and (content := read(at, min(offset - at, 8 * CHUNK_BYTES))):
             number += content.count(b"\n") + content.count(b"\r") - (last + content).count(b"\r\n")
@@ -74,26 +92,19 @@ def line_numbers(read: ReadRange, offsets: Iterable[int]) -> dict[int, int]:
     return numbers
 
 
-# Columns out of lines of JSON.
-
-
-ABSENT = object()
-_BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*")  # files joined with `cat` keep each one's byte-order mark
-_TYPES = {str: "text", type(None): "empty", dict: "an object", bool: "true or false"}
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
 def is_blank(line: Line) -> bool:
     return line.content is not None and bool(_BLANK.fullmatch(line.content))
 
 
 def loads(content: bytes | bytearray) -> Any:
-    try:
-        return pydantic_core.from_json(content, cache_strings="keys")
-    except ValueError:  # the slower parser also takes a byte-order mark, a raw tab and text that is not Unicode
-        if b"\0" in content:  # a block that a crash has zeroed would join the lines at its ends into one document
-            raise ValueError("it holds bytes that are zero") from None
-        return json.loads(content.decode("utf-8-sig", "surrogateescape").rstrip("\r\n"), strict=False)
+    if content.startswith(codecs.BOM_UTF8):
+        content = content[len(codecs.BOM_UTF8) :]
+    return pydantic_core.from_json(content, cache_strings="keys")
+
+
+def _fault_of(error: ValueError) -> str:
+    said = str(error)
+    return next((fault for words, fault in _FAULTS.items() if words in said), said.replace("line 1 ", ""))
 
 
 def parse(line: Line) -> dict[str, Any] | Damage:
@@ -101,11 +112,10 @@ def parse(line: Line) -> dict[str, Any] | Damage:
         return Damage("record_too_large", line.offset, line.size, record_too_large(line.size))
     try:
         row = loads(line.content)
-    except (ValueError, RecursionError) as error:
-        if not line.content.endswith(LINE_ENDS) and b"{" in line.content:
+    except ValueError as error:
+        if str(error).startswith("EOF") and not line.content.endswith(LINE_ENDS):
             return Damage("truncated", line.offset, line.size, "the file is cut off inside this line")
-        reason = re.sub(r"( at)?: line 1 (column \d+).*", r" at \2", str(error))
-        return Damage("not_json", line.offset, line.size, f"the line is not JSON ({reason})")
+        return Damage("not_json", line.offset, line.size, f"the line is not JSON ({_fault_of(error)})")
     if not isinstance(row, dict):
         return Damage("not_json", line.offset, line.size, "the line is not a JSON object")
     return row
@@ -130,55 +140,45 @@ def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "a number")
 
 
-def text_bytes(text: str) -> bytes:
-    """Half a surrogate pair becomes one byte that is not UTF-8, so that it is counted and read as those are."""
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        return _SURROGATE.sub("\udcff", text).encode(errors="surrogateescape")
-
-
 def _fields(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
     for key, value in row.items():
         if isinstance(value, dict) and prefix.count(".") < 4:
             yield from _fields(value, f"{prefix}{key}.")
         else:
-            yield text_bytes(f"{prefix}{key}").decode(errors="replace"), type_of(value)
+            yield f"{prefix}{key}", type_of(value)
 
 
 def column_types(row: dict[str, Any]) -> dict[str, str]:
     return dict(_fields(row, ""))
 
 
-def _optional_values(row: dict[str, Any], line: Line, names: tuple[str, ...]) -> list[Any] | Damage:
+def _optional_values(row: dict[str, Any], names: tuple[str, ...]) -> list[bytes | None]:
     values = (reach(row, name) if "." in name else row.get(name, ABSENT) for name in names)
-    try:
-        return [
-            None if each is ABSENT else text_bytes(each) if isinstance(each, str) else as_field(each) for each in values
-        ]
-    except RecursionError:
-        return Damage("malformed_conversation", line.offset, line.size, TOO_DEEP)
+    return [None if each is ABSENT else each.encode() if isinstance(each, str) else as_field(each) for each in values]
 
 
 def _values(line: Line, columns: Columns, unread: list[str]) -> list[Any] | Damage:
     """A null is an empty document."""
-    if isinstance(row := parse(line), Damage):
+    row = parse(line)
+    if isinstance(row, Damage):
         return row
     if isinstance(columns, OptionalColumns):
-        return _optional_values(row, line, columns.names)
+        return _optional_values(row, columns.names)
     for name in unread:
         if type_of(reach(row, name) or None) == "token ids":
             kind, message = unread_mask_fault(name)
             return Damage(kind, line.offset, line.size, message)
-    values, wanted = list[Any](), "token ids" if columns.token_ids else "text"
+    wanted = "token ids" if columns.token_ids else "text"
+    values: list[Any] = []
     for name in columns.names:
         value = reach(row, name)
         if value is ABSENT:
             return Damage("missing_column", line.offset, line.size, f"the record has no column {name!r}")
-        if (found := type_of(value)) not in (wanted, "empty"):
+        found = type_of(value)
+        if found not in (wanted, "empty"):
             message = f"the record's column {name!r} holds {found}, not {wanted}"
             return Damage("wrong_type", line.offset, line.size, message)
-        values.append(np.array(value or [], np.int64) if columns.token_ids else text_bytes(value or ""))
+        values.append(np.array(value or [], np.int64) if columns.token_ids else (value or "").encode())
     return values
 
 

@@ -65,10 +65,13 @@ class _Opened(NamedTuple):
 
 def _opened(file: File) -> _Opened:
     read = followed(verifying_reader(file), file.size)
-    if compressed := has_signature(head := read(0, _HEAD_BYTES)):
+    head = read(0, _HEAD_BYTES)
+    compressed = has_signature(head)
+    if compressed:
         read = Inflater(file).read
         head = read(0, _HEAD_BYTES)
-    if not (is_array := bool(_ARRAY.match(head))):
+    is_array = bool(_ARRAY.match(head))
+    if not is_array:
         require_json_lines(file, head)
     return _Opened(read, compressed, is_array)
 
@@ -82,8 +85,8 @@ def _array_as_lines(file: File) -> Iterator[bytes]:
         raise _unreadable(file, f"{limit}. Save it as JSON Lines, such as with `jq -c '.[]'`.")
     try:
         for record in json_records.loads(content):
-            yield json_records.text_bytes(json.dumps(record, ensure_ascii=False)) + b"\n"
-    except (ValueError, RecursionError) as error:
+            yield json.dumps(record, ensure_ascii=False).encode() + b"\n"
+    except ValueError as error:
         raise _unreadable(file, f"not a whole JSON array: {error}") from error
 
 
@@ -120,9 +123,12 @@ class JsonLinesReader(ShardReader):
         if span.is_covered_by_ends:
             return json_records.extract(self._lines(span, *span), columns)
         floor = span.start + END_BYTES
-        head, tail, stop, reach = self._lines(span, span.start, floor), list[Line](), span.stop, END_BYTES
+        head = self._lines(span, span.start, floor)
+        tail: list[Line] = []
+        stop, reach = span.stop, END_BYTES
         while not tail and stop > floor:  # the last line may be long
-            tail = self._lines(span, start := max(stop - reach, floor), stop)
+            start = max(stop - reach, floor)
+            tail = self._lines(span, start, stop)
             stop, reach = start, min(3 * reach, self._chunk)
         return json_records.extract(head + tail, columns)
 

@@ -16,7 +16,7 @@ from headrace.formats import examples, parquet_columns
 from headrace.formats.compression import seekable_copy
 from headrace.formats.interface import Columns, Damage, Documents, Fields, Layout, RecordFormat, ShardReader, Span
 from headrace.formats.parquet_chunks import Chunks, chunked_copy
-from headrace.formats.parquet_columns import EXAMPLES, fault_in, holds_examples, stored_columns
+from headrace.formats.parquet_columns import EXAMPLES, column_types, fault_in, holds_examples, stored_columns
 from headrace.formats.parquet_files import (
     DECODING_ERRORS,
     STREAMING_BYTES,
@@ -32,18 +32,16 @@ from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.meter import note_share
 from headrace.storage import File, read_twice
 
-# Columns of any type, straight from a Parquet file, since its copy holds only those that are trained on.
-
-
 _ROWS_AT_ONCE = 256
+# A file is read where it lies if it stays within these. Larger groups would mix badly, and a larger footer
+# would be slow to read again once the cache has dropped it.
+SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _SMALL_FOOTER_BYTES = 256 << 10, 4096, 256 << 10
+# Version 1 of the data order follows the row groups that these give.
+HUGE_GROUP_BYTES, _REWRITTEN_GROUP_BYTES = 4 << 20, 256 << 10
+_CHUNKS_AT_ONCE = 16
 
 
-def _paths(fields: Any) -> Iterator[str]:
-    for field in fields:
-        yield from _paths(field.flatten()) if pa.types.is_struct(field.type) else [field.name]
-
-
-def _values(column: Any) -> list[Any]:
+def _values(column: pa.Array) -> list[Any]:
     if column.type in (pa.float16(), pa.float32()):
         return list(column.to_numpy())  # at their own precision
     if pa.types.is_timestamp(column.type):
@@ -51,18 +49,17 @@ def _values(column: Any) -> list[Any]:
     return list(column.to_pylist())
 
 
-def _rows(batch: Any, first: int, names: Sequence[str]) -> Iterator[Fields]:
-    table = pa.Table.from_batches([batch])
-    while any(pa.types.is_struct(kind) for kind in table.schema.types):
-        table = table.flatten()
+def _rows(batch: pa.RecordBatch, first: int, names: Sequence[str]) -> Iterator[Fields]:
+    table = parquet_columns.flattened(pa.Table.from_batches([batch]))
     records = zip(*(_values(table[name]) for name in names), strict=True)
     return enumerate((dict(zip(names, record, strict=True)) for record in records), first)
 
 
-def read_fields(file: File, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+def _read_fields(file: File, span: Span, names: Sequence[str]) -> Iterator[Fields]:
+    """Straight from the file, since its copy holds only the columns that are trained on."""
     source = open_parquet(file, buffer_size=STREAMING_BYTES)
     of_examples = holds_examples(source.schema_arrow)
-    stored = [EXAMPLES] if of_examples else [name for name in _paths(source.schema_arrow) if name in names]
+    stored = [EXAMPLES] if of_examples else [name for name in column_types(source.schema_arrow) if name in names]
     if not stored:
         yield from ((row, {}) for row in range(*span))
         return
@@ -80,14 +77,6 @@ def read_fields(file: File, span: Span, names: Sequence[str]) -> Iterator[Fields
                 row += len(batch)
 
 
-# A file is read where it lies if it stays within these. Larger groups would mix badly, and a larger footer
-# would be slow to read again once the cache has dropped it.
-SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS, _SMALL_FOOTER_BYTES = 256 << 10, 4096, 256 << 10
-# Version 1 of the data order follows the row groups that these give.
-HUGE_GROUP_BYTES, _REWRITTEN_GROUP_BYTES = 4 << 20, 256 << 10
-_CHUNKS_AT_ONCE = 16
-
-
 class _RowGroups:
     def __init__(self, layout: Layout) -> None:
         self._file, self._read = layout.file, verifying_reader(layout.file)
@@ -95,14 +84,14 @@ class _RowGroups:
     def starts(self) -> list[int]:
         return list(footer_of(self._file).starts)
 
-    def _table(self, metadata: Any, group: int, columns: Columns) -> Any:
+    def _table(self, metadata: pq.FileMetaData, group: int, columns: Columns) -> pa.Table:
         source = open_parquet(self._file, self._read, metadata=metadata)
         table = source.read_row_group(group, list(columns.names), use_threads=False)
         if len(table) != metadata.row_group(group).num_rows:
             raise pa.ArrowInvalid("it has fewer rows than the footer says")
         return table
 
-    def tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, Any]]:
+    def tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, pa.Table | str]]:
         """Each group's rows, and its table or else what is wrong with it."""
         metadata, starts = footer_of(self._file)
         schema = metadata.schema.to_arrow_schema()
@@ -134,7 +123,7 @@ class ParquetReader(ShardReader):
         size = self._layout.data_bytes if self._layout.columns else self._layout.file.size
         return Damage(kind, rows.start, size * len(rows) // self._layout.extent, message, len(rows))
 
-    def _add_rows(self, documents: Documents, table: Any, rows: range, columns: Columns) -> None:
+    def _add_rows(self, documents: Documents, table: pa.Table, rows: range, columns: Columns) -> None:
         stored = stored_columns(table.schema, columns)
         fault = fault_in(table.schema, stored) if stored.names else ("missing_column", "the rows have no known column")
         if fault:
@@ -154,7 +143,7 @@ class ParquetReader(ShardReader):
             more.columns = [by_name.get(name) or [None] * len(more) for name in columns.names]
         documents.extend(more)
 
-    def _tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, Any]]:
+    def _tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, pa.Table | str]]:
         try:
             return self._groups.tables(groups, columns)
         except pa.ArrowInvalid as error:
@@ -170,7 +159,8 @@ class ParquetReader(ShardReader):
     def _decoded(self, span: Span, groups: range, columns: Columns) -> Documents:
         documents = Documents.none_of(columns)
         for held, table in self._tables(groups, columns):
-            if not (rows := range(max(held.start, span.start), min(held.stop, span.stop))):
+            rows = range(max(held.start, span.start), min(held.stop, span.stop))
+            if not rows:
                 continue
             if isinstance(table, str):
                 documents.damage.append(self._lost("corrupt_record", table, rows))
@@ -195,13 +185,14 @@ class ParquetReader(ShardReader):
         if not self._layout.chunked:
             schema = footer_of(self._layout.file).metadata.schema.to_arrow_schema()
             if not holds_examples(schema):
-                return parquet_columns.column_types(schema)
+                return column_types(schema)
         firsts = (range(group, group + 1) for group in self.groups_in(span))
         tables = (table for each in firsts for _, table in self._tables(each, Columns((EXAMPLES,), token_ids=False)))
-        if (table := next((each for each in tables if not isinstance(each, str) and len(each)), None)) is None:
+        table = next((each for each in tables if not isinstance(each, str) and len(each)), None)
+        if table is None:
             return {}
         inner = examples.column_types(table[EXAMPLES][0].as_py() or b"") if holds_examples(table.schema) else {}
-        return inner or parquet_columns.column_types(table.schema)
+        return inner or column_types(table.schema)
 
 
 def _rewrite(file: File, scratch: str) -> Damage | None:
@@ -225,12 +216,14 @@ def _rewrite(file: File, scratch: str) -> Damage | None:
             note_share(copied / source.metadata.num_rows)
 
 
-def _in_place(file: File, metadata: Any, sizes: list[int]) -> Layout:
+def _in_place(file: File, metadata: pq.FileMetaData, sizes: list[int]) -> Layout:
     return Layout(file=file, extent=metadata.num_rows, data_bytes=sum(sizes), row_groups=len(sizes))
 
 
-def _with_all_columns(file: File, metadata: Any, cache: Cache) -> Layout:
-    require_within_limits(file, sizes := group_bytes(metadata), rows := group_rows(metadata))
+def _with_all_columns(file: File, metadata: pq.FileMetaData, cache: Cache) -> Layout:
+    """Stored positions in version 1 of the data order depend on these blocks."""
+    sizes, rows = group_bytes(metadata), group_rows(metadata)
+    require_within_limits(file, sizes, rows)
     if not any(count > 1 and size > HUGE_GROUP_BYTES for size, count in zip(sizes, rows, strict=True)):
         return _in_place(file, metadata, sizes)
     copy, lost = seekable_copy(file, cache, "parquet", _rewrite)
@@ -238,12 +231,13 @@ def _with_all_columns(file: File, metadata: Any, cache: Cache) -> Layout:
     return _in_place(copy, metadata, group_bytes(metadata)).replace(lost=lost)
 
 
-def _with_needed_columns(file: File, metadata: Any, cache: Cache, columns: Columns) -> Layout:
+def _with_needed_columns(file: File, metadata: pq.FileMetaData, cache: Cache, columns: Columns) -> Layout:
     schema = metadata.schema.to_arrow_schema()
     stored = parquet_columns.with_masks(schema, stored_columns(schema, columns), columns)
     if fault_in(schema, stored) or not stored.names:  # the reader reports it, from the footer alone
         return _in_place(file, metadata, group_bytes(metadata))
-    require_within_limits(file, sizes := group_bytes(metadata, list(stored.names)), rows := group_rows(metadata))
+    sizes, rows = group_bytes(metadata, list(stored.names)), group_rows(metadata)
+    require_within_limits(file, sizes, rows)
     has_small_groups = max(sizes, default=0) <= SMALL_GROUP_BYTES and max(rows, default=0) <= _SMALL_GROUP_ROWS
     if has_small_groups and metadata.serialized_size <= _SMALL_FOOTER_BYTES:
         return _in_place(file, metadata, sizes)
@@ -262,13 +256,11 @@ class Format(RecordFormat):
         return layout.replace(checksums=has_checksums(file, metadata))
 
     def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
-        return read_fields(file, span, names)
+        return _read_fields(file, span, names)
 
     def field_names(self, file: File, layout: Layout, span: Span) -> list[str]:
         schema = open_parquet(file).schema_arrow
-        return [
-            *(self.open(layout).column_types(span) if holds_examples(schema) else parquet_columns.column_types(schema))
-        ]
+        return [*(self.open(layout).column_types(span) if holds_examples(schema) else column_types(schema))]
 
     def count_records(self, file: File) -> int:
         return int(open_parquet(file).metadata.num_rows)

@@ -8,17 +8,18 @@ A long chunk is followed by empty ones, so that chunks count bytes as blocks do 
 import array
 import itertools
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
 from headrace.formats.compression import copy_entry
 from headrace.formats.frames import frame, unframe
-from headrace.formats.interface import Columns, Damage, Layout, UnreadableShardError
+from headrace.formats.interface import Columns, Damage, Integers, Layout, UnreadableShardError
 from headrace.formats.parquet_columns import plain_batches
 from headrace.formats.parquet_files import DECODING_ERRORS, STREAMING_BYTES, give_memory_back, group_bytes, open_parquet
 from headrace.limits import TOO_INFLATED, inflates_too_far
@@ -33,19 +34,21 @@ _UNREADABLE = b"!"  # starts a chunk that only says why its rows could not be co
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
-def _serialized(batch: Any) -> bytes:
-    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema, options=_COMPRESSED) as writer:
+def _serialized(batch: pa.RecordBatch) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema, options=_COMPRESSED) as writer:
         writer.write_batch(batch)
     return bytes(sink.getvalue())
 
 
-def _row_bytes(column: Any) -> Any:
-    is_ids = pa.types.is_large_list(column.type)
-    return _BYTES_PER_ID * column.value_lengths().to_numpy() if is_ids else pc.binary_length(column).to_numpy()
+def _row_bytes(column: pa.Array) -> Integers:
+    if pa.types.is_large_list(column.type):
+        return np.asarray(_BYTES_PER_ID * column.value_lengths().to_numpy())
+    return np.asarray(pc.binary_length(column))
 
 
 class _ChunkWriter:
-    def __init__(self, file: File, metadata: Any, columns: Columns, out: IO[bytes]) -> None:
+    def __init__(self, file: File, metadata: pq.FileMetaData, columns: Columns, out: IO[bytes]) -> None:
         self._file, self._columns, self._out = file, columns, out
         self._source = open_parquet(file, metadata=metadata, buffer_size=STREAMING_BYTES)
         self._sizes = group_bytes(metadata, list(columns.names))
@@ -95,9 +98,10 @@ class _Copy(Stored):
     layout: Layout
 
 
-def chunked_copy(file: File, metadata: Any, columns: Columns, cache: Cache) -> Layout:
+def chunked_copy(file: File, metadata: pq.FileMetaData, columns: Columns, cache: Cache) -> Layout:
     entry = copy_entry(file, cache, columns)
-    if (copy := entry.load(_Copy)) and copy.layout.file == storage.stat(copy.layout.file.path):
+    copy = entry.load(_Copy)
+    if copy and copy.layout.file == storage.stat(copy.layout.file.path):
         return copy.layout
     path = entry.unused_path("shard", "chunks")
     with storage.writing(path) as scratch, open(scratch, "wb") as out:
@@ -106,9 +110,12 @@ def chunked_copy(file: File, metadata: Any, columns: Columns, cache: Cache) -> L
             writer.copy_group(group)
         out.write(np.array(writer.index, "<i8").tobytes())
     give_memory_back(writer.data_bytes)
-    sizes = {"extent": writer.index[-1], "data_bytes": writer.data_bytes, "row_groups": len(writer.index) // 2 - 1}
-    entry.save(copy := _Copy.model_validate({"layout": {"file": storage.stat(path), "chunked": True, **sizes}}))
-    return copy.layout
+    copied = storage.stat(path)
+    assert copied is not None
+    chunks = len(writer.index) // 2 - 1
+    layout = Layout(file=copied, extent=writer.index[-1], data_bytes=writer.data_bytes, row_groups=chunks, chunked=True)
+    entry.save(_Copy(layout=layout))
+    return layout
 
 
 class Chunks:
@@ -116,22 +123,23 @@ class Chunks:
         self._read, self._count = verifying_reader(layout.file), layout.row_groups
         self._index_at = layout.file.size - _ENTRY_BYTES * (layout.row_groups + 1)
 
-    def _entries(self, chunks: range) -> Any:
+    def _entries(self, chunks: range) -> Integers:
         content = self._read(self._index_at + _ENTRY_BYTES * chunks.start, _ENTRY_BYTES * (len(chunks) + 1))
         return np.frombuffer(content, "<i8").reshape(-1, 2)
 
     def starts(self) -> list[int]:
         return list(self._entries(range(self._count))[:, 1].tolist())
 
-    def _table(self, content: bytes, rows: int) -> Any:
-        if (payload := unframe(content)) is not None and payload.startswith(_UNREADABLE):
+    def _table(self, content: bytes, rows: int) -> pa.Table | str:
+        payload = unframe(content)
+        if payload is not None and payload.startswith(_UNREADABLE):
             return payload[1:].decode()
         table = None if payload is None else pa.ipc.open_stream(payload).read_all()
         if table is None or len(table) != rows:
             raise pa.ArrowInvalid("the copy in the cache is damaged; remove it, and it is made again")
         return table
 
-    def _tables(self, chunks: range) -> list[tuple[range, Any]]:
+    def _tables(self, chunks: range) -> list[tuple[range, pa.Table | str]]:
         entries = self._entries(chunks).tolist()
         base = entries[0][0]
         if not 0 <= base <= entries[-1][0] <= self._index_at:
@@ -143,6 +151,6 @@ class Chunks:
             if stop != start or after != first
         ]
 
-    def tables(self, chunks: range, columns: Columns) -> Iterator[tuple[range, Any]]:
+    def tables(self, chunks: range, columns: Columns) -> Iterator[tuple[range, pa.Table | str]]:
         """Each chunk's rows, and its table or else what is wrong with it."""
         return iter(read_twice(pa.ArrowInvalid)(self._tables, chunks) if chunks else [])

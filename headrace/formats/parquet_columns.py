@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from headrace.formats.conversations import MESSAGES, as_field
 from headrace.formats.interface import (
@@ -22,7 +23,7 @@ _TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.larg
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
-def _type_of(kind: Any) -> str:
+def _type_of(kind: pa.DataType) -> str:
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     if kind in _TEXTS:
         return "text"
@@ -34,20 +35,20 @@ def _type_of(kind: Any) -> str:
     return "token ids" if is_whole else str(kind)
 
 
-def _leaves(fields: Iterable[Any]) -> Iterator[Any]:
+def _leaves(fields: Iterable[pa.Field]) -> Iterator[pa.Field]:
     for field in fields:
         yield from _leaves(field.flatten()) if pa.types.is_struct(field.type) else [field]
 
 
-def column_types(schema: Any) -> dict[str, str]:
+def column_types(schema: pa.Schema) -> dict[str, str]:
     return {field.name: _type_of(field.type) for field in _leaves(schema)}
 
 
-def holds_examples(schema: Any) -> bool:
+def holds_examples(schema: pa.Schema) -> bool:
     return bool(schema.names == [EXAMPLES] and schema.field(0).type in (pa.binary(), pa.large_binary()))
 
 
-def fault_in(schema: Any, columns: Columns) -> tuple[str, str] | None:
+def fault_in(schema: pa.Schema, columns: Columns) -> tuple[str, str] | None:
     """The kind and description of what keeps these columns from being read."""
     types, wanted = column_types(schema), "token ids" if columns.token_ids else "text"
     for name in () if isinstance(columns, OptionalColumns) else columns.names:
@@ -58,7 +59,7 @@ def fault_in(schema: Any, columns: Columns) -> tuple[str, str] | None:
     return next((unread_mask_fault(name) for name in unread_masks(columns) if types.get(name) == "token ids"), None)
 
 
-def stored_columns(schema: Any, columns: Columns) -> Columns:
+def stored_columns(schema: pa.Schema, columns: Columns) -> Columns:
     """What has to be read of a file for these columns."""
     if holds_examples(schema) and columns != Columns((EXAMPLES,), token_ids=False):
         return Columns((EXAMPLES,), token_ids=False)
@@ -70,12 +71,12 @@ def stored_columns(schema: Any, columns: Columns) -> Columns:
     return columns
 
 
-def with_masks(schema: Any, stored: Columns, wanted: Columns | None = None) -> Columns:
+def with_masks(schema: pa.Schema, stored: Columns, wanted: Columns | None = None) -> Columns:
     masks = mask_names(wanted or stored, column_types(schema)) if stored.token_ids else {}
     return stored._replace(names=(*stored.names, *masks.values()))
 
 
-def _as_ids(column: Any) -> Any:
+def _as_ids(column: pa.Array) -> pa.LargeListArray:
     lengths = column.value_lengths().fill_null(0).to_numpy()
     ids = column.flatten().cast(pa.int64()).fill_null(-1)
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]), ids)
@@ -88,12 +89,17 @@ def _without_nulls(value: Any) -> Any:
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
-def plain_columns(table: Any, columns: Columns) -> Any:
+def flattened(table: pa.Table) -> pa.Table:
+    while any(pa.types.is_struct(kind) for kind in table.schema.types):
+        table = table.flatten()
+    return table
+
+
+def plain_columns(table: pa.Table, columns: Columns) -> pa.RecordBatch:
     """A record batch of large binaries, or of large lists of int64. A null is an empty document, and a null among
     ids is -1, which no vocabulary holds."""
-    plain, flat = {}, table
-    while any(pa.types.is_struct(kind) for kind in flat.schema.types):
-        flat = flat.flatten()
+    flat = flattened(table)
+    plain = {}
     for name in columns.names:
         column = (table if name in table.schema.names else flat)[name]
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -106,13 +112,13 @@ def plain_columns(table: Any, columns: Columns) -> Any:
     return pa.record_batch(plain)
 
 
-def column_values(plain: Any) -> list[Any]:
+def column_values(plain: pa.Array) -> list[Any]:
     if not pa.types.is_large_list(plain.type):
         return list(plain.to_pylist())
     return np.split(plain.flatten().to_numpy(), np.cumsum(plain.value_lengths().to_numpy()))[:-1]
 
 
-def plain_batches(source: Any, group: int, size: int, columns: Columns) -> Iterator[Any]:
+def plain_batches(source: pq.ParquetFile, group: int, size: int, columns: Columns) -> Iterator[pa.RecordBatch]:
     """The rows of a group of `size` bytes, a few megabytes at a time."""
     rows = min(max((2 << 20) * source.metadata.row_group(group).num_rows // max(size, 1), 1), 1024)
     for batch in source.iter_batches(rows, [group], list(columns.names), use_threads=False):

@@ -30,7 +30,7 @@ def _require_small_footer(file: File, read: ReadRange) -> None:
             raise UnreadableShardError(file.path, Damage("unreadable", None, file.size, message))
 
 
-def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> Any:
+def open_parquet(file: File, read: ReadRange | None = None, **options: Any) -> pq.ParquetFile:
     read = read or verifying_reader(file)
     if "metadata" not in options:
         _require_small_footer(file, read)
@@ -50,11 +50,11 @@ def give_memory_back(used_bytes: int) -> None:
         pa.default_memory_pool().release_unused()
 
 
-def group_rows(metadata: Any) -> list[int]:
+def group_rows(metadata: pq.FileMetaData) -> list[int]:
     return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 
 
-def group_bytes(metadata: Any, names: list[str] | None = None) -> list[int]:
+def group_bytes(metadata: pq.FileMetaData, names: list[str] | None = None) -> list[int]:
     """Uncompressed, of all columns or of those named."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     if names is None:
@@ -73,7 +73,7 @@ def require_within_limits(file: File, sizes: list[int], rows: list[int]) -> None
         raise UnreadableShardError(file.path, Damage("record_too_large", None, file.size, record_too_large(mean)))
 
 
-def has_checksums(file: File, metadata: Any) -> bool:
+def has_checksums(file: File, metadata: pq.FileMetaData) -> bool:
     """Most writers leave them out. Only a page's header tells: the checksum is its fourth integer field."""
     if not metadata.num_rows:
         return True
@@ -83,7 +83,7 @@ def has_checksums(file: File, metadata: Any) -> bool:
 
 
 class Footer(NamedTuple):
-    metadata: Any
+    metadata: pq.FileMetaData
     starts: list[int]  # the first row of each group, and then the number of rows
 
 

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import grain
 import numpy as np
 
-from headrace.datasets.manifest import FIRST_RULES
+from headrace.datasets.manifest import RULES
 from headrace.errors import HeadraceError, SettingsError
+from headrace.formats.interface import Integers
 from headrace.pipeline.lanes import Cursor, Lane, SourceReader, WindowStream
 from headrace.pipeline.rows import Batch, LeftOut, Row, RowMaker
 from headrace.pipeline.tally import Tally
@@ -26,7 +27,6 @@ OpenLane = Callable[[int], list[WindowStream]]  # gives a lane's windows, of eac
 
 class WindowSource(Protocol):
     rows: RowMaker
-    rules: int
     lanes: int
     weights: list[float]
     identity: str  # equal wherever a cursor means the same
@@ -39,15 +39,12 @@ class WindowSource(Protocol):
     def require_tolerable(self, tally: Tally) -> None: ...
 
 
-SourceByRules = Callable[[int], WindowSource]
-
-
 @dataclasses.dataclass(frozen=True)
 class Step:
     """A batch, with its counts and the state from which the next one follows."""
 
     batch: Batch
-    tallies: Any  # [row, field of Tally]
+    tallies: Integers  # [row, field of Tally]
     state: State  # after this batch
     _rows: Sequence[Row | None] = dataclasses.field(default=(), repr=False, compare=False)
     filtered_documents: int = 0  # that `with_filter` took out of this host's lanes
@@ -57,27 +54,28 @@ class Step:
         return Tally.of_rows(self.tallies)
 
 
+def is_of_earlier_rules(state: State) -> bool:
+    return bool(state.get("rules", 1) < RULES)
+
+
 def rows_of(step: Step) -> Sequence[Row | None]:
     """Where each row of the batch came from. Not a method, since windows are no part of the public API."""
     return step._rows
 
 
 class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
-    def __init__(self, source: WindowSource, by_rules: SourceByRules, endless: bool) -> None:
+    def __init__(self, source: WindowSource, endless: bool) -> None:
         super().__init__()
-        self._own_source, self._by_rules, self._endless = source, by_rules, endless
-        self._cleanup = contextlib.ExitStack()
-        self._read_from(source)
-        self._start_at(0, {})
-
-    def _read_from(self, source: WindowSource) -> None:
         spec = source.rows.spec
-        self._spec, self._source, self._data_marks = spec, source, source.data_marks
+        self._source, self._spec, self._endless = source, spec, endless
+        self._data_marks = source.data_marks
+        self._cleanup = contextlib.ExitStack()
         self._rows_per_lane = spec.batch_size // source.lanes
         self._own = sorted({row // self._rows_per_lane for row in spec.host_rows})
         # To end before the first short batch, a host has to follow every lane.
         self._watch_all = spec.drop_remainder and spec.epochs is not None
         self._followed = list(range(source.lanes)) if self._watch_all else self._own
+        self._start_at(0, {})
 
     def _start_at(self, step: int, cursors: dict[str, list[Cursor]]) -> None:
         self._cleanup.close()
@@ -147,7 +145,8 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         for at, global_row in enumerate(self._spec.host_rows):
             lane, place = divmod(global_row, self._rows_per_lane)
             lane_rows, outside_rows = taken[lane]
-            rows.append(row := lane_rows[place] if place < len(lane_rows) else None)
+            row = lane_rows[place] if place < len(lane_rows) else None
+            rows.append(row)
             if row:
                 tallies[at] = row.window.tallies[row.number]
             if outside_rows and place == 0:  # counted by one host, though several may compute the lane
@@ -161,22 +160,24 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
     def get_state(self) -> State:
         lanes = dict(self._restored) if self._step == self._restored_step else {}
         lanes |= {str(number): lane.cursors for number, lane in self._lanes.items() if lane.step == self._step}
-        whose = {"identity": self._source.identity, "data": self._data_marks, "rules": self._source.rules}
+        whose = {"identity": self._source.identity, "data": self._data_marks, "rules": RULES}
         return {"format_version": STATE_VERSION, **whose, "step": self._step, "lanes": lanes}
+
+    def _is_own(self, state: State) -> bool:
+        if self._spec.run_checks_states and is_of_earlier_rules(state):
+            return True  # a correction may have changed the columns, the blocks or the documents
+        mine, theirs = self._data_marks, state.get("data", {})
+        same_data = next((mine[kind] == theirs[kind] for kind in mine if kind in theirs), True)
+        return same_data and state["identity"] == self._source.identity
 
     def set_state(self, state: State) -> None:
         if state["format_version"] > STATE_VERSION:
             raise SettingsError(f"The pipeline state has format version {state['format_version']}. Upgrade Headrace.")
-        # A state goes on by the rules under which it was saved. The first release saved neither them nor marks.
-        rules, source = state.get("rules", FIRST_RULES), self._own_source
-        source = self._by_rules(rules) if rules < source.rules else source
-        mine, theirs = source.data_marks, state.get("data", {})
-        same_data = next((mine[kind] == theirs[kind] for kind in mine if kind in theirs), True)
-        if (state["identity"], rules) != (source.identity, source.rules) or not same_data:
+        if not self._is_own(state):
             raise SettingsError(
-                "This state was saved by another pipeline: the data, tokenizer, seed, lanes or batch shape differ."
+                "This state was saved by another pipeline: the data, tokenizer, seed, order_version, lanes or batch "
+                "shape differ."
             )
-        self._read_from(source)
         self._start_at(state["step"], state["lanes"])
 
     def close(self) -> None:
@@ -191,10 +192,11 @@ class _PrefetchingIterator(grain.experimental.ThreadPrefetchDatasetIterator):  #
 
 
 class StepDataset(grain.IterDataset[Step]):  # type: ignore[misc]
-    def __init__(self, source: WindowSource, by_rules: SourceByRules, endless: bool) -> None:
+    def __init__(self, source: WindowSource, endless: bool) -> None:
         super().__init__()
-        self._arguments, self._prefetch = (source, by_rules, endless), source.rows.spec.prefetch
+        self._source, self._endless = source, endless
+        self._prefetch = source.rows.spec.prefetch
 
     def __iter__(self) -> "grain.DatasetIterator[Step]":
-        steps = StepIterator(*self._arguments)
+        steps = StepIterator(self._source, self._endless)
         return _PrefetchingIterator(steps, self._prefetch) if self._prefetch else steps

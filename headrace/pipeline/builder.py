@@ -14,7 +14,7 @@ import grain
 
 from headrace.cache import Cache
 from headrace.datasets.blocks import laid_out
-from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES, Manifest
+from headrace.datasets.manifest import Manifest, Split
 from headrace.datasets.tuning_columns import in_pair_order
 from headrace.errors import SettingsError
 from headrace.formats.compression import cache_of
@@ -24,16 +24,13 @@ from headrace.pipeline.batches import State, Step, StepDataset, WindowSource
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.pair_rows import PairRows
 from headrace.pipeline.rows import Batch, RowMaker
-from headrace.pipeline.spec import DocumentFunction, PipelineSpec
+from headrace.pipeline.spec import LATEST_ORDER_VERSION, DocumentFunction, PipelineSpec, bos_and_eos
 from headrace.pipeline.text_rows import TextRows
 from headrace.pipeline.window_source import ManifestWindows
 from headrace.tokenizers.loading import read_templates
 from headrace.tokenizers.tokenizer import Tokenizer, with_chat
 
 log = logging.getLogger(__name__)
-
-
-# The fluent methods that both builders have.
 
 
 def _require_at_least(least: int, **values: int | None) -> None:
@@ -60,12 +57,11 @@ class BaseBuilder(abc.ABC):
 
     def with_tokenization(self, tokenizer: Tokenizer, *, add_bos: bool = True, add_eos: bool = True) -> Self:
         """Tokenizes the text, and marks each document's start and end once."""
-        marks: dict[str, tuple[int, ...]] = {}
-        for name, wanted, id in (("bos", add_bos, tokenizer.bos_id), ("eos", add_eos, tokenizer.eos_id)):
-            if wanted and id is None:
+        bos, eos = bos_and_eos(tokenizer, add_bos, add_eos)
+        for name, wanted, ids in (("bos", add_bos, bos), ("eos", add_eos, eos)):
+            if wanted and not ids:
                 log.warning(f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false.")
-            marks[name] = (id,) if wanted and id is not None else ()
-        return self._with("with_tokenization", tokenizer=tokenizer, **marks)
+        return self._with("with_tokenization", tokenizer=tokenizer, bos=bos, eos=eos)
 
     def with_chat_template(self, template: str | os.PathLike[str] | None = None) -> Self:
         """Reads the column as conversations, and makes only the assistant's turns targets.
@@ -107,11 +103,11 @@ class BaseBuilder(abc.ABC):
         """Keeps only the first row of a long document, and counts the rest. Without it, nothing is lost."""
         return self._with("with_truncation", truncate=True)
 
-    def with_shuffling(self, seed: int = 0, *, order_version: int = 1) -> Self:
+    def with_shuffling(self, seed: int = 0, *, order_version: int = LATEST_ORDER_VERSION) -> Self:
         """Shuffles anew in each epoch. Without it, documents keep file order.
 
-        A seed and an `order_version` give the same order in every release. Version 2, which new runs use, keeps
-        rows full and well mixed on skewed data, and copies only the needed columns of Parquet.
+        A seed and an `order_version` give the same order in every release. The default is the latest, as in a new
+        run, so name the version if a saved state has to outlive an upgrade.
         """
         _require_at_least(0, seed=seed)
         _require_at_least(1, order_version=order_version)
@@ -151,17 +147,16 @@ class BaseBuilder(abc.ABC):
         workers = min(usable_cores(), 16) if workers is None else workers
         return self._with("with_prefetch", prefetch=batches, workers=workers)
 
-    def _rows(self, rules: int) -> RowMaker:
-        tokenizer = self._spec.tokenizer and with_chat(self._spec.tokenizer.by_rules(rules), **self._templates)
+    def _rows(self) -> RowMaker:
+        tokenizer = self._spec.tokenizer and with_chat(self._spec.tokenizer, **self._templates)
         return self._row_maker(dataclasses.replace(self._spec, tokenizer=tokenizer))
 
     @abc.abstractmethod
-    def _window_source(self, rules: int = LATEST_RULES) -> WindowSource:
-        """By these rules, unless the data has earlier ones."""
+    def _window_source(self) -> WindowSource: ...
 
     def build_steps(self, *, endless: bool = False) -> "grain.IterDataset[Step]":
         """Like `build`, but each element has the `batch`, its `tally` of tokens and the `state` after it."""
-        return StepDataset(self._window_source(), self._window_source, endless)
+        return StepDataset(self._window_source(), endless)
 
     def build(self, *, endless: bool = False) -> "grain.IterDataset[Batch]":
         """A Grain dataset of batches, whose iterator has `get_state` and `set_state`.
@@ -180,12 +175,28 @@ def for_job(
     builder: Builder, row_maker: type[RowMaker], order_version: int, scoring: bool = False, fill_to: int = 0
 ) -> Builder:
     """Not a method, since row makers are no part of the public API. Unshuffled data has an order too."""
-    builder = builder._with("for_job", order_version=order_version, weights_matter=not scoring, fill_to=fill_to)
+    builder = builder._with(
+        "for_job", order_version=order_version, weights_matter=not scoring, fill_to=fill_to, run_checks_states=True
+    )
     builder._row_maker = row_maker
     return builder
 
 
-# The public builder of the Grain pipeline.
+def _with_columns(split: Split, columns: Sequence[str] | str | None, use_dpo: bool) -> Split:
+    own = split.columns.names
+    names = (columns,) if isinstance(columns, str) else tuple(columns or own)
+    if use_dpo:
+        names = in_pair_order(names)
+    elif is_labelled(split.columns) and names == own[:1]:
+        names = own
+    if names == own:
+        return split
+    if split.holdout_fraction:
+        raise SettingsError(
+            f"The manifest holds documents out by the content of {list(own)}, so reading {list(names)} would train on "
+            "them. Give that as train_data_columns to `discover`."
+        )
+    return split.replace(columns=split.columns._replace(names=names), named_columns=None)
 
 
 class PipelineBuilder(BaseBuilder):
@@ -199,7 +210,7 @@ class PipelineBuilder(BaseBuilder):
     >>> dataset = (
     ...     headrace.PipelineBuilder(manifest, columns=["text"])
     ...     .with_tokenization(headrace.load_tokenizer(report.path))
-    ...     .with_shuffling(seed=0, order_version=2)
+    ...     .with_shuffling(seed=0)
     ...     .with_repeat(2)
     ...     .with_shift()
     ...     .with_batching(8, length=256, pack=True)
@@ -229,21 +240,7 @@ class PipelineBuilder(BaseBuilder):
         splits = dict(manifest.splits())
         if split not in splits:
             raise SettingsError(f"The manifest has no split {split!r}. It has: {', '.join(splits)}.")
-        names = [columns] if isinstance(columns, str) else columns or splits[split].columns.names
-        if use_dpo:
-            names = in_pair_order(names)
-        elif is_labelled(splits[split].columns) and tuple(names) == splits[split].columns.names[:1]:
-            names = splits[split].columns.names
-        if splits[split].holdout_fraction and tuple(names) != splits[split].columns.names:
-            raise SettingsError(
-                f"The manifest holds documents out by the content of {list(splits[split].columns.names)}, so reading "
-                f"{list(names)} would train on them. Give that as train_data_columns to `discover`."
-            )
-        self._split = splits[split]
-        if tuple(names) != self._split.columns.names:
-            self._split = self._split.replace(
-                columns=self._split.columns._replace(names=tuple(names)), named_columns=None
-            )
+        self._split = _with_columns(splits[split], columns, use_dpo)
         copies = (each.layout.file for each in self._split.shards if each.layout and each.layout.file != each.file)
         first_copy = None if cache_dir else next(copies, None)
         self._cache = cache_of(first_copy) if first_copy else Cache(cache_dir)
@@ -251,16 +248,14 @@ class PipelineBuilder(BaseBuilder):
         spec = PipelineSpec(self._split.columns, host_index, host_count, vocab_size, self._split.tokenized_by)
         super().__init__(dataclasses.replace(spec, skips_damage=manifest.max_bad_fraction is not None), use_dpo)
 
-    def _window_source(self, rules: int = LATEST_RULES) -> ManifestWindows:
-        rows = self._rows(rules := min(rules, self._split.rules))
-        # The first order follows the blocks that the first rules gave.
-        follows_first = self._spec.order_version == 1 and not isinstance(rows, ChatRows)
-        for_blocks = self._split.replace(rules=FIRST_RULES if follows_first else rules)
+    def _window_source(self) -> ManifestWindows:
+        rows, split = self._rows(), self._split
         if isinstance(rows, ChatRows):
-            for_blocks = for_blocks.replace(holds_conversations=True)
-        elif for_blocks.holds_conversations:
+            split = split.replace(holds_conversations=True)
+        elif split.kind == "conversations":
             raise SettingsError("The manifest holds conversations: call with_chat_template.")
-        return ManifestWindows(laid_out(for_blocks, self._cache).replace(rules=rules), rows, self._max_bad_fraction)
+        all_columns = self._spec.order_version == 1 and split.kind != "conversations"
+        return ManifestWindows(laid_out(split, self._cache, all_columns), rows, self._max_bad_fraction)
 
     def count_lanes(self) -> int:
         return self._window_source().lanes
@@ -283,5 +278,5 @@ class PipelineBuilder(BaseBuilder):
 def documents_given(builder: PipelineBuilder, state: State) -> Iterator[Documents] | None:
     """Those that stood whole in the batches before `state`, which holds every lane. None if that is all of them.
     Not a method, since `Documents` is no part of the public API."""
-    windows = builder._window_source(state.get("rules", FIRST_RULES))
+    windows = builder._window_source()
     return None if windows.has_given_all(state["lanes"]) else windows.given(state["lanes"])

@@ -15,7 +15,7 @@ from headrace.formats.interface import Documents
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
-from headrace.pipeline.text_rows import TextRows, rows_of_pieces, text_batch
+from headrace.pipeline.text_rows import TextRows, cut, rows_of_pieces, text_batch
 from headrace.tokenizers.tokenizer import chat_of
 
 _NOTHING = Encoded(np.zeros(0, np.int32), np.zeros(0, bool), 0)
@@ -24,10 +24,8 @@ _NOTHING = Encoded(np.zeros(0, np.int32), np.zeros(0, bool), 0)
 def _fitted(whole: Encoded, spec: PipelineSpec) -> tuple[Encoded, Tally]:
     """What a row takes of a conversation, and where its tokens go. It is never continued in another row."""
     size, room = len(whole.ids), spec.length + spec.shift
-    targets, tally = (
-        int(whole.is_target[spec.shift : room].sum()),
-        Tally(documents=1, lone_tokens=whole.unwritten_tokens),
-    )
+    targets = int(whole.is_target[spec.shift : room].sum())
+    tally = Tally(documents=1, lone_tokens=whole.unwritten_tokens)
     if size <= room and not targets:
         return _NOTHING, tally.plus(Tally(lone_tokens=size))
     if size <= room:
@@ -35,18 +33,15 @@ def _fitted(whole: Encoded, spec: PipelineSpec) -> tuple[Encoded, Tally]:
     if not spec.truncate or not targets:
         return _NOTHING, tally.plus(Tally(cut_documents=1, truncated_tokens=size))
     kept = Encoded(whole.ids[:room], whole.is_target[:room], whole.target_bytes * targets // int(whole.is_target.sum()))
-    cut = Tally(tokens=targets, cut_documents=1, text_bytes=kept.target_bytes, truncated_tokens=size - room)
-    return kept, tally.plus(cut)
+    truncated = Tally(tokens=targets, cut_documents=1, text_bytes=kept.target_bytes, truncated_tokens=size - room)
+    return kept, tally.plus(truncated)
 
 
 def _pieces_of_text(whole: Encoded, spec: PipelineSpec) -> list[tuple[int, Tally]]:
     """Text without a prompt goes on in other rows, as any document does. Each piece has its length and its tally."""
-    targets, pieces = len(whole.ids) - spec.shift, []
-    for start in range(0, targets, spec.length):
-        stop, is_first = min(start + spec.length, targets), int(not start)
-        size = whole.target_bytes * stop // targets - whole.target_bytes * start // targets
-        pieces.append((stop - start, Tally(tokens=stop - start, documents=is_first, text_bytes=size)))
-    return pieces
+    targets = np.array([len(whole.ids) - spec.shift])
+    pieces = cut(targets, targets, np.array([whole.target_bytes]), spec.length)
+    return [*zip(pieces.lengths.tolist(), map(Tally._make, pieces.tallies.tolist()), strict=True)]
 
 
 class ChatRows(RowMaker):
@@ -55,7 +50,8 @@ class ChatRows(RowMaker):
 
     def __init__(self, spec: PipelineSpec) -> None:
         super().__init__(spec)
-        if len(names := list(spec.columns.names)) > 2 or spec.columns.token_ids or not spec.tokenizer:
+        names = list(spec.columns.names)
+        if len(names) > 2 or spec.columns.token_ids or not spec.tokenizer:
             raise SettingsError(f"Conversations need a column of messages and perhaps one of tools, not {names}.")
         self._tokenizer, self._chat = spec.tokenizer, chat_of(spec.tokenizer)
 
@@ -83,8 +79,11 @@ class ChatRows(RowMaker):
         return self._encoder.encode(example), False
 
     def window(self, parts: Sequence[Documents]) -> Window:
-        spec, conversations, outside_rows = self.spec, [], Tally()
-        starts, lengths, tallies, end = [], [], [], 0
+        spec = self.spec
+        conversations = []
+        starts, lengths, tallies = [], [], []  # an entry for each piece
+        outside_rows = Tally()
+        end = 0
         for part in parts:
             for position, *record in zip(part.positions, *part.columns, strict=True):
                 try:
@@ -108,10 +107,8 @@ class ChatRows(RowMaker):
         sizes = np.array([len(each.ids) for each in conversations], np.int64)
         origins = Origins(parts, sizes, np.array([each.target_bytes for each in conversations]), spec.shift)
         is_target = np.concatenate([each.is_target for each in (_NOTHING, *conversations)])
-        tokens, rewritten = (
-            join_tokens([each.ids for each in conversations]),
-            sum(each.is_rewritten for each in conversations),
-        )
+        tokens = join_tokens([each.ids for each in conversations])
+        rewritten = sum(each.is_rewritten for each in conversations)
         return Window(tokens, rows, by_row, outside_rows, origins, is_target=is_target, rewritten_documents=rewritten)
 
     def batch(self, rows: Sequence[Row | None]) -> Batch:

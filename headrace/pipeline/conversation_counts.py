@@ -22,7 +22,7 @@ _BYTES_A_SECOND = 1e6
 _LISTED = 5
 
 
-class Census(Stored):
+class ConversationCounts(Stored):
     conversations: int = 0
     tally: Tally = Tally()
     without_target: int = 0
@@ -32,25 +32,25 @@ class Census(Stored):
     refusals: tuple[str, ...] = ()  # the first few, each with its file and record
     refused: int = 0
 
-    def plus(self, other: "Census") -> "Census":
-        counts = ("conversations", "without_target", "rewritten", "templated", "completions", "refused")
-        return Census(
+    def plus(self, other: "ConversationCounts") -> "ConversationCounts":
+        summed = ("conversations", "without_target", "rewritten", "templated", "completions", "refused")
+        return ConversationCounts(
             tally=self.tally.plus(other.tally),
             refusals=(*self.refusals, *other.refusals)[:_LISTED],
-            **{name: getattr(self, name) + getattr(other, name) for name in counts},
+            **{name: getattr(self, name) + getattr(other, name) for name in summed},
         )
 
 
-def _of_record(rows: RowMaker, job: ShardJob, record: Documents, names_place: bool) -> Census:
+def _of_record(rows: RowMaker, job: ShardJob, record: Documents, names_place: bool) -> ConversationCounts:
     try:
         window = rows.window([record])
     except RefusedRecordError as error:
         damage = Damage("refused", record.positions[0], 0, str(error.__cause__))
         named = (describe_damage(damage, job.shard, job.reading.format),) if names_place else ()
-        return Census(conversations=1, refused=1, refusals=named)
+        return ConversationCounts(conversations=1, refused=1, refusals=named)
     tally = Tally.of_rows(window.tallies).plus(window.outside_rows)
     is_templated = any(holds_messages(value) for (value,) in record.columns)
-    return Census(
+    return ConversationCounts(
         conversations=1,
         tally=tally,
         without_target=int(not tally.tokens and not tally.cut_documents),
@@ -60,38 +60,34 @@ def _of_record(rows: RowMaker, job: ShardJob, record: Documents, names_place: bo
     )
 
 
-def _of_shard(job: ShardJob, row_maker: type[RowMaker], spec: PipelineSpec, tokenizer_path: str) -> Census:
-    rows, census = row_maker(dataclasses.replace(spec, tokenizer=load_tokenizer(tokenizer_path))), Census()
+def _of_shard(job: ShardJob, row_maker: type[RowMaker], spec: PipelineSpec, tokenizer_path: str) -> ConversationCounts:
+    rows = row_maker(dataclasses.replace(spec, tokenizer=load_tokenizer(tokenizer_path)))
+    counts = ConversationCounts()
     for part in OpenShard(job.shard, job.reading).read_all():
         for position, *values in zip(part.positions, *part.columns, strict=True):
             if any(map(is_structure, values)):  # preference pairs may be strings
                 record = Documents([[each] for each in values], [position], [], job.shard.file.path)
-                census = census.plus(_of_record(rows, job, record, census.refused < _LISTED))
+                counts = counts.plus(_of_record(rows, job, record, counts.refused < _LISTED))
             else:
-                census = census.replace(completions=census.completions + 1)
-    job.entry.save(census)
-    return census
+                counts = counts.replace(completions=counts.completions + 1)
+    job.entry.save(counts)
+    return counts
 
 
-def census_of(
+def count_conversations(
     split: Split, row_maker: type[RowMaker], spec: PipelineSpec, tokenizer_path: str, cache: Cache, fan_out: FanOut
-) -> tuple[Census, bool]:
+) -> tuple[ConversationCounts, bool]:
     """With whether the cache had all of it. `spec` has no tokenizer, which could not be sent to a worker."""
     tokenizer = load_tokenizer(tokenizer_path)
-    encoding = (
-        tokenizer.fingerprint,
-        tokenizer.cache_marks,
-        chat_of(tokenizer),
-        spec.length,
-        spec.truncate,
-        spec.bos,
-        spec.eos,
-    )
+    rows = (spec.length, spec.truncate, spec.bos, spec.eos)
+    encoding = (tokenizer.fingerprint, tokenizer.cache_marks, chat_of(tokenizer), *rows)
 
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
-        return cache.entry("conversations", 2, shard.version, reading, row_maker.__name__, encoding)
+        return cache.entry("conversations", 2, shard.version, reading.cache_key, row_maker.__name__, encoding)
 
     count = functools.partial(_of_shard, row_maker=row_maker, spec=spec, tokenizer_path=tokenizer_path)
-    mapper = ShardMapper[ShardJob, Census](lambda job: job.entry.load(Census), count, _BYTES_A_SECOND)
+    mapper = ShardMapper[ShardJob, ConversationCounts](
+        lambda job: job.entry.load(ConversationCounts), count, _BYTES_A_SECOND
+    )
     results, computed = mapper.map(shard_jobs(laid_out(split, cache), entry), fan_out, None)
-    return functools.reduce(Census.plus, results, Census()), not computed
+    return functools.reduce(ConversationCounts.plus, results, ConversationCounts()), not computed

@@ -104,7 +104,8 @@ class Lane:
                     f"At step {self.step}, a source of the mixture has given all its epochs, and the others go on "
                     "without it. To keep the weights to the end, set steps and leave num_epoch unset."
                 )
-            reader = self._readers[source := min(live, key=self._share_given)]
+            source = min(live, key=self._share_given)
+            reader = self._readers[source]
             assert reader.window is not None
             if reader.row == 0:
                 self._outside_rows.append(reader.window.left_out)

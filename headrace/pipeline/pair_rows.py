@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,20 +12,20 @@ from headrace.chat.template import RefusedError
 from headrace.datasets.tuning_records import sides_in
 from headrace.errors import SettingsError
 from headrace.formats.conversations import MalformedError, is_structure
-from headrace.formats.interface import Documents
+from headrace.formats.interface import Documents, Integers, Mask
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
-from headrace.tokenizers.tokenizer import Tokenizer, has_latest_rules
+from headrace.tokenizers.tokenizer import TokenIds, Tokenizer
 
 SIDES = ("chosen", "rejected")
 
 
 class Pair(NamedTuple):
-    bos: Any
-    prompt: Any
-    responses: list[Any]
-    scored: list[Any]  # for each token of each response
+    bos: Integers
+    prompt: Integers
+    responses: list[Integers]
+    scored: list[Mask]  # for each token of each response
     unwritten_tokens: int = 0
     is_rewritten: bool = False
 
@@ -41,10 +41,8 @@ def pair_of_conversations(encoder: ChatEncoder, record: Sequence[bytes]) -> Pair
     return Pair(chosen.ids[:bos], chosen.ids[bos:shared], responses, scored, chosen.unwritten_tokens, is_rewritten)
 
 
-def ids_of_strings(tokenizer: Tokenizer, columns: Sequence[list[bytes]]) -> list[list[Any]]:
+def ids_of_strings(tokenizer: Tokenizer, columns: Sequence[list[bytes]]) -> list[list[TokenIds]]:
     """For each of a pair's two or three columns."""
-    if not has_latest_rules(tokenizer):
-        return [*map(tokenizer.encode_batch, columns)]
     no_prompts = [[b""] * len(columns[0])] if len(columns) == 2 else []
     return prompts_and_answers(tokenizer, [*no_prompts, *columns])[-len(columns) :]
 
@@ -58,7 +56,8 @@ class PairRows(RowMaker):
 
     def __init__(self, spec: PipelineSpec) -> None:
         super().__init__(spec)
-        if len(names := list(spec.columns.names)) not in (2, 3):
+        names = list(spec.columns.names)
+        if len(names) not in (2, 3):
             raise SettingsError(f"Preference pairs need [chosen, rejected] or [prompt, chosen, rejected], not {names}.")
         if spec.pack:
             raise SettingsError("Preference pairs are padded, not packed: pass pack=False.")
@@ -72,7 +71,7 @@ class PairRows(RowMaker):
         assert self.spec.tokenizer
         return ChatEncoder(self.spec.tokenizer)
 
-    def _of_ids(self, columns: Sequence[Any]) -> Pair:
+    def _of_ids(self, columns: Sequence[Integers]) -> Pair:
         """Without a prompt, the prompt is what both sides start with."""
         prompt, sides = columns[0], columns[-2:]
         if len(columns) == 2 or not len(prompt):
@@ -85,6 +84,7 @@ class PairRows(RowMaker):
     def _pairs(self, part: Documents) -> Iterator[Pair | ValueError]:
         spec, records = self.spec, [*zip(*part.columns, strict=True)]
         are_chats = np.array([not spec.columns.token_ids and any(map(is_structure, each)) for each in records], bool)
+        columns: Sequence[Sequence[Integers]]
         if spec.tokenizer and not spec.columns.token_ids:
             columns = ids_of_strings(spec.tokenizer, part.only(~are_chats).columns)
         else:
@@ -96,9 +96,10 @@ class PairRows(RowMaker):
             except (RefusedError, MalformedError) as error:
                 yield error
 
-    def _fitted(self, pair: Pair, place: str) -> tuple[list[Any], list[Any], int]:
+    def _fitted(self, pair: Pair, place: str) -> tuple[list[Integers], list[Mask], int]:
         """Each side's tokens, which of them are scored, and how many are cut off."""
-        spec, (bos, prompt, responses, scored, *_) = self.spec, pair
+        spec = self.spec
+        bos, prompt, responses, scored, *_ = pair
         room, longest = spec.length - len(bos), max(map(len, responses))
         if len(prompt) + longest > room and not spec.truncate:
             raise SettingsError(
@@ -114,8 +115,10 @@ class PairRows(RowMaker):
         return sides, masks, len(prompt) - kept + sum(max(len(each) - room + kept, 0) for each in responses)
 
     def window(self, parts: Sequence[Documents]) -> Window:
-        sequences, masks, rows, weighted, truncated, sizes, end, outside_rows = [], [], [], [], [], [], 0, Tally()
-        unwritten, rewritten = [], 0
+        sequences, masks, sizes = [], [], []
+        rows, weighted, truncated, unwritten = [], [], [], []  # an entry for each row
+        end = rewritten = 0
+        outside_rows = Tally()
         for part in parts:
             for position, pair in zip(part.positions, self._pairs(part), strict=True):
                 if isinstance(pair, ValueError):
@@ -145,6 +148,7 @@ class PairRows(RowMaker):
         for at, row in enumerate(rows):
             if row is None:
                 continue
+            assert row.window.is_target is not None
             for side, (start, length) in zip(SIDES, row.window.rows[row.number], strict=True):
                 batch[side][at, :length] = row.window.tokens[start : start + length]
                 batch[f"{side}_segmentation"][at, :length] = 1

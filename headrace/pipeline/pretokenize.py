@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from headrace import storage
 from headrace.cache import Cache, CacheEntry
-from headrace.datasets.manifest import LATEST_RULES, Manifest, Shard, Source
+from headrace.datasets.manifest import Manifest, Shard, Source
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.errors import DataError
@@ -43,22 +43,20 @@ def _cached(job: ShardJob) -> _TokenShard | None:
     return done if done and done.shard.file == storage.stat(done.shard.file.path) else None
 
 
-def _tokenize_shard(
-    job: ShardJob, tokenizer_path: str, rules: int, skip_damage: bool, withheld: frozenset[int]
-) -> _TokenShard:
+def _tokenize_shard(job: ShardJob, tokenizer_path: str, skip_damage: bool, withheld: frozenset[int]) -> _TokenShard:
     names = job.reading.columns.names
-    tokenizer, path = (
-        load_tokenizer(tokenizer_path).by_rules(rules),
-        job.entry.unused_path("tokens", "tfrecord"),
-    )
+    tokenizer = load_tokenizer(tokenizer_path)
+    path = job.entry.unused_path("tokens", "tfrecord")
     tally = Tally()
     with storage.writing(path) as scratch, open(scratch, "wb") as out:
         for documents in OpenShard(job.shard, job.reading).read_all():
             if documents.damage and not skip_damage:
                 raise DataError(describe_damage(documents.damage[0], job.shard, job.reading.format))
-            documents, tokens = without(documents, withheld), 0
-            columns = documents.columns
-            columns = ids_of_strings(tokenizer, columns) if len(names) > 1 else [tokenizer.encode_batch(columns[0])]
+            documents = without(documents, withheld)
+            texts = documents.columns
+            are_pairs = job.reading.kind == "pairs"
+            columns = ids_of_strings(tokenizer, texts) if are_pairs else [tokenizer.encode_batch(texts[0])]
+            tokens = 0
             for record in zip(*columns, strict=True):
                 payload = serialize_ids(dict(zip(names, record, strict=True)))
                 if len(payload) > MAX_RECORD_BYTES:
@@ -72,7 +70,8 @@ def _tokenize_shard(
     file = storage.stat(path)
     assert file is not None
     shard = Shard(file=file, records=tally.documents, layout=Layout(file=file, extent=file.size, data_bytes=file.size))
-    job.entry.save(done := _TokenShard(shard=shard, **tally._asdict()))
+    done = _TokenShard(shard=shard, **tally._asdict())
+    job.entry.save(done)
     return done
 
 
@@ -83,8 +82,8 @@ def pretokenize(
     split, skip = manifest.train, manifest.max_bad_fraction is not None
     withheld, withheld_key = frozenset(split.withheld), fingerprint(split.withheld)
 
-    marks = [*load_tokenizer(report.path).by_rules(split.rules).cache_marks, *filter(None, [split.holdout_fraction])]
-    marks += ["with their prompts"] if len(split.columns.names) > 1 and split.rules == LATEST_RULES else []
+    marks = [*load_tokenizer(report.path).cache_marks, *filter(None, [split.holdout_fraction])]
+    marks += ["with their prompts"] if split.kind == "pairs" else []
 
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
         content = shard.digest or shard.version  # identical shards share their tokens
@@ -92,9 +91,7 @@ def pretokenize(
             "tokens", 1, reading.format, content, reading.columns, report.fingerprint, skip, withheld_key, *marks
         )
 
-    tokenize = functools.partial(
-        _tokenize_shard, tokenizer_path=report.path, rules=split.rules, skip_damage=skip, withheld=withheld
-    )
+    tokenize = functools.partial(_tokenize_shard, tokenizer_path=report.path, skip_damage=skip, withheld=withheld)
     mapper = ShardMapper(_cached, tokenize, _BYTES_A_SECOND, releases_gil=True)
     results, written = mapper.map(shard_jobs(split, entry), fan_out or FanOut(), workers)
     tally = functools.reduce(Tally.plus, (Tally(**each.model_dump(include={*Tally._fields})) for each in results))

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace.chat.completions import Marks
 from headrace.errors import DataError
-from headrace.formats.interface import Documents
+from headrace.formats.interface import Documents, Integers, Mask
 from headrace.pipeline.spec import PipelineSpec, apply_functions
 from headrace.pipeline.tally import Tally
 
-Batch = dict[str, Any]  # int32 arrays [row, position]
+Batch = dict[str, npt.NDArray[np.int32]]  # [row, position]
 _TOKENS = Tally._fields.index("tokens")
 
 
@@ -23,7 +24,7 @@ class Piece(NamedTuple):
 
     path: str
     position: int
-    ids: Any
+    ids: Integers
     text_bytes: int  # its share of the document's, by length
     targets: int
 
@@ -31,7 +32,7 @@ class Piece(NamedTuple):
 class Origins:
     """Which document each of a window's tokens belongs to. Training itself never asks."""
 
-    def __init__(self, parts: Sequence[Documents], sizes: Any, text_bytes: Any, shift: int) -> None:
+    def __init__(self, parts: Sequence[Documents], sizes: Integers, text_bytes: Integers, shift: int) -> None:
         self._parts = [(part.path, part.positions) for part in parts]
         self._starts, self._sizes, self._text_bytes, self._shift = np.cumsum(sizes) - sizes, sizes, text_bytes, shift
 
@@ -47,9 +48,11 @@ class Origins:
         owner = self._owner(start)
         return *self._places[owner], start - int(self._starts[owner])
 
-    def piece(self, tokens: Any, is_target: Any, start: int, length: int) -> Piece:
+    def piece(self, tokens: Integers, is_target: Mask | None, start: int, length: int) -> Piece:
         owner = self._owner(start)
-        offset, size, whole = start - self._starts[owner], self._text_bytes[owner], self._sizes[owner] - self._shift
+        offset = start - self._starts[owner]
+        size = self._text_bytes[owner]
+        whole = self._sizes[owner] - self._shift
         share = size * (offset + length) // whole - size * offset // whole
         targets = length if is_target is None else is_target[start + self._shift :][:length].sum()
         return Piece(*self._places[owner], tokens[start : start + length], int(share), int(targets))
@@ -66,20 +69,20 @@ class LeftOut(NamedTuple):
 class Window:
     """Rows are kept as references into `tokens`, a quarter of the memory of their arrays."""
 
-    tokens: Any
+    tokens: Integers
     rows: list[list[tuple[int, int]]]  # a row's pieces, each with its start and length
-    tallies: Any  # [row, field of Tally]
+    tallies: Integers  # [row, field of Tally]
     outside_rows: Tally  # what belongs to no row
     origins: Origins
     filtered_documents: int = 0
-    is_target: Any = None  # for each of `tokens`, unless all are
+    is_target: Mask | None = None  # for each of `tokens`, unless all are
     rewritten_documents: int = 0  # conversations that the template had to get in another way
 
     @property
     def left_out(self) -> LeftOut:
         return LeftOut(self.outside_rows, self.filtered_documents)
 
-    def reordered(self, order: Any) -> "Window":
+    def reordered(self, order: Integers) -> "Window":
         return dataclasses.replace(self, rows=[self.rows[at] for at in order.tolist()], tallies=self.tallies[order])
 
     def unfinished_after(self, rows: int) -> set[tuple[str, int]]:
@@ -139,7 +142,8 @@ class RowMaker(abc.ABC):
         """After the user's functions."""
         if not self.spec.functions:
             return self.window(parts)
-        window = self.window(kept := [apply_functions(self.spec.functions, part, self.spec.columns) for part in parts])
+        kept = [apply_functions(self.spec.functions, part, self.spec.columns) for part in parts]
+        window = self.window(kept)
         window.filtered_documents = sum(map(len, parts)) - sum(map(len, kept))
         return window
 
@@ -151,7 +155,7 @@ class RowMaker(abc.ABC):
         """None is an empty row."""
 
 
-def token_column(parts: Sequence[Documents], column: int, spec: PipelineSpec) -> tuple[list[Any], Any]:
+def token_column(parts: Sequence[Documents], column: int, spec: PipelineSpec) -> tuple[Sequence[Integers], Integers]:
     """Each document's ids, without BOS and EOS, and its size in bytes of text."""
     values = [value for part in parts for value in part.columns[column]]
     if spec.tokenizer and not spec.columns.token_ids:
@@ -167,11 +171,11 @@ def token_column(parts: Sequence[Documents], column: int, spec: PipelineSpec) ->
     return values, np.zeros(len(values), np.int64)
 
 
-def join_tokens(sequences: list[Any], kind: type[np.integer[Any]] = np.int32) -> Any:
+def join_tokens(sequences: Sequence[Integers], kind: type[np.integer[Any]] = np.int32) -> Integers:
     return np.concatenate([np.zeros(0, kind), *sequences], dtype=kind, casting="unsafe")
 
 
-def tally_array(rows: int, /, **fields: Any) -> Any:
+def tally_array(rows: int, /, **fields: npt.ArrayLike) -> Integers:
     tallies = np.zeros((rows, len(Tally._fields)), np.int64)
     for name, values in fields.items():
         tallies[:, Tally._fields.index(name)] = values

@@ -1,4 +1,4 @@
-"""What a builder has been told about its pipeline."""
+"""What a builder has been told about its pipeline, and how the user's own filters and maps are applied."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,11 +9,10 @@ import numpy as np
 from headrace.errors import DataError, HeadraceError, SettingsError
 from headrace.formats.conversations import as_document, holds_messages, is_structure, structure_of
 from headrace.formats.interface import Columns, Documents
-from headrace.formats.json_records import text_bytes
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.tokenizer import Tokenizer
 
-# A user's own filters and maps on documents.
+LATEST_ORDER_VERSION = 2  # a change to which rows a step sees needs a new one; stored runs keep theirs
 
 
 class DocumentFunction(NamedTuple):
@@ -35,7 +34,7 @@ def _shown(values: Sequence[Any], columns: Columns) -> Any:
 
 def _stored_value(value: Any, before: Any, token_ids: bool) -> Any:
     if not token_ids and isinstance(value, str):
-        return text_bytes(value)
+        return value.encode(errors="replace")
     if not token_ids and isinstance(value, list) and all(isinstance(each, dict) for each in value):
         held = structure_of(before) if holds_messages(before) else None  # its tools stay with it
         return as_document(held | {"messages": value} if isinstance(held, dict) else value)
@@ -87,7 +86,11 @@ def apply_functions(functions: Sequence[DocumentFunction], part: Documents, colu
     return kept
 
 
-LATEST_ORDER_VERSION = 2  # a change to which rows a step sees needs a new one; stored runs keep theirs
+def bos_and_eos(tokenizer: Tokenizer, add_bos: bool, add_eos: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids before and after a document. A mark that the tokenizer lacks is left out."""
+    bos = (tokenizer.bos_id,) if add_bos and tokenizer.bos_id is not None else ()
+    eos = (tokenizer.eos_id,) if add_eos and tokenizer.eos_id is not None else ()
+    return bos, eos
 
 
 class RefusedRecordError(DataError):
@@ -97,9 +100,9 @@ class RefusedRecordError(DataError):
 @dataclasses.dataclass(frozen=True)
 class PipelineSpec:
     columns: Columns
-    host_index: int
-    host_count: int
-    vocab_size: int | None
+    host_index: int = 0
+    host_count: int = 1
+    vocab_size: int | None = None
     tokenized_by: str | None = None
     tokenizer: Tokenizer | None = None
     bos: tuple[int, ...] = ()
@@ -107,7 +110,7 @@ class PipelineSpec:
     functions: tuple[DocumentFunction, ...] = ()
     truncate: bool = False
     seed: int | None = None  # None: file order
-    order_version: int = 1
+    order_version: int = 1  # of file order; `with_shuffling` and a run set their own
     epochs: int | None = 1  # None: for ever
     shift: bool = False
     batch_size: int = 0
@@ -118,6 +121,7 @@ class PipelineSpec:
     lanes: int | None = None
     weights_matter: bool = True  # not where a mixture is only scored
     skips_damage: bool = False
+    run_checks_states: bool = False  # a run compares its data and settings itself before it resumes
     prefetch: int = 0
     workers: int = 0
 
@@ -136,8 +140,9 @@ class PipelineSpec:
     def check(self) -> None:
         if not self.batch_size:
             raise SettingsError("Call with_batching before build.")
-        if (version := self.order_version) > LATEST_ORDER_VERSION:
-            raise SettingsError(f"The data order of version {version} is a later release's. Upgrade Headrace.")
+        if self.order_version > LATEST_ORDER_VERSION:
+            problem = f"The data order of version {self.order_version} is a later release's."
+            raise SettingsError(f"{problem} Upgrade Headrace.")
         if not 0 <= self.host_index < self.host_count:
             raise SettingsError(f"host_index {self.host_index} is not one of {self.host_count} hosts.")
         if self.lanes and self.batch_size % self.lanes:

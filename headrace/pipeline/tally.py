@@ -1,9 +1,9 @@
 """Where every token went."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from headrace.errors import DataError, counted
-from headrace.formats.interface import Documents
+from headrace.formats.interface import Documents, Integers
 
 
 class Tally(NamedTuple):
@@ -21,13 +21,14 @@ class Tally(NamedTuple):
     withheld_documents: int = 0  # of the evaluation and gate sets; counted in the first epoch only
 
     @classmethod
-    def of_rows(cls, rows: Any) -> Self:
+    def of_rows(cls, rows: Integers) -> Self:
         """Sums an array `[row, field]`."""
         return cls(*rows.sum(axis=0, dtype="int64").tolist())
 
     @classmethod
     def left_out_of(cls, documents: Documents) -> Self:
-        records, size = (sum(each.records for each in documents.damage), sum(each.size for each in documents.damage))
+        records = sum(each.records for each in documents.damage)
+        size = sum(each.size for each in documents.damage)
         return cls(skipped_records=records, skipped_bytes=size, withheld_documents=documents.withheld)
 
     def plus(self, other: "Tally") -> "Tally":

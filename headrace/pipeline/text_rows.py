@@ -1,22 +1,42 @@
-"""Rows for predicting the next token."""
+"""Rows for predicting the next token: documents are cut into pieces, and the pieces packed."""
 
 import bisect
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from headrace.errors import SettingsError
-from headrace.formats.interface import Documents, is_labelled
+from headrace.formats.interface import Documents, Integers, is_labelled
 from headrace.pipeline.rows import Batch, Origins, Row, RowMaker, Window, join_tokens, tally_array, token_column
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 
-# Best-fit-decreasing packing.
+
+class Pieces(NamedTuple):
+    """Documents, cut to the length of a row. Each array has an entry for each piece."""
+
+    owners: Integers  # the number of its document
+    offsets: Integers  # in that document
+    lengths: Integers
+    tallies: Integers
 
 
-def pack(lengths: Any, row_length: int) -> list[list[int]]:
-    """Rows of indexes into `lengths`. Longest first, each goes to the fullest row that still has room."""
+def cut(targets: Integers, kept: Integers, text_bytes: Integers, row_length: int) -> Pieces:
+    """Each array has an entry for each document. Of its `targets`, the first `kept` go into pieces."""
+    counts = -(-kept // row_length)
+    owners = np.repeat(np.arange(len(targets)), counts)
+    offsets = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * row_length
+    lengths = np.minimum(kept[owners] - offsets, row_length)
+    # A cut document's bytes go to its pieces by length, and add up exactly.
+    sizes, whole = text_bytes[owners], targets[owners]
+    shares = sizes * (offsets + lengths) // whole - sizes * offsets // whole
+    tallies = tally_array(len(owners), tokens=lengths, documents=offsets == 0, text_bytes=shares)
+    return Pieces(owners, offsets, lengths, tallies)
+
+
+def pack(lengths: Integers, row_length: int) -> list[list[int]]:
+    """Rows of indexes into `lengths`, by best fit decreasing: longest first, each to the fullest row with room."""
     rows: list[list[int]] = []
     free: list[int] = []  # the distinct amounts of room that rows have, ascending
     rows_by_room: dict[int, list[list[int]]] = {}
@@ -32,7 +52,8 @@ def pack(lengths: Any, row_length: int) -> list[list[int]]:
             row.append(index)
             if not rows_by_room[room]:
                 del free[at], rows_by_room[room]
-        if room := room - length:
+        room -= length
+        if room:
             if room not in rows_by_room:
                 bisect.insort(free, room)
                 rows_by_room[room] = []
@@ -49,18 +70,19 @@ class TextRows(RowMaker):
 
     def __init__(self, spec: PipelineSpec) -> None:
         super().__init__(spec)
-        if len(names := list(spec.columns.names)) != 1 and not is_labelled(spec.columns):
+        names = list(spec.columns.names)
+        if len(names) != 1 and not is_labelled(spec.columns):
             raise SettingsError(f"Give one column, not {names}, or use_dpo=True for preference pairs.")
 
-    def _marked(self, documents: list[Any]) -> tuple[list[Any], Any]:
+    def _marked(self, documents: Sequence[Integers]) -> tuple[Sequence[Integers], Integers]:
         """The arrays to join, and each document's size with its BOS and EOS."""
         spec, sizes = self.spec, np.fromiter(map(len, documents), np.int64, len(documents))
         if spec.tokenizer and spec.tokenizer.special_tokens_in_text == "parse":  # the text may have them already
             marked = [np.concatenate([self.marks.before(ids), ids, self.marks.after(ids)]) for ids in documents]
             return marked, np.fromiter(map(len, marked), np.int64, len(marked))
         bos, eos = np.array(spec.bos, np.int32), np.array(spec.eos, np.int32)
-        marked = [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
-        return marked, sizes + len(bos) + len(eos)
+        parts = [part for ids in documents for part in (bos, ids, eos)] if spec.bos or spec.eos else documents
+        return parts, sizes + len(bos) + len(eos)
 
     def window(self, parts: Sequence[Documents]) -> Window:
         spec, length = self.spec, self.spec.length
@@ -71,45 +93,34 @@ class TextRows(RowMaker):
 
         targets = np.maximum(sizes - spec.shift, 0)
         kept = np.minimum(targets, length) if spec.truncate else targets
-        counts = -(-kept // length)
-        owner = np.repeat(np.arange(len(documents)), counts)
-        offsets = (np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]) * length
-        lengths = np.minimum(kept[owner] - offsets, length)
-        starts = (np.cumsum(sizes) - sizes)[owner] + offsets
+        owners, offsets, lengths, by_piece = cut(targets, kept, text_bytes, length)
+        starts = (np.cumsum(sizes) - sizes)[owners] + offsets
+        is_first = offsets == 0
+        by_piece[:, Tally._fields.index("cut_documents")] = is_first & (targets > length)[owners]
+        by_piece[:, Tally._fields.index("truncated_tokens")] = is_first * (targets - kept)[owners]
+        outside_rows = Tally(documents=int((kept == 0).sum()), lone_tokens=int(sizes[kept == 0].sum()))
 
-        first, whole = offsets == 0, targets[owner]
-        by_piece = tally_array(
-            len(owner),
-            tokens=lengths,
-            documents=first,
-            cut_documents=first & (whole > length),
-            # A cut document's bytes go to its pieces by length, and add up exactly.
-            text_bytes=text_bytes[owner] * (offsets + lengths) // whole - text_bytes[owner] * offsets // whole,
-            truncated_tokens=first * (targets - kept)[owner],
-        )
-        outside_rows = Tally(documents=int((counts == 0).sum()), lone_tokens=int(sizes[counts == 0].sum()))
         is_target = None
         if is_labelled(spec.columns):
             is_target = join_tokens([mask for part in parts for mask in part.columns[1]]) != 0
             before = np.concatenate([[0], np.cumsum(is_target)])
-            by_piece[:, Tally._fields.index("tokens")] = taught = (
-                before[starts + spec.shift + lengths] - before[starts + spec.shift]
-            )
+            taught = before[starts + spec.shift + lengths] - before[starts + spec.shift]
+            by_piece[:, Tally._fields.index("tokens")] = taught
             idle = taught == 0
-            outside_rows = outside_rows.plus(Tally.of_rows(by_piece[idle])).plus(
-                Tally(lone_tokens=int(lengths[idle].sum()))
-            )
+            left_out = Tally.of_rows(by_piece[idle])._replace(lone_tokens=int(lengths[idle].sum()))
+            outside_rows = outside_rows.plus(left_out)
             starts, lengths, by_piece = starts[~idle], lengths[~idle], by_piece[~idle]
         rows, tallies = rows_of_pieces(starts, lengths, by_piece, spec)
-        return Window(
-            tokens, rows, tallies, outside_rows, Origins(parts, sizes, text_bytes, spec.shift), is_target=is_target
-        )
+        origins = Origins(parts, sizes, text_bytes, spec.shift)
+        return Window(tokens, rows, tallies, outside_rows, origins, is_target=is_target)
 
     def batch(self, rows: Sequence[Row | None]) -> Batch:
         return text_batch(rows, self.spec)
 
 
-def rows_of_pieces(starts: Any, lengths: Any, by_piece: Any, spec: PipelineSpec) -> tuple[list[Any], Any]:
+def rows_of_pieces(
+    starts: Integers, lengths: Integers, by_piece: Integers, spec: PipelineSpec
+) -> tuple[list[list[tuple[int, int]]], Integers]:
     """Each row's pieces, and its tally."""
     room = spec.fill_to or spec.length
     rows = (
@@ -126,13 +137,17 @@ def rows_of_pieces(starts: Any, lengths: Any, by_piece: Any, spec: PipelineSpec)
 
 def text_batch(rows: Sequence[Row | None], spec: PipelineSpec) -> Batch:
     inputs, targets, segments, positions = np.zeros((4, len(rows), spec.length), np.int32)
-    counts, shift, places = np.ones(inputs.shape, bool), int(spec.shift), np.arange(spec.length, dtype=np.int32)
+    counts = np.ones(inputs.shape, bool)
+    places = np.arange(spec.length, dtype=np.int32)
+    shift = int(spec.shift)
     for at, row in enumerate(rows):
         if row is None:
             continue
-        tokens, is_target, end = row.window.tokens, row.window.is_target, 0
+        tokens, is_target = row.window.tokens, row.window.is_target
+        end = 0
         for segment, (start, length) in enumerate(row.window.rows[row.number], 1):
-            place = at, slice(end, end := end + length)
+            place = at, slice(end, end + length)
+            end += length
             inputs[place] = tokens[start : start + length]
             targets[place] = tokens[start + shift : start + shift + length]
             segments[place] = segment

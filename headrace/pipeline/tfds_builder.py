@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from headrace.cache import verified
-from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES, Manifest, Shard, Split
+from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.datasets.shard_reading import OpenShard, Reading
 from headrace.datasets.tuning_columns import in_pair_order
 from headrace.errors import DataError, SettingsError, listed
@@ -26,10 +26,11 @@ from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 from headrace.schema import fingerprint
 
-# A manifest's split as a `tf.data.Dataset`.
+_SHUFFLE_BUFFER = 10_000
+_WINDOW_DOCUMENTS = 1024
 
 
-def _shard_records(shard: Shard) -> Any:
+def _shard_records(shard: Shard) -> tf.data.Dataset:
     assert shard.layout is not None
     records = tf.data.TFRecordDataset(verified(shard.layout.file.path))
     if not shard.slice:
@@ -39,7 +40,7 @@ def _shard_records(shard: Shard) -> Any:
     return records.skip(first).take(stop - first)
 
 
-def tf_dataset(manifest: Manifest, split: Split) -> Any:
+def tf_dataset(manifest: Manifest, split: Split) -> tf.data.Dataset:
     """A validated split as TensorFlow itself reads it, for `dataset_type=tfds`."""
     if split.format != "tfrecord" or len(split.sources) > 1 or manifest.max_bad_fraction is not None:
         raise SettingsError(
@@ -72,16 +73,12 @@ def tf_dataset(manifest: Manifest, split: Split) -> Any:
     return parsed.map(lambda record: {renamed.get(name, name): value for name, value in record.items()})
 
 
-_SHUFFLE_BUFFER = 10_000
-_WINDOW_DOCUMENTS = 1024
-
-
 class _Stream(WindowStream):
     """tf.data only reads forward, so going to any window but the next reads again from the start."""
 
     max_empty_windows = 1000
 
-    def __init__(self, groups: Any, rows: RowMaker, withheld: frozenset[int]) -> None:
+    def __init__(self, groups: tf.data.Dataset, rows: RowMaker, withheld: frozenset[int]) -> None:
         self._groups, self._rows, self._withheld = groups, rows, withheld
         self._iterator: Any = None
         self._next, self._end = -1, sys.maxsize
@@ -120,14 +117,16 @@ class _Stream(WindowStream):
 class _TfDataWindows:
     """One lane, which every host computes whole."""
 
-    def __init__(self, dataset: Any, rows: RowMaker, rules: int, withheld: frozenset[int]) -> None:
-        self.rules, self._withheld = rules, withheld
-        self.rows, self.lanes, self.weights, self.identity = rows, 1, [1.0], fingerprint("tf.data", rows.identity)
+    def __init__(self, dataset: tf.data.Dataset, rows: RowMaker, withheld: frozenset[int]) -> None:
+        self.rows, self._withheld = rows, withheld
+        self.lanes = 1
+        self.weights = [1.0]
+        self.identity = fingerprint("tf.data", rows.identity)
         self.data_marks: dict[str, str] = {}
         types = {name: _type_of(spec) for name, spec in dataset.element_spec.items()}
-        masks = mask_names(rows.spec.columns, types) if rules > FIRST_RULES else {}
+        masks = mask_names(rows.spec.columns, types)
 
-        def column(record: Any, name: str) -> Any:
+        def column(record: dict[str, tf.Tensor], name: str) -> tf.Tensor:
             return (
                 tf.boolean_mask(record[name], tf.cast(record[masks[name]], tf.bool)) if name in masks else record[name]
             )
@@ -137,7 +136,7 @@ class _TfDataWindows:
     def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:
         spec = self.rows.spec
 
-        def epoch(number: Any) -> Any:
+        def epoch(number: tf.Tensor) -> tf.data.Dataset:
             # Seeded by the epoch alone: tf.data's own reshuffling differs from one iterator to the next.
             if spec.seed is None:
                 return self._records
@@ -189,11 +188,11 @@ class TfdsPipelineBuilder(BaseBuilder):
         spec = PipelineSpec(Columns(names, "token ids" in kinds), host_index, host_count, vocab_size)
         super().__init__(spec, use_dpo)
 
-    def _window_source(self, rules: int = LATEST_RULES) -> _TfDataWindows:
-        rows = self._rows(rules)
+    def _window_source(self) -> _TfDataWindows:
+        rows = self._rows()
         if (self._spec.lanes or 1) > 1:
             raise SettingsError("tf.data is one stream, so it has one lane. Leave data_lanes unset.")
-        return _TfDataWindows(self._dataset, rows, rules, self._withheld)
+        return _TfDataWindows(self._dataset, rows, self._withheld)
 
 
 def withholding(builder: TfdsPipelineBuilder, hashes: Sequence[int]) -> TfdsPipelineBuilder:
@@ -202,7 +201,7 @@ def withholding(builder: TfdsPipelineBuilder, hashes: Sequence[int]) -> TfdsPipe
     return builder
 
 
-def _type_of(spec: Any) -> str:
+def _type_of(spec: tf.TypeSpec) -> str:
     if isinstance(spec, tf.TensorSpec) and spec.dtype == tf.string and spec.shape.rank in (0, None):
         return "text"
     if isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec) and spec.dtype.is_integer and spec.shape.rank in (1, None):

@@ -6,15 +6,14 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import grain
 
 from headrace.datasets.blocks import MAX_BLOCK_BYTES, BlockSource, block_sources, sample_digest
 from headrace.datasets.manifest import Split
-from headrace.formats.interface import Documents
+from headrace.formats.interface import Documents, Integers
 from headrace.permutation import shuffled_order
 from headrace.pipeline.batches import OpenLane
 from headrace.pipeline.lanes import Cursor, WindowStream
@@ -41,7 +40,12 @@ _BYTES_PER_TOKEN = 4  # a guess, for a window that lies inside one document
 
 class _PrefetchingStream(WindowStream):
     def __init__(
-        self, windows: Any, plan: WindowPlan, epochs: int | None, pool: ThreadPoolExecutor | None, ahead: int
+        self,
+        windows: "grain.MapDataset[Window]",
+        plan: WindowPlan,
+        epochs: int | None,
+        pool: ThreadPoolExecutor | None,
+        ahead: int,
     ) -> None:
         self._windows, self._plan, self._epochs, self._pool, self._most_ahead = windows, plan, epochs, pool, ahead
         self._futures: dict[int, Future[Window]] = {}
@@ -65,9 +69,11 @@ class _PrefetchingStream(WindowStream):
         # Looking ahead starts gently, so that a short run, or a compiling step, does not pay for it.
         self._ahead = min(2 * self._ahead or 1, self._most_ahead)
         for _ in range(self._ahead):
-            if (later := self.resolve(self.after(number), begun=False)) is None:
+            later = self.resolve(self.after(number), begun=False)
+            if later is None:
                 break
-            self.request(number := later)
+            self.request(later)
+            number = later
         return window
 
 
@@ -75,7 +81,7 @@ class ManifestWindows:
     def __init__(self, split: Split, rows: RowMaker, max_bad_fraction: float | None) -> None:
         spec = rows.spec
         self.rows, self._spec, self._split, self._max_bad_fraction = rows, spec, split, max_bad_fraction
-        self.rules, self._sources = split.rules, block_sources(split, skip_damage=max_bad_fraction is not None)
+        self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
         self._holds_gil = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
@@ -99,7 +105,8 @@ class ManifestWindows:
     def _plan(self, source: BlockSource, key: tuple[int, int] | None) -> WindowPlan:
         spec, block_bytes = self._spec, source.block_bytes
         if spec.order_version > 1 and len(source):
-            if spec.pack and (most := epochs_to_fill_a_window(source.data_bytes, self.lanes, spec.length)) > 1:
+            most = epochs_to_fill_a_window(source.data_bytes, self.lanes, spec.length)
+            if spec.pack and most > 1:
                 return RepeatingPlan(len(source), self.lanes, most)
             # Parquet's blocks have their own size.
             block_bytes = max(block_bytes, min(source.data_bytes // len(source), 2 * MAX_BLOCK_BYTES))
@@ -115,7 +122,7 @@ class ManifestWindows:
     def _key(self, source: int) -> tuple[int, int] | None:
         return None if self._spec.seed is None else (self._spec.seed, source)
 
-    def _read(self, source: int, blocks: Any) -> list[Documents]:
+    def _read(self, source: int, blocks: Sequence[int] | Integers) -> list[Documents]:
         if not isinstance(self._plans[source], RepeatingPlan):
             return self._sources[source].read(blocks)
         distinct = sorted({*blocks})
@@ -170,7 +177,8 @@ class ManifestWindows:
         """An estimate, from the first window of each source."""
         rows = 0.0
         for source, plan in zip(self._sources, self._plans, strict=True):
-            parts = source.read(blocks := plan.blocks(0, plan.to_begin(0, 1) or 0))
+            blocks = plan.blocks(0, plan.to_begin(0, 1) or 0)
+            parts = source.read(blocks)
             found = len(self.rows.window_of(parts).rows)
             by_blocks = found * len(source) / max(len(blocks), 1)
             rows += self._rows_by_length(source, parts, found) or by_blocks
@@ -191,7 +199,9 @@ class ManifestWindows:
         if spec.epochs is None:
             for warning in repetition_warnings(self._split):
                 log.warning("%s", warning)
-        elif not spec.truncate and self.lanes > (even := most_even_lanes(self._split, self._sources, may_probe=False)):
+            return
+        even = most_even_lanes(self._split, self._sources, may_probe=False)
+        if not spec.truncate and self.lanes > even:
             log.warning(
                 f"Some documents are so long that {self.lanes} lanes end far apart, and the last steps run part empty. "
                 f"At most data_lanes={int(even)} avoids that, and so does leaving it unset in version 2 of the order."
@@ -200,7 +210,8 @@ class ManifestWindows:
     def start(self, busy_lanes: int, cleanup: contextlib.ExitStack) -> OpenLane:
         if self._spec.weights_matter and not self._spec.host_index:
             self._warn()
-        workers, pool = self._spec.workers, None
+        workers = self._spec.workers
+        pool = None
         if workers:
             pool = ThreadPoolExecutor(1 if self._holds_gil else workers + _READING_THREADS, "headrace-window")
             cleanup.callback(pool.shutdown, wait=False, cancel_futures=True)

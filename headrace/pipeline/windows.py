@@ -1,15 +1,15 @@
-"""Which blocks make each window of each lane. Stored runs depend on every number here."""
+"""How many lanes the data keeps busy, and which blocks make each of their windows.
+
+Stored runs depend on every number here.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from headrace.datasets.blocks import MAX_BLOCK_BYTES, BlockSource
 from headrace.datasets.manifest import Source, Split
+from headrace.formats.interface import Integers
 from headrace.permutation import permute
-
-# How many lanes data with very long documents can keep busy, and which sources of a mixture repeat.
-
 
 # A lane with more tokens than the others ends later, and until then their rows are empty. These two keep that
 # to about 4% of an epoch: a lane's size varies by 2% of itself, and no document is over 3% of a lane.
@@ -17,19 +17,31 @@ _SPREAD, _LONGEST_SHARE = 0.02, 0.03
 _PROBES = 128
 _PROBED_BYTES = 64 << 30  # above this, even the longest document allowed is a small part of a lane
 _NOTEWORTHY_REPEATS = 4
+# About 170 rows of ordinary text. Packing leaves one row of a window part empty, so this bounds the waste.
+_WINDOW_BYTES_PER_POSITION = 768
+_SMALL_WINDOW_BYTES_PER_POSITION = 256
+# Lanes times blocks of a window: this many blocks in flight shuffle a sorted corpus well.
+_BLOCKS_IN_FLIGHT = 256
+_MOST_DEFAULT_LANES = 64
+# With fewer windows than this in an epoch, lanes end too unevenly and steps run part empty.
+_WINDOWS_PER_LANE = 16
+_MOST_EPOCHS_A_WINDOW = 1 << 20
 
 
 def _probed(blocks: BlockSource) -> Iterator[tuple[float, float]]:
     """A block that owns no record lies inside a long one, and reading on from there tells how long it is."""
-    spacing, block_bytes, reached = max(len(blocks) // _PROBES, 1), blocks.data_bytes / len(blocks), 0
+    spacing = max(len(blocks) // _PROBES, 1)
+    block_bytes = blocks.data_bytes / len(blocks)
+    reached = 0
     probes = range(spacing // 2, len(blocks), spacing)
     for probe, part in zip(probes, blocks.read_each(probes), strict=True):
         if probe < reached or part or part.damage or part.withheld:
             continue
         reached = probe + 1
-        while reached < len(blocks) and not any(
-            blocks.read(ahead := range(reached, min(reached + max((reached - probe) // 2, 1), len(blocks))))
-        ):
+        while reached < len(blocks):
+            ahead = range(reached, min(reached + max((reached - probe) // 2, 1), len(blocks)))
+            if any(blocks.read(ahead)):
+                break
             reached = ahead.stop
         size = (reached - probe + min(reached - probe, spacing / 2)) * block_bytes
         if size > 2 * MAX_BLOCK_BYTES:
@@ -47,11 +59,14 @@ def _long_documents(source: Source, blocks: BlockSource, may_probe: bool) -> Ite
 
 
 def most_even_lanes(split: Split, sources: Sequence[BlockSource], may_probe: bool) -> float:
-    data_bytes, longest, squares, most = sum(each.data_bytes for each in sources), 1.0, 1.0, math.inf
+    data_bytes = sum(each.data_bytes for each in sources)
+    longest = squares = 1.0
+    most = math.inf
     for source, blocks in zip(split.sources, sources, strict=True):
         for size, square in _long_documents(source, blocks, may_probe and not split.is_held_out):
             longest, squares = max(longest, size), squares + square
-            if (most := min(_LONGEST_SHARE * data_bytes / longest, (_SPREAD * data_bytes) ** 2 / squares)) < 2:
+            most = min(_LONGEST_SHARE * data_bytes / longest, (_SPREAD * data_bytes) ** 2 / squares)
+            if most < 2:
                 return 1
     return most
 
@@ -69,17 +84,6 @@ def repetition_warnings(split: Split) -> list[str]:
                 f"about {repeats:,.0f} times for each pass over source {paces.index(min(paces)) + 1}."
             )
     return warnings
-
-
-# About 170 rows of ordinary text. Packing leaves one row of a window part empty, so this bounds the waste.
-_WINDOW_BYTES_PER_POSITION = 768
-_SMALL_WINDOW_BYTES_PER_POSITION = 256
-# Lanes times blocks of a window: this many blocks in flight shuffle a sorted corpus well.
-_BLOCKS_IN_FLIGHT = 256
-_MOST_DEFAULT_LANES = 64
-# With fewer windows than this in an epoch, lanes end too unevenly and steps run part empty.
-_WINDOWS_PER_LANE = 16
-_MOST_EPOCHS_A_WINDOW = 1 << 20
 
 
 def default_lanes(data_bytes: int, batch_size: int, length: int, at_most: float = math.inf) -> int:
@@ -117,7 +121,7 @@ class WindowPlan:
         # Dealing goes on where the last epoch stopped, so that the odd blocks go round the lanes.
         return range((lane - first_epoch * self._blocks) % self.lanes, epochs * self._blocks, self.lanes)
 
-    def blocks(self, lane: int, window: int) -> Any:
+    def blocks(self, lane: int, window: int) -> Sequence[int] | Integers:
         epoch, number = divmod(window, self.windows_per_epoch)
         dealt = self._dealt(lane, epoch, 1)
         start, stop = (len(dealt) * edge // self.windows_per_epoch for edge in (number, number + 1))

@@ -21,7 +21,7 @@ def _merges(ranks: Mapping[str, float], parts: Mapping[str, Any]) -> list[tuple[
     return [(left, right) for left, right in splits if left in parts and right in parts]
 
 
-def _from_sentencepiece(content: bytes, for_chat: bool) -> Any:
+def _from_sentencepiece(content: bytes, for_chat: bool) -> tokenizers.Tokenizer:
     proto = sentencepiece_model_pb2.ModelProto.FromString(content)
     spec, kinds, trained = proto.normalizer_spec, proto.SentencePiece, proto.trainer_spec
     if trained.model_type == trained.UNIGRAM:
@@ -54,7 +54,7 @@ def _from_sentencepiece(content: bytes, for_chat: bool) -> Any:
     return converted
 
 
-def _from_tiktoken(tokenizer: TikTokenTokenizer) -> Any:
+def _from_tiktoken(tokenizer: TikTokenTokenizer) -> tokenizers.Tokenizer:
     # Byte-level BPE writes each byte as a printable character: itself, or else the next one from U+0100 on.
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(256) if byte not in printable]
@@ -69,7 +69,7 @@ def _from_tiktoken(tokenizer: TikTokenTokenizer) -> Any:
     return converted
 
 
-def as_huggingface(tokenizer: Tokenizer, for_chat: bool = False) -> Any:
+def as_huggingface(tokenizer: Tokenizer, for_chat: bool = False) -> tokenizers.Tokenizer:
     if isinstance(tokenizer, TikTokenTokenizer):
         return _from_tiktoken(tokenizer)
     if tokenizer.type == TokenizerType.SENTENCEPIECE:

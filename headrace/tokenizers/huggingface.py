@@ -1,18 +1,17 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import tokenizers
 
-from headrace.datasets.manifest import FIRST_RULES
 from headrace.tokenizers.chat_files import json_beside, token_text
 from headrace.tokenizers.options import TokenizerType
-from headrace.tokenizers.tokenizer import LibraryTokenizer
+from headrace.tokenizers.tokenizer import LibraryTokenizer, TokenIds
 
 
-def _load(content: bytes, spells: bool) -> Any:
+def _load(content: bytes, spells: bool) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer.from_buffer(content)
     # Some published files cut at 512 tokens, pad, or drop merges at random.
     tokenizer.no_truncation()
@@ -23,12 +22,12 @@ def _load(content: bytes, spells: bool) -> Any:
     return tokenizer
 
 
-def _encode(tokenizer: Any, texts: list[bytes]) -> list[Any]:
+def _encode(tokenizer: tokenizers.Tokenizer, texts: list[bytes]) -> list[TokenIds]:
     encodings = tokenizer.encode_batch_fast([text.decode(errors="replace") for text in texts], add_special_tokens=False)
     return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
 
-def _spellings(tokenizer: Any, special_tokens: dict[str, int]) -> dict[int, list[int]]:
+def _spellings(tokenizer: tokenizers.Tokenizer, special_tokens: dict[str, int]) -> dict[int, list[int]]:
     """Character by character, for the special tokens that the model itself finds in text, as unigram does."""
     spellings, unknown = {}, set()
     # The library raises a bare Exception for a character that a model without an unknown token lacks.
@@ -80,22 +79,23 @@ class HuggingFaceTokenizer(LibraryTokenizer):
 
     @property
     def cache_marks(self) -> list[str]:
-        return super().cache_marks or (["spell"] if self._spellings and self._rules > FIRST_RULES else [])
+        return super().cache_marks or (["spell"] if self._spellings else [])
 
-    def _respelled(self, ids: Any) -> Any:
-        if self._spellings.keys().isdisjoint(listed := ids.tolist()):
+    def _respelled(self, ids: TokenIds) -> TokenIds:
+        listed = ids.tolist()
+        if self._spellings.keys().isdisjoint(listed):
             return ids
         return np.array([each for id in listed for each in self._spellings.get(id, [id])], np.int32)
 
-    def _spelled(self, texts: list[bytes]) -> list[Any]:
+    def _spelled(self, texts: list[bytes]) -> list[TokenIds]:
         encoded = _encode(self._tokenizer, texts)
-        return [*map(self._respelled, encoded)] if self._spellings and self._rules > FIRST_RULES else encoded
+        return [*map(self._respelled, encoded)] if self._spellings else encoded
 
     @functools.cached_property
-    def _parsing(self) -> Any:
+    def _parsing(self) -> tokenizers.Tokenizer:
         return _load(self.content, spells=False)
 
-    def _parsed(self, texts: list[bytes]) -> list[Any]:
+    def _parsed(self, texts: list[bytes]) -> list[TokenIds]:
         return _encode(self._parsing, texts)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -53,12 +53,16 @@ def _sample_source(blocks: BlockSource, chars: int, spare_chars: int, seed: int)
     pooled = read = filled = 0
     meter = Meter("sampling", min(_LEAST_BLOCKS, len(blocks)), "blocks")
     for count, documents in enumerate(shuffled.map(blocks.__getitem__).to_iter_dataset(options)):
-        parts, drawn = (part for column in documents.columns for text in column for part in _parts(readable(text))), 0
+        parts = (part for column in documents.columns for text in column for part in _parts(readable(text)))
+        drawn = 0
         while texts := [*itertools.islice(parts, _LOTS_AT_ONCE)]:
-            lots = seeded_hashes(range(drawn, drawn := drawn + len(texts)), seed, count)
+            lots = seeded_hashes(range(drawn, drawn + len(texts)), seed, count)
+            drawn += len(texts)
             pool += zip(lots.tolist(), texts, strict=True)
-            read += (added := sum(map(len, texts)))
-            if (pooled := pooled + added) > 3 * wanted:
+            added = sum(map(len, texts))
+            read += added
+            pooled += added
+            if pooled > 3 * wanted:
                 pool.sort()
                 del pool[len(_first_chars([text for _, text in pool], wanted).texts) :]
                 pooled = sum(len(text) for _, text in pool)

@@ -7,7 +7,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 
 from headrace.tokenizers.options import TokenizerType
-from headrace.tokenizers.tokenizer import LibraryTokenizer
+from headrace.tokenizers.tokenizer import LibraryTokenizer, TokenIds
 
 
 class SentencePieceTokenizer(LibraryTokenizer):
@@ -25,7 +25,7 @@ class SentencePieceTokenizer(LibraryTokenizer):
         controls = itertools.compress(ids, self._processor.is_control(ids))
         self.special_tokens = {self._processor.id_to_piece(id): id for id in controls}
 
-    def _spelled(self, texts: list[bytes]) -> list[Any]:
+    def _spelled(self, texts: list[bytes]) -> list[TokenIds]:
         # One thread: the pipeline's workers are the parallelism.
         return self._processor.encode(texts, return_type="numpy", num_threads=1) if texts else []
 
@@ -36,7 +36,7 @@ class SentencePieceTokenizer(LibraryTokenizer):
         model.normalizer_spec.add_dummy_prefix = False
         return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
 
-    def _spelled_after_a_mark(self, texts: list[bytes]) -> list[Any]:
+    def _spelled_after_a_mark(self, texts: list[bytes]) -> list[TokenIds]:
         return self._continuing.encode(texts, return_type="numpy", num_threads=1) if texts else []
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -1,13 +1,12 @@
 import base64
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import regex
 import tiktoken
 
 from headrace.tokenizers.options import TokenizerType
-from headrace.tokenizers.tokenizer import LibraryTokenizer
+from headrace.tokenizers.tokenizer import LibraryTokenizer, TokenIds
 
 # A tiktoken file holds only ranks. The rest follows Llama 3, as MaxText does, so ids agree with both.
 SPLIT_PATTERN = (
@@ -54,7 +53,7 @@ class TikTokenTokenizer(LibraryTokenizer):
             return "it has every number of two digits and none of three, which Llama 3's pattern keeps together"
         return ""
 
-    def _spelled(self, texts: list[bytes]) -> list[Any]:
+    def _spelled(self, texts: list[bytes]) -> list[TokenIds]:
         return [np.array(self._encoding.encode_ordinary(text.decode(errors="replace")), np.int32) for text in texts]
 
     def decode(self, ids: Sequence[int]) -> str:

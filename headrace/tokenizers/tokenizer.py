@@ -1,4 +1,9 @@
-"""The interface of all tokenizers."""
+"""The interface of all tokenizers.
+
+They tokenize in pieces, since the libraries take up to 70 bytes of memory for each byte of one call. A text is cut only
+where the tokenizer would start a new token anyway. Each piece is then encoded behind a little of the text before it,
+so that a tokenizer which marks the start of a text does not mark the piece.
+"""
 
 import abc
 import array
@@ -8,24 +13,20 @@ import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace import storage
-from headrace.datasets.manifest import FIRST_RULES, LATEST_RULES
 from headrace.schema import Added, Stored, fingerprint
 from headrace.tokenizers.chat_files import ChatSettings
 from headrace.tokenizers.options import SpecialTokenRule, TokenizerType
 
-# Tokenizes in pieces, since the libraries take up to 70 bytes of memory for each byte of one call.
-#
-# A text is cut only where the tokenizer would start a new token anyway. Each piece is then encoded behind a little
-# of the text before it, so that a tokenizer which marks the start of a text does not mark the piece.
+TokenIds = npt.NDArray[np.int32]
+Encode = Callable[[list[bytes]], list[TokenIds]]
 
-
-Encode = Callable[[list[bytes]], list[Any]]
-
+DESCRIPTION_FILE = "headrace_tokenizer.json"
 PIECE_BYTES = 256 << 10  # twice this is still short of the million spaces at which tiktoken's pattern overflows
 _CONTEXT_BYTES, _TRIED_CUTS = 256, 8
 _CHARACTER = re.compile(rb"(?![\x80-\xbf])")
@@ -46,11 +47,13 @@ def _cut_after(encode: Encode, text: bytes, earliest: int) -> tuple[int, int, in
             before, around = encode([text[start:cut], text[start:stop]])
             if np.array_equal(before, around[: len(before)]):
                 return cut, start, len(before)
-    return (cut := _character_at(text, earliest)), cut, 0
+    cut = _character_at(text, earliest)
+    return cut, cut, 0
 
 
-def _encode_long(encode: Encode, text: bytes) -> Any:
-    ids, cut, start, known = array.array("i"), 0, 0, 0  # an array grows in place, where joining would need a copy
+def _encode_long(encode: Encode, text: bytes) -> TokenIds:
+    ids = array.array("i")  # it grows in place, where joining would need a copy
+    cut = start = known = 0
     while len(text) - cut > 2 * PIECE_BYTES:
         cut, next_start, next_known = _cut_after(encode, text, cut + PIECE_BYTES)
         ids.frombytes(encode([text[start:cut]])[0][known:].tobytes())
@@ -59,7 +62,7 @@ def _encode_long(encode: Encode, text: bytes) -> Any:
     return np.frombuffer(ids, np.int32)
 
 
-def encode_in_pieces(encode: Encode, texts: list[bytes]) -> Iterator[Any]:
+def encode_in_pieces(encode: Encode, texts: list[bytes]) -> Iterator[TokenIds]:
     group: list[bytes] = []
     size = 0
     for text in texts:
@@ -72,9 +75,6 @@ def encode_in_pieces(encode: Encode, texts: list[bytes]) -> Iterator[Any]:
             group.append(text)
             size += len(text)
     yield from encode(group)
-
-
-DESCRIPTION_FILE = "headrace_tokenizer.json"
 
 
 class Description(Stored):
@@ -102,11 +102,10 @@ class Tokenizer(abc.ABC):
     special_tokens: dict[str, int] = {}
     """The ids of marks like `</s>`, by their text."""
     special_tokens_in_text: SpecialTokenRule = "spell"
-    _rules = LATEST_RULES
     _chat = ChatSettings()
 
     @abc.abstractmethod
-    def encode_batch(self, texts: list[bytes]) -> list[Any]:
+    def encode_batch(self, texts: list[bytes]) -> list[TokenIds]:
         """An int32 array for each UTF-8 text. Bytes that are not UTF-8 are read as U+FFFD."""
 
     @abc.abstractmethod
@@ -130,14 +129,8 @@ class Tokenizer(abc.ABC):
 
     @property
     def cache_marks(self) -> list[str]:
-        """What decides ids beside the fingerprint. Empty where the first release gave the same."""
+        """What decides ids beside the fingerprint."""
         return ["parse", "once"] if self.special_tokens_in_text == "parse" else []
-
-    def by_rules(self, rules: int) -> Self:
-        """As it reads the data of a manifest with these rules."""
-        tokenizer = copy.copy(self)
-        tokenizer._rules = min(rules, self._rules)
-        return tokenizer
 
     def save(self, folder: str) -> str:
         """Writes a folder that `load_tokenizer` reads, and returns the model file's path."""
@@ -153,10 +146,6 @@ def chat_of(tokenizer: Tokenizer) -> ChatSettings:
     return tokenizer._chat
 
 
-def has_latest_rules(tokenizer: Tokenizer) -> bool:
-    return tokenizer._rules == LATEST_RULES
-
-
 def with_chat(tokenizer: Tokenizer, **changes: object) -> Tokenizer:
     changed = copy.copy(tokenizer)
     changed._chat = tokenizer._chat.replace(**changes)
@@ -167,21 +156,22 @@ class LibraryTokenizer(Tokenizer):
     """What Headrace's own kinds share."""
 
     @abc.abstractmethod
-    def _spelled(self, texts: list[bytes]) -> list[Any]: ...
+    def _spelled(self, texts: list[bytes]) -> list[TokenIds]: ...
 
-    def _spelled_after_a_mark(self, texts: list[bytes]) -> list[Any]:
+    def _spelled_after_a_mark(self, texts: list[bytes]) -> list[TokenIds]:
         return self._spelled(texts)
 
-    def _parsed(self, texts: list[bytes]) -> list[Any]:
-        def ids_of(text: bytes) -> Any:
+    def _parsed(self, texts: list[bytes]) -> list[TokenIds]:
+        def ids_of(text: bytes) -> TokenIds:
             marks = [[self.special_tokens[mark.decode()]] for mark in self.special_pattern.findall(text)]
             start, *rest = self.special_pattern.split(text)
-            (first,), others = self._spelled([start]), self._spelled_after_a_mark(rest)
+            (first,) = self._spelled([start])
+            others = self._spelled_after_a_mark(rest)
             parts = (part for pair in zip(marks, others, strict=True) for part in pair)
             return np.concatenate([first, *parts], dtype=np.int32)
 
         return [*map(ids_of, texts)]
 
-    def encode_batch(self, texts: list[bytes]) -> list[Any]:
+    def encode_batch(self, texts: list[bytes]) -> list[TokenIds]:
         encode = self._parsed if self.special_tokens_in_text == "parse" else self._spelled
-        return encode(texts) if self._rules == FIRST_RULES else [*encode_in_pieces(encode, texts)]
+        return [*encode_in_pieces(encode, texts)]

@@ -27,36 +27,7 @@ from headrace.tokenizers.trainer_process import TrainerRefusedError, train_apart
 log = logging.getLogger(__name__)
 
 
-# Counts the special tokens, such as `</s>`, that stand typed in a dataset's text.
-
-
 _SEARCHED_BYTES = 16 << 20  # of each source
-
-
-class TypedTokens(Stored):
-    counts: dict[str, int]  # the most frequent first
-    share: float  # of the data that was searched
-
-
-def count_typed(split: Split, tokenizer: Tokenizer, cache: Cache) -> TypedTokens:
-    if split.columns.token_ids or not tokenizer.special_tokens:
-        return TypedTokens(counts={}, share=1)
-    entry = cache.entry("special-tokens", 1, split.content_fingerprint, tokenizer.fingerprint)
-    if known := entry.load(TypedTokens):
-        return known
-    counts: collections.Counter[bytes] = collections.Counter()
-    searched, sources = 0.0, block_sources(laid_out(split, cache), skip_damage=True)
-    for source in filter(None, sources):
-        blocks = range(0, len(source), math.ceil(source.data_bytes / _SEARCHED_BYTES) or 1)
-        searched += source.data_bytes * len(blocks) / len(source)
-        for text in (text for part in source.read_each(blocks) for text in itertools.chain(*part.columns)):
-            if split.is_plain_text or holds_messages(text):  # tuning's other text has them as tokens
-                counts.update(match[0] for match in tokenizer.special_pattern.finditer(readable(text)))
-    share = searched / max(sum(source.data_bytes for source in sources), 1)
-    entry.save(found := TypedTokens(counts={text.decode(): count for text, count in counts.most_common()}, share=share))
-    return found
-
-
 _CHECKED_CHARS = 500_000
 _MOST_LOST = 0.1  # of the characters
 _SENTENCE_CHARS = 1000  # at four bytes each, still under the 4,192 past which SentencePiece skips a sentence
@@ -71,6 +42,34 @@ _TRAINER_SETTINGS = {
     # Unigram's result depends on the number of threads, so it must not follow the machine's cores.
     "num_threads": 16,
 }
+
+
+class TypedTokens(Stored):
+    """The special tokens, such as `</s>`, that stand typed in a dataset's text."""
+
+    counts: dict[str, int]  # the most frequent first
+    share: float  # of the data that was searched
+
+
+def count_typed(split: Split, tokenizer: Tokenizer, cache: Cache) -> TypedTokens:
+    if split.columns.token_ids or not tokenizer.special_tokens:
+        return TypedTokens(counts={}, share=1)
+    entry = cache.entry("special-tokens", 1, split.content_fingerprint, tokenizer.fingerprint)
+    if known := entry.load(TypedTokens):
+        return known
+    counts: collections.Counter[bytes] = collections.Counter()
+    sources = block_sources(laid_out(split, cache), skip_damage=True)
+    searched = 0.0
+    for source in filter(None, sources):
+        blocks = range(0, len(source), math.ceil(source.data_bytes / _SEARCHED_BYTES) or 1)
+        searched += source.data_bytes * len(blocks) / len(source)
+        for text in (text for part in source.read_each(blocks) for text in itertools.chain(*part.columns)):
+            if split.is_plain_text or holds_messages(text):  # tuning's other text has them as tokens
+                counts.update(match[0] for match in tokenizer.special_pattern.finditer(readable(text)))
+    share = searched / max(sum(source.data_bytes for source in sources), 1)
+    found = TypedTokens(counts={text.decode(): count for text, count in counts.most_common()}, share=share)
+    entry.save(found)
+    return found
 
 
 def _sentences(texts: list[str]) -> Iterator[str]:
@@ -205,8 +204,10 @@ def require_text_survives(manifest: Manifest, report: TokenizerReport, cache: Ca
 def _with_template(report: TokenizerReport, path: str, cache: Cache) -> TokenizerReport:
     tokenizer = with_chat(load_tokenizer(report.path), **read_templates(path))
     entry = cache.entry("tokenizer", 1, tokenizer.fingerprint, tokenizer.cache_marks, chat_of(tokenizer))
-    if not (saved := _cached(entry)):
-        entry.save(saved := report.replace(path=tokenizer.save(entry.folder)))
+    saved = _cached(entry)
+    if not saved:
+        saved = report.replace(path=tokenizer.save(entry.folder))
+        entry.save(saved)
     return report.replace(path=saved.path)
 
 

@@ -46,10 +46,9 @@ def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> Non
         found = listed([f"{name} ({kind})" for name, kind in types.items()], 40)
         if not split.columns.token_ids and not split.is_plain_text:
             problem = next(each.message for each in wrong[0].damage if each.kind in _WRONG_COLUMN)
-            like = "messages or question,answer" if split.holds_conversations else "prompt,chosen,rejected"
-            hint = (
-                ", or for preference pairs set use_dpo=true" if "chosen" in types and split.holds_conversations else ""
-            )
+            like = "prompt,chosen,rejected" if split.kind == "pairs" else "messages or question,answer"
+            are_pairs = split.kind == "conversations" and "chosen" in types
+            hint = ", or for preference pairs set use_dpo=true" if are_pairs else ""
             raise SettingsError(
                 f"{source.shards[0].file.path}: {problem}. Its columns are: {found}. "
                 f"Name those to read as {role}_data_columns, like {like}{hint}."
@@ -204,7 +203,8 @@ class SplitFindings:
         yield from self._document_problems(statistics)
         if self._options.on_bad_data == "skip" and self._bad_records + self._bad_bytes:
             share, limit = self._bad_bytes / max(self._total_bytes, 1), self._options.max_bad_fraction
-            records = counted(count := self._bad_records, "damaged record")
+            count = self._bad_records
+            records = counted(count, "damaged record")
             message = f"{self._role} loses {records}, {share:.3%} of its bytes; max_bad_fraction={limit:g}"
             if share > limit or not statistics.documents:
                 yield Problem(severity="error", kind="too_much_damage", count=count, message=message)

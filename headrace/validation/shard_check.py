@@ -19,15 +19,17 @@ from headrace.formats import format_for
 from headrace.formats.examples import serialize
 from headrace.formats.frames import CHUNK_BYTES, frame
 from headrace.formats.hashing import are_held_out, document_hashes
-from headrace.formats.interface import Damage, Documents, Layout, Packed, UnreadableShardError
+from headrace.formats.interface import Damage, Documents, Integers, Layout, Packed, UnreadableShardError
 from headrace.meter import part_of_piece
 from headrace.schema import Added, Stored
 
-# Copies a shard's held-out documents while it is validated, so that evaluating need not read all the data.
+_LISTED_DAMAGE = 20
+_COPYING_SHARE = 0.5  # of the time that a full check takes, where the shard needs a seekable copy
+HASHES_FILE = "hashes.u64"
 
 
 class HoldoutWriter:
-    """The copy appears when `stack` closes."""
+    """Copies held-out documents, so that evaluating need not read all data. The copy appears when `stack` closes."""
 
     def __init__(self, job: ShardJob, stack: contextlib.ExitStack) -> None:
         self._reading, self._stack, self._path = job.reading, stack, job.entry.unused_path("held-out", "tfrecord")
@@ -52,11 +54,6 @@ class HoldoutWriter:
     def shard(self) -> Shard | None:
         file = storage.stat(self._path) if self._records else None
         return file and Shard(file=file, records=self._records)
-
-
-_LISTED_DAMAGE = 20
-_COPYING_SHARE = 0.5  # of the time that a full check takes, where the shard needs a seekable copy
-HASHES_FILE = "hashes.u64"
 
 
 class ShardResult(Stored):
@@ -105,11 +102,11 @@ def _not_utf8(texts: list[bytes] | Packed) -> Iterable[int]:
     return (index for index, text in enumerate(texts) if not text.isascii() and not _is_utf8(text))
 
 
-def _lengths(column: list[Any] | Packed) -> Any:
+def _lengths(column: list[Any] | Packed) -> Integers:
     return column.lengths if isinstance(column, Packed) else np.fromiter(map(len, column), int)
 
 
-def _all_ids(column: list[Any] | Packed) -> Any:
+def _all_ids(column: list[Any] | Packed) -> Integers:
     if isinstance(column, Packed) and column.lengths.sum() == column.bounds[-1, 1] - column.bounds[0, 0]:
         return column.values[column.bounds[0, 0] : column.bounds[-1, 1]]
     return np.concatenate([*column])
@@ -117,9 +114,11 @@ def _all_ids(column: list[Any] | Packed) -> Any:
 
 class _Statistics:
     def __init__(self, token_ids: bool) -> None:
-        self._token_ids, self._digest, self.hashes = token_ids, xxhash.xxh3_128(), bytearray()
+        self._token_ids = token_ids
+        self._digest = xxhash.xxh3_128()
+        self.hashes = bytearray()
         self._lengths: collections.Counter[int] = collections.Counter()
-        self._pending_lengths: list[Any] = []
+        self._pending_lengths: list[Integers] = []
         self._found = types.SimpleNamespace(**ShardResult().model_dump())  # the result's fields, while they change
 
     def add_damage(self, damage: Damage) -> None:
@@ -139,11 +138,12 @@ class _Statistics:
         self.hashes += hashes.tobytes()
         # Positions decide which block owns a record, so they are part of what a resume depends on.
         self._digest.update((hashes + np.asarray(documents.positions).astype("<u8")).tobytes())
-        self._pending_lengths.append(sum(map(_lengths, documents.columns)))
+        self._pending_lengths.append(np.sum([*map(_lengths, documents.columns)], axis=0))
         if len(self._pending_lengths) >= 256:
             self._count_lengths()
         if self._token_ids:
-            if len(ids := np.concatenate([*map(_all_ids, documents.columns)])):
+            ids = np.concatenate([*map(_all_ids, documents.columns)])
+            if len(ids):
                 seen = [int(ids.min()), int(ids.max()), *(found.id_range or ())]
                 found.id_range = min(seen), max(seen)
         elif broken := {index for column in documents.columns for index in _not_utf8(column)}:
@@ -154,7 +154,9 @@ class _Statistics:
     def _count_lengths(self) -> None:
         if not self._pending_lengths:
             return
-        found, lengths, self._pending_lengths = self._found, np.concatenate(self._pending_lengths), []
+        found = self._found
+        lengths = np.concatenate(self._pending_lengths)
+        self._pending_lengths = []
         found.shortest = int(lengths.min(initial=found.shortest if found.documents else lengths[0]))
         found.longest = int(lengths.max(initial=found.longest))
         found.documents += len(lengths)
@@ -183,7 +185,8 @@ def _read_shard(job: ShardJob, full: bool, packed: bool, cache: Cache, statistic
         statistics.add_damage(error.damage)
         return statistics.result()
     shard = job.shard.replace(layout=layout)
-    reader, ends = OpenShard(shard, reading._replace(holdout_fraction=0)), _Statistics(reading.columns.token_ids)
+    reader = OpenShard(shard, reading._replace(holdout_fraction=0))
+    ends = _Statistics(reading.columns.token_ids)
     ends.add(reader.read_ends())
     if not full:
         statistics = ends
@@ -218,6 +221,8 @@ def cached_result(job: ShardJob, full: bool, trust_damage: bool) -> ShardResult 
     """Damage that would refuse the run is looked at again: it may have been mended under the same stamp."""
     result = job.entry.load(ShardResult)
     if not result or (result.damage and not (trust_damage and result.all_documents)):
+        return None
+    if result.not_utf8 and job.reading.format == "jsonl":  # stored when such lines were not yet damage
         return None
     hashes = storage.stat(job.entry.path(HASHES_FILE)) if full else None
     if full and (not hashes or hashes.size != 8 * result.documents):

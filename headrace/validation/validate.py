@@ -1,4 +1,4 @@
-"""Validates a manifest: every shard that the cache does not know, then the whole."""
+"""Validates a manifest: every shard that the cache does not know, then the whole, for duplicates and overlap."""
 
 import functools
 import itertools
@@ -7,14 +7,15 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from headrace import storage
 from headrace.cache import Cache, CacheEntry, is_watched, verified
 from headrace.datasets.blocks import MAX_BLOCK_BYTES
-from headrace.datasets.manifest import FIRST_RULES, Lengths, Manifest, Shard, Source, Split
+from headrace.datasets.manifest import RULES, Lengths, Manifest, Shard, Source, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import Reading
 from headrace.errors import SettingsError, counted
@@ -28,12 +29,12 @@ from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, ValidationReport
 from headrace.validation.shard_check import HASHES_FILE, ShardResult, cached_result, check_shard, copy_is_intact
 
-# Counts exact duplicates and train/evaluation overlap from the shards' document hashes.
-
-
 # Past this many hashes they are spread over scratch files by value, and counted a file at a time.
 HASHES_IN_MEMORY = 4_000_000
 _READ_AHEAD = 8
+_BYTES_A_SECOND = 300e6
+_PACKED_FROM_BYTES = 256 << 20  # below this, loading the compiled loops takes longer than they save
+_SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
 class Duplicates(NamedTuple):
@@ -42,17 +43,14 @@ class Duplicates(NamedTuple):
     overlapping: set[int]  # their hashes
 
 
-def _partitions(paths: Sequence[str], count: int, meter: Meter) -> Iterator[Any]:
+def _partitions(paths: Sequence[str], count: int, meter: Meter) -> Iterator[npt.NDArray[np.uint64]]:
     bounds = np.array([(part << 64) // count for part in range(1, count)], "<u8")
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(_READ_AHEAD) as pool:
         for part in range(count):
             open(f"{scratch}/{part}", "wb").close()
         for start in range(0, len(paths), _READ_AHEAD):
-            hashes = np.sort(
-                np.frombuffer(
-                    b"".join(pool.map(storage.read, map(verified, paths[start : start + _READ_AHEAD]))), "<u8"
-                )
-            )
+            contents = pool.map(storage.read, map(verified, paths[start : start + _READ_AHEAD]))
+            hashes = np.sort(np.frombuffer(b"".join(contents), "<u8"))
             for part, values in enumerate(np.split(hashes, np.searchsorted(hashes, bounds))):
                 with storage.named_if_full(scratch), open(f"{scratch}/{part}", "ab") as out:
                     out.write(values.tobytes())
@@ -79,11 +77,6 @@ def count_duplicates(paths: Mapping[str, Sequence[str]], documents: int) -> Dupl
                 found.overlap[name] += len(shared)
                 found.overlapping.update(shared.tolist())
     return found
-
-
-_BYTES_A_SECOND = 300e6
-_PACKED_FROM_BYTES = 256 << 20  # below this, loading the compiled loops takes longer than they save
-_SUSPECT_DENSITY, _MOST_SUSPECTS = 0.8, 4
 
 
 def _check_shards(
@@ -245,16 +238,14 @@ def validate_on(
 ) -> ValidationReport:
     if any(split.holdout_fraction for _, split in manifest.splits()):  # finding its documents reads every record
         options = options.model_copy(update={"validation": "full"})
-    rules = [split.rules for _, split in manifest.splits() if split.rules > FIRST_RULES]
+    rules = [RULES for _ in manifest.splits()]
     promised = [[shard.records for shard in split.shards] for _, split in manifest.splits()]
     policy = fields_with(Role.DATA, options)
     entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size, *rules)
     report = entry.load(ValidationReport)
-    if report and report.overlap and not report.overlapping:  # an earlier release only counted them
-        report = None
     if report and _copies_are_intact(report.manifest, bool(manifest.eval and manifest.eval.is_held_out)):
         done = dict(report.manifest.splits())
-        splits = {name: done[name].replace(name=split.name) for name, split in manifest.splits()}
+        splits = {name: done[name].replace(name=split.name, rules=split.rules) for name, split in manifest.splits()}
         renamed = report.manifest.with_splits(splits).replace(notes=manifest.notes)
         report = report.replace(manifest=renamed, shards_read=0)
         for _, split in manifest.splits() if is_watched() else ():  # the next delivery will need each shard's result

@@ -2,12 +2,13 @@
 
 from configs.run_config import RunConfig
 from headrace.cache import Cache
-from headrace.datasets.discovery import discover_by_rules, discover_eval_sets
+from headrace.datasets.discovery import discover_all, discover_eval_sets
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import stage
-from tasks.starting.starting_point import data_rules, rules_for_scoring
+from tasks.starting.starting_point import data_rules, stored_splits
+from tasks.starting.withholding import require_same_holdout
 
 _LISTED_SHARDS = 50
 
@@ -37,12 +38,14 @@ def _describe(manifest: Manifest) -> Description:
 @stage("discover")
 def discover_dataset(config: RunConfig) -> tuple[Manifest, Description]:
     # Missing shards are left for validation, which reports them with every other problem.
-    manifest = discover_by_rules(config.data, Cache(config.cache_dir), data_rules(config))
+    manifest = discover_all(config.data, Cache(config.cache_dir), stored_splits(config))
+    manifest = manifest.with_rules(data_rules(config))
     return manifest, _describe(manifest)
 
 
 @stage("discover")
 def discover_sets(config: RunConfig) -> tuple[Manifest, Description]:
     """Only the evaluation data."""
-    manifest = discover_eval_sets(config.data, Cache(config.cache_dir), rules_for_scoring(config))
+    manifest = discover_eval_sets(config.data, Cache(config.cache_dir))
+    require_same_holdout(config, manifest)
     return manifest, _describe(manifest)

@@ -1,4 +1,4 @@
-"""Stage: train a tokenizer, or check the given one against the data."""
+"""Stages: train a tokenizer or check the given one against the data, and write the training data as token shards."""
 
 from configs.run_config import RunConfig, setting_names
 from headrace import storage
@@ -18,18 +18,6 @@ from tasks.runners.stage import current_runner, stage
 from tasks.starting import starting_point
 from tasks.starting.starting_point import PreparedData
 from tpu_jobs.huggingface import sources
-
-# Stage: write the training data as token shards in the cache.
-
-
-@stage("pretokenize")
-def write_token_shards(config: RunConfig, text: Manifest, report: TokenizerReport) -> tuple[PreparedData, Description]:
-    workers, fan_out = config.checks.validation_workers, current_runner().fan_out("pretokenize", config)
-    stored, tally, written = pretokenize(text, report, Cache(config.cache_dir), workers, fan_out)
-    left_out = {"skipped_records": tally.skipped_records, "withheld_documents": tally.withheld_documents}
-    headline = f"{tally.tokens:,} tokens in {counted(len(stored.train.shards), 'shard')}"
-    description = Description(headline, {"tokens": tally.tokens, **left_out, "shards_written": written}, not written)
-    return PreparedData(text, stored, report, left_out=Tally(**left_out)), description
 
 
 def needs_tokenizer(config: RunConfig, manifest: Manifest) -> bool:
@@ -51,7 +39,8 @@ def _is_only_read_otherwise(named: str, config: RunConfig) -> bool:
 
 
 def _has_edited_template(config: RunConfig) -> bool:
-    if not _exists(path := config.tokenizer.chat_template_path):
+    path = config.tokenizer.chat_template_path
+    if not _exists(path):
         return False
     kept = chat_of(load_tokenizer(config.run_folder.tokenizer))
     return kept.replace(**read_templates(path)) != kept
@@ -60,7 +49,8 @@ def _has_edited_template(config: RunConfig) -> bool:
 def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
     """A resumed run keeps its own tokenizer, whatever a cleared cache or a newer SentencePiece would give.
     One that is named is loaded again, so that a replaced file is noticed."""
-    earlier, settings, named = starting_point.record_to_resume(config), config.flat(), config.tokenizer.tokenizer_path
+    earlier = starting_point.record_to_resume(config)
+    settings, named = config.flat(), config.tokenizer.tokenizer_path
     if not earlier or any(earlier.settings[key] != settings[key] for key in setting_names(Role.TOKENIZER)):
         return None
     if earlier.settings["special_tokens_in_text"] != settings["special_tokens_in_text"]:
@@ -75,7 +65,8 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
 
 
 def _require_fit_for_model(config: RunConfig, report: TokenizerReport) -> None:
-    run = sources.run_at(location := config.model.starting_model)
+    location = config.model.starting_model
+    run = sources.run_at(location)
     if run and run.record.tokenizer_fingerprint not in (None, report.fingerprint):
         fix = "Leave tokenizer_path unset, and it follows the model."
         raise SettingsError(f"{location} was trained with another tokenizer. {fix}")
@@ -96,7 +87,8 @@ def _typed_warning(report: TokenizerReport, rule: str) -> str:
 
 
 def _describe(report: TokenizerReport, config: RunConfig) -> Description:
-    tokenizer, options, warnings = load_tokenizer(report.path), config.pipeline, []
+    tokenizer, options = load_tokenizer(report.path), config.pipeline
+    warnings = []
     for name, wanted, id in (("bos", options.add_bos, tokenizer.bos_id), ("eos", options.add_eos, tokenizer.eos_id)):
         if wanted and id is None and not config.data.use_sft:  # a template adds its own
             warnings.append(f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false.")
@@ -137,3 +129,13 @@ def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> tuple[TokenizerR
         if config.tokenizer.tokenizer_path and not starting_point.record_to_resume(config):
             require_text_survives(manifest, report, Cache(config.cache_dir))
     return report, _describe(report, config)
+
+
+@stage("pretokenize")
+def write_token_shards(config: RunConfig, text: Manifest, report: TokenizerReport) -> tuple[PreparedData, Description]:
+    workers, fan_out = config.checks.validation_workers, current_runner().fan_out("pretokenize", config)
+    stored, tally, written = pretokenize(text, report, Cache(config.cache_dir), workers, fan_out)
+    left_out = {"skipped_records": tally.skipped_records, "withheld_documents": tally.withheld_documents}
+    headline = f"{tally.tokens:,} tokens in {counted(len(stored.train.shards), 'shard')}"
+    description = Description(headline, {"tokens": tally.tokens, **left_out, "shards_written": written}, not written)
+    return PreparedData(text, stored, report, left_out=Tally(**left_out)), description

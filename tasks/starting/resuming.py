@@ -1,4 +1,7 @@
-"""Whether a job may go on from what its folder holds, or has nothing left to do. Nothing here writes."""
+"""Whether a job may go on from what its folder holds, or has nothing left to do.
+
+Only `prepare_folder` writes, once an attempt has claimed the folder.
+"""
 
 import logging
 import math
@@ -7,7 +10,7 @@ from configs.groups import TrainingOptions
 from configs.run_config import setting_names
 from headrace import storage
 from headrace.curation.options import CurationOptions
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import RULES, Manifest
 from headrace.errors import SettingsError
 from headrace.registry import records_in
 from headrace.run_folder import RunFolder, damage_in
@@ -21,7 +24,15 @@ from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import Plan, Progress, Rollbacks
 from tpu_jobs.protocol.history import Outcome, last_job
 from tpu_jobs.protocol.spec import JobResult, JobSpec
-from tpu_jobs.run_record import START_ANEW, RunRecord, require_same_data
+from tpu_jobs.run_record import (
+    START_ANEW,
+    Correction,
+    RunRecord,
+    data_changes,
+    documents_differ,
+    may_be_read_otherwise,
+    require_same_data,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +43,7 @@ def _curation_changes(folder: RunFolder, spec: JobSpec) -> list[str]:
 
 
 def _has_another_template(folder: RunFolder, spec: JobSpec, data: PreparedData) -> bool:
-    options = spec.config.data
-    if not data.tokenizer or not (options.use_sft or options.use_dpo) or not storage.stat(folder.tokenizer_report):
+    if not data.tokenizer or not spec.config.data.is_tuning or not storage.stat(folder.tokenizer_report):
         return False
     before, now = (chat_of(load_tokenizer(path)) for path in (folder.tokenizer, data.tokenizer.path))
     return bool(before.template) and (before.template, before.tool_template) != (now.template, now.tool_template)
@@ -43,9 +53,8 @@ def _require_continuable(folder: RunFolder, spec: JobSpec, data: PreparedData, p
     action = f"{'resume' if folder.path == spec.config.run_folder.path else 'branch from'} {folder.path}"
     require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action, _curation_changes(folder, spec))
     changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), roles, plan)
-    if objective_for(
-        spec.config
-    ).rows.one_row_a_record:  # then it cures a record that is too long, and changes no other
+    rows = objective_for(spec.config).rows
+    if rows.one_row_a_record:  # then truncation cures a record that is too long, and changes no other
         changes.pop("use_truncation", None)
     if _has_another_template(folder, spec, data):
         changes["chat_template"] = "the chat template is another one"
@@ -79,7 +88,10 @@ def plan_to_keep(spec: JobSpec, data: PreparedData) -> Plan | None:
     if folder.checkpoint_steps():
         _require_continuable(folder, spec, data, plan, Role.FIXED)
         return plan
-    same_data = Manifest.load(folder.manifest).train.content_fingerprint == data.checked.train.content_fingerprint
+    before, now = Manifest.load(folder.manifest).train, data.checked.train
+    same_data = before.content_fingerprint == now.content_fingerprint
+    if not same_data and may_be_read_otherwise(before):
+        same_data = not any(data_changes(before, now))
     return plan if same_data and not earlier.differences(RunRecord.of(spec), Role.FIXED | Role.OPTIMIZATION) else None
 
 
@@ -137,8 +149,10 @@ def finished_result(spec: JobSpec, data: PreparedData) -> JobResult | None:
     if not plan_to_keep(spec, data):
         plan_of_branch(spec, data)  # for its refusals
         return None
-    outcome = Outcome.load_if_present(job.outcome) if (job := last_job(folder)) else None
-    result, done = outcome.record.result if outcome else None, folder.steps_saved()
+    job = last_job(folder)
+    outcome = Outcome.load_if_present(job.outcome) if job else None
+    result = outcome.record.result if outcome else None
+    done = folder.steps_saved()
     if not done:
         return None if options.enable_checkpointing else result
     is_damaged = bool(damage_in(folder.checkpoint(done)))
@@ -150,9 +164,6 @@ def finished_result(spec: JobSpec, data: PreparedData) -> JobResult | None:
     if not is_damaged:
         _require_not_past_the_end(spec, data, done)
     return None
-
-
-# Readies a run's folder for an attempt that has claimed it.
 
 
 def _last_usable_checkpoint(folder: RunFolder) -> int:
@@ -177,18 +188,38 @@ def _forget_rollbacks_from(folder: RunFolder, step: int) -> None:
         Rollbacks(made=tuple(begun)).save(folder.rollbacks)
 
 
+def _correction(folder: RunFolder, step: int, data: PreparedData) -> Correction | None:
+    """For a job that goes on from this checkpoint, if an earlier release saved it."""
+    position = Progress.of_checkpoint(folder, step).position
+    if not position or position.get("rules", 1) == RULES:
+        return None
+    before = Manifest.load(folder.manifest).train
+    differ = documents_differ(before, data.checked.train)
+    if differ:
+        log.warning(
+            f"The release that began this run read its records wrongly. From step {step} they are read rightly, so "
+            "some of the present epoch may be repeated or passed over."
+        )
+    return Correction(from_step=step, earlier_rules=before.rules, documents_differ=differ)
+
+
 def _record(spec: JobSpec, data: PreparedData, done: int) -> RunRecord:
     config, folder = spec.config, spec.config.run_folder
     earlier, start = RunRecord.load_if_present(folder.record), config.model.starting_model
     if earlier and done:  # its start may be gone by now
         rate, for_chat = earlier.default_learning_rate, earlier.trained_on_conversations
+        correction = earlier.correction or _correction(folder, done, data)
     else:
-        rate = default_learning_rate(config, is_night=bool(storage.stat(folder.retraining)))
+        rate = default_learning_rate(config, is_night=folder.is_night())
         for_chat = data.checked.train.has_messages or bool(start and is_trained_on_conversations(start))
-    now = RunRecord.of(spec).replace(default_learning_rate=rate, trained_on_conversations=for_chat)
+        parent = open_run(start) if config.model.load_full_state_path else None
+        correction = _correction(parent.folder, parent.step, data) if parent else None
+    now = RunRecord.of(spec).replace(
+        default_learning_rate=rate, trained_on_conversations=for_chat, correction=correction
+    )
     if not earlier:
         return now
-    remedies = {*setting_names(Role.OPTIMIZATION), "skip_step_on_spikes"} - {"steps", "num_epoch"}
+    remedies = {*setting_names(Role.OPTIMIZATION | Role.RECOVERY)} - {*setting_names(Role.DURATION)}
     if any(earlier.settings[key] != now.settings[key] for key in remedies):
         _forget_rollbacks_from(folder, done)
     return earlier.resumed_as(now, done) if done else now
@@ -196,14 +227,16 @@ def _record(spec: JobSpec, data: PreparedData, done: int) -> RunRecord:
 
 def prepare_folder(spec: JobSpec, data: PreparedData) -> None:
     folder = spec.config.run_folder
-    if not (plan := plan_to_keep(spec, data)):
+    plan = plan_to_keep(spec, data)
+    if not plan:
         plan = plan_of_branch(spec, data)
         results = folder.rollbacks, folder.metrics, folder.evaluations, folder.tracking
         for of_another_start in (folder.plan, folder.rehearsal, *results):
             storage.remove(of_another_start)
     for stale in (folder.summary, folder.report):  # they must not say "completed" while a job changes the run
         storage.remove(stale)
-    record = _record(spec, data, done := _last_usable_checkpoint(folder))
+    done = _last_usable_checkpoint(folder)
+    record = _record(spec, data, done)
     keep_origin(folder, spec.config.model.starting_model, spec.config.tokenizer.tokenizer_path, is_resumed=done > 0)
     if data.tokenizer:
         path = load_tokenizer(data.tokenizer.path).save(folder.tokenizer)

@@ -1,4 +1,4 @@
-"""What a run inherits: from the model that it continues, and from its own earlier start."""
+"""What a run inherits, from the model that it continues and from its own earlier start, and the job that follows."""
 
 import contextlib
 import logging
@@ -8,12 +8,12 @@ from typing import NamedTuple
 from configs.groups import RATE_FOR_NEW_WEIGHTS
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.datasets.manifest import LATEST_RULES, Manifest, Split
+from headrace.datasets.manifest import EVAL, RULES, Manifest, Split
 from headrace.datasets.options import DataOptions
 from headrace.errors import SettingsError
 from headrace.pipeline.tally import Tally
 from headrace.run_folder import RunFolder
-from headrace.schema import DamagedFileError
+from headrace.schema import DamagedFileError, Role, names_with
 from headrace.tokenizers.loading import load_to_compare, load_tokenizer
 from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE
 from headrace.tokenizers.report import TokenizerReport
@@ -24,6 +24,9 @@ from tpu_jobs.run_record import RunRecord
 from tpu_jobs.step_plan import ChosenPlan
 
 log = logging.getLogger(__name__)
+
+_TUNING_RATE, _DPO_RATE = 2e-5, 1e-6  # as in TRL
+_MIN_WARMUP_STEPS = 20  # a shorter run never reaches the full rate
 
 
 def record_to_resume(config: RunConfig) -> RunRecord | None:
@@ -48,23 +51,31 @@ def record_as_begun(config: RunConfig) -> RunRecord | None:
     return RunRecord.load(folder.record) if (folder := _folder_as_begun(config)) else None
 
 
-def data_as_begun(config: RunConfig) -> Split | None:
-    return Manifest.load(folder.manifest).train if (folder := _folder_as_begun(config)) else None
+def manifest_as_begun(config: RunConfig) -> Manifest | None:
+    return Manifest.load(folder.manifest) if (folder := _folder_as_begun(config)) else None
 
 
 def data_rules(config: RunConfig) -> int:
-    begun = data_as_begun(config)
-    return begun.rules if begun else LATEST_RULES
+    """The version of the rules under which the run began."""
+    begun = manifest_as_begun(config)
+    return begun.train.rules if begun else RULES
 
 
-def rules_for_scoring(config: RunConfig) -> int:
-    """Documents are held out by their hash, so under other rules a run would be scored on what it has trained on."""
-    run = sources.run_at(config.model.load_parameters_path) if config.data.holdout_fraction else None
-    return (
-        Manifest.load(run.folder.manifest).train.rules
-        if run and run.record.settings["holdout_fraction"]
-        else LATEST_RULES
-    )
+def stored_splits(config: RunConfig) -> dict[str, Split]:
+    """Of a run that an earlier release began, those that the settings still name. Today's discovery might find other
+    files there, and the run's place in the data depends on its own."""
+    folder = _folder_as_begun(config)
+    if not folder or folder.is_night() or config.curation.is_wanted:  # then its manifest names copies
+        return {}
+    begun = Manifest.load(folder.manifest)
+    if begun.train.rules == RULES:
+        return {}
+    before, now = RunRecord.load(folder.record).settings, config.flat()
+    changed = [key for key in names_with(Role.DATA, DataOptions) if before[key] != now[key]]
+    if any("eval" not in key for key in changed):
+        return {}
+    keeps_eval = not changed and not begun.train.holdout_fraction
+    return {"train": begun.train} | ({EVAL: begun.eval} if begun.eval and keeps_eval else {})
 
 
 def _inherited_architecture(config: RunConfig) -> Architecture | None:
@@ -121,9 +132,6 @@ def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Archit
     return inherited
 
 
-# The job that a run's settings and data describe.
-
-
 class PreparedData(NamedTuple):
     checked: Manifest
     to_read: Manifest  # the same, or its token shards
@@ -151,20 +159,13 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
     )
 
 
-# The learning rate of a run that gives none, and what goes with it.
-
-
-_TUNING_RATE, _DPO_RATE = 2e-5, 1e-6  # as in TRL
-_MIN_WARMUP_STEPS = 20  # a shorter run never reaches the full rate
-
-
 def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
     base, champion = config.output.base_output_directory, config.registry.read().champion
     if champion and not config.retraining.from_scratch:
         yield RunRecord.load(config.registry.run_folder(champion).record)
     for name in sorted(storage.list_folder(base).folders):
         folder = RunFolder(f"{base}/{name}")
-        is_its_night = name.startswith(f"{config.output.model_name}-") and storage.stat(folder.retraining)
+        is_its_night = name.startswith(f"{config.output.model_name}-") and folder.is_night()
         record = None
         with contextlib.suppress(DamagedFileError):
             record = RunRecord.load_if_present(folder.record) if is_its_night else None
@@ -186,7 +187,8 @@ def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
     """Fills in the rate, the warm-up and the rehearsal. A run that gives its own rate gets only what it asks for."""
     options = config.training
     rate = default_learning_rate(config, is_night) if options.learning_rate is None else options.learning_rate
-    if is_chosen := options.learning_rate is None and rate != RATE_FOR_NEW_WEIGHTS:
+    is_chosen = options.learning_rate is None and rate != RATE_FOR_NEW_WEIGHTS
+    if is_chosen:
         kind = "DPO on" if config.data.use_dpo else "tuning"
         log.info(f"Chose learning_rate={rate:g}, which suits {kind} a trained model.")
     defaults = {

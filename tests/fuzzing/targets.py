@@ -68,7 +68,7 @@ def example_parser(data):
     payloads = data.split(b"\xff\xfe")
     for columns in (Columns(("t",), False), Columns(("t",), True)):
         together = examples.extract(payloads, list(range(len(payloads))), [], columns)
-        alone = [examples._extract_one(payload, columns) for payload in payloads]
+        alone = [examples._extract_one(payload, columns, []) for payload in payloads]
         assert [*map(list, together.columns[0])] == [list(each[0]) for each in alone if isinstance(each, list)]
 
 
@@ -78,7 +78,9 @@ def compiled_parser(data):
     for columns in (Columns(("t",), False), Columns(("t",), True)):
         for start in range(len(payloads)):
             taken, _ = take_records(b"".join(map(frame, payloads[start:])), 0, 1 << 30, columns)
-            reference = [examples._extract_one(payload, columns) for payload in payloads[start : start + len(taken)]]
+            reference = [
+                examples._extract_one(payload, columns, []) for payload in payloads[start : start + len(taken)]
+            ]
             assert [[list(value)] for value in taken.columns[0]] == [[*map(list, each)] for each in reference]
     texts, _ = take_records(
         b"".join(frame(examples.serialize({"t": each})) for each in payloads), 0, 1 << 30, Columns(("t",), False)

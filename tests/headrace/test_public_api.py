@@ -34,8 +34,8 @@ def test_a_relative_path_object_is_a_path(dataset, tmp_path, monkeypatch):
     assert headrace.Manifest.load(pathlib.Path("m.json")) == manifest
 
 
-def test_a_bad_option_is_a_settings_error_and_still_a_value_error():
+def test_a_bad_option_is_a_settings_error():
     with pytest.raises(headrace.SettingsError, match="vocab_size=1: it should be greater"):
         headrace.TokenizerOptions(vocab_size=1)
-    with pytest.raises(ValueError, match="dataset=a: there is no such setting"):
+    with pytest.raises(headrace.SettingsError, match="dataset=a: there is no such setting"):
         headrace.DataOptions(dataset="a")

@@ -49,12 +49,12 @@ def write(folder):
     }
 
 
-def builder(folder, options):
+def builder(folder, options, **order):
     manifest = headrace.discover(headrace.DataOptions(**options))
     made = headrace.PipelineBuilder(headrace.validate(manifest, cache_dir=str(folder / "cache")).require_ok())
     if options.get("tokenize_train_data", True):
         made = made.with_tokenization(headrace.load_tokenizer(folder), add_bos=False, add_eos=False)
-    return made.with_shuffling(5).with_repeat().with_shift().with_batching(4, 64, lanes=2)
+    return made.with_shuffling(5, **order).with_repeat().with_shift().with_batching(4, 64, lanes=2)
 
 
 def digests(batches):

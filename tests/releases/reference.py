@@ -21,6 +21,7 @@ These are all the public names of `import headrace`, and each keeps working in l
 
 def _plain(text):
     """Without the modules that types live in."""
+    text = re.sub(r"numpy\.ndarray\[.*?numpy\.dtype\[.*?\]\]", "ndarray", text)
     return re.sub(r"<class '(.*?)'>", r"\1", re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Z])", "", text)).replace("'", '"')
 
 

@@ -30,6 +30,7 @@ from tests.support.in_process import headrace_in_process
 from tests.support.meters import heard
 from tpu_jobs.compiling.choosing import compile_for_slice
 from tpu_jobs.progress import Rollbacks
+from tpu_jobs.run_record import Correction, RunRecord
 from tpu_jobs.step_plan import Verdict
 
 FIRST_ARCHIVE = 2
@@ -61,7 +62,10 @@ def test_its_tuning_is_finished_and_a_trial_resumes_with_muon_s_state_and_its_tr
 
 def test_its_chat_run_resumes_and_exports_without_its_source_and_its_failed_run_opens(tmp_path):
     assert claim_name(load_config([f"{RUNS}/chat/settings.yaml"]), "chat", "its flow run") == "chat"
-    assert headrace_in_process("train", f"{RUNS}/chat/settings.yaml", steps=3).ok()["stages"]["validate"]["cached"]
+    assert headrace_in_process("train", f"{RUNS}/chat/settings.yaml", steps=3).ok()["steps"] == 3
+    # Its records are checked again for the columns that 0.2.0 did not read, and have none.
+    correction = RunRecord.load(f"{RUNS}/chat/run.json").correction
+    assert correction == Correction(from_step=2, earlier_rules=2, documents_differ=False)
     storage.remove(CHAT["load_parameters_path"])
     headrace_in_process("export", f"{RUNS}/chat", "--to", tmp_path / "out").ok()
     assert "Qwen3ForCausalLM" in (tmp_path / "out/config.json").read_text()

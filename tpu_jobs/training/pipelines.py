@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from configs.run_config import RunConfig
-from headrace import storage
 from headrace.datasets.manifest import Manifest, Split
 from headrace.pipeline.builder import PipelineBuilder, for_job
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.rows import RowMaker
-from headrace.pipeline.spec import LATEST_ORDER_VERSION
+from headrace.pipeline.spec import LATEST_ORDER_VERSION, bos_and_eos
 from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.progress import Plan, global_batch_size
@@ -56,7 +55,8 @@ class Pipelines:
         return self.row_length or self.config.pipeline.max_target_length
 
     def _builder(self, manifest: Manifest, reader: str, truncate: bool, size: int, lanes: int | None) -> Any:
-        split, options, scoring = manifest.train, self.config.pipeline, manifest is not self.manifest
+        split, options = manifest.train, self.config.pipeline
+        scoring = manifest is not self.manifest
         length = options.max_target_length if scoring else self.training_length
         shared: Any = {"host_index": self.host_index, "host_count": self.host_count, "vocab_size": self.vocab_size}
         builder: Any
@@ -68,14 +68,13 @@ class Pipelines:
         else:
             builder = PipelineBuilder(manifest, **shared)
         # Their batches have the same arrays, so one step takes both.
-        rows = TextRows if self.rows is ChatRows and not split.holds_conversations else self.rows
+        rows = TextRows if self.rows is ChatRows and split.kind != "conversations" else self.rows
         builder = for_job(builder, rows, self.order_version, scoring, 0 if scoring else self.fill_to)
         builder = builder.with_prefetch(2, workers=options.grain_worker_count)
         if self.tokenizer and (split.tokenized_by or not split.columns.token_ids):
             # The tokenizer stage has already said so if a mark is missing.
-            add_bos = options.add_bos and self.tokenizer.bos_id is not None
-            add_eos = options.add_eos and self.tokenizer.eos_id is not None
-            builder = builder.with_tokenization(self.tokenizer.by_rules(split.rules), add_bos=add_bos, add_eos=add_eos)
+            bos, eos = bos_and_eos(self.tokenizer, options.add_bos, options.add_eos)
+            builder = builder.with_tokenization(self.tokenizer, add_bos=bool(bos), add_eos=bool(eos))
         if truncate:
             builder = builder.with_truncation()
         if self.rows.one_row_a_record:
@@ -116,14 +115,13 @@ class Pipelines:
         rows = self.training(size, lanes, "grain").estimate_steps_per_epoch() * size
         if rows >= _ENOUGH_STEPS * size:
             return size, self
-        least, wanted = (
-            math.lcm(lanes or 1, self.config.training.gradient_accumulation_steps),
-            int(rows / _ENOUGH_STEPS),
-        )
+        least = math.lcm(lanes or 1, self.config.training.gradient_accumulation_steps)
+        wanted = int(rows / _ENOUGH_STEPS)
         size = wanted - wanted % math.lcm(least, devices) or wanted - wanted % least or least
         if rows > _MOST_ROWS_MEASURED:
             return size, self
-        (positions, longest), fill_to = self._measured(), 0
+        positions, longest = self._measured()
+        fill_to = 0
         if options.packing and not self.rows.one_row_a_record:
             fill_to = options.max_target_length if wanted >= least else math.ceil(positions / _ENOUGH_STEPS / size)
         length = min(math.ceil(max(longest, fill_to, 1) / _LENGTH_STEP) * _LENGTH_STEP, options.max_target_length)
@@ -133,17 +131,18 @@ class Pipelines:
         """The global batch size of a new run, and the pipelines with its rows."""
         config, options = self.config, self.config.training
         size = global_batch_size(options, devices)
-        is_tuning = config.model.starting_model or config.data.use_sft or config.data.use_dpo
+        is_tuning = config.model.starting_model or config.data.is_tuning
         if not is_tuning or options.global_batch_size or options.per_device_batch_size:
             return size, self
         # A night keeps its model's batch, whatever the size of its delivery.
-        is_night = config.output.run_name and storage.stat(config.run_folder.retraining)
+        is_night = config.output.run_name and config.run_folder.is_night()
         return (size, self) if is_night else self._fitted_to_a_small_set(size, devices)
 
     def plan(self, devices: int, steps_are_a_limit: bool = False) -> Plan:
         """With `steps_are_a_limit`, the schedule ends with the epochs if they end first."""
         config, options, lanes = self.config, self.config.training, self.config.pipeline.data_lanes
-        (size, fitted), steps = self.first_batch(devices), options.learning_rate_schedule_steps or options.steps
+        size, fitted = self.first_batch(devices)
+        steps = options.learning_rate_schedule_steps or options.steps
         builder = fitted.training(size, lanes, "grain")
         lanes = builder.count_lanes() if config.pipeline.dataset_type == "grain" else lanes or 1
         if not steps or (steps_are_a_limit and options.epochs):

@@ -160,15 +160,15 @@ def converted(tmp_path, column="text"):
     return [each[column] for each in headrace.read_examples(tmp_path / "out/x/1.0.0/*train*")]
 
 
-def test_a_null_is_empty_half_a_pair_is_replaced_and_a_cut_line_is_damage(tmp_path):
+def test_a_null_is_empty_and_half_a_pair_and_a_cut_line_are_damage(tmp_path):
     lines = ['{"text": null}', '{"text": "a\\ud83d"}', '{"text": "cut', json.dumps({"text": "b" * 5000})]
     (source := tmp_path / "a.jsonl").write_text("\n".join(lines))
-    convert(tmp_path, source).refused(3, "a.jsonl, line 3")
-    convert(tmp_path, source, "on_bad_data=skip", "max_bad_fraction=0.0001").refused(3, "1 damaged record")
+    convert(tmp_path, source).refused(3, "a.jsonl, line 2", "half a surrogate pair")
+    convert(tmp_path, source, "on_bad_data=skip", "max_bad_fraction=0.0001").refused(3, "2 damaged records")
     result = convert(tmp_path, source, "on_bad_data=skip")
-    assert result.ok()["records"] == 3
-    assert converted(tmp_path) == [[b""], ["a\ufffd".encode()], [b"b" * 5000]]
-    assert all(each in result.stderr for each in ("line 3", "1 empty document", "U+FFFD, in 1 document"))
+    assert result.ok()["records"] == 2
+    assert converted(tmp_path) == [[b""], [b"b" * 5000]]
+    assert all(each in result.stderr for each in ("line 2", "line 3", "1 empty document"))
 
 
 @pytest.mark.parametrize("file_format", ["jsonl", "parquet"])

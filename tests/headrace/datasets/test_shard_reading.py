@@ -27,7 +27,7 @@ def test_padding_is_left_out(tmp_path, cache_dir, file_format):
     report = checked(cache_dir, grain_train_files=path, **IDS)
     assert report.statistics["train"].total_length == 6 * 2500
     first_order = PipelineBuilder(report.require_ok())
-    for builder in (first_order, first_order.with_shuffling(order_version=2)):
+    for builder in (first_order, first_order.with_shuffling()):
         assert sorted(documents(builder)) == [[0, 8, 0]] * 2500 + [[5, 6, 7]] * 2500
 
 

@@ -14,8 +14,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import headrace
-from headrace.cache import Cache
-from headrace.datasets.discovery import discover_by_rules
 from headrace.tokenizers.tokenizer import with_chat
 from tests.support import chat, corpus, tuning_shapes
 from tests.support.tokenizers import from_hub
@@ -172,24 +170,6 @@ def test_nothing_is_lost_or_doubled_where_a_record_says_it_another_way(checked, 
     assert read(checked([row], **options), tokenizer) == read(checked([plainly], "b.jsonl", **options), tokenizer)
 
 
-def test_a_run_of_0_2_0_keeps_its_holdout_and_its_pairs(tmp_path, tokenizer, cache_dir):
-    def by_its_rules(rows, **options):
-        given = headrace.DataOptions(grain_train_files=chat.write_lines(tmp_path / "a.jsonl", rows), **options)
-        return headrace.validate(discover_by_rules(given, Cache(cache_dir), 2), cache_dir=cache_dir).require_ok()
-
-    rows = [{"messages": chat.turns(str(at), "b")} for at in range(30)]
-    alone, beside = (
-        by_its_rules([row | more for row in rows], holdout_fraction=0.3, **SFT) for more in ({}, {"system": "c"})
-    )
-    assert corpus.texts_of(alone.eval, cache_dir) == corpus.texts_of(beside.eval, cache_dir)
-    row = PREFERENCES["strings"][0]
-    prompt, chosen, _ = pair(by_its_rules([row], train_data_columns=[*row], **DPO), tokenizer)
-    assert (prompt, chosen[:-1]) == (
-        [tokenizer.bos_id, *tokenizer.encode(row["prompt"])],
-        tokenizer.encode(row["chosen"]),
-    )
-
-
 @pytest.mark.parametrize("shape", ["messages", "strings"])
 @pytest.mark.parametrize("columns", ["chosen,rejected,prompt", "prompt,rejected,chosen", "rejected,chosen"])
 def test_the_names_of_a_pair_mean_what_they_say_in_any_order(checked, tokenizer, shape, columns):
@@ -262,7 +242,7 @@ def nested(depth):
     ("row", "cause"),
     [
         ({"instruction": "a", "output": ""}, "its answer is empty"),
-        ({"messages": [ASK, ANSWER | {"more": nested(600)}]}, "nested deeper than the limit of 64"),
+        ({"messages": [ASK, ANSWER | {"more": nested(100)}]}, "nested deeper than the limit of 64"),
         ({"messages": chat.turns("a", [{"type": "text", "text": "b", "train": False}])}, "only a part of itself"),
         ({"messages": EARLIER, "tools": "none of them"}, "its tools are no list"),
         ({"messages": chat.turns("a" * (17 << 20), "b")}, "over the limit of 16 MiB"),

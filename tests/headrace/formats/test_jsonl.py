@@ -77,18 +77,36 @@ def test_each_fault_has_its_file_and_line_and_costs_only_that_line(tmp_path, cac
         ("not_json", 50),
         ("missing_column", 100),
         ("wrong_type", 150),
+        ("not_json", 250),
         ("truncated", 302),
-        ("not_utf8", 250),
     ]
     assert report.statistics["train"].empty == 1 and f"{path}, line 50: " in str(report.problems[1])
     skipping = headrace.validate(discover(path), CheckOptions(on_bad_data="skip"), cache_dir=cache_dir).require_ok()
-    assert skipping.train.records == len(TEXTS) - 4
+    assert skipping.train.records == len(TEXTS) - 5
 
 
 def test_a_zeroed_block_from_inside_one_text_to_inside_another_is_damage(tmp_path, cache_dir):
-    content = b'{"text": "the first' + bytes(4096) + b'the ninth"}\n{"text": "a\ttab and \\u0000"}\n'
+    content = b'{"text": "the first' + bytes(4096) + b'the ninth"}\n{"text": "a\\ttab and \\u0000"}\n'
     report = check(tmp_path / "a.jsonl", content, cache_dir)
     assert [(each.kind, each.line) for each in report.problems] == [("not_json", 1)]
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "caf\xe9 au lait"}', "not UTF-8"),
+        (b'{"text": "a\ttab"}', "raw tab"),
+        (b'{"text": "half \\ud83d"}', "half a surrogate pair"),
+        (b'{"text": "half \\ude00"}', "half a surrogate pair"),
+        (b'{"text": "cut"', "ends too early"),
+        (b'{"text": "a", "b": ' + b"[" * 300 + b"]" * 300 + b"}", "nested deeper"),
+    ],
+    ids=["cp1252", "tab", "first half", "second half", "cut", "deep"],
+)
+def test_a_line_that_is_not_json_says_why(tmp_path, cache_dir, line, cause, end):
+    (problem,) = check(tmp_path / "a.jsonl", end.join([b'{"text": "a"}', line, b""]), cache_dir).problems
+    assert (problem.kind, problem.line) == ("not_json", 2) and cause in problem.message
 
 
 def test_a_fault_that_quick_validation_leaves_is_named_by_its_line_when_it_is_read(tmp_path, cache_dir):

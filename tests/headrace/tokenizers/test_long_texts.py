@@ -24,10 +24,12 @@ def tokenizer(request, tokenizer_path, tmp_path, dataset):
 
 
 def test_pieces_give_the_ids_of_the_whole(tokenizer, monkeypatch):
-    monkeypatch.setattr("headrace.tokenizers.tokenizer.PIECE_BYTES", 2000)
     broken = bytes(random.Random(0).choice(b"ab \xc3\xa9\xff\x80") for _ in range(30_000))
     texts = [b"short", PROSE[:150_000].encode(), CHINESE.encode(), b"", CHINESE.replace("\n", "").encode(), broken]
-    for in_pieces, whole in zip(tokenizer.encode_batch(texts), tokenizer.by_rules(1).encode_batch(texts), strict=True):
+    monkeypatch.setattr("headrace.tokenizers.tokenizer.PIECE_BYTES", 1 << 30)
+    wholes = tokenizer.encode_batch(texts)
+    monkeypatch.setattr("headrace.tokenizers.tokenizer.PIECE_BYTES", 2000)
+    for in_pieces, whole in zip(tokenizer.encode_batch(texts), wholes, strict=True):
         assert in_pieces.dtype == np.int32 and np.array_equal(in_pieces, whole)
 
 
