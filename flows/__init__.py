@@ -1,1 +1,2 @@
-"""The flows, and the command line."""
+"""The order of the stages (`chain`, `retraining`, `tuning`), one pass through them (`run`), and the two ways in:
+Prefect's flows (`definitions`, with their shell in `serving`) and the command line (`cli`)."""

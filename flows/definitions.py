@@ -1,9 +1,11 @@
-"""The Prefect flows. The run form shows their parameters in this order, with what their docstrings say of them."""
+"""The Prefect flows. Users' deployments store their paths, such as `flows.definitions.train`.
+
+The run form shows their parameters in this order, with what their docstrings say of them.
+"""
 
 import contextlib
 import logging
 import os
-import time
 from typing import Annotated, Any
 
 import prefect
@@ -14,8 +16,9 @@ from pydantic import Field
 from configs.loader import given_settings
 from configs.run_config import RunConfig
 from flows import chain, retraining, tuning
-from flows.serving import liveness
-from flows.serving.execution import as_subflow, end_dead_runs, execute, on_crash, settle_pauses, with_settings
+from flows.run import Run
+from flows.serving import liveness, pauses
+from flows.serving.execution import as_subflow, execute, with_settings
 from flows.serving.form import (
     SERVED,
     WORKING_FOLDER,
@@ -31,7 +34,7 @@ from flows.serving.form import (
     Steps,
     is_on_a_pool,
 )
-from flows.serving.slot import outlast_server_outages
+from flows.serving.prefect_patches import outlast_server_outages
 from headrace.errors import SettingsError
 from tasks.evaluation.settings import given_in_form, scoring_configs
 from tasks.reports.summary import SummaryFields
@@ -45,10 +48,12 @@ from tasks.trials import trials_of
 
 log = logging.getLogger(__name__)
 
-outlast_server_outages()  # on import, since Prefect takes the slot before it calls a flow
-
 # The flows check their own parameters. What Prefect refuses would reach no event and no alert.
-_OPTIONS: dict[str, Any] = {"persist_result": False, "validate_parameters": False}
+_OPTIONS: dict[str, Any] = {
+    "persist_result": False,
+    "validate_parameters": False,
+    "on_running": [outlast_server_outages],
+}
 
 
 def _require_full_paths(**paths: str) -> None:
@@ -57,7 +62,7 @@ def _require_full_paths(**paths: str) -> None:
             raise SettingsError(f"{name} is {path}, in the worker's temporary folder. Give a full path.")
 
 
-@prefect.flow(name="train", on_crashed=[on_crash], **_OPTIONS)
+@prefect.flow(name="train", on_crashed=[liveness.on_crash], **_OPTIONS)
 def train(
     *,
     preset: Preset = "",
@@ -69,10 +74,10 @@ def train(
     config: Settings,
 ) -> State[Any]:
     """Discovers and validates the dataset, trains a tokenizer, then trains and evaluates the model."""
-    return execute(chain.train, Form.of(locals()))
+    return execute(Form.of(locals()), lambda runner: Run(runner).execute(chain.train))
 
 
-@prefect.flow(name="retrain", on_crashed=[on_crash], **_OPTIONS)
+@prefect.flow(name="retrain", on_crashed=[liveness.on_crash], **_OPTIONS)
 def retrain(
     *,
     preset: Preset = "",
@@ -85,16 +90,20 @@ def retrain(
 ) -> State[Any]:
     """Continues the promoted model on the newest data, if anything changed, and promotes it if it proves no worse."""
     form = Form.of(locals())
-    return execute(retraining.retrain, form, retraining.Night, lambda: retraining.refuse_run_name(form.overrides))
+    return execute(
+        form,
+        lambda runner: retraining.Night(runner).execute(retraining.retrain),
+        check=lambda: retraining.refuse_run_name(form.overrides),
+    )
 
 
-@prefect.flow(name="check-data", on_crashed=[on_crash], **_OPTIONS)
+@prefect.flow(name="check-data", on_crashed=[liveness.on_crash], **_OPTIONS)
 def check_data(*, data: Data = "", overrides: Overrides = [], config: Settings) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing. Only the settings of data and checks matter."""
-    return execute(chain.check, Form.of(locals()))
+    return execute(Form.of(locals()), lambda runner: Run(runner).execute(chain.check))
 
 
-@prefect.flow(name="curate", on_crashed=[on_crash], **_OPTIONS)
+@prefect.flow(name="curate", on_crashed=[liveness.on_crash], **_OPTIONS)
 def curate(
     *,
     data: Data = "",
@@ -113,7 +122,8 @@ def curate(
         name: As name[/config][:version].
         removed: A file for a line of JSON about each removed document.
     """
-    form, started_in = Form.of(locals()), os.getcwd()
+    form = Form.of(locals())
+    started_in = os.getcwd()
 
     def stages(config: RunConfig) -> SummaryFields:
         config = named(config, config.output.run_name, "curate-")
@@ -124,10 +134,10 @@ def curate(
         curate_to(config, chain.checked_manifest(config), outputs)
         return chain.ended_by("curate")
 
-    return execute(stages, form)
+    return execute(form, lambda runner: Run(runner).execute(stages))
 
 
-@prefect.flow(name="evaluate", on_crashed=[on_crash], **_OPTIONS)
+@prefect.flow(name="evaluate", on_crashed=[liveness.on_crash], **_OPTIONS)
 def evaluate(
     *,
     model: str = "",
@@ -141,7 +151,8 @@ def evaluate(
         model: A run's folder, a checkpoint, or a Hugging Face folder or hub name. Empty: the champion of model_name.
         against: Another model to compare it with.
     """
-    form, started_in = Form.of(locals()), os.getcwd()
+    form = Form.of(locals())
+    started_in = os.getcwd()
 
     def stages(config: RunConfig) -> SummaryFields:
         config = named(config, config.output.run_name, "evaluate-")
@@ -152,10 +163,10 @@ def evaluate(
         evaluation = evaluate_model(mine, chain.sets_to_score(mine), theirs)
         return chain.ended_by("evaluate") | {"evaluations": evaluation.sets, "tasks": evaluation.tasks}
 
-    return execute(stages, form)
+    return execute(form, lambda runner: Run(runner).execute(stages))
 
 
-@prefect.flow(name="tune", on_crashed=[on_crash], **_OPTIONS)
+@prefect.flow(name="tune", on_crashed=[liveness.on_crash], **_OPTIONS)
 def tune(
     *,
     vary: list[str] = [],
@@ -173,24 +184,15 @@ def tune(
         vary: Settings with their values, each like learning_rate=1e-3,3e-3,1e-2.
         at_once: How many trials run at a time, each on its own slice.
     """
-    form, started_in = Form.of(locals()), os.getcwd()
+    form = Form.of(locals())
+    started_in = os.getcwd()
 
     def stages(_: RunConfig) -> SummaryFields:
         with contextlib.chdir(started_in):
             trials = trials_of(vary or [], lambda values: form.settings(*values))
         return tuning.tune(trials, max(at_once or 1, 1), as_subflow)
 
-    return execute(stages, form, tuning.Tuning)
-
-
-def _end_runs_that_have_died() -> None:
-    """On a work pool, nothing else of Headrace's is always there to notice them."""
-    finder = liveness.DeadRunFinder()
-    end_dead_runs(finder)
-    first_look = time.monotonic()
-    while finder.has_silent_runs(since=first_look):
-        time.sleep(liveness.SECONDS_BETWEEN_SIGNS)
-        end_dead_runs(finder)
+    return execute(form, lambda runner: tuning.Tuning(runner).execute(stages))
 
 
 @prefect.flow(name="sweep", **_OPTIONS)
@@ -206,9 +208,9 @@ def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
             return Completed()
         finally:
             with server_may_fail("the search for cancelled pauses"):
-                settle_pauses()
+                pauses.settle_all()
             with server_may_fail("the search for dead runs"):
-                _end_runs_that_have_died()
+                liveness.DeadRunFinder().wait_out_silent_runs()
 
     form = Form(config, overrides or [])
     if SERVED in os.environ:
@@ -218,3 +220,6 @@ def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
             prefect.get_run_logger().warning("%s", f"{error} The sweep uses the settings that `serve` started with.")
             form = form._replace(reads_file=False)
     return with_settings(form, body)
+
+
+FLOWS = (train, retrain, check_data, curate, evaluate, tune, sweep)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
 
 from configs.run_config import RunConfig
 from flows.serving import alerts
@@ -16,14 +15,14 @@ from headrace.run_folder import RunFolder
 from headrace.schema import Role, fingerprint
 from tasks.reports.description import StageRecord
 from tasks.reports.report import render_report
-from tasks.reports.summary import RunSummary, SummaryFields, eval_data_of
+from tasks.reports.summary import RunSummary, SummaryFields, attach_summary, eval_data_of
 from tasks.runners import cache_use
 from tasks.runners.stage import StageRunner
 from tasks.starting.ownership import owning
 from tpu_jobs.model.weight_specs import weight_count
 from tpu_jobs.progress import Rollbacks
 from tpu_jobs.protocol.history import OutOfChipHours, cost_of, last_job
-from tpu_jobs.protocol.spec import placement_of
+from tpu_jobs.protocol.spec import Diverged, placement_of
 from tpu_jobs.run_record import RunRecord
 from tpu_jobs.watching.attempts import Cancelled
 from tpu_jobs.watching.watcher import Pause, Stop
@@ -32,20 +31,19 @@ log = logging.getLogger(__name__)
 
 Chain = Callable[[RunConfig], SummaryFields]
 _SECONDS_FOR_A_LIVE_FLOW = 3
-
-
-def event_details(summary: RunSummary) -> dict[str, Any]:
-    return summary.model_dump(mode="json", exclude={"stages", "sample", "format_version"})
+_STOPPED_BY: dict[type, str] = {OutOfChipHours: "max_chip_hours", Diverged: "divergence", Pause: "pause"}
 
 
 class Run:
     def __init__(self, runner: StageRunner) -> None:
-        self._runner, self._started_at = runner, now()
+        self._runner = runner
+        self._started_at = now()
         self._held = contextlib.ExitStack()
         self._is_shut_out = False  # the folder is another command's
 
     def _take_folder(self) -> None:
-        config, start = self._runner.config, self._runner.fresh_name
+        config = self._runner.config
+        start = self._runner.fresh_name
         work = fingerprint(config.settings_with(Role.TRAINED_MODEL | Role.OUTPUTS))
         self._held.close()
         self._is_shut_out = True
@@ -57,12 +55,14 @@ class Run:
         self._is_shut_out = False
 
     def _require_name(self) -> None:
-        if not (runner := self._runner).is_named:  # a retraining run is named after its work, and this one found none
+        runner = self._runner
+        if not runner.is_named:  # a retraining run is named after its work, and this one found none
             runner.name_run(f"{runner.config.output.model_name}-{runner.fresh_name}")
 
     def _summary(self, fields: SummaryFields) -> RunSummary:
         self._require_name()
-        runner, model_name = self._runner, self._runner.config.output.model_name
+        runner = self._runner
+        model_name = runner.config.output.model_name
         fields = fields | {"run_name": runner.config.output.run_name, "run_dir": runner.config.run_folder.path}
         stages = {name: record.summary() for name, record in runner.records.items()}
         return RunSummary(model_name=model_name, started_at=self._started_at, stages=stages, **fields)
@@ -72,7 +72,8 @@ class Run:
         folder = self._runner.config.run_folder
         if self._is_shut_out:
             return False
-        if not (job := last_job(folder)) or job.path in self._runner.followed_jobs:
+        job = last_job(folder)
+        if not job or job.path in self._runner.followed_jobs:
             return True
         earlier = RunSummary.load_if_present(folder.summary)  # the flow may have died after its job had finished
         if not earlier and storage.stat(job.stop) and storage.stat(job.outcome):  # it was resumed after a pause
@@ -105,9 +106,9 @@ class Run:
             message = str(Cancelled())
         else:
             message = in_words(error) or f"Unexpected {type(error).__name__}: {error}"
-        limit = "max_chip_hours" if isinstance(error, OutOfChipHours) else None
+        stopped_by = None if self._is_shut_out else _STOPPED_BY.get(type(error))
         status = "cancelled" if cancelled else "failed"
-        summary = self._summary({"status": status, "error": message, "stopped_by": limit})
+        summary = self._summary({"status": status, "error": message, "stopped_by": stopped_by})
         try:
             return self._saved(summary.replace(steps=RunFolder(summary.run_dir).steps_saved()))
         except (HeadraceError, OSError) as problem:
@@ -115,7 +116,7 @@ class Run:
             return summary
 
     def _announce(self, summary: RunSummary) -> None:
-        details = event_details(summary)
+        details = summary.without_stages()
         self._runner.announce(f"run.{summary.status}", details)
         if summary.promotion:
             self._runner.announce(f"model.{summary.promotion}", details)
@@ -137,7 +138,7 @@ class Run:
         else:
             self._announce(summary)
         if is_paused:  # a tracker would not hear that the pause has been cancelled
-            summary = summary.replace(error=None)
+            summary = summary.replace(error=None, stopped_by=None)
         quotes = self._runner.config.output.report_text
         self._runner.tracking.finish(summary if quotes else summary.replace(sample=None))
 
@@ -155,7 +156,8 @@ class Run:
                 finally:
                     self._require_name()
         except BaseException as error:
-            error.summary = summary = self.failure(error)  # type: ignore[attr-defined]
+            summary = self.failure(error)
+            attach_summary(error, summary)
             self._conclude(summary, is_paused=isinstance(error, Pause))
             raise
         self._conclude(summary)
@@ -166,7 +168,8 @@ def record_cancellation(folder: RunFolder) -> int:
     """For a run whose flow is gone; a live one writes a fuller summary itself. Returns the steps saved."""
     steps = folder.steps_saved()
     time.sleep(0 if storage.stat(folder.summary) else _SECONDS_FOR_A_LIVE_FLOW)
-    if not storage.stat(folder.summary) and (job := last_job(folder)):
+    job = last_job(folder)
+    if job and not storage.stat(folder.summary):
         base, _, name = folder.path.rpartition("/")
         runner = StageRunner(placement_of(job).replace(base_output_directory=base))
         runner.name_run(name)

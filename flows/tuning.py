@@ -30,11 +30,9 @@ from tpu_jobs.watching.watcher import INTERRUPTED, Interruption, Stop
 
 log = logging.getLogger(__name__)
 
-
-# Runs several runs at once in threads, and lets them all save and release their machines on a cancellation.
-
-
 Result = TypeVar("Result")
+# Gives a trial its runner. The flow's version makes a subflow around it.
+StartTrial = Callable[[Trial, Callable[[StageRunner], TrialResult]], TrialResult]
 
 
 def _wait_for(threads: list[threading.Event], interrupted: Interruption) -> None:
@@ -50,9 +48,10 @@ def _wait_for(threads: list[threading.Event], interrupted: Interruption) -> None
 
 
 def side_by_side(calls: Mapping[str, Callable[[], Result]], at_once: int) -> dict[str, Result]:
-    """Starts them in order. An error in one stops the others."""
+    """In threads, started in order. An error or a cancellation stops them all, and lets each save and release."""
     ended: queue.SimpleQueue[tuple[str, Result] | BaseException] = queue.SimpleQueue()
-    interrupted, waiting = Interruption(), [*calls]
+    interrupted = Interruption()
+    waiting = [*calls]
     threads: list[threading.Event] = []
     results: dict[str, Result] = {}
 
@@ -69,22 +68,21 @@ def side_by_side(calls: Mapping[str, Callable[[], Result]], at_once: int) -> dic
     try:
         while len(results) < len(calls):
             while waiting and len(threads) - len(results) < at_once:
-                context, has_ended = contextvars.copy_context(), threading.Event()
+                context = contextvars.copy_context()
+                has_ended = threading.Event()
                 threading.Thread(target=context.run, args=(call, waiting.pop(0), has_ended), daemon=True).start()
                 threads.append(has_ended)
-            if isinstance(news := ended.get(), BaseException):
-                raise news
-            results[news[0]] = news[1]
+            outcome = ended.get()
+            if isinstance(outcome, BaseException):
+                raise outcome
+            name, result = outcome
+            results[name] = result
     except BaseException as error:
         interrupted.cause = error
         raise
     finally:
         _wait_for(threads, interrupted)
     return results
-
-
-# Gives a trial its runner. The flow's version makes a subflow around it.
-StartTrial = Callable[[Trial, Callable[[StageRunner], TrialResult]], TrialResult]
 
 
 class _Data(NamedTuple):
@@ -130,7 +128,7 @@ def _prepare_data(trials: Sequence[Trial]) -> dict[str, _Data]:
 
 def _name(trials: Sequence[Trial], data: _Data) -> str:
     """Unless it is given, it follows from what the trials share, so that the same command goes on where it stopped."""
-    config, varied = trials[0].config, trials[0].values
+    varied, config = trials[0]
     if config.output.run_name:
         if storage.stat(config.run_folder.record):
             raise SettingsError(f"{config.run_folder.path} holds a training run. Choose another run_name.")
@@ -174,7 +172,8 @@ def _without_prefect(trial: Trial, train: Callable[[StageRunner], TrialResult]) 
 
 def _unless_cancelled(start: StartTrial, trial: Trial, train: Callable[[StageRunner], TrialResult]) -> TrialResult:
     """Whoever cancels a trial does not want the next one to rent a slice."""
-    if (result := start(trial, train)).status == "cancelled":
+    result = start(trial, train)
+    if result.status == "cancelled":
         raise Cancelled
     return result
 
@@ -190,7 +189,8 @@ def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_pre
     left = [trial for trial in trials if not earlier[trial.label]]
     folder = named(trials[0].config, name).run_folder  # only now, so that a refusal leaves an earlier ranking alone
     TrialList(run_names=tuple(trial.config.output.run_name for trial in trials)).save(folder.trials)
-    plans, calls = _planned(left), {}
+    plans = _planned(left)
+    calls = {}
     for trial in left:
         train = functools.partial(_train, trial, data[_data_key(trial.config)], plans[trial.label])
         calls[trial.label] = functools.partial(_unless_cancelled, start, trial, train)

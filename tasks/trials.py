@@ -7,22 +7,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from configs.loader import given_settings
-from configs.run_config import GROUP_OF, GROUPS, RunConfig
+from configs.run_config import GROUP_OF, GROUPS, RunConfig, setting_names
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError, listed
-from headrace.run_folder import stream_lines
+from headrace.run_folder import RunFolder, stream_lines
 from headrace.schema import Role, Stored, fingerprint
 from tasks.reports.summary import RunSummary
 from tasks.starting.starting_point import PreparedData, job_spec
-from tpu_jobs.progress import DIVERGED
 from tpu_jobs.run_record import RunRecord
 
-# The trials that `--vary KEY=A,B,C` describes.
-
-
 Resolve = Callable[[list[str]], RunConfig]  # the user's settings, with these overrides after them
+Measure = Literal["bits_per_byte", "loss", "train_loss"]
 
-_SHARED_BY_TRIALS = ("run_name", "base_output_directory", "cache_dir", "model_name")
 _LONGEST_NAME_BYTES = 200
 
 
@@ -30,6 +26,13 @@ class TrialList(Stored):
     """In a tuning's folder, for `cancel`."""
 
     run_names: tuple[str, ...]
+
+
+def trial_folders(tuning: RunFolder) -> list[str]:
+    """Empty for a run that is no tuning."""
+    trials = TrialList.load_if_present(tuning.trials)
+    base = tuning.path.rpartition("/")[0]
+    return [f"{base}/{name}" for name in trials.run_names] if trials else []
 
 
 class Trial(NamedTuple):
@@ -63,7 +66,7 @@ def _typed_values(text: str) -> tuple[str, list[str]]:
     if not key.strip() or not typed:
         raise SettingsError(f"--vary takes KEY=A,B,C, such as learning_rate=1e-3,3e-3,1e-2, and not {text!r}.")
     (name,) = given_settings([f"{key}="])
-    if name in _SHARED_BY_TRIALS:
+    if GROUP_OF[name] == "output":
         raise SettingsError(f"{name} cannot be varied: it is the same for all trials.")
     return name, typed
 
@@ -83,12 +86,6 @@ def trials_of(vary: Sequence[str], resolve: Resolve) -> list[Trial]:
     return [*trials.values()]
 
 
-# How each trial ended, and which is the best.
-
-
-Measure = Literal["bits_per_byte", "loss", "train_loss"]
-
-
 class TrialResult(NamedTuple):
     trial: Trial
     summary: RunSummary
@@ -96,8 +93,7 @@ class TrialResult(NamedTuple):
 
     @property
     def status(self) -> str:
-        diverged = self.summary.status == "failed" and (self.summary.error or "").startswith(DIVERGED)
-        return "diverged" if diverged else self.summary.status
+        return "diverged" if self.summary.stopped_by == "divergence" else self.summary.status
 
     @property
     def evaluations(self) -> list[dict[str, Any]]:
@@ -159,25 +155,11 @@ def edge_warnings(best: Trial, trials: list[Trial]) -> list[str]:
     return warnings
 
 
-# Refuses a grid whose trials could not be compared, and tells which of its trials need not run again.
-
-
-_CHANGE_WHAT_IS_SCORED = {"eval_steps", "use_truncation", "use_dpo", "use_sft"}
-_CHANGE_A_BATCH = {
-    "global_batch_size",
-    "per_device_batch_size",
-    "gradient_accumulation_steps",
-    "max_target_length",
-    "packing",
-}
-_CURE_A_DIVERGENCE = ("skip_step_on_spikes", "max_rollbacks")
-
-
 def require_comparable(trials: Sequence[Trial], manifests: Sequence[Manifest]) -> None:
     """`manifests` has one for each way in which the trials prepare their data."""
     varied = {key for key in trials[0].values if any(each.values[key] != trials[0].values[key] for each in trials)}
     held_out = {tuple(each.content_fingerprint for each in manifest.eval_sets.values()) for manifest in manifests}
-    if len(held_out) > 1 or varied & _CHANGE_WHAT_IS_SCORED:
+    if len(held_out) > 1 or varied.intersection(setting_names(Role.SCORED_TOKENS)):
         raise SettingsError("The trials would be scored on different held-out data. Vary nothing that changes it.")
     if "dpo_beta" in varied:
         raise SettingsError("dpo_beta scales the loss, so its values cannot be ranked by it. Train each on its own.")
@@ -186,14 +168,16 @@ def require_comparable(trials: Sequence[Trial], manifests: Sequence[Manifest]) -
             "Trials with other data or another tokenizer cannot be ranked by their training loss. Give held-out data, "
             "such as with holdout_fraction."
         )
-    if trials[0].config.training.eval_steps and (len(manifests) > 1 or varied & _CHANGE_A_BATCH):
+    if trials[0].config.training.eval_steps and (len(manifests) > 1 or varied.intersection(setting_names(Role.BATCH))):
         raise SettingsError("With eval_steps, these trials would be scored on different documents. Leave it unset.")
 
 
 def earlier_result(trial: Trial, data: PreparedData) -> TrialResult | None:
     """None if the trial has still to run. One that began with other data or settings is refused."""
-    folder, now = trial.config.run_folder, RunRecord.of(job_spec(trial.config, data))
-    if not (record := RunRecord.load_if_present(folder.record)):
+    folder = trial.config.run_folder
+    now = RunRecord.of(job_spec(trial.config, data))
+    record = RunRecord.load_if_present(folder.record)
+    if not record:
         return None
     summary = RunSummary.load_if_present(folder.summary)
     result = TrialResult(trial, summary, cached=True) if summary else None
@@ -207,5 +191,6 @@ def earlier_result(trial: Trial, data: PreparedData) -> TrialResult | None:
     if not result or changes:
         return None
     if result.status == "diverged":
-        return result if all(record.settings[key] == now.settings[key] for key in _CURE_A_DIVERGENCE) else None
+        may_recover_now = any(record.settings[key] != now.settings[key] for key in setting_names(Role.RECOVERY))
+        return None if may_recover_now else result
     return result if result.status == "completed" and record.work == now.work else None

@@ -24,7 +24,8 @@ def _named_run(arguments: Sequence[str]) -> tuple[str, "RunConfig"]:
 
     first = arguments[0].strip() if arguments else ""
     if not first or any(each.startswith("run_name=") for each in arguments) or storage.stat(storage.absolute(first)):
-        if not (config := load_config(arguments)).output.run_name:
+        config = load_config(arguments)
+        if not config.output.run_name:
             raise SettingsError("Name the run: give its folder, or its run_name.")
         return config.run_folder.path, config
     config = load_config(arguments[1:])
@@ -43,24 +44,26 @@ def runs(
     """
     from headrace import storage
     from tasks.reports import comparison
-    from tasks.reports.comparison import render_comparison
     from tasks.reports.description import text_table
 
     if html and not compare:
         raise SettingsError("--html needs the runs to compare: headrace runs --compare A B --html FILE")
     output = load_config(settings).output
-    base, model = output.base_output_directory, output.model_name if "model_name" in output.model_fields_set else None
-    found = comparison.list_runs(base, compare and [name.rstrip("/").rpartition("/")[2] for name in compare], model)
+    base = output.base_output_directory
+    model = output.model_name if "model_name" in output.model_fields_set else None
+    names = [name.rstrip("/").rpartition("/")[2] for name in compare or ()]
+    found = comparison.list_runs(base, names, model)
     notes = comparison.notes_on_sets(found)
     if not compare:
         lines = text_table(comparison.runs_table(found)) if found else [f"{base} holds no run."]
         return Output({"runs": found}, lines + notes)
     differing = comparison.differing_settings(found)
-    if page := html and storage.absolute(html):
-        storage.write(page, render_comparison(found, differing).encode())
+    page = storage.absolute(html) if html else None
+    if page:
+        storage.write(page, comparison.render_comparison(found, differing).encode())
         notes.append(f"Wrote {page}")
     lines = text_table(comparison.comparison_table(found, differing))
-    return Output({"runs": found, "settings": differing, "html": page or None}, lines + notes)
+    return Output({"runs": found, "settings": differing, "html": page}, lines + notes)
 
 
 def logs(
@@ -88,15 +91,14 @@ def cancel(*run: RunArguments) -> Output:
     from headrace.parallel import map_in_threads
     from headrace.run_folder import RunFolder
     from tasks.runners.progress import terminal_progress
-    from tasks.trials import TrialList
+    from tasks.trials import trial_folders
     from tpu_jobs.protocol.history import last_job
     from tpu_jobs.watching import control
 
     folder = RunFolder(_named_run(run)[0])
-    if trials := TrialList.load_if_present(folder.trials):
-        base = folder.path.rpartition("/")[0]
-        begun = [each for name in trials.run_names if last_job(each := RunFolder(f"{base}/{name}"))]
-        live = [each for each in begun if not storage.stat(each.summary)]
+    trials = [RunFolder(path) for path in trial_folders(folder)]
+    if trials:
+        live = [each for each in trials if last_job(each) and not storage.stat(each.summary)]
         with terminal_progress("cancel"):
             stopped = sum(map_in_threads(control.cancel, live))
         if stopped:

@@ -37,7 +37,8 @@ def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) ->
     from tasks.reports.description import text_table
     from tasks.runners.stage import StageRunner
 
-    with (runner := StageRunner(config)).in_use():
+    runner = StageRunner(config)
+    with runner.in_use():
         result = runner.run(stage, config, *inputs)
     return result, [text_table(table) for table in runner.records[stage.name].description.tables]
 
@@ -80,7 +81,7 @@ def _show(text: str, stream: TextIO, flush: bool = True, end: str = "\n") -> boo
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        trial = f"[{name}] " if (name := CURRENT_NAME.get()) else ""
+        trial = f"[{CURRENT_NAME.get()}] " if CURRENT_NAME.get() else ""
         return trial + ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
@@ -93,7 +94,8 @@ class _Handler(logging.Handler):
         self._step_shown_at: dict[str, float] = {}  # by trial
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._is_terminal and (text := record.getMessage()).startswith("completed step:") and "skipped" not in text:
+        text = record.getMessage()
+        if self._is_terminal and text.startswith("completed step:") and "skipped" not in text:
             if record.created - self._step_shown_at.get(CURRENT_NAME.get(), 0) < _SECONDS_BETWEEN_STEP_LINES:
                 return
             self._step_shown_at[CURRENT_NAME.get()] = record.created
@@ -131,7 +133,8 @@ def _as_expected(error: BaseException) -> HeadraceError:
         return SettingsError(f"{error} See `headrace --help`.")
     if not isinstance(error, Exception):
         return error.__cause__ if isinstance(error.__cause__, HeadraceError) else HeadraceError("Cancelled.")
-    if message := in_words(error):
+    message = in_words(error)
+    if message:
         return HeadraceError(message)
     _show("".join(traceback.format_exception(error)), sys.stderr, end="")
     return HeadraceError(f"Unexpected {type(error).__name__}: {error}")
@@ -156,7 +159,8 @@ def _output(app: cyclopts.App, arguments: list[str], as_json: bool) -> Output:
 
 
 def run_command(app: cyclopts.App, arguments: list[str]) -> int:
-    as_json, exit_code = "--json" in arguments, 0
+    as_json = "--json" in arguments
+    exit_code = 0
     _log_to_standard_error()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
@@ -167,11 +171,14 @@ def run_command(app: cyclopts.App, arguments: list[str]) -> int:
     except BaseException as raised:
         # After SIGTERM, Prefect raises the signal again, on top of the error that carries the summary.
         summary = getattr(raised, "summary", None) or getattr(raised.__cause__ or raised.__context__, "summary", None)
-        fields, error = summary.model_dump(mode="json") if summary else fields, _as_expected(raised)
+        if summary:
+            fields = summary.model_dump(mode="json")
+        error = _as_expected(raised)
         if summary and summary.status == "cancelled":  # it says how to resume
             error = HeadraceError(summary.error)
         _show(f"error: {error}", sys.stderr)
-        fields |= {"error": str(error), "exit_code": (exit_code := error.exit_code)}
+        exit_code = error.exit_code
+        fields |= {"error": str(error), "exit_code": exit_code}
     try:
         if as_json:
             _show(json.dumps(fields), sys.stdout)

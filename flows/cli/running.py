@@ -1,4 +1,4 @@
-"""Commands that train, now or on a schedule."""
+"""Commands that train, now or on a schedule, and those that check their settings first."""
 
 import contextlib
 import json
@@ -13,34 +13,12 @@ from flows.cli.output import Output, Settings, load_config
 from flows.serving.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError, SettingsError, counted, listed
 
-log = logging.getLogger(__name__)
-
-
-# Commands about settings.
-
-
-def config(*settings: Settings) -> Output:
-    """Print the resolved settings, as a file that can be given as CONFIG."""
-    resolved = load_config(settings)
-    return Output(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
-
-
-def migrate(file: str, /) -> Output:
-    """Print a MaxText or TFDS config as a Grain one, and list what does not carry over.
-
-    Args:
-        file: A YAML file. Its `base_config` is followed.
-    """
-    from configs import migration
-
-    migrated = migration.migrate(file)
-    return Output(migrated._asdict(), migrated.to_yaml().rstrip())
-
-
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
     from tasks.reports.summary import RunSummary
 
+
+log = logging.getLogger(__name__)
 
 DryRun = Annotated[bool, Parameter(help="Check the settings and print the requests for a slice. Contacts nothing.")]
 
@@ -82,7 +60,8 @@ def _dry_run(config: "RunConfig") -> Output:
     launcher = launcher_for(config)
     if launcher.remote:
         check_settings(config)
-    if not (planned := launcher.dry_run()):
+    planned = launcher.dry_run()
+    if not planned:
         text = f"The settings are valid. launcher={config.compute.launcher} asks for no slice."
         return Output({"requests": []}, text)
     destination, requests, scripts = planned
@@ -166,6 +145,7 @@ def tune(
     """
     from flows import tuning
     from tasks.reports.description import text_table
+    from tasks.reports.summary import summary_of
     from tasks.runners.stage import StageRunner
     from tasks.stages.rank import trials_table
     from tasks.trials import trials_of
@@ -177,9 +157,10 @@ def tune(
         else:
             summary = tuning.Tuning(StageRunner(load_config(settings))).execute(lambda _: tuning.tune(trials, at_once))
     except HeadraceError as error:
-        if not getattr(error, "summary", None) or not error.summary.trials:  # type: ignore[attr-defined]
+        failed = summary_of(error)
+        if not failed or not failed.trials:
             raise
-        summary = error.summary  # type: ignore[attr-defined]
+        summary = failed
 
     def require_success() -> None:
         if summary.error:
@@ -194,7 +175,8 @@ def doctor(*settings: Settings) -> Output:
     """Check what a first run with these settings needs, and print the fix for each miss. It rents nothing."""
     from tasks.doctor import examine
 
-    found, lines = [*examine(load_config(settings))], []
+    found = [*examine(load_config(settings))]
+    lines = []
     for check in found:
         verdict = {True: "ok", False: "MISS", None: "note"}[check.ok]
         lines.append(f"{verdict:<6}{check.name}{': ' if check.detail else ''}{check.detail}")
@@ -223,7 +205,26 @@ def serve(
     """
     config = load_config(settings)
     with _using_prefect():
+        from flows import definitions
         from flows.serving import deployments
 
-        deployments.serve(settings, config, port, suffix)
+        deployments.serve(definitions.FLOWS, settings, config, port, suffix)
     return Output({"status": "stopped"}, [])
+
+
+def config(*settings: Settings) -> Output:
+    """Print the resolved settings, as a file that can be given as CONFIG."""
+    resolved = load_config(settings)
+    return Output(resolved.model_dump(mode="json"), resolved.to_yaml().rstrip())
+
+
+def migrate(file: str, /) -> Output:
+    """Print a MaxText or TFDS config as a Grain one, and list what does not carry over.
+
+    Args:
+        file: A YAML file. Its `base_config` is followed.
+    """
+    from configs import migration
+
+    migrated = migration.migrate(file)
+    return Output(migrated._asdict(), migrated.to_yaml().rstrip())

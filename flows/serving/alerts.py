@@ -47,10 +47,12 @@ def _notify(slug: str, alert: Alert, flow_run_id: str | None) -> None:
     from flows.serving.server import some_server
 
     with some_server():
-        block, settings = Block.load(slug, _sync=True), get_current_settings()  # type: ignore[call-arg]
+        block = Block.load(slug, _sync=True)  # type: ignore[call-arg]
+        settings = get_current_settings()
     if not isinstance(block, NotificationBlock):
         raise HeadraceError("it is no notification block")
-    body, id = alert.body, flow_run_id or flow_run.id
+    body = alert.body
+    id = flow_run_id or flow_run.id
     if id and settings.ui_url:
         body += f"\nThe run in Prefect: {settings.ui_url}/runs/flow-run/{id}"
     with block.raise_on_failure():
@@ -74,16 +76,19 @@ def _deliver(
     config: RunConfig, news: Sequence[Alert], stored: Sequence[Alert] = (), flow_run_id: str | None = None
 ) -> None:
     """`news` is kept until it has been sent. What is `stored` in the registry comes again by itself."""
-    slug, mailbox = config.retraining.alert_block, _mailbox(config)
+    slug = config.retraining.alert_block
+    mailbox = _mailbox(config)
     known = {*mailbox.told, *(key for each in mailbox.unsent for key in each.keys)}
     unsent = (*mailbox.unsent, *(each for each in news if not known.intersection(each.keys)))[-_MOST_UNSENT:]
-    _save(config, mailbox := mailbox.replace(unsent=unsent))
+    mailbox = mailbox.replace(unsent=unsent)
+    _save(config, mailbox)
 
     def one_by_one(mailbox: _Mailbox) -> None:
         for alert in (*unsent, *stored):
             if _was_sent(slug, alert, flow_run_id):
                 left = tuple(each for each in mailbox.unsent if each is not alert)
-                _save(config, mailbox := mailbox.replace(told=(*mailbox.told, *alert.keys), unsent=left))
+                mailbox = mailbox.replace(told=(*mailbox.told, *alert.keys), unsent=left)
+                _save(config, mailbox)
 
     sender = threading.Thread(target=contextvars.copy_context().run, args=(one_by_one, mailbox), daemon=True)
     sender.start()

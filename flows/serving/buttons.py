@@ -22,6 +22,8 @@ from prefect.settings import PREFECT_API_URL
 from prefect.states import Paused, Running, Suspended
 
 from flows.serving import liveness
+from flows.serving.prefect_patches import ignore_suspension
+from headrace.parallel import repeating
 from tpu_jobs.watching.attempts import Cancelled
 from tpu_jobs.watching.watcher import Pause, Stop
 
@@ -41,15 +43,15 @@ class Buttons:
     def __init__(self) -> None:
         context = FlowRunContext.get()
         assert context and context.flow_run
-        self._id, self.has_runner = context.flow_run.id, bool(context.flow_run.deployment_id)
+        self._id = context.flow_run.id
+        self.has_runner = bool(context.flow_run.deployment_id)
         self._trials: set[UUID] = set()
-        self._shown_life_at = -math.inf
+        self._heartbeat_at = -math.inf
         self.pressed: Button | None = None
         self._message = ""
         self._interrupts = False
-        # Prefect would suspend the flow at its next task, which after the training job is too late.
         if not context.flow_run.parent_task_run_id:  # a subflow shares this with its caller
-            context.flow_run_suspension_request.mark_requested = lambda state: None  # type: ignore[method-assign]
+            ignore_suspension(context)
 
     def stop_interrupting(self) -> None:
         """Once the run has its ending, which a button can no longer change."""
@@ -71,7 +73,8 @@ class Buttons:
         state: State[Any] = Suspended(message=message) if self.has_runner else Paused(message=message)
         client.set_flow_run_state(self._id, state, force=True)
 
-    def _meaning(self, client: SyncPrefectClient, id: UUID, state: State[Any] | None) -> tuple[Button, str] | None:
+    def _button(self, client: SyncPrefectClient, id: UUID, state: State[Any] | None) -> tuple[Button, str] | None:
+        """Which was pressed to give this state, and what the run says as it stops."""
         is_trial = id != self._id
         if not state:
             return "cancel" if is_trial else "other", "The run was deleted in Prefect. Its folder is kept."
@@ -89,30 +92,25 @@ class Buttons:
             return "cancel", str(Cancelled())
         return "other", f"The run was stopped, since its state in Prefect was changed to {state.name}."
 
-    def _show_life(self, client: SyncPrefectClient, ids: Iterable[UUID]) -> None:
-        if time.monotonic() - self._shown_life_at > liveness.SECONDS_BETWEEN_SIGNS:
+    def _send_heartbeats(self, client: SyncPrefectClient, ids: Iterable[UUID]) -> None:
+        if time.monotonic() - self._heartbeat_at > liveness.HEARTBEAT_SECONDS:
             with contextlib.suppress(Exception):  # a busy server refuses writes, and the buttons must still be read
                 for id in ids:
-                    liveness.show_life(client, id)
-                self._shown_life_at = time.monotonic()
+                    liveness.send_heartbeat(client, id)
+                self._heartbeat_at = time.monotonic()
 
-    def _look(self, client: SyncPrefectClient, done: threading.Event) -> None:
-        runs = self._read(client, ids := {self._id, *self._trials})
-        self._show_life(client, runs)
-        for id in [self._id, *(ids & self._trials)]:  # without the trials that have ended meanwhile
-            state = runs[id].state if id in runs else None
-            if not self.pressed and (meaning := self._meaning(client, id, state)):
-                is_the_runner_s = self.has_runner and id == self._id and state and state.is_cancelling()
-                if not done.wait(_SECONDS_FOR_A_RUNNER if is_the_runner_s else 0):
-                    self.pressed, self._message = meaning
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
-
-    def _watch(self, done: threading.Event) -> None:
+    def _poll(self, done: threading.Event) -> None:
+        ids = {self._id, *self._trials}
         with liveness.impatient_client() as client:
-            while not done.is_set():
-                with contextlib.suppress(Exception):  # the server may be restarting
-                    self._look(client, done)
-                done.wait(_POLL_SECONDS)
+            runs = self._read(client, ids)
+            self._send_heartbeats(client, runs)
+            for id in [self._id, *(ids & self._trials)]:  # without the trials that have ended meanwhile
+                state = runs[id].state if id in runs else None
+                button = None if self.pressed else self._button(client, id, state)
+                is_cancelled_by_runner = self.has_runner and id == self._id and state and state.is_cancelling()
+                if button and not done.wait(_SECONDS_FOR_A_RUNNER if is_cancelled_by_runner else 0):
+                    self.pressed, self._message = button
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
     @contextlib.contextmanager
     def obeyed(self) -> Iterator[None]:
@@ -121,7 +119,9 @@ class Buttons:
         if not PREFECT_API_URL.value() or threading.current_thread() is not threading.main_thread():
             yield
             return
-        self.pressed, self._interrupts, done = None, True, threading.Event()
+        self.pressed = None
+        self._interrupts = True
+        done = threading.Event()
 
         def interrupt(*_: object) -> None:
             if self.pressed and self._interrupts:
@@ -129,13 +129,13 @@ class Buttons:
 
         signal.signal(signal.SIGUSR1, interrupt)  # it stays, since a late signal would else kill the process
         token = _CURRENT.set(self)
-        threading.Thread(target=contextvars.copy_context().run, args=(self._watch, done), daemon=True).start()
-        try:
-            yield
-        finally:
-            self.stop_interrupting()
-            done.set()
-            _CURRENT.reset(token)
+        with repeating(_POLL_SECONDS, lambda: self._poll(done), at_once=True, wait_seconds=0):
+            try:
+                yield
+            finally:
+                self.stop_interrupting()
+                done.set()
+                _CURRENT.reset(token)
 
     def wait_for_resume(self) -> bool:
         """For a run without a deployment, whose own process has to go on. False if it is ended instead."""
@@ -151,7 +151,8 @@ class Buttons:
 @contextlib.contextmanager
 def of_trial_too(flow_run_id: UUID) -> Iterator[None]:
     """The buttons on a trial's page act on its whole tuning."""
-    trials = buttons._trials if (buttons := _CURRENT.get()) else set()
+    buttons = _CURRENT.get()
+    trials = buttons._trials if buttons else set()
     trials.add(flow_run_id)
     try:
         yield

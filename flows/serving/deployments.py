@@ -8,83 +8,86 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 from prefect import Flow, get_client
-from prefect.client.schemas import FlowRun
+from prefect.client.schemas.actions import DeploymentScheduleUpdate, DeploymentUpdate
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
-from prefect.runner._state_proposer import StateProposer
-from prefect.schedules import Cron, Schedule
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.types.entrypoint import EntrypointType
 
 from configs.loader import PRESETS, load_config, split_arguments
 from configs.run_config import RunConfig
-from flows import definitions
 from flows.serving import form
 from flows.serving.housekeeping import housekeeping
+from flows.serving.prefect_patches import keeping_cancelled_states
 from flows.serving.server import own_server
 from headrace import storage
 from headrace.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
-Schedules = dict[str, list[Schedule]]  # by the flow's name
-
-_POLL_SECONDS, _SECONDS_SINCE_A_POLL = 2, 30
-_FLOWS: tuple[Flow[Any, Any], ...] = (
-    definitions.train,
-    definitions.retrain,
-    definitions.check_data,
-    definitions.curate,
-    definitions.evaluate,
-    definitions.tune,
-    definitions.sweep,
-)
+_POLL_SECONDS = 2
+_SECONDS_SINCE_A_POLL = 30
 
 
-def _deployment(flow: Flow[Any, Any], served: form.Served, suffix: str, schedules: Schedules) -> Any:
+def _schedules(config: RunConfig) -> dict[str, list[CronSchedule]]:
+    """For each flow that can have one, by its name. A schedule that has nothing to work on could only fail."""
+    options = config.retraining
+    has_data = config.data.dataset_path or config.data.grain_train_files
+    crons = {"retrain": has_data and options.cron, "sweep": config.has_slices_to_sweep and options.sweep_cron}
+    return {name: [CronSchedule(cron=cron, timezone=options.timezone)] if cron else [] for name, cron in crons.items()}
+
+
+def _update(deployment_id: UUID, **changes: Any) -> None:
+    with get_client(sync_client=True) as client:
+        client.update_deployment(deployment_id, DeploymentUpdate(**changes))
+
+
+def _form_schema(flow: Flow[Any, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    schema = flow.parameters.model_dump_for_openapi()
+    fields = schema["properties"]
+    fields["config"] |= form.folded(settings, fields["config"]["anyOf"][1])
+    for number in fields.keys() & {"steps", "learning_rate"}:
+        del fields[number]["default"]  # an empty field reads better than a 0
+    return schema
+
+
+def _deploy(runner: Runner, flow: Flow[Any, Any], served: form.Served, name: str) -> UUID:
     """The runs of a flow that can have a schedule never overlap: a late one waits for its turn."""
-    name = "scheduled" if flow.name in schedules else "ad-hoc"
+    schedules = _schedules(served.config)
     # Only `train` does not name its own folder.
-    config = served.config if flow is definitions.train else served.config.replace(run_name="")
+    config = served.config if flow.name == "train" else served.config.replace(run_name="")
+    settings = config.model_dump(mode="json")
     deployment: Any = flow.to_deployment(
-        name=f"{name}-{suffix}" if suffix else name,
+        name=name,
         version=served.version(config),
-        parameters={"config": config.model_dump(mode="json"), "overrides": []},
+        parameters={"config": settings, "overrides": []},
         schedules=schedules.get(flow.name, []),
         concurrency_limit=1 if flow.name in schedules else None,
         paused=False,
         entrypoint_type=EntrypointType.MODULE_PATH,
     )
-    fields = deployment._parameter_openapi_schema.properties
-    fields["config"] |= form.folded(deployment.parameters["config"], fields["config"]["anyOf"][1])
-    for number in fields.keys() & {"steps", "learning_rate"}:
-        del fields[number]["default"]  # an empty field reads better than a 0
-    return deployment
+    deployment_id = cast(UUID, runner.add_deployment(deployment))
+    _update(deployment_id, parameter_openapi_schema=_form_schema(flow, settings))
+    return deployment_id
 
 
-def _schedules(config: RunConfig) -> Schedules:
-    # A schedule that has nothing to work on could only fail.
-    options, has_data = config.retraining, config.data.dataset_path or config.data.grain_train_files
-    crons = {"retrain": has_data and options.cron, "sweep": config.has_slices_to_sweep and options.sweep_cron}
-    return {name: [Cron(cron, timezone=options.timezone)] if cron else [] for name, cron in crons.items()}
-
-
-def _following_schedules(served: form.Served, suffix: str) -> Callable[[], None]:
+def _schedule_updater(served: form.Served, deployment_ids: dict[str, UUID]) -> Callable[[], None]:
     """Each run reads the file anew, but its schedules have to be sent to the server."""
     sent = _schedules(served.config)
 
-    def look() -> None:
-        now = _schedules(load_config(served.arguments))
-        for flow in _FLOWS:
-            if now.get(flow.name) != sent.get(flow.name):
-                _deployment(flow, served, suffix, now).apply()
-                sent[flow.name] = now[flow.name]
-                log.info("%s", f"The schedule of {flow.name} has changed with the settings.")
+    def update() -> None:
+        for name, schedules in _schedules(load_config(served.arguments)).items():
+            if schedules != sent[name]:
+                _update(deployment_ids[name], schedules=[DeploymentScheduleUpdate(schedule=one) for one in schedules])
+                sent[name] = schedules
+                log.info("%s", f"The schedule of {name} has changed with the settings.")
 
-    return look
+    return update
 
 
 def _refuse_takeover(name: str, config: RunConfig) -> None:
@@ -102,19 +105,28 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "non-pending state 'SCHEDULED'" not in record.getMessage()
 
 
-def _keep_the_flows_own_cancelled_states() -> None:
-    """The runner would cancel a run a second time, and replace the message that says how to resume it."""
-    propose = StateProposer.propose_cancelled
+def _deploy_all(
+    runner: Runner, flows: Sequence[Flow[Any, Any]], served: form.Served, suffix: str, url: str
+) -> dict[str, UUID]:
+    """Says what is served, and returns each deployment's id by its flow's name."""
+    schedules = _schedules(served.config)
+    deployment_ids = {}
+    lines = []
+    for flow in flows:
+        name = "scheduled" if flow.name in schedules else "ad-hoc"
+        if suffix:
+            name += f"-{suffix}"
+        _refuse_takeover(f"{flow.name}/{name}", served.config)
+        deployment_ids[flow.name] = _deploy(runner, flow, served, name)
+        when = "".join(f" at '{one.cron}' ({one.timezone})" for one in schedules.get(flow.name, ()))
+        lines.append(f"  {flow.name}/{name}{when}")
+    lines.append(f"The UI is at {url.removesuffix('/').removesuffix('/api')}. To start a run from a shell:")
+    lines.append(f"  PREFECT_API_URL={url} prefect deployment run {lines[0].strip()}")
+    log.info("%s", "\n".join(["Serving:", *lines]))
+    return deployment_ids
 
-    async def unless_cancelled(self: StateProposer, flow_run: FlowRun, *arguments: Any, **options: Any) -> bool:
-        async with get_client() as client:
-            state = (await client.read_flow_run(flow_run.id)).state
-        return bool(state and state.is_cancelled()) or await propose(self, flow_run, *arguments, **options)
 
-    StateProposer.propose_cancelled = unless_cancelled  # type: ignore[method-assign]
-
-
-def serve(arguments: Sequence[str], config: RunConfig, port: int, suffix: str) -> None:
+def serve(flows: Sequence[Flow[Any, Any]], arguments: Sequence[str], config: RunConfig, port: int, suffix: str) -> None:
     """Until it is interrupted. `config` is what the `arguments` give."""
     files, overrides = split_arguments(arguments)
     files = [name if name.strip() in PRESETS else storage.absolute(name) for name in files]
@@ -122,25 +134,19 @@ def serve(arguments: Sequence[str], config: RunConfig, port: int, suffix: str) -
     os.environ[form.SERVED] = served.model_dump_json()
     os.environ[form.WORKING_FOLDER] = os.getcwd()
     logging.getLogger("prefect.runner.state_proposer").addFilter(_is_news)
-    _keep_the_flows_own_cancelled_states()
-    with contextlib.ExitStack() as stack:
+    with keeping_cancelled_states(), contextlib.ExitStack() as stack:
         # Runs start here, where a user's own flows.py cannot be found in place of ours.
         empty = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-serve-"))
         stack.enter_context(contextlib.chdir(empty))
-        if not (url := get_current_settings().api.url):
+        url = get_current_settings().api.url
+        if not url:
             log.info("Starting a Prefect server.")
-            os.environ["PREFECT_API_URL"] = url = stack.enter_context(own_server(port))
+            url = stack.enter_context(own_server(port))
+            os.environ["PREFECT_API_URL"] = url
             stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
-        runner, lines = Runner("headrace", query_seconds=_POLL_SECONDS, prefetch_seconds=0), []
-        for each in (_deployment(flow, served, suffix, _schedules(config)) for flow in _FLOWS):
-            _refuse_takeover(each.full_name, config)
-            runner.add_deployment(each)
-            when = "".join(f" at '{one.schedule.cron}' ({one.schedule.timezone})" for one in each.schedules or ())
-            lines.append(f"  {each.full_name}{when}")
-        lines += [f"The UI is at {url.removesuffix('/').removesuffix('/api')}. To start a run from a shell:"]
-        lines += [f"  PREFECT_API_URL={url} prefect deployment run {lines[0].strip()}"]
-        log.info("%s", "\n".join(["Serving:", *lines]))
+        runner = Runner("headrace", query_seconds=_POLL_SECONDS, prefetch_seconds=0)
+        deployment_ids = _deploy_all(runner, flows, served, suffix, url)
         # Left to asyncio, Ctrl-C would kill the runs before they had saved and released their slices.
         signal.signal(signal.SIGINT, runner.handle_sigterm)
-        with contextlib.suppress(SystemExit), housekeeping(config, _following_schedules(served, suffix)):
+        with contextlib.suppress(SystemExit), housekeeping(config, _schedule_updater(served, deployment_ids)):
             asyncio.run(runner.start())

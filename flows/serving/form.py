@@ -107,7 +107,8 @@ def _changes(config: RunConfig, since: RunConfig) -> Layer:
 def _deployed(config: RunConfig) -> tuple[RunConfig, Sequence[str]]:
     """What the form showed as `config`, and the arguments that give the deployment's settings now."""
     if SERVED in os.environ:
-        served, context = Served.model_validate_json(os.environ[SERVED]), FlowRunContext.get()
+        served = Served.model_validate_json(os.environ[SERVED])
+        context = FlowRunContext.get()
         is_untouched = context and context.flow_run and context.flow_run.deployment_version == served.version(config)
         return config if is_untouched else served.config, served.arguments
     name = os.environ.get(_POOL_CONFIG) if is_on_a_pool() else None
@@ -134,7 +135,8 @@ class Form(NamedTuple):
         return cls(given.pop("config", {}), **given)
 
     def _data_settings(self) -> list[str]:
-        if not (data := self.data.strip().strip("'\"")):
+        data = self.data.strip().strip("'\"")
+        if not data:
             return []
         is_files = any(mark in data for mark in "*?") or storage.stat(storage.absolute(data))
         place = [f"grain_train_files={data}", "dataset_path="] if is_files else [f"dataset_path={data}"]
@@ -167,7 +169,8 @@ class Form(NamedTuple):
         """`more` are further overrides."""
         with contextlib.chdir(os.environ.get(WORKING_FOLDER, ".")):
             config = self._laid_over(self._with_file(_validated(self.config)), more)
-        if is_on_a_pool() and (output := config.output.base_output_directory).startswith(f"{storage.absolute('.')}/"):
+        output = config.output.base_output_directory
+        if is_on_a_pool() and output.startswith(f"{storage.absolute('.')}/"):
             raise SettingsError(
                 f"base_output_directory is {output}, in the worker's temporary folder. Give a full path."
             )
@@ -184,12 +187,15 @@ class Form(NamedTuple):
             with contextlib.suppress(HeadraceError, OSError):
                 return form.settings()
         given = self.config.model_dump() if isinstance(self.config, RunConfig) else self.config
-        layers, telling, defaults = [], {}, RunConfig().flat()
+        layers = []
+        pool_config = os.environ.get(_POOL_CONFIG)
         with contextlib.suppress(HeadraceError, OSError):
-            if is_on_a_pool() and (name := os.environ.get(_POOL_CONFIG)):
-                layers.append(flatten(loader.read_mapping(storage.absolute(name)), name))
+            if is_on_a_pool() and pool_config:
+                layers.append(flatten(loader.read_mapping(storage.absolute(pool_config)), pool_config))
         with contextlib.suppress(HeadraceError):
             layers.append(flatten(given, "config") if isinstance(given, dict) else {})
+        defaults = RunConfig().flat()
+        telling = {}
         for layer, key in itertools.product(layers, _WHOM_TO_TELL):
             with contextlib.suppress(HeadraceError):
                 if layer.get(key, defaults[key]) != defaults[key]:

@@ -18,10 +18,18 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelled, Crashed
 
+from flows.serving import alerts
+from flows.serving.form import Form
+from headrace import storage
+from headrace.run_folder import RunFolder
+from tasks.runners.prefect_runner import FOLDER_LABEL
+from tasks.starting.ownership import owner_of
+from tpu_jobs.protocol.history import last_job
+
 log = logging.getLogger(__name__)
 
 DIED = "Its process has died. Retry resumes the run from its last checkpoint."
-SECONDS_BETWEEN_SIGNS = 10
+HEARTBEAT_SECONDS = 10
 _SECONDS_OF_SILENCE = 60
 _LABEL = "headrace.alive-at"
 
@@ -33,7 +41,7 @@ def impatient_client() -> Iterator[SyncPrefectClient]:
         yield client
 
 
-def show_life(client: SyncPrefectClient, flow_run_id: UUID) -> None:
+def send_heartbeat(client: SyncPrefectClient, flow_run_id: UUID) -> None:
     client.update_flow_run_labels(flow_run_id, {_LABEL: round(time.time())})
 
 
@@ -48,28 +56,59 @@ def _end(client: SyncPrefectClient, run: FlowRun) -> None:
     log.warning("%s", f"The process of the run {run.name} has died.")
 
 
+def _alert(flow_name: str, flow_run: FlowRun, cause: str | None) -> None:
+    config = Form.of(flow_run.parameters).settings_for_a_failure()
+    alerts.send_failure(config, f"Its process ended unexpectedly: {cause}", flow_name == "retrain", str(flow_run.id))
+
+
+def on_crash(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+    """A process that was killed could not tell anybody, so whoever started it does."""
+    _alert(flow.name, flow_run, state.message)
+
+
+def _stop_job_of(run: FlowRun) -> None:
+    """Its own process was not there to do it. A job that is stopped gives its slice back."""
+    folder = str(run.labels.get(FOLDER_LABEL, ""))
+    if not folder or owner_of(folder):
+        return
+    job = last_job(RunFolder(folder))
+    if job:
+        storage.write(job.stop, b"")
+
+
 class DeadRunFinder:
     def __init__(self) -> None:
         self._seen: dict[UUID, tuple[object, float]] = {}  # each run's label, and since when it is known to be so
-
-    def has_silent_runs(self, since: float) -> bool:
-        return any(seen_at <= since for _, seen_at in self._seen.values())
 
     def look(self, client: SyncPrefectClient) -> list[FlowRun]:
         """Ends the dead runs, and returns them as they were."""
         live = FlowRunFilter.model_validate({"state": {"type": {"any_": ["RUNNING", "CANCELLING"]}}})
         earlier, self._seen = self._seen, {}  # so that after a failed request all counts start anew
-        runs, now = (
-            [each for each in client.read_flow_runs(flow_run_filter=live) if _LABEL in each.labels],
-            time.monotonic(),
-        )
+        runs = [each for each in client.read_flow_runs(flow_run_filter=live) if _LABEL in each.labels]
+        now = time.monotonic()
         dead = []
         for run in runs:
-            sign = run.labels[_LABEL], run.state_id
-            since = earlier[run.id][1] if run.id in earlier and earlier[run.id][0] == sign else now
+            heartbeat = run.labels[_LABEL], run.state_id
+            since = earlier[run.id][1] if run.id in earlier and earlier[run.id][0] == heartbeat else now
             if now - since > _SECONDS_OF_SILENCE:
                 _end(client, run)
                 dead.append(run)
             else:
-                self._seen[run.id] = sign, since
+                self._seen[run.id] = heartbeat, since
         return dead
+
+    def end_dead_runs(self) -> None:
+        with impatient_client() as client:
+            for run in self.look(client):
+                if run.state and run.state.is_cancelling():
+                    _stop_job_of(run)
+                elif not run.parent_task_run_id:
+                    _alert(client.read_flow(run.flow_id).name, run, DIED)
+
+    def wait_out_silent_runs(self) -> None:
+        """Looks until each run has sent a heartbeat or is ended. For a work pool, where nothing looks all the time."""
+        self.end_dead_runs()
+        first_look = time.monotonic()
+        while any(seen_at <= first_look for _, seen_at in self._seen.values()):
+            time.sleep(HEARTBEAT_SECONDS)
+            self.end_dead_runs()

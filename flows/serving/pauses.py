@@ -14,7 +14,7 @@ from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
 
-from flows.run import event_details
+from flows.serving import liveness
 from flows.serving.buttons import PAUSED
 from headrace import storage
 from headrace.registry import Registry
@@ -25,11 +25,15 @@ from tasks.reports.overview import in_short
 from tasks.reports.summary import RunSummary
 from tasks.runners.prefect_runner import artifact_key, emit, summary_page
 from tasks.starting.ownership import owner_of
-from tasks.trials import TrialList
+from tasks.trials import trial_folders
 from tpu_jobs.watching import attempts
 
 _PREFIX = "headrace-paused-"
 _KEPT = {"status", "run_name", "run_dir", "model_name", "started_at", "steps"}  # a variable is small
+
+
+def as_cancelled(paused: RunSummary) -> RunSummary:
+    return paused.replace(error=str(attempts.Cancelled()), stopped_by=None)
 
 
 def note_pause(client: SyncPrefectClient, id: UUID, summary: RunSummary) -> None:
@@ -39,10 +43,9 @@ def note_pause(client: SyncPrefectClient, id: UUID, summary: RunSummary) -> None
 
 def _paused_records(paused: RunSummary) -> dict[str, RunSummary]:
     """By folder: the run's own, and those of its trials."""
-    base, trials = paused.run_dir.rpartition("/")[0], TrialList.load_if_present(RunFolder(paused.run_dir).trials)
-    paths = [paused.run_dir, *(f"{base}/{name}" for name in (trials.run_names if trials else ()))]
+    paths = [paused.run_dir, *trial_folders(RunFolder(paused.run_dir))]
     found = {path: RunSummary.load_if_present(RunFolder(path).summary) for path in paths}
-    return {path: summary for path, summary in found.items() if summary and summary.error == PAUSED}
+    return {path: summary for path, summary in found.items() if summary and summary.stopped_by == "pause"}
 
 
 def _is_taken_over(paused: RunSummary) -> bool:
@@ -67,17 +70,17 @@ def _resume(paused: RunSummary) -> None:
 
 
 def _cancel(paused: RunSummary) -> RunSummary:
-    error = str(attempts.Cancelled())
     if _is_taken_over(paused) or owner_of(paused.run_dir):
         return paused.replace(error="This start was cancelled. Another has taken the run over.")
     records = _paused_records(paused)
     for path, summary in records.items():
         folder = RunFolder(path)
-        summary.replace(error=error).save(folder.summary)
+        as_cancelled(summary).save(folder.summary)
         report = storage.read_from(folder.report, 0).decode()
-        storage.write(folder.report, report.replace(html.escape(PAUSED), html.escape(error)).encode())
-    cancelled = records.get(paused.run_dir, paused).replace(error=error)
-    emit("run.cancelled", paused.model_name, event_details(cancelled))
+        report = report.replace(html.escape(PAUSED), html.escape(str(attempts.Cancelled())))
+        storage.write(folder.report, report.encode())
+    cancelled = as_cancelled(records.get(paused.run_dir, paused))
+    emit("run.cancelled", paused.model_name, cancelled.without_stages())
     if storage.stat(RunFolder(paused.run_dir).retraining):
         history.refresh(Registry(paused.run_dir.rpartition("/")[0], paused.model_name), cancelled)
     return cancelled
@@ -85,7 +88,8 @@ def _cancel(paused: RunSummary) -> RunSummary:
 
 def settle(client: SyncPrefectClient, id: UUID, gives_up: bool = False) -> None:
     """Does nothing unless the flow run was paused and no longer is. Its own process `gives_up` when it is stopped."""
-    if not (variable := client.read_variable_by_name(f"{_PREFIX}{id}")):
+    variable = client.read_variable_by_name(f"{_PREFIX}{id}")
+    if not variable:
         return
     paused = RunSummary.model_validate(variable.value)
     runs = client.read_flow_runs(flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [id]}}))
@@ -97,18 +101,21 @@ def settle(client: SyncPrefectClient, id: UUID, gives_up: bool = False) -> None:
         client.delete_variable_by_name(variable.name)
     except ObjectNotFound:  # somebody else was faster
         return
-    _remove_summary_artifacts(client, id, key := artifact_key(paused.model_name, "summary"))
+    key = artifact_key(paused.model_name, "summary")
+    _remove_summary_artifacts(client, id, key)
     if state and state.is_running() and not gives_up:
         _resume(paused)
         return
-    page = summary_page(cancelled := _cancel(paused))
+    cancelled = _cancel(paused)
+    page = summary_page(cancelled)
     text: dict[str, Any] = {"data": to_markdown(page, {}), "description": markdown_text(page.headline)}
     client.create_artifact(ArtifactCreate(key=key, type="markdown", flow_run_id=id if runs else None, **text))
     if state and state.is_cancelled():
         client.set_flow_run_state(id, Cancelled(message=in_short(cancelled)), force=True)
 
 
-def settle_all(client: SyncPrefectClient) -> None:
-    found = client.request("POST", "/variables/filter", json={"variables": {"name": {"like_": _PREFIX}}}).json()
-    for variable in found:
-        settle(client, UUID(variable["name"].removeprefix(_PREFIX)))
+def settle_all() -> None:
+    with liveness.impatient_client() as client:
+        found = client.request("POST", "/variables/filter", json={"variables": {"name": {"like_": _PREFIX}}}).json()
+        for variable in found:
+            settle(client, UUID(variable["name"].removeprefix(_PREFIX)))

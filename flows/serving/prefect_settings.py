@@ -10,7 +10,7 @@ _DEFAULTS = {
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
     "PREFECT_RUNNER_PROCESS_LIMIT": "32",  # five long runs must not keep the sweep from starting
-    # A run outlasts a restart of its server: requests wait for minutes, and the server remembers who holds a slot.
+    # A run outlasts a restart of its server: requests wait for minutes, and the server remembers whose turn it is.
     "PREFECT_CLIENT_MAX_RETRIES": "8",
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
 }

@@ -8,7 +8,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -17,6 +16,7 @@ import httpx
 from prefect.settings import PREFECT_API_URL, PREFECT_UI_URL, get_current_settings, temporary_settings
 
 from headrace.errors import HeadraceError, SettingsError
+from headrace.parallel import repeating
 
 log = logging.getLogger(__name__)
 
@@ -65,22 +65,19 @@ def own_server(port: int) -> Iterator[str]:
             url = _API_URL.format(port)
             fix = f"Give another --port, or if a Prefect server is there, set PREFECT_API_URL={url} to use it."
             raise SettingsError(f"Port {port} is in use. {fix}")
-    server, stopping = _Server("server", port), threading.Event()
+    server = _Server("server", port)
 
-    def keep_running() -> None:
+    def restart_if_ended() -> None:
         nonlocal server
-        while not stopping.wait(_RESTART_PAUSE_SECONDS):
-            if server.process.poll() is not None:
-                log.warning("%s", f"The Prefect server ended, and is started again. Its log is {server.log_path}")
-                with contextlib.suppress(OSError):  # the port may not be free yet
-                    server = _Server("server", port)
+        if server.process.poll() is not None:
+            log.warning("%s", f"The Prefect server ended, and is started again. Its log is {server.log_path}")
+            server = _Server("server", port)
 
     try:
         server.wait_until_ready()
-        threading.Thread(target=keep_running, daemon=True).start()
-        yield server.url
+        with repeating(_RESTART_PAUSE_SECONDS, restart_if_ended):
+            yield server.url
     finally:
-        stopping.set()
         server.stop()
 
 
@@ -97,6 +94,7 @@ def _temporary_server() -> str:
 def some_server() -> Iterator[None]:
     """The user's, or else a temporary one. The one that Prefect would start answers any web page."""
     settings = get_current_settings()
-    url, ui_url = settings.api.url or _temporary_server(), settings.ui_url or ""  # a temporary one has no UI
+    url = settings.api.url or _temporary_server()
+    ui_url = settings.ui_url or ""  # a temporary one has no UI
     with temporary_settings({PREFECT_API_URL: url, PREFECT_UI_URL: ui_url}):
         yield

@@ -6,8 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Collection, MutableMapping
-from typing import Any
+from collections.abc import Collection
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -15,32 +14,29 @@ from prefect.server.api.server import create_app
 from prefect.settings import get_current_settings
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
-
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-App = Callable[[Message, Receive, Send], Awaitable[None]]
 
 _PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 _REFUSAL = "This server answers only its own pages. Behind a proxy, start it with PREFECT_UI_API_URL=https://NAME/api\n"
 
 
-def _repeating(heard: list[Message], receive: Receive) -> Receive:
+def _replaying(heard: list[Message], receive: Receive) -> Receive:
     """A request's body can be read only once, so each attempt first gets what the earlier ones read."""
     unread = list(heard)
 
     async def receive_again() -> Message:
         if unread:
             return unread.pop(0)
-        heard.append(message := await receive())
+        message = await receive()
+        heard.append(message)
         return message
 
     return receive_again
 
 
-async def _is_refused(app: App, scope: Message, receive: Receive, send: Send) -> bool:
+async def _is_refused(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> bool:
     """Passes every answer on, except a 503."""
     refused = False
 
@@ -58,17 +54,17 @@ async def _is_refused(app: App, scope: Message, receive: Receive, send: Send) ->
     return refused
 
 
-def retrying_when_busy(app: App) -> App:
+def retrying_when_busy(app: ASGIApp) -> ASGIApp:
     """SQLite refuses a write at once while another is under way. Prefect's client asks again, but its UI does not."""
 
-    async def retrying(scope: Message, receive: Receive, send: Send) -> None:
+    async def retrying(scope: Scope, receive: Receive, send: Send) -> None:
         heard: list[Message] = []
         if scope.get("method") in ("POST", "PUT", "PATCH", "DELETE"):
             for pause in _PAUSES_SECONDS:
-                if not await _is_refused(app, scope, _repeating(heard, receive), send):
+                if not await _is_refused(app, scope, _replaying(heard, receive), send):
                     return
                 await asyncio.sleep(pause)
-            receive = _repeating(heard, receive)
+            receive = _replaying(heard, receive)
         await app(scope, receive, send)
 
     return retrying
@@ -89,10 +85,10 @@ def _is_foreign(headers: Headers, own_urls: Collection[str]) -> bool:
     return name not in names or any(origin not in origins for origin in headers.getlist("origin"))
 
 
-def refusing_other_sites(app: App, own_urls: Collection[str]) -> App:
+def refusing_other_sites(app: ASGIApp, own_urls: Collection[str]) -> ASGIApp:
     """`own_urls` are where a proxy offers this server."""
 
-    async def guarded(scope: Message, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_unframeable(message: Message) -> None:
             if message["type"] == "http.response.start":  # or a page could lay its own buttons over the UI's
                 message["headers"] = [*message.get("headers", ()), (b"x-frame-options", b"SAMEORIGIN")]

@@ -1,9 +1,15 @@
-"""A model's scores on sets and tasks: from the cache, and what is not there from one job."""
+"""A model's scores on sets and tasks: from the cache, and what is not there from one job.
+
+Models and tasks are known by their content, so that a copy has its scores and a changed one has none.
+"""
 
 import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
 
 from configs.run_config import RunConfig
 from headrace import storage
@@ -31,8 +37,7 @@ from tpu_jobs.watching.attempts import Work, run_job
 
 log = logging.getLogger(__name__)
 
-
-# Hashes of a model and of tasks by their content, so that a copy has its scores and a changed one has none.
+_DOCUMENTS = "documents.npy"
 
 
 class _Checksum(Stored):
@@ -44,8 +49,10 @@ def file_checksum(file: storage.File, cache: Cache) -> str:
     if storage.in_bucket(file.path):
         return storage.checksum(file)
     entry = cache.entry("checksums", 1, file, storage.change_time(file))
-    if not (known := entry.load(_Checksum)):
-        entry.save(known := _Checksum(value=storage.checksum(file)))
+    known = entry.load(_Checksum)
+    if not known:
+        known = _Checksum(value=storage.checksum(file))
+        entry.save(known)
     return known.value
 
 
@@ -55,7 +62,8 @@ def _of_each(files: list[storage.File], checksum: Callable[[storage.File], str])
 
 
 def model_content(location: str, cache: Cache) -> str:
-    if run := run_at(location):
+    run = run_at(location)
+    if run:
         require_intact(run.checkpoint)
         items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer", "progress"}
         files = [file for item in sorted(items) for file in storage.files_under(f"{run.checkpoint}/{item}")]
@@ -69,9 +77,6 @@ def tasks_content(folder: str) -> str:
     return fingerprint(require_lm_eval(), [(file.name, storage.checksum(file)) for file in own_task_files(folder)])
 
 
-_DOCUMENTS = "documents.npy"
-
-
 class _Result(Stored):
     figures: dict[str, Any]
 
@@ -80,8 +85,9 @@ class SetScores(NamedTuple):
     figures: dict[str, Any]
     entry: CacheEntry
 
-    def documents(self) -> Any:
-        return document_scores.load(verified(self.entry.path(_DOCUMENTS)))
+    def documents(self) -> npt.NDArray[np.void]:
+        scores: npt.NDArray[np.void] = document_scores.load(verified(self.entry.path(_DOCUMENTS)))
+        return scores
 
 
 class ModelScores(NamedTuple):
@@ -96,7 +102,8 @@ def _tokenizer(config: RunConfig, manifest: Manifest) -> Tokenizer | None:
         tokenizer = load_tokenizer(
             options.tokenizer_path, options.tokenizer_type, special_tokens_in_text=options.special_tokens_in_text
         )
-        return with_chat(tokenizer, **read_templates(path)) if (path := options.chat_template_path) else tokenizer
+        path = options.chat_template_path
+        return with_chat(tokenizer, **read_templates(path)) if path else tokenizer
     if config.training.eval_tasks or not all(split.columns.token_ids for split in manifest.eval_sets.values()):
         raise SettingsError(f"{config.model.load_parameters_path} has no tokenizer. Give its own as tokenizer_path.")
     return None
@@ -115,7 +122,8 @@ def _run(
     result, _ = run_job(
         Work(spec, prepare=prepare), functools.partial(current_runner().show_progress, unit="texts"), set()
     )
-    job, hosts = last_job(folder), range(launcher_for(spec.config).hosts)
+    job = last_job(folder)
+    hosts = range(launcher_for(spec.config).hosts)
     assert job is not None
     for number, name in enumerate(manifest.eval_sets):
         parts = (document_scores.load(job.document_scores(number, host)) for host in hosts)
@@ -138,9 +146,12 @@ def require_template_for_tasks(tokenizer: Tokenizer) -> None:
 
 
 def _as_tasks_see_it(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
-    options, location = config.training, config.model.load_parameters_path
+    options = config.training
+    location = config.model.load_parameters_path
     applies = options.apply_chat_template
-    if applies := is_trained_on_conversations(location) if applies is None else applies:
+    if applies is None:
+        applies = is_trained_on_conversations(location)
+    if applies:
         require_template_for_tasks(tokenizer)
     length = options.eval_task_length or context_length(location)
     log.info(f"Tasks are run {'with' if applies else 'without'} the chat template, on up to {length:,} tokens.")
@@ -149,7 +160,9 @@ def _as_tasks_see_it(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
 
 def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
     """Of the model at `load_parameters_path`. The batch, the packing and the machines do not change a score."""
-    cache, tokenizer, options = Cache(config.cache_dir), _tokenizer(config, manifest), config.pipeline
+    cache = Cache(config.cache_dir)
+    tokenizer = _tokenizer(config, manifest)
+    options = config.pipeline
     if tokenizer and any(split.has_messages for split in manifest.eval_sets.values()):
         ChatEncoder(tokenizer)  # for its refusals, before a job starts
     shape = starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None)
@@ -170,7 +183,8 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
     }
     tasks = {}
     if config.training.eval_tasks and tokenizer:
-        config, own = _as_tasks_see_it(config, tokenizer), tasks_content(config.training.eval_task_path)
+        config = _as_tasks_see_it(config, tokenizer)
+        own = tasks_content(config.training.eval_task_path)
         prompts = config.training.apply_chat_template, config.training.eval_task_length, chat_of(tokenizer)
         start = prompt_start(tokenizer, config)
         tasks = {

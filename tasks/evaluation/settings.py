@@ -4,25 +4,30 @@ from collections.abc import Collection
 from typing import Any
 
 from configs.loader import build, load_config
-from configs.run_config import RunConfig, setting_names
+from configs.run_config import GROUPS, RunConfig, setting_names
 from headrace import model_files, storage
 from headrace.datasets.options import DataOptions
-from headrace.schema import Role
+from headrace.schema import Role, names_with
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import chat_of
 from tpu_jobs.huggingface.sources import SavedRun, is_trained_on_conversations, read_architecture, run_at, tokenizer_of
 
-_OF_THE_MODEL = ("max_target_length", "add_bos", "add_eos", "dtype", "packing", "dpo_beta")
-_COLUMNS = ("train_data_columns", "eval_data_columns", "tokenize_train_data", "tokenize_eval_data")
-_WHAT_TO_SCORE = {"dataset_path", "grain_eval_files", "eval_sets", "eval_tasks"}
+
+def _names_what_to_score(settings: dict[str, Any]) -> bool:
+    return any(settings.get(key) for key in setting_names(Role.EVAL_DATA))
 
 
 def _inherited(run: SavedRun, brings_own_data: bool) -> dict[str, Any]:
-    settings, keys = run.record.settings, [*_OF_THE_MODEL]
+    settings = run.record.settings
+    keys = setting_names(Role.SCORING)
     if not brings_own_data:
-        keys += [*DataOptions.model_fields, "validation", "on_bad_data", "max_bad_fraction", "use_truncation"]
+        keys += [
+            *DataOptions.model_fields,
+            *names_with(Role.DATA, GROUPS["checks"]),
+            *setting_names(Role.SCORED_TOKENS),
+        ]
     elif settings["tokenize_train_data"] and not settings["use_dpo"] and not settings["use_sft"]:
-        keys += _COLUMNS
+        keys += setting_names(Role.COLUMNS)
     cache = settings["cache_dir"]
     shared = cache if cache and (storage.in_bucket(cache) or any(storage.list_folder(cache))) else ""
     return {key: settings[key] for key in keys} | {
@@ -33,7 +38,8 @@ def _inherited(run: SavedRun, brings_own_data: bool) -> dict[str, Any]:
 
 def for_scoring(config: RunConfig, location: str) -> RunConfig:
     """Scores every token of every document, with the model's own tokenizer if it has one."""
-    tokenizer = {"tokenizer_path": own, "tokenizer_type": None} if (own := tokenizer_of(location)) else {}
+    own = tokenizer_of(location)
+    tokenizer = {"tokenizer_path": own, "tokenizer_type": None} if own else {}
     is_whole_records = config.data.use_dpo or config.data.use_sft
     whole = {"eval_steps": None, "use_truncation": is_whole_records and config.pipeline.use_truncation}
     model = {"load_parameters_path": location, "load_full_state_path": "", "vocab_size": None}
@@ -42,11 +48,14 @@ def for_scoring(config: RunConfig, location: str) -> RunConfig:
 
 def _scoring_config(model: str, config: RunConfig, given: Collection[str]) -> RunConfig:
     """`given` are the names of the settings that the user chose."""
-    location, chosen = model_files.locate(model), {key: value for key, value in config.flat().items() if key in given}
+    location = model_files.locate(model)
+    chosen = {key: value for key, value in config.flat().items() if key in given}
     read_architecture(location)  # it says what is wrong with a path that holds no model
     inherited: dict[str, Any] = {"dtype": "float32"}
-    if run := run_at(location):
-        location, inherited = run.checkpoint, _inherited(run, any(chosen.get(key) for key in _WHAT_TO_SCORE))
+    run = run_at(location)
+    if run:
+        location = run.checkpoint
+        inherited = _inherited(run, _names_what_to_score(chosen))
     if "max_target_length" in chosen:
         inherited["eval_task_length"] = chosen["max_target_length"]
     if "base_output_directory" in chosen:
@@ -57,11 +66,13 @@ def _scoring_config(model: str, config: RunConfig, given: Collection[str]) -> Ru
 def given_in_form(model: str, config: RunConfig, changed: set[str], overridden: set[str]) -> set[str]:
     """A deployment's settings are those of its own training. Of these, only where and how things run counts as given,
     and its data for a model that has none of its own."""
-    values, defaults = config.flat(), load_config([]).flat()
+    values = config.flat()
+    defaults = load_config([]).flat()
     execution = {*setting_names(Role.EXECUTION), "eval_task_path"}
-    typed, usable = (changed - execution) | overridden, execution
-    if not run_at(model_files.locate(model)) and not any(values[key] for key in typed & _WHAT_TO_SCORE):
-        usable = execution | {*DataOptions.model_fields, *setting_names(Role.DATA), "eval_tasks"}
+    typed = (changed - execution) | overridden
+    usable = execution
+    if not run_at(model_files.locate(model)) and not _names_what_to_score({key: values.get(key) for key in typed}):
+        usable = execution | {*DataOptions.model_fields, *setting_names(Role.DATA | Role.EVAL_DATA)}
     return typed | {key for key in usable if values[key] != defaults[key]}
 
 

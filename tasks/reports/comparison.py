@@ -9,19 +9,17 @@ from headrace.datasets.manifest import EVAL
 from headrace.errors import SettingsError, listed
 from headrace.parallel import map_in_threads
 from headrace.registry import records_in
-from headrace.run_folder import RunFolder, stream_lines
+from headrace.run_folder import RunFolder
 from headrace.schema import DamagedFileError
-from tasks.reports.charts import MOST_SERIES, Curve, Points, line_chart
+from tasks.reports.charts import MOST_SERIES, Points, line_chart
 from tasks.reports.description import Description, Table, minute
 from tasks.reports.overview import scores
 from tasks.reports.report import render_page
 from tasks.reports.summary import RunSummary, eval_data_of
-from tasks.reports.training import evaluation_curves
+from tasks.reports.training import evaluation_curves, training_curve
 from tpu_jobs.run_record import RunRecord
 
-# The runs in an output folder, with their standing in the registry.
-
-
+_POINTS_A_CURVE = 100
 _COLUMNS = {
     "run_name": "Run",
     "started_at": "Started (UTC)",
@@ -38,7 +36,8 @@ _COLUMNS = {
 
 def _facts(path: str) -> dict[str, Any] | None:
     folder = RunFolder(path)
-    known = dict.fromkeys([*_COLUMNS, "model_name"]) | {"run_name": path.rpartition("/")[2], "run_dir": path}
+    where = {"run_name": path.rpartition("/")[2], "run_dir": path}  # the folder may have been moved
+    known: dict[str, Any] = dict.fromkeys([*_COLUMNS, "model_name"]) | where
     try:
         summary = RunSummary.load_if_present(folder.summary)
     except DamagedFileError:
@@ -46,10 +45,9 @@ def _facts(path: str) -> dict[str, Any] | None:
     if summary and summary.eval_loss and not summary.eval_data:  # of the first release
         summary = summary.replace(eval_data=eval_data_of(folder).get(EVAL))
     if summary:
-        return known | summary.model_dump(
-            mode="json", exclude={"format_version", "stages", "sample", "run_name", "run_dir"}
-        )
-    if not (record := RunRecord.load_if_present(folder.record)):
+        return known | summary.without_stages() | where
+    record = RunRecord.load_if_present(folder.record)
+    if not record:
         return None
     return known | {"status": "unfinished", "steps": folder.steps_saved(), "model_name": record.settings["model_name"]}
 
@@ -92,7 +90,8 @@ def _set_labels(runs: list[dict[str, Any]]) -> dict[str, str]:
 
 
 def notes_on_sets(runs: list[dict[str, Any]]) -> list[str]:
-    if not (labels := _set_labels(runs)):
+    labels = _set_labels(runs)
+    if not labels:
         return []
     return ["Scores compare only within a set.", *(f"{label} is {data}" for data, label in labels.items())]
 
@@ -105,22 +104,9 @@ def runs_table(runs: list[dict[str, Any]]) -> Table:
 
 
 def comparison_table(runs: list[dict[str, Any]], settings: dict[str, list[Any]]) -> Table:
-    header, rows = runs_table(runs)
-    first, *figures = zip(header, *rows, strict=True)
+    table = runs_table(runs)
+    first, *figures = zip(table.header, *table.rows, strict=True)
     return Table(first, [*figures, *((key, *map(str, values)) for key, values in settings.items())])
-
-
-# Several runs on one page, with their curves together.
-
-
-_POINTS_A_CURVE = 100
-
-
-def _training_curve(folder: RunFolder) -> Points:
-    curve = Curve(_POINTS_A_CURVE)
-    for line in stream_lines(folder.metrics):
-        curve.add(line["step"], None if line.get("skipped") else line["loss"])
-    return curve.points
 
 
 def _charts(folders: dict[str, RunFolder]) -> list[str]:
@@ -130,7 +116,7 @@ def _charts(folders: dict[str, RunFolder]) -> list[str]:
         data = eval_data_of(folder)
         for name, curve in evaluation_curves(folder).items():
             by_data[name, data.get(name, run).rpartition(" ")[2]][run] = curve.points
-    charts = {"Training loss": {run: _training_curve(folder) for run, folder in folders.items()}}
+    charts = {"Training loss": {run: training_curve(folder, _POINTS_A_CURVE) for run, folder in folders.items()}}
     charts |= {f"Loss on {name} {content}": series for (name, content), series in by_data.items()}
     return [line_chart(title, series) for title, series in charts.items() if any(series.values())]
 
@@ -146,7 +132,8 @@ def render_comparison(runs: list[dict[str, Any]], settings: dict[str, list[Any]]
         raise SettingsError(f"A page can tell at most {MOST_SERIES} curves apart, and {len(folders)} runs are named.")
     rows = [(key, *map(str, values)) for key, values in settings.items()]
     differing = Table(("Setting", *(run["run_name"] for run in runs)), rows)
-    notes = ["\n".join(lines)] if (lines := notes_on_sets(runs)) else []
+    lines = notes_on_sets(runs)
+    notes = ["\n".join(lines)] if lines else []
     sections = {
         "Results": Description("", {}, tables=[runs_table(runs), _scores(runs)], warnings=notes),
         "Curves": Description("Losses compare only between runs with the same tokenizer.", {}, charts=_charts(folders)),

@@ -1,10 +1,13 @@
-"""A stage's result as people see it: in the log, the summary, its artifact and the report."""
+"""A stage's result as people see it: in the log, the summary, its artifact and the report.
+
+Text from datasets and settings stays text, in Markdown as on a terminal.
+"""
 
 import base64
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import rich.box
 import rich.console
@@ -12,12 +15,16 @@ import rich.table
 
 from headrace.errors import printable
 
+_NO_WRAPPING = 1 << 20
+_CHARACTERS_ACROSS = 100
+
 
 class Table(NamedTuple):
     """Cells are plain text; whoever shows them escapes them."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
+    topic: Literal["sets", "attempts"] | None = None  # of the tables that have their own place in a run's report
 
 
 class Description(NamedTuple):
@@ -38,13 +45,6 @@ class StageRecord:
     def summary(self) -> dict[str, Any]:
         timing = {"seconds": round(self.seconds, 3), "attempts": self.attempts, "cached": self.description.cached}
         return timing | self.description.counts
-
-
-# A stage's description as Markdown and plain text. Text from datasets and settings stays text.
-
-
-_NO_WRAPPING = 1 << 20
-_CHARACTERS_ACROSS = 100
 
 
 def cell_text(value: object) -> str:
@@ -85,9 +85,8 @@ def _markdown_table(table: Table) -> str:
 
 
 def to_markdown(description: Description, metrics: dict[str, object]) -> str:
-    single = {
-        name: value for name, value in metrics.items() if not isinstance(value, list | dict)
-    }  # those have a table
+    # Lists and mappings have tables of their own.
+    single = {name: value for name, value in metrics.items() if not isinstance(value, list | dict)}
     rows = [(name, f"{value:.4g}" if isinstance(value, float) else value) for name, value in single.items()]
     blocks = [f"**{markdown_text(description.headline)}**"]
     blocks += [f"> {markdown_text(warning)}" for warning in description.warnings]
@@ -95,9 +94,6 @@ def to_markdown(description: Description, metrics: dict[str, object]) -> str:
         blocks.append(f"![chart](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})")
     blocks += [_markdown_table(table) for table in (*description.tables, Table(("Metric", ""), rows)) if table.rows]
     return "\n\n".join(blocks)
-
-
-# Times and large numbers, as people say them.
 
 
 def duration(seconds: float) -> str:

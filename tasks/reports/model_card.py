@@ -61,7 +61,10 @@ def _line_of(run: SavedRun) -> tuple[list[_Ancestor], str]:
     nights = {each.run_name: each for records in records_in(base).values() for each in records.candidates}
     line: dict[str, _Ancestor] = {}
     start = run.checkpoint
-    while start and not model_files.on_hub(start) and (folder := split_checkpoint(start)[0]).path not in line:
+    while start and not model_files.on_hub(start):
+        folder = split_checkpoint(start)[0]
+        if folder.path in line:
+            break
         its_base, _, name = folder.path.rpartition("/")
         is_there = storage.stat(folder.record)
         night = nights.get(name) if its_base == base or not is_there else None
@@ -89,15 +92,18 @@ def _scores(run: SavedRun) -> Iterator[str]:
     at_step = (line for line in stream_lines(run.folder.evaluations) if line["step"] == run.step - 1)
     sets = {line.get("set", EVAL): line for line in at_step} | (final.evaluations if final else {})
     keys = "loss", "bits_per_byte", "start_loss"
-    if rows := [[_code(name), *map(figures.get, keys)] for name, figures in sets.items()]:
+    rows = [[_code(name), *map(figures.get, keys)] for name, figures in sets.items()]
+    if rows:
         yield _table(["Held-out set", "Loss", "Bits per byte", "Loss before this run"], rows)
     tasks = final.tasks.items() if final else ()
-    if rows := [[_code(task), _code(name), value] for task, metrics in tasks for name, value in metrics.items()]:
+    rows = [[_code(task), _code(name), value] for task, metrics in tasks for name, value in metrics.items()]
+    if rows:
         yield _table(["Task", "Metric", "Value"], rows)
 
 
 def model_card(run: SavedRun) -> str:
-    (line, start), shape = _line_of(run), run.record.architecture
+    line, start = _line_of(run)
+    shape = run.record.architecture
     head: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["headrace"]}
     if start and model_files.on_hub(start):
         head["base_model"] = start

@@ -16,7 +16,14 @@ from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import Heartbeat
 from tpu_jobs.run_record import RunRecord
 
-# Where a run's model came from, as its folder tells.
+Fact = tuple[str, str]
+
+_DECISIONS = {
+    "promoted": "Promoted to champion",
+    "rejected": "Rejected, so this model is not used",
+    "undecided": "Undecided, so this model is not used",
+    "rolled_back": "Promoted, and rolled back since",
+}
 
 
 def lineage_of(folder: RunFolder) -> Lineage:
@@ -29,16 +36,6 @@ def lineage_of(folder: RunFolder) -> Lineage:
         parent=record.settings["load_full_state_path"] or record.settings["load_parameters_path"],
         settings=record.settings,
     )
-
-
-Fact = tuple[str, str]
-
-_DECISIONS = {
-    "promoted": "Promoted to champion",
-    "rejected": "Rejected, so this model is not used",
-    "undecided": "Undecided, so this model is not used",
-    "rolled_back": "Promoted, and rolled back since",
-}
 
 
 def ending(summary: RunSummary) -> str:
@@ -57,16 +54,18 @@ def ending(summary: RunSummary) -> str:
 def _score(figures: dict[str, Any]) -> str:
     key, name = ("bits_per_byte", "bits per byte") if figures["bits_per_byte"] else ("loss", "loss")
     text = f"{figures[key]:.3f} {name}"
-    if start := figures.get(f"start_{key}"):
+    start = figures.get(f"start_{key}")
+    if start:
         change = figures[key] / start - 1
         text += f", {abs(change):.1%} {'worse' if change > 0 else 'better'} than its starting model's {start:.3f}"
-    elif (difference := figures.get("difference")) is not None:
-        text += f", {difference:+.4f} against the other model"
+    elif figures.get("difference") is not None:
+        text += f", {figures['difference']:+.4f} against the other model"
     return text + (f"; loss {figures['loss']:.3f}" if key != "loss" else "")
 
 
 def scores(summary: RunSummary) -> list[Fact]:
-    sets, found = summary.evaluations, []
+    sets = summary.evaluations
+    found = []
     if not sets and summary.eval_loss is not None:  # of the first release
         sets = {EVAL: {"loss": summary.eval_loss, "bits_per_byte": summary.eval_bits_per_byte}}
     data = measured_on(summary) if sets else {}
@@ -112,11 +111,10 @@ def _data(summary: RunSummary, manifest: Manifest) -> str:
 
 def _when(summary: RunSummary, folder: RunFolder) -> str:
     """From the first start, however often it was resumed."""
-    started, beats = (
-        summary.started_at,
-        (Heartbeat.load_if_present(job.heartbeat(0)) for job in JobFolder.all_of(folder)),
-    )
-    if first := next((beat.started_at for beat in beats if beat and beat.started_at), None):
+    started = summary.started_at
+    beats = (Heartbeat.load_if_present(job.heartbeat(0)) for job in JobFolder.all_of(folder))
+    first = next((beat.started_at for beat in beats if beat and beat.started_at), None)
+    if first:
         started = min(started, datetime.datetime.fromtimestamp(first, datetime.UTC).isoformat())
     start, end = minute(started), minute(now())
     return f"{start} UTC" if start == end else f"{start} to {end.removeprefix(start[:11])} UTC"
@@ -131,7 +129,8 @@ def _cost(summary: RunSummary, folder: RunFolder) -> str:
 
 
 def overview(summary: RunSummary) -> list[Fact]:
-    folder, facts = RunFolder(summary.run_dir), []
+    folder = RunFolder(summary.run_dir)
+    facts = []
     # A call that was refused for its name must not describe the run that has it.
     record = RunRecord.load_if_present(folder.record) if "train" in summary.stages else None
     if record:

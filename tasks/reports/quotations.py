@@ -37,7 +37,8 @@ def without_quotations(sample: str, prompt: str, split: Split, tokenizer: Tokeni
     starts = range(len(sample) - _SHORTEST_QUOTATION + 1)
     if not starts:
         return sample
-    data, quoted = b"\n".join(_searched_documents(split, tokenizer)), set[int]()
+    data = b"\n".join(_searched_documents(split, tokenizer))
+    quoted: set[int] = set()
     for start in starts:
         if sample[start : start + _SHORTEST_QUOTATION].encode() in data:
             quoted.update(range(max(start, len(prompt)), start + _SHORTEST_QUOTATION))

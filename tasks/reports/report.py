@@ -1,4 +1,7 @@
-"""`report.html`: one page about a run, failed or not, for a colleague who was not there."""
+"""`report.html`: one page about a run, failed or not, for a colleague who was not there.
+
+Like every page that `render_page` makes, it is one file that needs nothing beside it.
+"""
 
 import importlib.resources
 from collections.abc import Mapping
@@ -17,10 +20,11 @@ from tasks.reports.summary import RunSummary
 from tasks.reports.training import attempts_table, curves, measured_on, rollbacks, sets_table
 from tpu_jobs.run_record import RunRecord
 
-# The HTML pages: each is one file that needs nothing beside it.
-
-
 _LONGEST_UNBROKEN_CELL, _CHARACTERS_ON_A_PHONE = 24, 42
+# What these stages find is the run's result, and comes first.
+_DECIDING = {"rank": "Ranking", "promote": "The gate"}
+_NOT_CURATED = "The data was used as it came, without curation."
+_CURATED_ELSEWHERE = "The data was curated before this run. For a trial, its tuning's report has the counts."
 
 
 def _is_too_wide_for_a_phone(table: Table) -> bool:
@@ -40,12 +44,6 @@ _PAGES.tests["too_wide_for_a_phone"] = _is_too_wide_for_a_phone
 
 def render_page(template: str, **values: Any) -> str:
     return _PAGES.get_template(f"{template}.html").render(values)
-
-
-# What these stages find is the run's result, and comes first.
-_DECIDING = {"rank": "Ranking", "promote": "The gate"}
-_NOT_CURATED = "The data was used as it came, without curation."
-_CURATED_ELSEWHERE = "The data was curated before this run. For a trial, its tuning's report has the counts."
 
 
 def _lineage_table(lineage: Lineage) -> Table:
@@ -71,17 +69,18 @@ def _health(config: RunConfig, summary: RunSummary, trained: Description | None)
     tables = [attempts_table(config)]
     if not trained:
         return Description("", {}, tables=tables, warnings=rollbacks(config), charts=curves(config))
-    skipped, back = counted(trained.counts["skipped_steps"], "step"), counted(len(summary.rollbacks), "rollback")
+    skipped = counted(trained.counts["skipped_steps"], "step")
+    back = counted(len(summary.rollbacks), "rollback")
     headline = f"It took {counted(summary.attempts, 'attempt')}, with {skipped} skipped for spikes and {back}."
     return Description(headline, {}, tables=tables, warnings=trained.warnings, charts=trained.charts)
 
 
 def _evaluation(summary: RunSummary, trained: Description | None, scored: Description | None) -> Description:
     # A run that fails after its training has no scores in its summary.
-    of_the_job = [table for table in trained.tables if table.header[0] == "Set"] if trained else []
+    of_the_job = [table for table in trained.tables if table.topic == "sets"] if trained else []
     of_the_summary = sets_table(summary.evaluations, measured_on(summary))
     sets = of_the_job[0] if of_the_job and not summary.evaluations else of_the_summary
-    more = [table for table in scored.tables if table.header[0] != "Set"] if scored else []
+    more = [table for table in scored.tables if table.topic != "sets"] if scored else []
     if not sets.rows and not more:
         return Description("There was no held-out data. holdout_fraction sets some aside.", {})
     headline = "Lower is better. Bits per byte compare across tokenizers, and losses do not."
@@ -89,8 +88,9 @@ def _evaluation(summary: RunSummary, trained: Description | None, scored: Descri
 
 
 def _in_detail(summary: RunSummary, trained: Description | None) -> Description:
-    tables = [table for table in trained.tables if table.header[0] not in ("Set", "Attempt")] if trained else []
-    if held := sum(summary.paid_seconds.values()):
+    tables = [table for table in trained.tables if not table.topic] if trained else []
+    held = sum(summary.paid_seconds.values())
+    if held:
         shares = [(name, f"{seconds:,.0f}", f"{seconds / held:.1%}") for name, seconds in summary.paid_seconds.items()]
         tables.append(Table(("Where the time went", "Seconds", "Share"), shares))
     return Description("", {}, tables=tables)
@@ -105,11 +105,11 @@ def render_report(config: RunConfig, summary: RunSummary, records: Mapping[str, 
     if not has_job and last in stages and last not in ("curate", "evaluate"):  # a check, or what refused the run
         sections[last.capitalize()] = stages.pop(last)
     if (has_job and records["train"].attempts) or "curate" in stages:
-        curated = stages.pop(
-            "curate", Description(_CURATED_ELSEWHERE if config.curation.is_wanted else _NOT_CURATED, {})
-        )
+        no_counts = Description(_CURATED_ELSEWHERE if config.curation.is_wanted else _NOT_CURATED, {})
+        curated = stages.pop("curate", no_counts)
         sections["Curation"] = curated._replace(tables=curated.tables[:1])
-        if examples := curated.tables[1:]:
+        examples = curated.tables[1:]
+        if examples:
             stages["curate"] = Description("examples of what it removed", {}, tables=examples)
     trained = stages.pop("train", None)
     if has_job:

@@ -11,6 +11,9 @@ from tpu_jobs.protocol.spec import JobResult
 Status = Literal["completed", "skipped", "failed", "cancelled"]
 SummaryFields = dict[str, Any]  # those that a chain of stages decides
 
+# Up to 0.2.0, only the error's words told these.
+_CAUSES_IN_OLD_ERRORS = {"Training diverged": "divergence", "The run is paused": "pause"}
+
 
 class RunSummary(Stored):
     status: Status
@@ -20,6 +23,7 @@ class RunSummary(Stored):
     started_at: str
     steps: int = 0
     stopped_by: str | None = None
+    """`steps` or `end_of_data`; for a run that did not complete, `max_chip_hours`, `divergence` or `pause`."""
     train_loss: float | None = None
     eval_loss: float | None = None
     eval_bits_per_byte: float | None = None
@@ -53,6 +57,16 @@ class RunSummary(Stored):
     error: str | None = None
     stages: dict[str, dict[str, Any]]
 
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for start, cause in _CAUSES_IN_OLD_ERRORS.items():
+            if str(fields.get("error")).startswith(start):
+                fields = fields | {"stopped_by": cause}
+        return super()._upgraded(fields)
+
+    def without_stages(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"stages", "sample", "format_version"})
+
     def scores(self) -> dict[str, float]:
         """Those that it has, by their labels."""
         losses = {"Training loss": self.train_loss, "Evaluation loss": self.eval_loss}
@@ -60,10 +74,23 @@ class RunSummary(Stored):
         return {label: value for label, value in scores.items() if value is not None}
 
 
-def eval_data_of(folder: RunFolder) -> dict[str, str]:
+def attach_summary(error: BaseException, summary: RunSummary | None) -> None:
+    """Whatever ends a run carries its summary, even a KeyboardInterrupt."""
+    error.summary = summary  # type: ignore[attr-defined]
+
+
+def summary_of(error: BaseException | None) -> RunSummary | None:
+    return getattr(error, "summary", None)
+
+
+def data_names(manifest: Manifest) -> dict[str, str]:
     """For each set: what tells whether two runs were scored on the same documents."""
-    sets = manifest.eval_sets if (manifest := Manifest.load_if_present(folder.manifest)) else {}
-    return {name: f"{split.name} ({split.content_fingerprint[:8]})" for name, split in sets.items()}
+    return {name: f"{split.name} ({split.content_fingerprint[:8]})" for name, split in manifest.eval_sets.items()}
+
+
+def eval_data_of(folder: RunFolder) -> dict[str, str]:
+    manifest = Manifest.load_if_present(folder.manifest)
+    return data_names(manifest) if manifest else {}
 
 
 def set_figures(scores: dict[str, Any], start: dict[str, Any] | None = None) -> dict[str, Any]:

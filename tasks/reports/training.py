@@ -10,7 +10,7 @@ from headrace import storage
 from headrace.datasets.manifest import EVAL, Manifest
 from headrace.datasets.options import parse_mixture
 from headrace.run_folder import LineTail, RunFolder, stream_lines
-from tasks.reports.charts import Curve, line_chart
+from tasks.reports.charts import Curve, Points, line_chart
 from tasks.reports.description import Table, duration
 from tasks.reports.summary import RunSummary, eval_data_of
 from tpu_jobs.progress import Rollbacks
@@ -38,15 +38,11 @@ def attempts_table(config: RunConfig) -> Table:
         if ending == "preempted" and storage.stat(JobFolder.of_attempt(config.run_folder, attempt).stop):
             ending, note = "cancelled", "Somebody cancelled or paused it."
         rows.append((attempt, each.place, duration(each.seconds), f"{each.chip_hours:.3f}", ending, note))
-    return Table(("Attempt", "Where", "Time", "Chip-hours", "Ended", "Note"), rows)
+    return Table(("Attempt", "Where", "Time", "Chip-hours", "Ended", "Note"), rows, topic="attempts")
 
 
 def rollbacks(config: RunConfig) -> list[str]:
     return [each.describe() for each in Rollbacks.of_run(config.run_folder).made]
-
-
-def data_names(manifest: Manifest) -> dict[str, str]:
-    return {name: f"{split.name} ({split.content_fingerprint[:8]})" for name, split in manifest.eval_sets.items()}
 
 
 def measured_on(summary: RunSummary) -> dict[str, str]:
@@ -56,7 +52,8 @@ def measured_on(summary: RunSummary) -> dict[str, str]:
     folder = RunFolder(summary.run_dir)
     data = eval_data_of(folder)
     for name in summary.evaluations.keys() - data.keys():
-        if added := storage.read_from(f"{folder.scores}/{summary.steps}/evaluations/{name}.json", 0):
+        added = storage.read_from(f"{folder.scores}/{summary.steps}/evaluations/{name}.json", 0)
+        if added:
             data[name] = json.loads(added)["of"]
     return data
 
@@ -67,13 +64,13 @@ def sets_table(sets: dict[str, dict[str, Any]], data: Mapping[str, str] = {}) ->
     def shown(key: str, value: Any) -> Any:
         if key == "interval" and value:
             return "{:+.4f} to {:+.4f}".format(*value)
-        return (
-            f"{value:{'+' if key in ('difference', 'loss_change') else ''}.4f}" if isinstance(value, float) else value
-        )
+        if not isinstance(value, float):
+            return value
+        return f"{value:+.4f}" if key in ("difference", "loss_change") else f"{value:.4f}"
 
     keys = [key for key in _SET_COLUMNS if any(figures.get(key) is not None for figures in sets.values())]
     rows = [[name, *(shown(key, figures.get(key)) for key in keys)] for name, figures in sets.items()]
-    return Table(["Set", *(_SET_COLUMNS[key] for key in keys)], rows)
+    return Table(["Set", *(_SET_COLUMNS[key] for key in keys)], rows, topic="sets")
 
 
 def source_names(config: RunConfig) -> list[str]:
@@ -82,7 +79,8 @@ def source_names(config: RunConfig) -> list[str]:
         return [f"{config.data.dataset_path} ({config.data.train_split})"]
     names = [part.pattern for part in parse_mixture(files)]
     is_retraining = len(names) > 1 and config.output.run_name and storage.stat(config.run_folder.retraining)
-    if not is_retraining or not (read := Manifest.load_if_present(config.run_folder.manifest)):
+    read = Manifest.load_if_present(config.run_folder.manifest) if is_retraining else None
+    if not read:
         return names
     return [names[at if each.part is None else each.part] for at, each in enumerate(read.train.sources)]
 
@@ -96,7 +94,8 @@ def _source_parts(line: dict[str, Any]) -> Iterator[tuple[int, float, int]]:
 
 def mixture_figures(config: RunConfig) -> list[dict[str, Any]]:
     """For each source: its tokens, and its loss over the last tenth of the steps that it was in."""
-    if len(names := source_names(config)) == 1:
+    names = source_names(config)
+    if len(names) == 1:
         return []
 
     def parts() -> Iterator[tuple[int, float, int]]:
@@ -116,6 +115,14 @@ def mixture_figures(config: RunConfig) -> list[dict[str, Any]]:
     ]
 
 
+def training_curve(folder: RunFolder, most_points: int, first_step: int = 0) -> Points:
+    curve = Curve(most_points)
+    for line in stream_lines(folder.metrics):
+        if line["step"] >= first_step and not line.get("skipped"):
+            curve.add(line["step"], line["loss"])
+    return curve.points
+
+
 def evaluation_curves(folder: RunFolder) -> dict[str, Curve]:
     sets: dict[str, Curve] = collections.defaultdict(Curve)
     for line in stream_lines(folder.evaluations):  # a starting model is scored at step -1
@@ -127,7 +134,10 @@ class LiveLoss:
     """The loss curve of a job that is running. Each look reads only the new steps."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._tail, self._curve, self._restarts = folder, LineTail(folder.metrics), Curve(), 0
+        self._folder = folder
+        self._tail = LineTail(folder.metrics)
+        self._curve = Curve()
+        self._restarts = 0
 
     def charts(self) -> list[str]:
         while lines := self._tail.read():

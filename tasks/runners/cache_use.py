@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from headrace import storage
 from headrace.cache import watching_entries
 from headrace.errors import HeadraceError
-from headrace.parallel import map_in_threads
+from headrace.parallel import map_in_threads, repeating
 from headrace.schema import DamagedFileError, Stored
 from tasks.runners.stage import StageRunner
 
-_RENEWAL_SECONDS, _LIVE_SECONDS = 20, 180  # the second allows for two machines' clocks
+_RENEWAL_SECONDS = 20
+_LIVE_SECONDS = 180  # which allows for two machines' clocks
+_SECONDS_TO_WRITE = 5  # nobody waits longer for storage that is down
 
 
 class CacheUse(Stored):
@@ -41,34 +43,32 @@ def uses_of(cache_dir: str) -> dict[str, CacheUse]:
 
 @contextlib.contextmanager
 def noted(runner: StageRunner) -> Iterator[None]:
-    path, done = f"{runner.config.cache_dir}/.users/{os.urandom(8).hex()}.json", threading.Event()
+    path = f"{runner.config.cache_dir}/.users/{os.urandom(8).hex()}.json"
+    writing = threading.Lock()
+    has_ended = False
 
-    begun = threading.Event()
-
-    def write(live_until: float) -> None:
-        config = runner.config
-        run_dir = config.run_folder.path if runner.is_named else ""
-        use = CacheUse(
-            run_dir=run_dir, starting_model=config.model.starting_model, entries=(*names.copy(),), live_until=live_until
-        )
-        with contextlib.suppress(HeadraceError, OSError):  # a stage meets the same fault, and names it
-            if live_until or (names and run_dir):
+    def write() -> None:
+        with writing, contextlib.suppress(HeadraceError, OSError):  # a stage meets the same fault, and names it
+            use = CacheUse(
+                run_dir=runner.config.run_folder.path if runner.is_named else "",
+                starting_model=runner.config.model.starting_model,
+                entries=tuple(names.copy()),
+                live_until=0 if has_ended else time.time() + _LIVE_SECONDS,
+            )
+            if not has_ended or (use.entries and use.run_dir):
                 use.save(path)
             else:
                 storage.remove(path)
 
-    def keep_renewing() -> None:
-        write(time.time() + _LIVE_SECONDS)
-        begun.set()
-        while not done.wait(_RENEWAL_SECONDS):
-            write(time.time() + _LIVE_SECONDS)
-        write(0)
+    def write_without_hanging() -> None:
+        thread = threading.Thread(target=write, daemon=True)
+        thread.start()
+        thread.join(_SECONDS_TO_WRITE)
 
-    with watching_entries() as names:
-        (renewing := threading.Thread(target=keep_renewing, daemon=True)).start()
+    with watching_entries() as names, repeating(_RENEWAL_SECONDS, write, wait_seconds=0):
         try:
-            begun.wait(_RENEWAL_SECONDS / 4)  # but not for storage that is down
+            write_without_hanging()
             yield
         finally:
-            done.set()
-            renewing.join(_RENEWAL_SECONDS / 4)
+            has_ended = True
+            write_without_hanging()

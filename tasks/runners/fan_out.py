@@ -36,7 +36,8 @@ def _run_group(group: Callable[[], list[Any]]) -> list[Any]:
 
 def _end_with_parent() -> None:
     def wait() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 
@@ -83,7 +84,8 @@ def map_in_tasks(
     workers: int,
     on_done: Callable[[Any], None],
 ) -> list[Any]:
-    ray_address, mark = config.compute.ray_address, f"{config.cache_dir}/.shared-{os.urandom(4).hex()}"
+    ray_address = config.compute.ray_address
+    mark = f"{config.cache_dir}/.shared-{os.urandom(4).hex()}"
     storage.write(mark, b"")
     count = min(len(items), _MOST_GROUPS, _MOST_GROUPS if ray_address else workers * _GROUPS_A_PROCESS)
     parts = [items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count)]

@@ -14,10 +14,11 @@ _ENDING = re.compile(r"(Finished in state \w+)\(.*", re.DOTALL)
 
 def _said_once(record: logging.LogRecord) -> bool:
     """Prefect repeats an ending as a repr for the task and the flow, and then as a traceback. The flow says it once."""
-    text, is_of_a_task = record.getMessage(), record.name == "prefect.task_runs"
-    if state := _ENDING.match(text):
+    text = record.getMessage()
+    state = _ENDING.match(text)
+    if state:
         record.msg, record.args = f"{state[1]}.", ()
-        return not is_of_a_task  # a stage has its own line
+        return record.name != "prefect.task_runs"  # a stage has its own line
     if text.startswith("Engine execution exited") and record.exc_info:
         return not isinstance(record.exc_info[1], HeadraceError)
     return not text.startswith("Task run failed with state")
@@ -40,7 +41,8 @@ def say_endings_once() -> None:
 @contextlib.contextmanager
 def logs_in_prefect() -> Iterator[None]:
     """Sends our own log lines to the run's page."""
-    handler, loggers = APILogHandler(), [logging.getLogger(name) for name in ("headrace", "tpu_jobs", "tasks", "flows")]
+    handler = APILogHandler()
+    loggers = [logging.getLogger(name) for name in ("headrace", "tpu_jobs", "tasks", "flows")]
     say_endings_once()
     for each in (handler, *logging.getLogger().handlers):
         each.addFilter(_made_printable)

@@ -37,7 +37,8 @@ _WORKER_START_SECONDS = 3.0
 
 
 def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
-    if transient := isinstance(state.data, TransientError):
+    transient = isinstance(state.data, TransientError)
+    if transient:
         log.warning("%s", f"{task.name} failed, and may be tried again: {state.data}")
     return transient
 
@@ -77,7 +78,8 @@ class PrefectRunner(StageRunner):
         self._on_end = on_end
         # It follows from the flow run, so a retry resumes the same folder.
         self.fresh_name = f"{flow_run.scheduled_start_time:%Y%m%d-%H%M%S}-{str(flow_run.id)[-6:]}"
-        self._typed_name, self._key = typed_name, functools.partial(artifact_key, config.output.model_name)
+        self._typed_name = typed_name
+        self._key = functools.partial(artifact_key, config.output.model_name)
         self._previous: list[State[Any]] = []
         self._progress = self._progress_of("train")
 
@@ -93,7 +95,8 @@ class PrefectRunner(StageRunner):
         return artifact if stage == "curate" else artifact.wait_before_appearing()
 
     def run(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        call, results = functools.partial(super().run, stage, *args, **kwargs), []
+        call = functools.partial(super().run, stage, *args, **kwargs)
+        results = []
         errors: list[BaseException] = []
         self._progress = self._progress_of(stage.name)
 
@@ -130,7 +133,8 @@ class PrefectRunner(StageRunner):
         return FanOut(functools.partial(map_in_tasks, name, config), 0 if asked_for else _WORKER_START_SECONDS)
 
     def new_name(self, prefix: str, config: RunConfig) -> str:
-        if not (name := config.output.run_name or self._typed_name):
+        name = config.output.run_name or self._typed_name
+        if not name:
             return super().new_name(prefix, config)
         return claim_name(config, prefix + name, str(flow_run.id), may_resume=not prefix)
 
@@ -161,7 +165,8 @@ class PrefectRunner(StageRunner):
         self.show_page("summary", summary_page(summary))
 
     def _create_artifact(self, name: str, description: Description, metrics: dict[str, Any]) -> None:
-        page, on_its_card = to_markdown(description, metrics), markdown_text(description.headline[:200])
+        page = to_markdown(description, metrics)
+        on_its_card = markdown_text(description.headline[:200])
         with server_may_fail("an artifact"):
             create_markdown_artifact(page, key=self._key(name), description=on_its_card)
 

@@ -17,17 +17,16 @@ import rich.table
 
 from headrace.errors import printable
 from headrace.meter import Listener, Reached, listening
+from headrace.parallel import repeating
 from tasks.reports.description import duration
 
 log = logging.getLogger(__name__)
 
-
-# How far a stage is, how fast it goes, and how long it has left.
-
-
 _SECONDS_OF_THE_RATE = 120
 _SLOWEST_RATE = 0.1  # below it, the time for one is easier to read
 _UNITS_OF_MODELS = ("steps", "texts", "tokens")
+_SECONDS_BEFORE_A_BAR, _SECONDS_BETWEEN_DRAWINGS = 1.0, 0.25
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_SIGNS_OF_LIFE = 10, 60
 
 # Of a run among several at once, whose lines and bars are mixed.
 CURRENT_NAME: contextvars.ContextVar[str] = contextvars.ContextVar("name", default="")
@@ -70,12 +69,13 @@ class Progress(NamedTuple):
         return f"about {duration(seconds)} left" if seconds > 0 else f"{duration(-seconds)} over the estimate"
 
     def __str__(self) -> str:
-        if not self.rate or not (time_left := self.time_left):
+        time_left = self.time_left
+        if not self.rate or not time_left:
             return self.amount
         return f"{self.amount}, {'' if self.is_measured else 'expecting '}{_speed(self.rate, self.unit)}, {time_left}"
 
 
-class Pace:
+class RateEstimator:
     """Gives each report the recent rate, or until there is one, the usual."""
 
     def __init__(self) -> None:
@@ -84,7 +84,8 @@ class Pace:
 
     def of(self, reached: Reached) -> Progress:
         step, done, total, unit, usual_rate = reached
-        now, last, self._last = time.monotonic(), self._last, reached
+        now = time.monotonic()
+        last, self._last = self._last, reached
         if not last or step != last.step or done < last.done:
             self._seen.clear()
             if unit not in _UNITS_OF_MODELS:  # a model's first report comes before it compiles, which is not its pace
@@ -93,19 +94,11 @@ class Pace:
             self._seen.append((now, done))
         while len(self._seen) > 2 and now - self._seen[1][0] > _SECONDS_OF_THE_RATE:
             self._seen.popleft()
-        rate = None
-        if len(self._seen) > 1 and (seconds := self._seen[-1][0] - self._seen[0][0]):
-            rate = (self._seen[-1][1] - self._seen[0][1]) / seconds
+        seconds = self._seen[-1][0] - self._seen[0][0] if self._seen else 0
+        rate = (self._seen[-1][1] - self._seen[0][1]) / seconds if seconds else None
         if not usual_rate:
             return Progress(step, done, total, unit, rate)
         return Progress(step, done, total, unit, rate or usual_rate, self._seen[-1][0], is_measured=bool(rate))
-
-
-# Shows that work goes on: as a bar on a terminal, and elsewhere as a line now and then.
-
-
-_SECONDS_BEFORE_A_BAR, _SECONDS_BETWEEN_DRAWINGS = 1.0, 0.25
-_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_SIGNS_OF_LIFE = 10, 60
 
 
 class _Bars:
@@ -129,7 +122,8 @@ class _Bars:
                     redirect_stdout=False,
                 )
                 self._display.start()
-            display, bar = self._display, self._display.add_task("", total=None, visible=False)
+            display = self._display
+            bar = display.add_task("", total=None, visible=False)
 
         def draw(label: str, text: str, percent: int | None) -> None:
             total = None if percent is None else 100
@@ -157,17 +151,22 @@ def _has_bars() -> bool:
 
 class _Reporter:
     def __init__(self, name: str) -> None:
-        self._name, self._started_at = name, time.monotonic()
+        self._name = name
+        self._trial = CURRENT_NAME.get()
+        self._started_at = self._logged_at = time.monotonic()
         self._latest: Progress | None = None
-        self.ended, self.has_bar = threading.Event(), _has_bars()
-        self._trial, self._drawing = CURRENT_NAME.get(), threading.Lock()
+        self._logged: tuple[str, int] | None = None
+        self.has_bar = _has_bars()
+        self._drawing = threading.Lock()
         self._draw: Callable[[str, str, int | None], None] | None = None
-        self.bar = contextlib.ExitStack()
+        self._bar = contextlib.ExitStack()
+        self._is_closed = False
 
     def note(self, progress: Progress) -> None:
-        is_another_step, self._latest = not self._latest or self._latest.step != progress.step, progress
-        if self.has_bar and is_another_step and time.monotonic() - self._started_at > _SECONDS_BEFORE_A_BAR:
-            self._draw_now()
+        is_another_step = not self._latest or self._latest.step != progress.step
+        self._latest = progress
+        if self.has_bar and is_another_step:
+            self.draw()
 
     def _status(self) -> tuple[str, str, int | None]:
         latest = self._latest
@@ -175,44 +174,41 @@ class _Reporter:
             return self._name, f"{duration(time.monotonic() - self._started_at)} so far", None
         return f"{self._name}: {latest.step}" if latest.step else self._name, str(latest), latest.percent
 
-    def _draw_now(self) -> None:
+    def draw(self) -> None:
         with self._drawing:
-            if not self.ended.is_set():
-                self._draw = self._draw or self.bar.enter_context(_BARS.one())
+            if not self._is_closed and time.monotonic() - self._started_at > _SECONDS_BEFORE_A_BAR:
+                self._draw = self._draw or self._bar.enter_context(_BARS.one())
                 label, text, percent = self._status()
                 self._draw(printable(self._trial or label), text, percent)
 
-    def draw_bar(self) -> None:
-        self.ended.wait(_SECONDS_BEFORE_A_BAR)
-        while not self.ended.wait(_SECONDS_BETWEEN_DRAWINGS):
-            self._draw_now()
+    def log_line(self) -> None:
+        # A job may wait for a slice for hours, and says so itself.
+        is_overdue = self._name != "train" and time.monotonic() - self._logged_at > _SECONDS_BETWEEN_SIGNS_OF_LIFE
+        reached = (self._latest.step, self._latest.done) if self._latest else None
+        if reached != self._logged or is_overdue:
+            self._logged, self._logged_at = reached, time.monotonic()
+            log.info("%s: %s", *self._status()[:2])
 
-    def log_lines(self) -> None:
-        logged, logged_at = None, time.monotonic()
-        while not self.ended.wait(_SECONDS_BETWEEN_LINES):
-            # A job may wait for a slice for hours, and says so itself.
-            is_overdue = self._name != "train" and time.monotonic() - logged_at > _SECONDS_BETWEEN_SIGNS_OF_LIFE
-            reached = self._latest and (self._latest.step, self._latest.done)
-            if reached != logged or is_overdue:
-                logged, logged_at = reached, time.monotonic()
-                log.info("%s: %s", *self._status()[:2])
+    def close(self) -> None:
+        with self._drawing:
+            self._is_closed = True
+            self._bar.close()
 
 
 @contextlib.contextmanager
 def terminal_progress(name: str, also: Callable[[Progress], None] = lambda _: None) -> Iterator[Listener]:
     """Shows the meters of the block, and what the listener is told. Until there is one, the time so far."""
-    reporter, pace = _Reporter(name), Pace()
+    reporter = _Reporter(name)
+    estimator = RateEstimator()
 
     def listener(reached: Reached) -> None:
-        reporter.note(progress := pace.of(reached))
+        progress = estimator.of(reached)
+        reporter.note(progress)
         also(progress)
 
-    show = reporter.draw_bar if reporter.has_bar else reporter.log_lines
-    (thread := threading.Thread(target=contextvars.copy_context().run, args=(show,), daemon=True)).start()
-    try:
-        with listening(listener):
-            yield listener
-    finally:
-        reporter.ended.set()
-        thread.join()
-        reporter.bar.close()
+    if reporter.has_bar:
+        showing = repeating(_SECONDS_BETWEEN_DRAWINGS, reporter.draw)
+    else:
+        showing = repeating(_SECONDS_BETWEEN_LINES, reporter.log_line)
+    with contextlib.closing(reporter), showing, listening(listener):
+        yield listener

@@ -54,7 +54,8 @@ class ProgressArtifact:
     def show(self, progress: Progress) -> None:
         if self._charts and progress.unit != "steps":  # a checked checkpoint must not look like a finished training
             return
-        self._latest, is_busy = progress, self._sender and self._sender.is_alive()
+        self._latest = progress
+        is_busy = self._sender and self._sender.is_alive()
         # On a thread: the caller watches the job, and must not wait for a server that is down.
         if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_UPDATES and not is_busy:
             self._sent_at = time.monotonic()
@@ -67,7 +68,8 @@ class ProgressArtifact:
         if self._sender and self._latest:
             self._sender.join(None if is_whole else _SECONDS_BETWEEN_UPDATES)
             if not self._sender.is_alive():
-                self._drawn_at, last = -math.inf, self._latest
+                self._drawn_at = -math.inf
+                last = self._latest
                 self._send(
                     f"{self._title}: finished" if is_whole else f"Stopped at {last.amount}",
                     100 if is_whole else last.percent,
@@ -84,9 +86,11 @@ class ProgressArtifact:
                 self._draw(*self._charts, text)
 
     def _draw(self, key: str, charts: Callable[[], list[str]], text: str) -> None:
-        if not (drawn := charts()):
+        drawn = charts()
+        if not drawn:
             return
-        page, self._drawn_at = to_markdown(Description(text, {}, charts=drawn), {}), time.monotonic()
+        page = to_markdown(Description(text, {}, charts=drawn), {})
+        self._drawn_at = time.monotonic()
         if self._page_id:
             with prefect.get_client(sync_client=True) as client:
                 client.update_artifact(self._page_id, ArtifactUpdate(data=page))

@@ -50,7 +50,8 @@ class StageRunner:
     """Calls stages as plain functions, and records them. The flows use a subclass that makes them Prefect tasks."""
 
     def __init__(self, config: RunConfig) -> None:
-        self.config, self.is_named = config, False  # the stages add the run's name and its starting model
+        self.config = config  # the stages add the run's name and its starting model
+        self.is_named = False
         self.records: dict[str, StageRecord] = {}
         self.fresh_name = f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S}-{os.urandom(3).hex()}"
         self.followed_jobs: set[str] = set()  # the attempts that this run has watched, over all its retries
@@ -67,7 +68,8 @@ class StageRunner:
             _RUNNER.reset(token)
 
     def run(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        record, started = self.records.setdefault(stage.name, StageRecord()), time.perf_counter()
+        record = self.records.setdefault(stage.name, StageRecord())
+        started = time.perf_counter()
         record.attempts += 1
         try:
             with terminal_progress(stage.name, self._publish_progress) as listener:
@@ -96,7 +98,8 @@ class StageRunner:
         return prefix + (config.output.run_name or self.fresh_name)
 
     def name_run(self, run_name: str) -> None:
-        self.config, self.is_named = self.config.replace(run_name=run_name), True
+        self.config = self.config.replace(run_name=run_name)
+        self.is_named = True
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
         """Tells automations, where there are any."""

@@ -1,4 +1,7 @@
-"""Stage: score a model on named sets and tasks, alone or beside another."""
+"""Stage: score a model on named sets and tasks, alone or beside another.
+
+The scores are added to the record of the run whose model it is. Nothing that the record holds is written over.
+"""
 
 import contextlib
 import itertools
@@ -17,16 +20,15 @@ from headrace.schema import Stored
 from tasks.evaluation.bootstrap import compare
 from tasks.evaluation.scores import ModelScores, SetScores, scores_of
 from tasks.reports.description import Description, Table
-from tasks.reports.summary import RunSummary, set_figures
-from tasks.reports.training import data_names, sets_table
+from tasks.reports.summary import RunSummary, data_names, set_figures
+from tasks.reports.training import sets_table
 from tasks.runners.stage import stage
 from tpu_jobs.huggingface.sources import SavedRun, run_at
 from tpu_jobs.scoring.task_files import loaded_tasks, own_task_files
 
 log = logging.getLogger(__name__)
 
-
-# Adds scores to the record of the run whose model they are of. Nothing that it holds is written over.
+Figures = dict[str, dict[str, Any]]
 
 
 class AddedScores(Stored):
@@ -39,7 +41,8 @@ class AddedScores(Stored):
 
 def write_documents(scores: SetScores, split: Split, path: str) -> str:
     paths = [shard.file.path for shard in split.shards]
-    documents = Meter("writing the scores", len(rows := scores.documents()), "documents").each(rows.tolist())
+    rows = scores.documents()
+    documents = Meter("writing the scores", len(rows), "documents").each(rows.tolist())
     with storage.writing(path) as scratch, open(scratch, "w") as out:
         for shard, offset, tokens, size, bits in documents:
             line = {"file": paths[shard], "offset": offset, "tokens": tokens, "bytes": size, "bits": bits}
@@ -78,7 +81,8 @@ def add_result(run: SavedRun, kind: str, name: str, of: str, figures: dict[str, 
             break
 
     def with_result(content: bytes | None) -> bytes:
-        if not (summary := _if_final(run, content)):
+        summary = _if_final(run, content)
+        if not summary:
             raise _TrainsAgain
         results = {**getattr(summary, kind)}
         results.setdefault(free, figures)
@@ -94,9 +98,6 @@ def result_path(run: SavedRun, kind: str, name: str, suffix: str) -> str:
     return f"{run.folder.scores}/{run.step}/{kind}/{name.replace('/', '_')}.{suffix}"
 
 
-Figures = dict[str, dict[str, Any]]
-
-
 class Evaluation(NamedTuple):
     sets: Figures
     tasks: Figures
@@ -108,7 +109,8 @@ class Evaluation(NamedTuple):
 
 def require_known_tasks(config: RunConfig) -> None:
     """Before anything is spent."""
-    if (options := config.training).eval_tasks:
+    options = config.training
+    if options.eval_tasks:
         own_task_files(options.eval_task_path)
         with loaded_tasks(options.eval_tasks, options.eval_task_path):
             log.debug("lm-eval has all of the tasks.")
@@ -119,7 +121,8 @@ def _kept(config: RunConfig, manifest: Manifest, scores: ModelScores) -> Evaluat
     recorded: dict[str, Figures] = {"evaluations": {}, "tasks": {}}
     data = data_names(manifest)
     files = {name: each.entry.path("documents.jsonl") for name, each in scores.sets.items()}
-    if run := run_at(config.model.load_parameters_path):
+    run = run_at(config.model.load_parameters_path)
+    if run:
         for name, figures in sets.items():
             free = add_result(run, "evaluations", name, data[name], figures)
             recorded["evaluations"][free] = figures
@@ -160,7 +163,8 @@ def evaluate_model(
         raise SettingsError(
             "There is nothing to score on. Give 'eval_sets=name=pattern', grain_eval_files or eval_tasks."
         )
-    evaluation = _kept(config, manifest, mine := scores_of(config, manifest))
+    mine = scores_of(config, manifest)
+    evaluation = _kept(config, manifest, mine)
     if against:
         evaluation = _beside(evaluation, mine, scores_of(against, manifest), config.data.use_sft)
     tables = [sets_table(evaluation.sets, evaluation.data), _tasks_table(evaluation.tasks)]

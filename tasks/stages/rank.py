@@ -5,9 +5,9 @@ from typing import Any
 
 from headrace.datasets.manifest import Manifest
 from headrace.errors import HeadraceError, SettingsError, counted
-from headrace.run_folder import stream_lines
-from tasks.reports.charts import MOST_SERIES, Curve, Points, line_chart
+from tasks.reports.charts import MOST_SERIES, Points, line_chart
 from tasks.reports.description import Description, Table
+from tasks.reports.training import training_curve
 from tasks.runners.stage import stage
 from tasks.trials import Measure, TrialResult, common_measure, edge_warnings, ranked, shown
 
@@ -17,11 +17,7 @@ _POINTS_A_CURVE = 50
 
 def _curve(result: TrialResult) -> Points:
     """Smoothed, and without the steep start, beside which the trials would look alike."""
-    curve = Curve(_POINTS_A_CURVE)
-    for line in stream_lines(result.trial.config.run_folder.metrics):
-        if line["step"] >= result.summary.steps // 10 and not line.get("skipped"):
-            curve.add(line["step"], line["loss"])
-    return curve.points
+    return training_curve(result.trial.config.run_folder, _POINTS_A_CURVE, first_step=result.summary.steps // 10)
 
 
 def _warnings(results: list[TrialResult], completed: list[TrialResult], measure: Measure) -> list[str]:
@@ -62,7 +58,8 @@ def trials_table(trials: Sequence[dict[str, Any]], measure: Measure) -> Table:
 
 
 def _require_an_answer(trials: list[dict[str, Any]]) -> None:
-    if unfinished := [each for each in trials if each["status"] not in ("completed", "diverged")]:
+    unfinished = [each for each in trials if each["status"] not in ("completed", "diverged")]
+    if unfinished:
         first = unfinished[0]
         raise HeadraceError(
             f"{len(unfinished)} of {counted(len(trials), 'trial')} did not finish; the same command goes on with them. "
@@ -75,7 +72,8 @@ def _require_an_answer(trials: list[dict[str, Any]]) -> None:
 @stage("rank", _require_an_answer)
 def rank_trials(results: list[TrialResult]) -> tuple[list[dict[str, Any]], Description]:
     """The best comes first."""
-    results = ranked(results, measure := common_measure(results))
+    measure = common_measure(results)
+    results = ranked(results, measure)
     trials = [each.fields(measure) for each in results]
     completed = [each for each in results if each.status == "completed"]
     _require_comparable_scores(completed, measure)

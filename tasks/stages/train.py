@@ -33,7 +33,8 @@ def _warnings(config: RunConfig, data: PreparedData, result: JobResult, tally: T
     if tally.truncated_tokens and not config.data.use_sft:  # the stage `conversations` has told of those
         share = tally.truncated_tokens / (tally.tokens + tally.truncated_tokens)
         warnings.append(f"use_truncation=true cut off {tally.truncated_tokens:,} tokens, {share:.1%} of those read.")
-    if skipped := tally.skipped_records + sum(scores["skipped_records"] for scores in result.evaluations.values()):
+    skipped = tally.skipped_records + sum(scores["skipped_records"] for scores in result.evaluations.values())
+    if skipped:
         warnings.append(f"Left out: {counted(skipped, 'damaged record')}.")
     if result.skipped_steps:
         warnings.append(
@@ -75,7 +76,8 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
     if config.data.use_sft:
         counts["long_conversations"] = tally.cut_documents
         tokens = [(_FOR_CONVERSATIONS.get(label, label), count) for label, count in tokens]
-    if sources := mixture_figures(config):
+    sources = mixture_figures(config)
+    if sources:
         counts["sources"] = sources
     by_source = [(each["source"], each["tokens"], each["loss"] and f"{each['loss']:.4f}") for each in sources]
     headline = counted(result.steps, "step")
@@ -101,7 +103,8 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
 
 @stage("train")
 def train_model(config: RunConfig, data: PreparedData) -> tuple[JobResult, Description]:
-    spec, runner = job_spec(config, data), current_runner()
+    spec = job_spec(config, data)
+    runner = current_runner()
     work = Work(spec, lambda: finished_result(spec, data), lambda: prepare_folder(spec, data))
 
     def on_progress(done: int, planned: int) -> None:
@@ -111,6 +114,7 @@ def train_model(config: RunConfig, data: PreparedData) -> tuple[JobResult, Descr
     result, jobs = run_job(work, on_progress, runner.followed_jobs)
     runner.tracking.start(config)  # a finished run may have something left to send
     if result.sample and data.tokenizer and not config.output.report_text:
-        prompt, tokenizer = config.training.sample_prompt, load_tokenizer(data.tokenizer.path)
+        prompt = config.training.sample_prompt
+        tokenizer = load_tokenizer(data.tokenizer.path)
         result = result.replace(sample=without_quotations(result.sample, prompt, data.checked.train, tokenizer))
     return result, _describe(config, data, result, jobs)

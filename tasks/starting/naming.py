@@ -27,7 +27,8 @@ def _is_unfinished_twin(config: RunConfig, earlier: _Claim | None, claim: _Claim
     summary = RunSummary.load_if_present(config.run_folder.summary)
     if summary and summary.status in ("completed", "skipped"):
         return False
-    if record := RunRecord.load_if_present(config.run_folder.record):
+    record = RunRecord.load_if_present(config.run_folder.record)
+    if record:
         settings = with_learning_rate(config).flat()  # as the record has them
         return all(record.settings[key] == settings[key] for key in setting_names(Role.TRAINED_MODEL))
     # One that ended before it trained has nothing to resume, and keeps its report.
@@ -43,9 +44,11 @@ def _takes(config: RunConfig, claim: _Claim, may_resume: bool) -> bool:
     earlier = _Claim.load_if_present(folder.claim)
     if earlier and claim.flow_run_ids[0] in earlier.flow_run_ids:  # it is resumed or retried
         return True
-    if is_twin := may_resume and _is_unfinished_twin(config, earlier, claim):
-        claim.replace(flow_run_ids=(*(earlier.flow_run_ids if earlier else ()), *claim.flow_run_ids)).save(folder.claim)
-    return is_twin
+    if not may_resume or not _is_unfinished_twin(config, earlier, claim):
+        return False
+    earlier_ids = earlier.flow_run_ids if earlier else ()
+    claim.replace(flow_run_ids=earlier_ids + claim.flow_run_ids).save(folder.claim)
+    return True
 
 
 def claim_name(config: RunConfig, typed: str, flow_run_id: str, may_resume: bool = True) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Iterator
 
@@ -12,6 +11,7 @@ import psutil
 
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
+from headrace.parallel import repeating
 from headrace.schema import DamagedFileError, Stored
 from tpu_jobs.watching.watcher import raise_if_interrupted
 
@@ -98,25 +98,16 @@ def _wait_and_take(folder: str, me: Owner) -> Owner | None:
 @contextlib.contextmanager
 def owning(folder: str, work: str = "", start: str = "") -> Iterator[Owner | None]:
     """Gives the owner that it had to wait for, if any. One with other `work` is not waited for, and refuses it."""
-    token, done = os.urandom(8).hex(), threading.Event()
+    token = os.urandom(8).hex()
     me = Owner(token=token, machine=socket.gethostname(), process=os.getpid(), renewed_at=0, work=work, start=start)
-    writing = threading.Lock()
-
-    def keep_renewing() -> None:
-        while not done.wait(_RENEWAL_SECONDS):
-            with writing:
-                if not done.is_set():
-                    _take(folder, me)
-
     _HELD_HERE.add(token)
     try:
         waited_for = _wait_and_take(folder, me)
-        threading.Thread(target=keep_renewing, daemon=True).start()
-        yield waited_for
+        with repeating(_RENEWAL_SECONDS, lambda: _take(folder, me)):
+            yield waited_for
     finally:
-        done.set()
         try:
-            with writing, contextlib.suppress(HeadraceError, OSError):
+            with contextlib.suppress(HeadraceError, OSError):
                 if token.encode() in storage.read_from(_path(folder), 0):
                     storage.remove(_path(folder))
         finally:

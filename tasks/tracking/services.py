@@ -1,4 +1,4 @@
-"""The services that `trackers` can name."""
+"""What Headrace needs of a tracking service, and the two that `trackers` can name."""
 
 import contextlib
 import importlib.util
@@ -19,8 +19,17 @@ from tasks.reports.summary import RunSummary
 
 log = logging.getLogger(__name__)
 
-
-# What Headrace needs of a tracking service.
+_ID_TAG = "headrace.id"
+_LONGEST_TEXT = 5000  # MLflow's limit for a value is a little above this
+_MLFLOW_STATUSES = {"failed": "FAILED", "cancelled": "KILLED"}
+_MLFLOW_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # Its own retries take minutes. Ours know what the server already has.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+}
+_RELATIVE_STORE = re.compile(r"sqlite:///[^/]|file:[^/]|(?!databricks)[^/:][^:]*$")
+_SECONDS_TO_FINISH = 50
 
 
 class Point(NamedTuple):
@@ -54,29 +63,17 @@ def summary_texts(summary: RunSummary) -> dict[str, str]:
     return {f"summary/{key}": getattr(summary, key) or "" for key in keys}
 
 
-# A run in MLflow, at the server that `MLFLOW_TRACKING_URI` names.
-
-
-_ID_TAG = "headrace.id"
-_LONGEST_TEXT = 5000  # MLflow's limit for a value is a little above this
-_STATUSES = {"failed": "FAILED", "cancelled": "KILLED"}
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # Its own retries take minutes. Ours know what the server already has.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-}
-
-
 def _allowed(name: str) -> str:
     return re.sub(r"[^\w./ -]", "_", name)
 
 
 class MlflowRun:
+    """At the server that `MLFLOW_TRACKING_URI` names."""
+
     is_opened_again = True
 
     def __init__(self, config: RunConfig, id: str) -> None:
-        for name, value in _ENVIRONMENT.items():
+        for name, value in _MLFLOW_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
         import mlflow
 
@@ -121,13 +118,7 @@ class MlflowRun:
             self.send([Point("summary", summary.steps, time.time(), summary_figures(summary))])
         tags = [self._entities.RunTag(key, text[:_LONGEST_TEXT]) for key, text in summary_texts(summary).items()]
         self._client.log_batch(self._id, tags=tags)
-        self._client.set_terminated(self._id, _STATUSES.get(summary.status, "FINISHED"))
-
-
-# A run in Weights & Biases, which its own variables set up: `WANDB_API_KEY`, `WANDB_MODE` and so on.
-
-
-_SECONDS_TO_FINISH = 50
+        self._client.set_terminated(self._id, _MLFLOW_STATUSES.get(summary.status, "FINISHED"))
 
 
 class _Sent(Stored):
@@ -139,12 +130,13 @@ class _Sent(Stored):
 
 def _own_folder(config: RunConfig) -> str:
     """Not the working folder, which for a flow is temporary."""
-    if given := os.environ.get("WANDB_DIR"):
-        return given
-    return str(pathlib.Path.home()) if storage.in_bucket(config.run_folder.path) else config.run_folder.path
+    default = str(pathlib.Path.home()) if storage.in_bucket(config.run_folder.path) else config.run_folder.path
+    return os.environ.get("WANDB_DIR") or default
 
 
 class WandbRun:
+    """Weights & Biases is set up by its own variables: `WANDB_API_KEY`, `WANDB_MODE` and so on."""
+
     is_opened_again = False  # it queues what it cannot send, and refuses a second opening
 
     def __init__(self, config: RunConfig, id: str) -> None:
@@ -196,7 +188,6 @@ class WandbRun:
             log.warning("%s", f"wandb may not have all of this run ({error}). `wandb sync {folder}` sends the rest.")
 
 
-_RELATIVE_STORE = re.compile(r"sqlite:///[^/]|file:[^/]|(?!databricks)[^/:][^:]*$")
 SERVICES: dict[str, Callable[[RunConfig, str], TrackedRun]] = {"mlflow": MlflowRun, "wandb": WandbRun}
 
 

@@ -23,7 +23,8 @@ _SECONDS_TO_FINISH, _SECONDS_WHEN_CANCELLED = 60, 5  # Prefect kills a cancelled
 
 def _id_of(folder: RunFolder) -> str:
     """It lasts over resumes, and goes when the run starts anew."""
-    storage.create(path := f"{folder.tracking}/id", os.urandom(12).hex().encode())
+    path = f"{folder.tracking}/id"
+    storage.create(path, os.urandom(12).hex().encode())
     return storage.read(path).decode()
 
 
@@ -41,14 +42,15 @@ def _how_the_rest_arrives(summary: RunSummary) -> str:
     return f"`headrace train {summary.run_dir}/settings.yaml` sends the rest, and trains nothing."
 
 
-class _Feed:
+class _Sender:
     def __init__(self, service: str, config: RunConfig) -> None:
         self.service, self._config = service, config
         self._run: TrackedRun | None = None
         self._tails: dict[str, LineTail] = {}
         self._summary: RunSummary | None = None
         self._is_down = False
-        self._ending, self.is_whole = threading.Event(), False
+        self._ending = threading.Event()
+        self.is_whole = False
         self.thread = threading.Thread(target=contextvars.copy_context().run, args=(self._keep_sending,), daemon=True)
         self.thread.start()
 
@@ -71,7 +73,8 @@ class _Feed:
                 cause = re.sub(r"//[^/\s]*@", "//", str(error))[:300]  # an address may hold a password
                 log.warning("%s", f"{self.service} takes no metrics, and training goes on: {cause}")
             self._run = None if self._run and self._run.is_opened_again else self._run
-            self._tails, self._is_down = {}, True
+            self._tails = {}
+            self._is_down = True
         else:
             self._is_down = False
         return not self._is_down
@@ -93,17 +96,17 @@ class _Feed:
 
 class Tracking:
     def __init__(self) -> None:
-        self._feeds: list[_Feed] = []
+        self._senders: list[_Sender] = []
 
     def start(self, config: RunConfig) -> None:
         """Once the folder is this run's. Later calls do nothing."""
-        self._feeds = self._feeds or [_Feed(service, config) for service in dict.fromkeys(config.output.trackers)]
+        self._senders = self._senders or [_Sender(service, config) for service in dict.fromkeys(config.output.trackers)]
 
     def finish(self, summary: RunSummary) -> None:
         deadline = time.monotonic() + (_SECONDS_WHEN_CANCELLED if summary.status == "cancelled" else _SECONDS_TO_FINISH)
-        for feed in self._feeds:
-            feed.end_with(summary)
-        for feed in self._feeds:
-            feed.thread.join(max(deadline - time.monotonic(), 0))
-            if not feed.is_whole:
-                log.warning("%s", f"{feed.service} does not have all of this run. {_how_the_rest_arrives(summary)}")
+        for sender in self._senders:
+            sender.end_with(summary)
+        for sender in self._senders:
+            sender.thread.join(max(deadline - time.monotonic(), 0))
+            if not sender.is_whole:
+                log.warning("%s", f"{sender.service} does not have all of this run. {_how_the_rest_arrives(summary)}")

@@ -131,12 +131,14 @@ def test_an_edit_of_the_file_reaches_the_next_run_and_the_schedules(served, webh
     try:
         file.write_text(f"{before}max_bad_fraction: 1e-9\nproject: p\nzones: us-east5-a\nsweep_cron: 0 0 29 2 *\n")
         assert "max_bad_fraction=1e-09" in served.ended(served.start_run("check-data/ad-hoc"))["state"]["message"]
-        assert wait_for(lambda: served.get(sweep)["schedules"], 60, 0.5)[0]["schedule"]["cron"] == "0 0 29 2 *"
+        (schedule,) = wait_for(lambda: served.get(sweep)["schedules"], 60, 0.5)
+        assert schedule["active"] and schedule["schedule"]["cron"] == "0 0 29 2 *"
         file.write_text("steps: [")
         assert f"{file}, line 1" in served.ended(served.start_run("check-data/ad-hoc"))["state"]["message"]
         assert served.ended(served.start_run("sweep/scheduled"))["state_name"] == "Skipped"
     finally:
         file.write_text(before)
+    wait_for(lambda: not served.get(sweep)["schedules"], 60, 0.5)
     assert len(webhook.news()) == 2
     headrace("serve", "model_name=other", env=served.environment).refused(2, "--suffix")
 

@@ -2,7 +2,8 @@ import pytest
 
 from configs.loader import load_config
 from headrace.errors import SettingsError
-from tasks.trials import edge_warnings, trials_of
+from tasks.reports.summary import RunSummary
+from tasks.trials import TrialResult, edge_warnings, trials_of
 
 
 def grid(*vary):
@@ -59,3 +60,19 @@ def test_a_bad_grid_is_refused_with_its_cause(vary, cause):
 def test_the_edge_warning_is_for_numbers_that_could_go_on(vary, best, advice):
     trials = grid(vary)
     assert [advice in warning for warning in edge_warnings(trials[best], trials)] == ([True] if advice else [])
+
+
+@pytest.mark.parametrize(
+    ("error", "stopped_by"),
+    [
+        ("Training diverged: 9 of its 12 steps were skipped.", "divergence"),
+        ("The run is paused, and holds no machines.", "pause"),
+        ("No space left on device.", None),
+    ],
+)
+def test_an_earlier_release_s_summary_told_the_cause_only_in_words(tmp_path, error, stopped_by):
+    names = dict.fromkeys(("run_name", "run_dir", "model_name", "started_at"), "")
+    RunSummary(status="failed", error=error, stages={}, **names).save(tmp_path / "summary.json")
+    summary = RunSummary.load(tmp_path / "summary.json")
+    assert summary.stopped_by == stopped_by
+    assert TrialResult(None, summary).status == ("diverged" if stopped_by == "divergence" else "failed")

@@ -8,7 +8,6 @@ from configs.loader import load_config
 from flows.definitions import sweep
 from flows.serving import liveness
 from flows.serving.buttons import Buttons
-from flows.serving.execution import end_dead_runs
 from tests.support.commands import wait_for
 
 
@@ -33,7 +32,7 @@ def test_only_a_silent_run_of_ours_is_ended_and_not_across_an_outage(server, cli
         finder.look(client)
     assert finder.look(client) == []
 
-    liveness.show_life(client, alive["id"])
+    liveness.send_heartbeat(client, alive["id"])
     assert dead["id"] in [str(each.id) for each in finder.look(client)]
     assert [server.state(each)["name"] for each in runs] == ["Crashed", "Cancelled", "Running", "Running"]
     for each in (alive, foreign):
@@ -48,7 +47,7 @@ def test_cancelling_a_dead_run_stops_the_job_that_has_outlived_it(server, client
     run = server.post("flow_runs/", flow_id=flow_id, state={"type": "CANCELLING"}, labels=labels)
     finder = liveness.DeadRunFinder()
     for _ in range(2):
-        end_dead_runs(finder)
+        finder.end_dead_runs()
     assert server.state(run)["name"] == "Cancelled" and (job / "stop").exists()
 
 
@@ -64,15 +63,15 @@ def test_a_run_that_was_taken_for_dead_says_that_it_runs(server, client):
 
 
 def test_a_refused_sign_of_life_is_sent_again_at_the_next_look(server, client, monkeypatch):
-    show_life, refusals = liveness.show_life, [OSError("503")]
+    send_heartbeat, refusals = liveness.send_heartbeat, [OSError("503")]
 
     def refused_once(*arguments):
         if refusals:
             raise refusals.pop()
-        show_life(*arguments)
+        send_heartbeat(*arguments)
 
-    monkeypatch.setattr(liveness, "show_life", refused_once)
-    monkeypatch.setattr(liveness, "SECONDS_BETWEEN_SIGNS", 3600)
+    monkeypatch.setattr(liveness, "send_heartbeat", refused_once)
+    monkeypatch.setattr(liveness, "HEARTBEAT_SECONDS", 3600)
 
     @prefect.flow
     def refused():
@@ -85,7 +84,7 @@ def test_a_refused_sign_of_life_is_sent_again_at_the_next_look(server, client, m
 
 def test_a_sweep_waits_out_the_silence_and_ends_a_dead_run(server, client, monkeypatch):
     monkeypatch.setattr(liveness, "_SECONDS_OF_SILENCE", 1)
-    monkeypatch.setattr(liveness, "SECONDS_BETWEEN_SIGNS", 0.2)
+    monkeypatch.setattr(liveness, "HEARTBEAT_SECONDS", 0.2)
     flow_id = server.post("flows/", name="on a pool")["id"]
     dead = server.post("flow_runs/", flow_id=flow_id, state={"type": "RUNNING"}, labels={"headrace.alive-at": 1})
     state = sweep(config=load_config(["demo"]), return_state=True)

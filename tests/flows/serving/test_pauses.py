@@ -11,7 +11,7 @@ from configs.loader import load_config
 from flows.run import Run
 from flows.serving import pauses
 from flows.serving.buttons import PAUSED
-from flows.serving.execution import settle_pauses
+from tasks.reports.summary import RunSummary
 from tasks.runners.stage import StageRunner
 from tests.support.commands import wait_for
 from tpu_jobs.watching.watcher import Pause
@@ -29,11 +29,12 @@ def test_the_records_follow_the_end_of_a_pause(server, tmp_path, then):
     with pytest.raises(Pause) as pause:
         Run(StageRunner(load_config([f"base_output_directory={tmp_path}"]))).execute(paused)
     summary, folder = pause.value.summary, pathlib.Path(pause.value.summary.run_dir)
+    assert summary.stopped_by == "pause"
     flow_run = server.post("flow_runs/", flow_id=server.post("flows/", name="resting")["id"], state={"type": "RUNNING"})
     server.pause(flow_run)
     with temporary_settings({PREFECT_API_URL: server.url}), prefect.get_client(sync_client=True) as client:
         pauses.note_pause(client, uuid.UUID(flow_run["id"]), summary)
-        settle_pauses()
+        pauses.settle_all()
         assert [PAUSED in text for text in records()] == [True, True]
         if then == "taken over":  # by a run of the same name, which is paused too
             summary.replace(started_at="2999").save(folder / "summary.json")
@@ -41,11 +42,13 @@ def test_the_records_follow_the_end_of_a_pause(server, tmp_path, then):
         server.post(f"flow_runs/{flow_run['id']}/set_state", state=state, force=True)
         if then == "deleted":
             server.delete(flow_run)
-        settle_pauses()
+        pauses.settle_all()
         assert not client.read_variable_by_name(f"headrace-paused-{flow_run['id']}")
     if then == "taken over":
         assert [PAUSED in text for text in records()] == [True, True]
         return
+    if then != "resumed":
+        assert RunSummary.load(folder / "summary.json").stopped_by is None
     is_cancelled = ["was cancelled" in text and PAUSED not in text for text in records()]
     assert is_cancelled == ([] if then == "resumed" else [True, True])
     event = f"headrace.run.{'resumed' if then == 'resumed' else 'cancelled'}"

@@ -18,7 +18,7 @@ from tpu_jobs.huggingface.weight_loading import sampler_for
 
 
 def test_the_rate_is_the_recent_one_and_leaves_out_the_compiling(monkeypatch):
-    pace = progress.Pace()
+    pace = progress.RateEstimator()
 
     def at(seconds, done):
         monkeypatch.setattr(time, "monotonic", lambda: seconds)
@@ -32,7 +32,7 @@ def test_the_rate_is_the_recent_one_and_leaves_out_the_compiling(monkeypatch):
 
 
 def test_silent_work_counts_down_from_its_estimate_and_says_when_it_is_over_it(monkeypatch):
-    pace, now = progress.Pace(), [0]
+    pace, now = progress.RateEstimator(), [0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
 
     def text_at(seconds, shown):
