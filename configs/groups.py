@@ -54,15 +54,17 @@ class PipelineOptions(Options):
 
     dataset_type: Annotated[Literal["grain", "tfds"], Role.ORDER] = "grain"
     """`tfds` reads through tf.data, to compare with before moving to Grain."""
-    max_target_length: Annotated[int, Role.ORDER | Role.COMPILED] = Field(default=2048, ge=2, le=1 << 20)
+    max_target_length: Annotated[int, Role.ORDER | Role.COMPILED | Role.SCORING | Role.BATCH] = Field(
+        default=2048, ge=2, le=1 << 20
+    )
     """Tokens in a row."""
-    add_bos: Annotated[bool, Role.ORDER] = True
+    add_bos: Annotated[bool, Role.ORDER | Role.SCORING] = True
     """Start each document with the tokenizer's BOS token, if it has one."""
-    add_eos: Annotated[bool, Role.ORDER] = True
+    add_eos: Annotated[bool, Role.ORDER | Role.SCORING] = True
     """End each document with the tokenizer's EOS token."""
-    packing: Annotated[bool, Role.ORDER] = True
+    packing: Annotated[bool, Role.ORDER | Role.SCORING | Role.BATCH] = True
     """Put several documents in a row. Preference pairs are never packed."""
-    use_truncation: Annotated[bool, Role.ORDER] = False
+    use_truncation: Annotated[bool, Role.ORDER | Role.SCORED_TOKENS] = False
     """Keep only the first row of a long document, and report the loss. Otherwise it continues in other rows."""
     enable_data_shuffling: Annotated[bool, Role.ORDER] = True
     """False keeps file order."""
@@ -101,7 +103,7 @@ class ModelOptions(Options):
     """RoPE's base, theta."""
     normalization_layer_epsilon: Annotated[float, Role.MODEL] = Field(default=1e-5, gt=0)
     """Of RMSNorm."""
-    dtype: Annotated[Literal["bfloat16", "float32"], Role.OPTIMIZATION | Role.COMPILED] = "bfloat16"
+    dtype: Annotated[Literal["bfloat16", "float32"], Role.OPTIMIZATION | Role.COMPILED | Role.SCORING] = "bfloat16"
     """Of the computation. Weights and optimizer state are always float32."""
     attention: Annotated[Attention, Role.OPTIMIZATION | Role.COMPILED] = "autoselected"
     """`flash` is the splash kernel, `dot_product` is XLA. Automatic: splash on a TPU if 128 divides the row."""
@@ -133,11 +135,13 @@ class TrainingOptions(Options):
     """Stop after this many steps. Alone, the data repeats as needed."""
     num_epoch: Annotated[Count, Role.OPTIMIZATION | Role.DURATION] = None
     """Stop after this many passes over the data."""
-    per_device_batch_size: Annotated[float | None, Role.OPTIMIZATION | Role.COMPILED] = Field(default=None, gt=0)
+    per_device_batch_size: Annotated[float | None, Role.OPTIMIZATION | Role.COMPILED | Role.BATCH] = Field(
+        default=None, gt=0
+    )
     """Rows for each device and accumulation step. With neither batch size, 8, or fewer to tune on a small set."""
-    global_batch_size: Annotated[Count, Role.ORDER | Role.COMPILED] = None
+    global_batch_size: Annotated[Count, Role.ORDER | Role.COMPILED | Role.BATCH] = None
     """Rows in a step, over all devices and accumulation steps. Instead of `per_device_batch_size`."""
-    gradient_accumulation_steps: Annotated[int, Role.OPTIMIZATION | Role.COMPILED] = Field(default=1, ge=1)
+    gradient_accumulation_steps: Annotated[int, Role.OPTIMIZATION | Role.COMPILED | Role.BATCH] = Field(default=1, ge=1)
     """Cut each step's batch into this many parts, weighted by their tokens."""
     opt_type: Annotated[Literal["adamw", "muon"], Role.OPTIMIZER | Role.COMPILED, Added("adamw")] = "adamw"
     """`muon` trains the layers' matrices with Muon and the rest with AdamW, and needs fewer tokens for a loss."""
@@ -169,13 +173,13 @@ class TrainingOptions(Options):
     """The largest global gradient norm; 0 turns clipping off."""
     rehearse_chat: Annotated[bool | Literal["auto"] | None, Role.OPTIMIZATION, Added(False)] = None
     """Also train on the model's own general answers; `auto` if it is a chat model. Unset: `auto` if no rate is set."""
-    dpo_beta: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, gt=0)
+    dpo_beta: Annotated[float, Role.OPTIMIZATION | Role.SCORING] = Field(default=0.1, gt=0)
     """How strongly DPO holds to the starting model."""
     eval_interval: Annotated[CountFromZero, Role.OUTPUTS] = None
     """Also evaluate every so many steps. A run always evaluates at its end."""
-    eval_steps: Annotated[CountFromZero, Role.OUTPUTS] = None
+    eval_steps: Annotated[CountFromZero, Role.OUTPUTS | Role.SCORED_TOKENS] = None
     """The most batches in an evaluation. Unset: all of the data."""
-    eval_tasks: Annotated[tuple[str, ...], Role.OUTPUTS, Added(())] = ()
+    eval_tasks: Annotated[tuple[str, ...], Role.OUTPUTS | Role.EVAL_DATA, Added(())] = ()
     """lm-eval's tasks to run on the finished model. They need the `eval` extra."""
     eval_task_path: Annotated[PathText, Role.OUTPUTS, Added("")] = ""
     """A folder with your own tasks, as lm-eval's YAML files."""
@@ -185,7 +189,7 @@ class TrainingOptions(Options):
     """The most tokens of a task's prompt with its answer. Unset: the model's own context length."""
     skip_step_on_spikes: Annotated[bool, Role.EXECUTION | Role.RECOVERY, Added(False)] = True
     """False trains on a step whose loss or gradient is far above the recent ones, as data in sorted order may need."""
-    max_rollbacks: Annotated[int, Role.EXECUTION, Added(0)] = Field(default=3, ge=0, le=16)
+    max_rollbacks: Annotated[int, Role.EXECUTION | Role.RECOVERY, Added(0)] = Field(default=3, ge=0, le=16)
     """How often a run goes back to a checkpoint after a lasting spike, before it fails."""
     enable_checkpointing: Annotated[bool, Role.OUTPUTS] = True
     """False saves no model at all."""

@@ -47,6 +47,10 @@ class RunFolder:
         self.summary = f"{path}/summary.json"
         self.report = f"{path}/report.html"
 
+    def is_night(self) -> bool:
+        """Whether retraining made this run."""
+        return storage.stat(self.retraining) is not None
+
     def checkpoint_steps(self) -> list[int]:
         """The whole checkpoints, each named by the number of steps done."""
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())

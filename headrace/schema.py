@@ -100,15 +100,25 @@ class Role(enum.Flag):
     EXECUTION = enum.auto()
     """Only when, where and how fast it runs."""
 
-    # A setting may have these beside one of the above.
+    # A setting may have any of these beside one of the above.
     COMPILED = enum.auto()
     """It shapes the compiled step."""
     PLACEMENT = enum.auto()
     """It is needed to find a job's machines and release them."""
     DURATION = enum.auto()
     """It says only how long a run goes on."""
+    SCORING = enum.auto()
+    """A model is scored with the value that it was trained with, on any data."""
+    SCORED_TOKENS = enum.auto()
+    """Which tokens of an evaluation set count, so that scores under two values do not compare."""
+    EVAL_DATA = enum.auto()
+    """It names something to score on."""
+    COLUMNS = enum.auto()
+    """Which columns of a record are read, and as what."""
+    BATCH = enum.auto()
+    """How many documents a batch holds."""
     RECOVERY = enum.auto()
-    """Like a change of the optimization, a change of it may get a run past the batches that it has rolled back."""
+    """It may save a run that would diverge."""
 
     FIXED = ORDER | MODEL | OPTIMIZER
     TRAINED_MODEL = DATA | TOKENIZER | ORDER | MODEL | OPTIMIZER | OPTIMIZATION

@@ -20,8 +20,6 @@ _NEAR_GUESSING = 0.98  # weights that have collapsed predict every token alike
 # Both double with each rollback, as the last one evidently passed over too little.
 _LASTING_STEPS, _STEPS_BEFORE_A_SPIKE = 10, 2
 
-# Every error about a ruined model starts so. A new kind of exit would be unreadable to an older `logs` or `cancel`.
-DIVERGED = "Training diverged"
 
 _DEFAULT_PER_DEVICE = 8
 

@@ -69,7 +69,7 @@ class DataOptions(Options):
     'train[:1%]'
     """
 
-    dataset_path: Annotated[PathText, Role.DATA] = ""
+    dataset_path: Annotated[PathText, Role.DATA | Role.EVAL_DATA] = ""
     """A dataset's folder, or one that holds TFDS datasets, on disk or on gs://."""
     dataset_name: Annotated[str, Role.DATA] = ""
     """`name[/config][:version]`, or a Hugging Face dataset's config. Not needed if the path holds one."""
@@ -81,25 +81,25 @@ class DataOptions(Options):
     """The split to evaluate on. `auto` takes `validation` if it exists; `none` turns evaluation off."""
     grain_train_files: Annotated[PathText, Role.DATA] = ""
     """A file pattern or folder, or a mixture weighted by tokens: `a*,0.3;b*,0.7`. Comes before `dataset_path`."""
-    grain_eval_files: Annotated[PathText, Role.DATA] = ""
+    grain_eval_files: Annotated[PathText, Role.DATA | Role.EVAL_DATA] = ""
     """A file pattern to evaluate on. Takes precedence over `eval_split`."""
-    eval_sets: Annotated[tuple[str, ...], Role.DATA, Added(())] = ()
+    eval_sets: Annotated[tuple[str, ...], Role.DATA | Role.EVAL_DATA, Added(())] = ()
     """More data to evaluate on, each as `name=pattern`. What the settings above give is the set `eval`."""
     holdout_fraction: Annotated[float, Role.DATA, Added(0.0)] = pydantic.Field(default=0.0, ge=0, lt=1)
     """Where there is no evaluation data, this share of the training documents becomes it, chosen by content."""
     grain_file_type: Annotated[FileFormat | None, Role.DATA] = None
     """Detected if unset. Chooses where a folder holds two formats."""
-    train_data_columns: Annotated[tuple[str, ...], Role.ORDER] = UNNAMED
+    train_data_columns: Annotated[tuple[str, ...], Role.ORDER | Role.COLUMNS] = UNNAMED
     """The column, like `text` or `meta.body`. With `use_sft` or `use_dpo`, the usual columns need not be named."""
-    eval_data_columns: Annotated[tuple[str, ...] | None, Role.DATA] = None
+    eval_data_columns: Annotated[tuple[str, ...] | None, Role.DATA | Role.COLUMNS] = None
     """The same as for training if unset."""
-    tokenize_train_data: Annotated[bool, Role.ORDER] = True
+    tokenize_train_data: Annotated[bool, Role.ORDER | Role.COLUMNS] = True
     """False if the column already holds token ids."""
-    tokenize_eval_data: Annotated[bool | None, Role.DATA] = None
+    tokenize_eval_data: Annotated[bool | None, Role.DATA | Role.COLUMNS] = None
     """The same as for training if unset."""
-    use_dpo: Annotated[bool, Role.ORDER | Role.COMPILED] = False
+    use_dpo: Annotated[bool, Role.ORDER | Role.COMPILED | Role.SCORED_TOKENS] = False
     """The records are preference pairs, and the loss is DPO's."""
-    use_sft: Annotated[bool, Role.ORDER | Role.COMPILED, Added(False)] = False
+    use_sft: Annotated[bool, Role.ORDER | Role.COMPILED | Role.SCORED_TOKENS, Added(False)] = False
     """The records are conversations or instructions, and only the answers are trained on."""
 
     @pydantic.field_validator("grain_file_type", mode="before")

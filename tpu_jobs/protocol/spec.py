@@ -112,15 +112,23 @@ class JobResult(Stored):
         return self.evaluations.get(EVAL)
 
 
+class Diverged(HeadraceError):
+    """Training has ruined the model."""
+
+
 class ExitRecord(Stored):
     kind: ExitKind
     message: str = ""
     result: JobResult | None = None
+    diverged: Annotated[bool, Added(False)] = False
+    """No kind of its own, which an older `logs` or `cancel` could not read."""
 
     @classmethod
     def of_error(cls, error: BaseException) -> Self:
         if error.__cause__ and type(error.__cause__).__name__ == "JaxRuntimeError":  # a save met a device's fault
             error = error.__cause__
+        if isinstance(error, Diverged):
+            return cls(kind="failed", message=str(error), diverged=True)
         if isinstance(error, HeadraceError):
             return cls(kind=next(kind for kind, base in _ERRORS.items() if isinstance(error, base)), message=str(error))
         if words := in_words(error):
@@ -136,6 +144,8 @@ class ExitRecord(Stored):
         return self.kind in ("crashed", "lost", "settings") and bool(_DEVICE_FAILURE.search(self.message))
 
     def error(self) -> HeadraceError:
+        if self.diverged:
+            return Diverged(self.message)
         return _ERRORS.get(self.kind, HeadraceError)(self.message)
 
 

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
-from headrace.errors import HeadraceError, counted
+from headrace.errors import counted
 from headrace.run_folder import RunFolder
 from tpu_jobs.model.model import Weights
-from tpu_jobs.progress import DIVERGED, NO_UPDATE, Rollback, Rollbacks, has_forgotten, has_learned, is_ruined
+from tpu_jobs.progress import NO_UPDATE, Rollback, Rollbacks, has_forgotten, has_learned, is_ruined
 from tpu_jobs.protocol.history import finished_steps
+from tpu_jobs.protocol.spec import Diverged
 from tpu_jobs.run_record import RunRecord
 from tpu_jobs.training.device_batches import Inputs
 from tpu_jobs.training.loop import Loop
@@ -43,7 +44,7 @@ def _remove_checkpoints_after(folder: RunFolder, step: int) -> None:
 def _fail(loop: Loop, folder: RunFolder, problem: str, advice: str = "Lower learning_rate.") -> NoReturn:
     kept = max(_sound_checkpoints(loop, folder), default=0)
     _remove_checkpoints_after(folder, kept)  # the next try must not resume from ruined weights
-    raise HeadraceError(f"{problem} {f'The checkpoint of step {kept} is kept. ' if kept else ''}{advice}")
+    raise Diverged(f"{problem} {f'The checkpoint of step {kept} is kept. ' if kept else ''}{advice}")
 
 
 def roll_back(loop: Loop, folder: RunFolder) -> Rollbacks:
@@ -52,7 +53,9 @@ def roll_back(loop: Loop, folder: RunFolder) -> Rollbacks:
     onset, last = progress.steps - progress.health.spikes_in_a_row, progress.steps - 1
     reason = f"steps {onset} to {last} were all skipped; at the last, {loop.last_spike}"
     if len(rollbacks.made) >= budget:
-        problem = f"{DIVERGED} after {counted(len(rollbacks.made), 'rollback')} (max_rollbacks={budget}): {reason}."
+        problem = (
+            f"Training diverged after {counted(len(rollbacks.made), 'rollback')} (max_rollbacks={budget}): {reason}."
+        )
         advice = (
             f"Lower learning_rate, or look at the data with `headrace batches {folder.settings} --text --start {onset} "
             f"steps={onset + 1}`. If it is meant to change there, set skip_step_on_spikes=false."
@@ -88,11 +91,13 @@ def require_sound_model(
     weights_finite = jax.jit(lambda weights: jnp.stack([jnp.isfinite(each).all() for each in weights.values()]).all())
     loss, guessing = _loss_on(loop, batches), loop.steps.loss.of_guessing(loop.steps.model.shape)
     if not math.isfinite(loss) or not weights_finite(loop.state["weights"]):
-        _fail(loop, folder, f"{DIVERGED}: the weights, or the loss or gradient that they give, are NaN or infinite.")
+        _fail(
+            loop, folder, "Training diverged: the weights, or the loss or gradient that they give, are NaN or infinite."
+        )
     skipped, steps = loop.progress.health.skipped_steps, loop.progress.steps - loop.progress.first_step
     if skipped > steps / 2:
         why = f"; at the last spike, {loop.last_spike}" if loop.last_spike else ""
-        _fail(loop, folder, f"{DIVERGED}: {skipped:,} of its {steps:,} steps were skipped{why}.")
+        _fail(loop, folder, f"Training diverged: {skipped:,} of its {steps:,} steps were skipped{why}.")
     health = loop.progress.health
 
     def is_unsound(starting: float) -> bool:
@@ -106,4 +111,4 @@ def require_sound_model(
     loop.state = loop.state | {"weights": trained}
     if is_unsound(starting):
         figures = f"its loss is {loss:.4g}, where guessing gives {guessing:.4g} and its starting weights {starting:.4g}"
-        _fail(loop, folder, f"{DIVERGED}, and ruined the model: {figures}.")
+        _fail(loop, folder, f"Training diverged, and ruined the model: {figures}.")

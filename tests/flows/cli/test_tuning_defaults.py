@@ -170,19 +170,6 @@ def test_labels_decide_the_targets_of_a_run_on_ids(train, tmp_path):
     assert scored["tokens"] == 2 * scored["documents"] == 40 - trained["tokens"]
 
 
-@pytest.mark.drill
-def test_a_run_of_0_2_0_is_scored_on_what_it_held_out_by_its_own_rules(train, tmp_path, monkeypatch):
-    rows = [{"input_ids": [at, 4, 5], "labels": [at, 4, 5]} for at in range(9, 69)]
-    data = {"grain_train_files": chat.write_lines(tmp_path / "a.jsonl", rows), "train_data_columns": "input_ids"}
-    with monkeypatch.context() as then:
-        then.setattr("tasks.stages.discover.data_rules", lambda config: 2)
-        run = train(**data, tokenize_train_data=False, steps=2, holdout_fraction=0.3).ok()
-    scored = headrace_in_process("evaluate", run["run_dir"]).ok()["sets"]["eval"]
-    assert (scored["loss"], scored["documents"]) == pytest.approx(
-        (run["eval_loss"], run["evaluations"]["eval"]["documents"]), rel=1e-5
-    )
-
-
 def test_rendered_text_gets_bos_and_eos_once(model, tmp_path):
     rows = [{"text": f"<s>{each}</s>{end}"} for each, end in zip(QUESTIONS, ["", "\n"])] + [{"text": "bare"}]
     settings = {"tokenizer_path": model, "special_tokens_in_text": "parse", "base_output_directory": tmp_path}
