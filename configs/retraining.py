@@ -15,11 +15,11 @@ from headrace.schema import Added, Options, Role
 class RetrainingOptions(Options):
     """When retraining runs, what it starts from, and what it promotes."""
 
-    retrain_on: Annotated[Literal["new", "all"] | None, Role.EXECUTION, Added(None)] = None
-    """Only new documents with some replay, or all. Unset: `new`, but `all` for a model of the first release."""
-    replay_fraction: Annotated[float, Role.EXECUTION, Added(0.33)] = Field(default=0.33, ge=0, lt=1)
+    retrain_on: Annotated[Literal["new", "all"] | None, Role.EXECUTION | Role.SELECTION, Added(None)] = None
+    """Only new documents with some replay, or all. Unset: `new`."""
+    replay_fraction: Annotated[float, Role.EXECUTION | Role.SELECTION, Added(0.33)] = Field(default=0.33, ge=0, lt=1)
     """Under `retrain_on=new`, the share of a night's text that is drawn from documents trained on before."""
-    from_scratch: Annotated[bool, Role.EXECUTION] = False
+    from_scratch: Annotated[bool, Role.EXECUTION | Role.SELECTION] = False
     """Start from `load_parameters_path`, or else from new weights and a new tokenizer, and not from the champion."""
     force_retraining: Annotated[bool, Role.EXECUTION] = False
     """Train even if the data and settings are those of a finished run."""

@@ -1,23 +1,24 @@
-"""The model registry: every candidate of one model, its lineage, and which one is promoted."""
+"""The model registry: every candidate of one model, its lineage, which one is promoted, its gate sets and its
+quarantine. All are in one file, so that a rejection and its quarantine are one step."""
 
 import datetime
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from headrace import storage
 from headrace.datasets.gate import Gate
-from headrace.datasets.manifest import EVAL
+from headrace.datasets.manifest import EVAL, Split
 from headrace.errors import SettingsError
 from headrace.run_folder import RunFolder
 from headrace.schema import Added, Frozen, Stored
 
-# What the registry knows of one trained model.
-
-
 Decision = Literal["promoted", "rejected", "undecided", "rolled_back"]
 RetrainOn = Literal["new", "all"]
+Cause = Literal["damaged", "junk", "rejected", "by_hand"]
+
 BY_HAND = "promoted by hand"
+_DECISION_FIELDS = {"decision", "reason", "decided_at", "trained_at", "blamed_shards"}
 
 
 def now() -> str:
@@ -48,6 +49,8 @@ class Effort(Frozen):
 
 
 class Candidate(Frozen):
+    """What the registry knows of one trained model."""
+
     run_name: str
     step: int
     lineage: Lineage
@@ -95,12 +98,6 @@ class Candidate(Frozen):
         return self.replace(decision=decision, reason=reason, decided_at=now(), trained_at=trained_at)
 
 
-# What a model keeps out of training. The registry stores it, so that a rejection and its quarantine are one step.
-
-
-Cause = Literal["damaged", "junk", "rejected", "by_hand"]
-
-
 class HashRange(NamedTuple):
     """A part of one of the registry's files of document hashes."""
 
@@ -110,6 +107,8 @@ class HashRange(NamedTuple):
 
 
 class Quarantined(Frozen):
+    """A shard that a model keeps out of training."""
+
     path: str
     size: int
     checksum: str
@@ -124,6 +123,12 @@ class Quarantined(Frozen):
     exists: bool = True
     has_copies: bool = False
     """Whether other shards brought its documents on the last night that looked."""
+    rejection: Annotated[str, Added("")] = ""
+    """Why the candidate was rejected for which it is blamed."""
+
+    @property
+    def explanation(self) -> str:
+        return f"{self.reason}. The rejection: {self.rejection}" if self.rejection else self.reason
 
     @property
     def content(self) -> tuple[int, str]:
@@ -135,7 +140,11 @@ class Quarantined(Frozen):
         return self.exists or self.has_copies
 
 
-# The content of a model's registry: its candidates, its champion, its gate and its quarantine.
+class SmallDelivery(NamedTuple):
+    """New documents that are too few for a batch. They show that the feed is alive."""
+
+    digest: str = ""
+    written_at: float = 0.0
 
 
 class Backlog(NamedTuple):
@@ -145,27 +154,36 @@ class Backlog(NamedTuple):
     keys: tuple[str, ...]  # of the data, the settings and the champion for which that holds
 
 
+def with_named_gate(fields: dict[str, Any]) -> dict[str, Any]:
+    """Upgrades a stored file that has its one gate set under `gate`, without a name."""
+    if fields.get("gate") and not fields["gate_sets"]:
+        return fields | {"gate_sets": {EVAL: fields["gate"]}}
+    return fields
+
+
 class Records(Stored):
+    """`registry.json`."""
+
     candidates: tuple[Candidate, ...] = ()
     promotions: tuple[str, ...] = ()
     """The promoted candidates' ids. The last one is the champion."""
-    gate: Gate | None = None
-    """The first gate set."""
     gate_sets: Annotated[dict[str, Gate], Added({})] = {}
+    """The pinned ones by name, in the order in which they joined."""
     outgrown: Annotated[dict[str, tuple[Gate, ...]], Added({})] = {}
     """What each gate set was before it grew."""
-    retrain_on: Annotated[RetrainOn, Added("all")] = "new"
-    """Where the setting is not given."""
     quarantine: Annotated[tuple[Quarantined, ...], Added(())] = ()
     released: Annotated[tuple[tuple[int, str], ...], Added(())] = ()
     """The size and checksum of each shard that was freed by hand, and so is not taken for junk again."""
     quarantine_edits: Annotated[int, Added(0)] = 0
     """Those made by hand. Each gives retraining new work, though no file has changed."""
-    waiting: Annotated[tuple[str, float], Added(("", 0.0))] = ("", 0.0)
-    """A hash of the new documents that are too few for a batch, and when they were written."""
+    waiting: Annotated[SmallDelivery, Added(SmallDelivery())] = SmallDelivery()
     backlog: Annotated[Backlog | None, Added(None)] = None
     stalled: Annotated[tuple[str, ...], Added(())] = ()
     """The runs since the last promotion that had new data."""
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return with_named_gate(super()._upgraded(fields))
 
     def find(self, id: str) -> Candidate | None:
         return next((each for each in reversed(self.candidates) if each.id == id), None)
@@ -173,11 +191,6 @@ class Records(Stored):
     @property
     def champion(self) -> Candidate | None:
         return self.find(self.promotions[-1]) if self.promotions else None
-
-    @property
-    def gates(self) -> dict[str, Gate]:
-        """By name, in the order in which they joined."""
-        return self.gate_sets or ({EVAL: self.gate} if self.gate else {})
 
     @property
     def quarantined(self) -> dict[str, Quarantined]:
@@ -188,7 +201,8 @@ class Records(Stored):
 
     def line_of(self, candidate: Candidate) -> list[Candidate]:
         """It and the candidates that it descends from, itself first."""
-        left, line = {each.id: each for each in self.candidates}, [candidate]
+        left = {each.id: each for each in self.candidates}
+        line = [candidate]
         while parent := left.pop(line[-1].parent_id, None):
             line.append(parent)
         return line
@@ -198,13 +212,21 @@ class Records(Stored):
         return self.candidates[[each.id for each in self.candidates].index(candidate.id) :]
 
     def has_withdrawn_parent(self, candidate: Candidate) -> bool:
-        return bool((parent := self.find(candidate.parent_id)) and parent.decision == "rolled_back")
+        parent = self.find(candidate.parent_id)
+        return parent is not None and parent.decision == "rolled_back"
 
-    def rivals(self) -> list[Candidate]:
-        """The promoted models that a candidate has to match. Promoting one by hand accepts what it has lost."""
+    def best_on(self, gate: Gate, scoring: str) -> Candidate | None:
+        """The promoted model that a candidate has to match. Promoting one by hand accepts what it has lost."""
         by_id = {each.id: each for each in self.candidates}
         promoted = [by_id[id] for id in self.promotions]
-        return promoted[max((at for at, each in enumerate(promoted) if each.reason == BY_HAND), default=0) :]
+        last_by_hand = max((at for at, each in enumerate(promoted) if each.reason == BY_HAND), default=0)
+        rivals = (each for each in promoted[last_by_hand:] if each.scoring == scoring and each.score_on(gate))
+        return min(rivals, key=lambda each: each.score_on(gate) or 0, default=None)
+
+    def with_scores(self, id: str, gate_scores: dict[str, float], scoring: str) -> "Records":
+        scores = {"gate_scores": gate_scores, "scoring": scoring}
+        candidates = (each.replace(**scores) if each.id == id else each for each in self.candidates)
+        return self.replace(candidates=tuple(candidates))
 
     def with_entry(self, candidate: Candidate) -> "Records":
         """Adds or replaces it. A newly promoted one becomes the champion, and the first pins its gate set."""
@@ -214,31 +236,31 @@ class Records(Stored):
             return records.replace(promotions=tuple(id for id in self.promotions if id != candidate.id))
         promotions = tuple(dict.fromkeys((*self.promotions, candidate.id)))
         stalled = self.stalled if promotions == self.promotions else ()
-        return records.replace(promotions=promotions, gate=self.gate or candidate.gate, stalled=stalled)
+        gate_sets = self.gate_sets or ({EVAL: candidate.gate} if candidate.gate else {})
+        return records.replace(promotions=promotions, gate_sets=gate_sets, stalled=stalled)
 
     def with_stalled(self, run_name: str) -> "Records":
         return self.replace(stalled=tuple(dict.fromkeys((*self.stalled, run_name))))
 
     def with_gates(self, gates: Mapping[str, Gate]) -> "Records":
         """Pins those whose names are new, and those that have grown from a pinned one."""
-        if self.gate and self.gate in gates.values() and not self.gate_sets:  # it was pinned without its name
-            return self.replace(gate_sets=dict(gates))
-        pinned, outgrown = dict(self.gates), dict(self.outgrown)
+        pinned, outgrown = dict(self.gate_sets), dict(self.outgrown)
         for name, gate in gates.items():
             if name not in pinned:
                 pinned[name] = gate
             elif gate.grown_from == pinned[name].digest:
                 outgrown[name] = (*outgrown.get(name, ()), pinned[name])
                 pinned[name] = gate
-        return self.replace(gate_sets=pinned, gate=next(iter(pinned.values()), None), outgrown=outgrown)
+        return self.replace(gate_sets=pinned, outgrown=outgrown)
 
     def with_quarantined(self, shards: Iterable[Quarantined]) -> "Records":
         """One that is there already keeps its date and its reason, and holds the further documents too."""
         entries = {each.path: each for each in self.quarantine}
         for shard in shards:
-            if (held := entries.get(shard.path)) and held.content == shard.content:
-                hashes, is_whole = tuple(dict.fromkeys(held.hashes + shard.hashes)), held.is_whole or shard.is_whole
-                entries[shard.path] = held.replace(hashes=hashes, is_whole=is_whole)
+            held = entries.get(shard.path)
+            if held and held.content == shard.content:
+                hashes = tuple(dict.fromkeys(held.hashes + shard.hashes))
+                entries[shard.path] = held.replace(hashes=hashes, is_whole=held.is_whole or shard.is_whole)
             else:
                 entries[shard.path] = shard.replace(since=now())
         return self.replace(quarantine=tuple(entries.values()))
@@ -256,15 +278,25 @@ class Records(Stored):
 
 Judge = Callable[[Records], tuple[Decision, str]]
 
-_DECISION_FIELDS = {"decision", "reason", "decided_at", "trained_at", "blamed_shards"}
-_parsed = functools.lru_cache(1)(Records.parse)  # a night reads it many times, and a year makes it long
+_parsed = functools.lru_cache(1)(Records.parse)  # `serve` keeps looking at it, and a year makes it long
+
+
+class ModelLocation(Protocol):
+    """The settings that say where a model's registry is."""
+
+    @property
+    def base_output_directory(self) -> str: ...
+
+    @property
+    def model_name(self) -> str: ...
 
 
 class Registry:
     """One file for each model, beside the runs that it names. Every change is one atomic step, and safe to repeat."""
 
     def __init__(self, base_output_directory: str, model_name: str) -> None:
-        self.base, self.model_name = base_output_directory, model_name
+        self.base = base_output_directory
+        self.model_name = model_name
         self.folder = f"{base_output_directory}/.registry/{model_name}"
         self.path = f"{self.folder}/registry.json"
         self.hashes = f"{self.folder}/hashes"  # of the documents that each night added, and of junk
@@ -273,11 +305,18 @@ class Registry:
         self.alerts = f"{self.folder}/alerts.json"
         self.history = f"{self.folder}/history.html"
 
+    @classmethod
+    def of(cls, output: ModelLocation) -> "Registry":
+        return cls(output.base_output_directory, output.model_name)
+
     def read(self) -> Records:
         try:
             return _parsed(storage.read(self.path), self.path)
         except FileNotFoundError:
             return Records()
+
+    def gate_splits(self, gates: Mapping[str, Gate]) -> dict[str, Split]:
+        return {name: gate.split(self.folder, name) for name, gate in gates.items()}
 
     def scores_path(self, candidate: Candidate, gate: Gate) -> str:
         return f"{self.scores}/{candidate.run_name}-{candidate.step}-{gate.digest}.npy"
@@ -294,7 +333,8 @@ class Registry:
         return f"{self.base}/{candidate.id}"
 
     def champion_checkpoint(self) -> str:
-        if not (champion := self.read().champion):
+        champion = self.read().champion
+        if not champion:
             raise SettingsError(f"The model {self.model_name} has no champion yet. Name the model that you mean.")
         return self.checkpoint(champion)
 
@@ -303,7 +343,8 @@ class Registry:
 
         def changed(content: bytes | None) -> bytes:
             before = Records() if content is None else _parsed(content, self.path)
-            results.append(records := change(before))
+            records = change(before)
+            results.append(records)
             if records.champion and records.champion.id not in before.promotions:
                 self.run_folder(records.champion).pin(records.champion.step, self.model_name)
             return records.model_dump_json(indent=1).encode()
@@ -328,14 +369,13 @@ class Registry:
             else:
                 entry = candidate.decided(*judge(records))
                 entry = entry.replace(blamed_shards=entry.decision == "rejected" and bool(to_blame))
-            records = records.with_entry(entry)
             if entry.decision == "promoted":
-                return records.with_gates(gates)
+                return records.with_gates(gates).with_entry(entry)
+            records = records.with_entry(entry)
             if known:
                 return records
             if entry.blamed_shards:
-                blamed = (each.replace(reason=f"{each.reason}. The rejection: {entry.reason}") for each in to_blame)
-                records = records.with_quarantined(blamed)
+                records = records.with_quarantined(each.replace(rejection=entry.reason) for each in to_blame)
             return records.with_stalled(entry.run_name) if had_new_data else records
 
         return self.change(decided)
@@ -355,7 +395,8 @@ class Registry:
 
     def roll_back(self) -> Records:
         records = self.read()
-        if len(records.promotions) < 2 or not (previous := records.find(records.promotions[-2])):
+        previous = records.find(records.promotions[-2]) if len(records.promotions) > 1 else None
+        if not previous:
             raise SettingsError(f"The model {self.model_name} has no earlier champion to roll back to.")
         self.checkpoint(previous)
         return self.promote(previous)

@@ -24,13 +24,15 @@ _COLUMNS = Columns(("text",), token_ids=False)
 def _drawn(split: Split, count: int, skip_damage: bool, pinned: list[bytes]) -> list[bytes]:
     """Distinct whole documents from blocks all over the split, as many as there is room for beside `pinned`."""
     blocks = [(source, at) for source in block_sources(split, skip_damage) for at in range(len(source))]
-    texts, size = dict.fromkeys(pinned), sum(map(len, pinned))
+    texts = dict.fromkeys(pinned)
+    size = sum(map(len, pinned))
     in_order = (blocks[each] for each in shuffled_order(len(blocks), 0).tolist())
     for text in (text for source, at in in_order for text in source[at].columns[0]):
         if len(texts) >= count or size >= _MOST_BYTES:
             break
         if text and text not in texts:
-            texts[text], size = None, size + len(text)
+            texts[text] = None
+            size += len(text)
     return [*texts][len(pinned) :]
 
 
@@ -60,11 +62,12 @@ class Gate(Frozen):
             return None
         kept = texts_of(pinned.split(folder)) if pinned else []
         drawn = _drawn(split, count, manifest.max_bad_fraction is not None, kept)
-        if not drawn or not (added := choose(drawn)):
+        added = choose(drawn) if drawn else []
+        if not added:
             return None
         content = b"".join(frame(serialize({"text": text})) for text in kept + added)
-        digest, grown_from = xxhash.xxh3_64_hexdigest(content), pinned.digest if pinned else ""
-        gate = cls(digest=digest, documents=len(kept + added), grown_from=grown_from)
+        digest = xxhash.xxh3_64_hexdigest(content)
+        gate = cls(digest=digest, documents=len(kept + added), grown_from=pinned.digest if pinned else "")
         storage.create(gate.path(folder), content)
         return gate
 

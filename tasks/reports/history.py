@@ -16,7 +16,8 @@ from tasks.reports.summary import RunSummary
 
 log = logging.getLogger(__name__)
 
-_NIGHTS_IN_THE_ARTIFACT, _LONGEST_REASON = 30, 1000
+_NIGHTS_IN_THE_ARTIFACT = 30
+_LONGEST_REASON = 1000
 
 
 class _OtherNight(Frozen):
@@ -41,19 +42,23 @@ def _other_nights(content: bytes | None) -> tuple[_OtherNight, ...]:
     return ()
 
 
-def _note_night(registry: Registry, summary: RunSummary) -> None:
+def _note_night(registry: Registry, records: Records, summary: RunSummary) -> None:
     """Its folder may be pruned, and the registry holds only candidates."""
     night = _OtherNight(
         **summary.model_dump(include={"run_name", "started_at", "status"}),
         reason=(summary.reason or summary.error or "")[:_LONGEST_REASON],
         chip_hours={summary.run_name: summary.chip_hours} if summary.chip_hours else {},
-        candidates_before=len(registry.read().candidates),
+        candidates_before=len(records.candidates),
     )
 
     def with_night(content: bytes | None) -> bytes:
-        nights, alike = [*_other_nights(content), night], {"status", "reason", "candidates_before"}
-        if len(nights) > 1 and (last := nights[-2]).model_dump(include=alike) == night.model_dump(include=alike):
-            nights[-2:] = [night.replace(count=last.count + 1, chip_hours=last.chip_hours | night.chip_hours)]
+        nights = list(_other_nights(content))
+        alike = {"status", "reason", "candidates_before"}
+        if nights and nights[-1].model_dump(include=alike) == night.model_dump(include=alike):
+            last = nights[-1]
+            nights[-1] = night.replace(count=last.count + 1, chip_hours=last.chip_hours | night.chip_hours)
+        else:
+            nights.append(night)
         return _OtherNights(nights=tuple(nights)).model_dump_json().encode()
 
     storage.update(registry.nights, with_night)
@@ -69,20 +74,20 @@ class _Row(NamedTuple):
 
 def quarantine_table(held: Mapping[str, Quarantined]) -> Table:
     return Table(
-        ("Shard", "Since (UTC)", "Why"), [(path, minute(each.since), each.reason) for path, each in held.items()]
+        ("Shard", "Since (UTC)", "Why"), [(path, minute(each.since), each.explanation) for path, each in held.items()]
     )
 
 
 def _score(candidate: Candidate, records: Records, name: str) -> str | None:
     """On the set as it is, or else as it last was for this candidate."""
-    if score := candidate.score_on(records.gates[name]):
+    if score := candidate.score_on(records.gate_sets[name]):
         return f"{score:.4f}"
     earlier = [gate for gate in records.outgrown.get(name, ()) if candidate.score_on(gate)]
     return f"{candidate.score_on(earlier[-1]):.4f} (on {earlier[-1].documents:,})" if earlier else None
 
 
 def _row(candidate: Candidate, records: Records) -> _Row:
-    figures: list[object] = [_score(candidate, records, name) for name in records.gates]
+    figures: list[object] = [_score(candidate, records, name) for name in records.gate_sets]
     if effort := candidate.effort:
         figures += [effort.new_documents, effort.replayed_documents, effort.tokens]
         figures += [f"{effort.seconds / 60:,.1f}", f"{effort.chip_hours:,.2f}"]
@@ -96,7 +101,7 @@ def _rows(records: Records, others: tuple[_OtherNight, ...]) -> list[_Row]:
     """The latest first."""
     placed = [((at, 1), _row(each, records)) for at, each in enumerate(records.candidates)]
     for each in others:
-        figures: list[object] = [None] * (len(records.gates) + 4) + [
+        figures: list[object] = [None] * (len(records.gate_sets) + 4) + [
             f"{sum(each.chip_hours.values()):,.2f}" if each.chip_hours else None
         ]
         reason = each.reason if each.count == 1 else f"{each.count:,} times in a row: {each.reason}"
@@ -107,8 +112,9 @@ def _rows(records: Records, others: tuple[_OtherNight, ...]) -> list[_Row]:
 
 
 def _charts(records: Records) -> list[str]:
-    numbered, charts = [*enumerate(records.candidates, 1)], []
-    for name, gate in records.gates.items():
+    numbered = list(enumerate(records.candidates, 1))
+    charts = []
+    for name, gate in records.gate_sets.items():
         # Only these, since one ruined candidate would flatten the whole curve.
         promoted = [
             (at, score) for at, each in numbered if each.decision == "promoted" and (score := each.score_on(gate))
@@ -120,21 +126,23 @@ def _charts(records: Records) -> list[str]:
     return charts
 
 
-def _write_page(registry: Registry) -> Description:
-    records, others = registry.read(), _other_nights(storage.read_from(registry.nights, 0))
+def _write_page(registry: Registry, records: Records) -> Description:
+    others = _other_nights(storage.read_from(registry.nights, 0))
     efforts = [each.effort for each in records.candidates if each.effort]
-    rows, charts, held = _rows(records, others), _charts(records), quarantine_table(records.quarantined)
+    rows = _rows(records, others)
+    charts = _charts(records)
+    held = quarantine_table(records.quarantined)
     champion = f"The champion is {records.champion.run_name}" if records.champion else "There is no champion yet"
     by_run = {name: hours for each in others for name, hours in each.chip_hours.items()}
     by_run |= {each.run_name: each.effort.chip_hours for each in records.candidates if each.effort}
-    tokens, chip_hours = sum(each.tokens for each in efforts), sum(by_run.values())
+    tokens = sum(each.tokens for each in efforts)
     headline = (
         f"{champion}, after {counted(len(records.candidates), 'candidate')}, {tokens:,} tokens and "
-        f"{chip_hours:,.2f} chip-hours. In quarantine: {counted(len(held.rows), 'shard')}."
+        f"{sum(by_run.values()):,.2f} chip-hours. In quarantine: {counted(len(held.rows), 'shard')}."
     )
     if records.backlog and records.backlog.documents:
         headline += f" Waiting after the last night: {counted(records.backlog.documents, 'document')}."
-    header = ("UTC", "Run", "Outcome", *records.gates, "New", "Replayed", "Tokens", "Minutes", "Chip-hours", "Why")
+    header = ("UTC", "Run", "Outcome", *records.gate_sets, "New", "Replayed", "Tokens", "Minutes", "Chip-hours", "Why")
     kept = {*storage.list_folder(registry.base).folders}
     page = {"headline": headline, "charts": charts, "held": held, "header": header, "rows": rows, "kept": kept}
     storage.write(registry.history, render_page("history", **page, model=registry.model_name).encode())
@@ -147,9 +155,10 @@ def _write_page(registry: Registry) -> Description:
 def refresh(registry: Registry, night: RunSummary | None = None) -> Description | None:
     """Writes the page, and returns its latest nights for an artifact. A fault only warns: what it tells of is done."""
     try:
+        records = registry.read()
         if night and not night.promotion:
-            _note_night(registry, night)
-        return _write_page(registry)
+            _note_night(registry, records, night)
+        return _write_page(registry, records)
     except (HeadraceError, OSError) as error:
         log.warning("%s", f"The model's history could not be written: {error}")
         return None

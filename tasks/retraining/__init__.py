@@ -1,1 +1,1 @@
-"""What the stages of retraining share: the plan of a night, the gate, the quarantine and the history."""
+"""Retraining: the stages of a night, its gate and its quarantine. `flows/retraining.py` gives their order."""

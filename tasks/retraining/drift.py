@@ -1,6 +1,5 @@
 """Stage: how the training data differs from the champion's."""
 
-from configs.run_config import RunConfig
 from headrace.datasets.blocks import preview
 from headrace.registry import Candidate
 from headrace.tokenizers.loading import load_tokenizer
@@ -48,13 +47,15 @@ def _describe(profile: Profile, last: Candidate | None) -> Description:
 
 
 @stage("drift")
-def measure_drift(config: RunConfig, checked: ValidationReport, data: PreparedData) -> tuple[Profile, Description]:
-    train, lengths = checked.manifest.train, checked.statistics["train"]
+def measure_drift(
+    checked: ValidationReport, data: PreparedData, champion: Candidate | None
+) -> tuple[Profile, Description]:
+    train = checked.manifest.train
+    lengths = checked.statistics["train"]
     sizes = {"bytes": train.data_bytes, "documents": train.records}
     figures: dict[str, float | None] = {**sizes, "median_length": lengths.median, "p99_length": lengths.p99}
     if data.tokenizer and not train.columns.token_ids:
         texts = preview(train, _PREVIEW_CHARS, skip_damage=True)
         figures["bytes_per_token"] = measure(load_tokenizer(data.tokenizer.path), texts)["bytes_per_token"]
     profile = {name: value for name, value in figures.items() if value}
-    champion = config.registry.read().champion
     return profile, _describe(profile, champion if champion and champion.data_profile else None)

@@ -1,19 +1,17 @@
-"""Whether the feed is still alive, and whether the model keeps up with it."""
+"""Whether the feed is still alive, how many of its documents wait, and whether the model is stuck."""
 
 import datetime
 import time
 from collections.abc import Iterable
 
-from configs.run_config import RunConfig
 from headrace import storage
 from headrace.datasets.manifest import Manifest
 from headrace.errors import DataError, counted
 from headrace.parallel import map_in_threads
-from headrace.registry import Backlog, Candidate, Records
+from headrace.registry import Backlog, Candidate, Records, SmallDelivery
 from headrace.schema import fingerprint
 from headrace.storage import File
-
-# Whether the feed is still alive, on a night that has too little that is new.
+from tasks.retraining.night import Night
 
 
 def _written_at(files: list[File]) -> float:
@@ -26,22 +24,23 @@ def _met_new_data_at(candidate: Candidate) -> float:
     return datetime.datetime.fromisoformat(candidate.trained_at or candidate.decided_at).timestamp()
 
 
-def note_waiting(config: RunConfig, documents: str, files: list[File]) -> None:
-    """`documents` is a hash of those that wait, so that the same few in a file that is written again stay as old."""
-    if config.registry.read().waiting[0] != documents:
-        waiting = documents, _written_at(files)
-        config.registry.change(lambda records: records.replace(waiting=waiting))
+def note_small_delivery(night: Night, digest: str, files: list[File]) -> None:
+    """`digest` is of its documents, so that the same few in a file that is written again stay as old."""
+    if night.records.waiting.digest != digest:
+        waiting = SmallDelivery(digest, _written_at(files))
+        night.write(lambda records: records.replace(waiting=waiting))
 
 
-def require_fresh(config: RunConfig, usable: Manifest) -> None:
+def require_fresh(night: Night, usable: Manifest) -> None:
     """`usable` is the data outside quarantine. A file that was only touched, or that repeats old documents, is no
     sign of life."""
-    if not (hours := config.retraining.max_data_age_hours):
+    hours = night.config.retraining.max_data_age_hours
+    if not hours:
         return
-    records, files = config.registry.read(), [shard.file for shard in usable.train.shards]
+    records = night.records
     accepted = (each for each in records.candidates if not each.has_blamed or not records.champion)
-    met = max([records.waiting[1], *map(_met_new_data_at, accepted)])
-    newest = min(met, _written_at(files) or met)
+    met = max([records.waiting.written_at, *map(_met_new_data_at, accepted)])
+    newest = min(met, _written_at([shard.file for shard in usable.train.shards]) or met)
     if time.time() - newest > hours * 3600:
         since = f"since {datetime.datetime.fromtimestamp(newest, datetime.UTC):%Y-%m-%d %H:%M} UTC" if newest else "yet"
         held = " What is in quarantine does not count." if records.quarantined else ""
@@ -51,10 +50,7 @@ def require_fresh(config: RunConfig, usable: Manifest) -> None:
         )
 
 
-# Whether the model keeps up with its feed: how many documents wait, and whether it is stuck.
-
-
-def _key(records: Records, work: str) -> str:
+def _backlog_key(records: Records, work: str) -> str:
     return fingerprint(work, records.promotions[-1:], records.quarantine_edits)
 
 
@@ -62,30 +58,31 @@ def known_backlog(records: Records, work: str) -> int | None:
     """How many documents wait, if a night with this work and this champion has counted them."""
     if not records.backlog:  # nothing has been left to wait yet
         return 0
-    return records.backlog.documents if _key(records, work) in records.backlog.keys else None
+    return records.backlog.documents if _backlog_key(records, work) in records.backlog.keys else None
 
 
-def note_backlog(config: RunConfig, documents: int, work: Iterable[str]) -> None:
-    records = config.registry.read()
-    backlog = Backlog(documents, tuple(_key(records, each) for each in work))
-    if backlog != records.backlog:
-        config.registry.change(lambda records: records.replace(backlog=backlog))
+def note_backlog(night: Night, documents: int, work: Iterable[str]) -> None:
+    backlog = Backlog(documents, tuple(_backlog_key(night.records, each) for each in work))
+    night.write(lambda records: records.replace(backlog=backlog))
 
 
-def why_stuck(config: RunConfig) -> str | None:
+def why_stuck(night: Night) -> str | None:
     """With the choices."""
-    records, most = config.registry.read(), config.retraining.max_stalled_nights
+    records = night.records
+    most = night.config.retraining.max_stalled_nights
     if not most or len(records.stalled) < most:
         return None
     choices = []
     problem = (
-        f"The model {config.output.model_name} is stuck: {counted(len(records.stalled), 'night')} had new data and "
+        f"The model {night.registry.model_name} is stuck: {counted(len(records.stalled), 'night')} had new data and "
         f"none led to a promotion (max_stalled_nights={most})."
     )
-    if last := next((each for each in reversed(records.candidates) if each.run_name in records.stalled), None):
+    failed = [each for each in records.candidates if each.run_name in records.stalled]
+    if failed:
+        last = failed[-1]
         problem += f" The last candidate was {last.decision}: {last.reason}."
         choices += [
-            f"If that loss is the price of the new data, accept it: `headrace promote {config.registry.base}/"
+            f"If that loss is the price of the new data, accept it: `headrace promote {night.registry.base}/"
             f"{last.run_name}`, or raise promotion_tolerance or replay_fraction and run with force_retraining=true.",
             "If the gate is missing or too small to decide, give more held-out text, as by holdout_fraction.",
             "If a delivery is at fault, keep it out: `headrace quarantine --add PATH`. If a setting is, correct it.",

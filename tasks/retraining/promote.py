@@ -8,14 +8,14 @@ from configs.run_config import RunConfig
 from headrace.datasets.manifest import GATE
 from headrace.errors import SettingsError
 from headrace.pipeline.tally import Tally
-from headrace.registry import Candidate, Effort, Records, Registry
+from headrace.registry import Candidate, Decision, Effort, Records, Registry
+from headrace.run_folder import RunFolder
 from tasks.reports.description import Description, Table
 from tasks.reports.overview import lineage_of
-from tasks.retraining import gate_scores
+from tasks.retraining import gate
 from tasks.retraining.drift import Profile
-from tasks.retraining.gate import Comparison, GateJudge, paired
-from tasks.retraining.plan import NightPlan, Selection
-from tasks.retraining.seen import Reach, note_reach
+from tasks.retraining.night import Night, Selection
+from tasks.retraining.seen import Reach, write_reached
 from tasks.runners.stage import stage
 from tpu_jobs.huggingface.sources import open_run
 from tpu_jobs.protocol.history import outcomes
@@ -25,16 +25,13 @@ from tpu_jobs.run_record import RunRecord
 _LISTED_CANDIDATES = 10
 
 
-class Entry(NamedTuple):
-    """What later nights need to know of this one's input."""
-
-    work: tuple[str, ...]
-    settings_key: str
-    data_profile: Profile
-
-
 class Verdict(NamedTuple):
-    candidate: Candidate
+    """For the night's summary."""
+
+    promotion: Decision
+    reason: str
+    new_documents: int
+    replayed_documents: int
     waiting_documents: int
 
 
@@ -46,20 +43,8 @@ def _start_bits_per_byte(config: RunConfig, result: JobResult) -> float | None:
     return math.log2(RunRecord.load(config.run_folder.record).architecture.vocab_size) * result.gate_tokens_per_byte
 
 
-def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
-    """`path` is a run's folder or one of its checkpoints. By default it joins the model that it was trained as."""
-    folder, step, record = open_run(path)
-    base, _, run_name = folder.path.rpartition("/")
-    unset = load_config([]).output
-    if config.output.base_output_directory not in (base, unset.base_output_directory):
-        raise SettingsError(f"{folder.path} is not in {config.output.base_output_directory}. Copy it there first.")
-    named = "model_name" in config.output.model_fields_set
-    registry = Registry(base, config.output.model_name if named else record.settings["model_name"])
-    return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))
-
-
-def _effort(config: RunConfig, selection: Selection, reach: Reach, result: JobResult) -> Effort:
-    ended = outcomes(config.run_folder).values()
+def _effort(folder: RunFolder, selection: Selection, reach: Reach, result: JobResult) -> Effort:
+    ended = outcomes(folder).values()
     return Effort(
         trained_on=selection.trained_on,
         new_documents=reach.new,
@@ -70,16 +55,17 @@ def _effort(config: RunConfig, selection: Selection, reach: Reach, result: JobRe
     )
 
 
-def _beside_start(config: RunConfig, plan: NightPlan, scores: dict[str, gate_scores.Scores]) -> list[Comparison]:
+def _beside_start(night: Night, scores: dict[str, gate.Scores]) -> list[gate.Comparison]:
     """For a first candidate, on the sets that its job did not score the starting model on."""
-    others, start = dict([*plan.gates.items()][1:]), config.model.starting_model
-    if not others or not start or config.registry.read().champion:
+    others = dict(list(night.gates.items())[1:])
+    start = night.config.model.starting_model
+    if not others or not start or night.champion:
         return []
-    theirs = gate_scores.score_model(config, start, others)
-    return [paired(name, "its starting model's", scores[name], theirs[name]) for name in others]
+    theirs = gate.score_model(night.config, start, night.registry.gate_splits(others))
+    return [gate.paired(name, "its starting model's", scores[name], theirs[name]) for name in others]
 
 
-def _describe(candidate: Candidate, records: Records, compared: list[Comparison]) -> Description:
+def _describe(candidate: Candidate, records: Records, compared: list[gate.Comparison]) -> Description:
     rows = []
     for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
         score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
@@ -92,7 +78,7 @@ def _describe(candidate: Candidate, records: Records, compared: list[Comparison]
         ]
         tables.insert(0, Table(("Set", "Documents", "Bits per byte", "Against", "Change, with its interval"), sets))
     counts = {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None}
-    scores = {name: candidate.score_on(gate) for name, gate in records.gates.items()}
+    scores = {name: candidate.score_on(each) for name, each in records.gate_sets.items()}
     kept = "The model is kept. `headrace promote` promotes it anyway."
     return Description(
         f"{candidate.decision}: {candidate.reason}",
@@ -104,27 +90,45 @@ def _describe(candidate: Candidate, records: Records, compared: list[Comparison]
 
 @stage("promote")
 def submit_candidate(
-    config: RunConfig, plan: NightPlan, result: JobResult, entry: Entry
+    night: Night, result: JobResult, work: tuple[str, ...], settings_key: str, data_profile: Profile
 ) -> tuple[Verdict, Description]:
-    assert plan.selection is not None
-    registry, gates, reach = config.registry, plan.gates, note_reach(config, plan, result.steps)
+    config, selection = night.config, night.plan.selection
+    assert selection is not None
+    reach = write_reached(night, selection, result.steps)
     candidate = Candidate(
-        run_name=config.output.run_name,
+        run_name=night.name,
         step=result.steps,
         lineage=lineage_of(config.run_folder),
-        gate=plan.gate,
+        gate=next(iter(night.gates.values()), None),
         gate_bits_per_byte=result.gate_bits_per_byte,
         start_bits_per_byte=_start_bits_per_byte(config, result),
-        scoring=gate_scores.scoring_of(config, config.run_folder),
-        effort=_effort(config, plan.selection, reach, result),
-        **entry._asdict(),
+        scoring=gate.scoring_of(config, config.run_folder),
+        effort=_effort(config.run_folder, selection, reach, result),
+        work=work,
+        settings_key=settings_key,
+        data_profile=data_profile,
     )
-    scores = gate_scores.scores_of_run(config, result.steps, gates) if result.gate_bits_per_byte else {}
-    candidate = gate_scores.keep(config, candidate, gates, scores)
+    scores = gate.scores_of_candidate(night, result.steps) if result.gate_bits_per_byte else {}
+    candidate = candidate.replace(gate_scores=gate.save_scores(night, candidate, scores))
     tolerance = config.retraining.promotion_tolerance
-    judge = GateJudge(registry, candidate, gates, scores, tolerance, _beside_start(config, plan, scores))
-    records = registry.submit(candidate, judge, gates, plan.selection.to_blame, plan.selection.new_documents > 0)
-    decided = records.find(candidate.id) or candidate
+    judge = gate.GateJudge(night.registry, candidate, night.gates, scores, tolerance, _beside_start(night, scores))
+    had_new_data = selection.new_documents > 0
+    night.records = night.registry.submit(candidate, judge, night.gates, selection.to_blame, had_new_data)
+    decided = night.records.find(candidate.id) or candidate
     waiting = reach.waiting_if_promoted if decided.decision == "promoted" else reach.waiting_otherwise
-    waiting -= plan.selection.blamed_documents if decided.has_blamed else 0
-    return Verdict(decided, waiting), _describe(decided, records, judge.compared)
+    if decided.has_blamed:
+        waiting -= selection.blamed_documents
+    verdict = Verdict(decided.decision, decided.reason, reach.new, reach.replayed, waiting)
+    return verdict, _describe(decided, night.records, judge.compared)
+
+
+def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
+    """`path` is a run's folder or one of its checkpoints. By default it joins the model that it was trained as."""
+    folder, step, record = open_run(path)
+    base, _, run_name = folder.path.rpartition("/")
+    unset = load_config([]).output
+    if config.output.base_output_directory not in (base, unset.base_output_directory):
+        raise SettingsError(f"{folder.path} is not in {config.output.base_output_directory}. Copy it there first.")
+    named = "model_name" in config.output.model_fields_set
+    registry = Registry(base, config.output.model_name if named else record.settings["model_name"])
+    return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))

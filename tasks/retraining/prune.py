@@ -19,9 +19,8 @@ from headrace.registry import Candidate, Records, Registry, records_in
 from headrace.run_folder import RunFolder
 from headrace.schema import DamagedFileError
 from tasks.reports.summary import RunSummary
-from tasks.retraining.gate import best_first
-from tasks.retraining.plan import NightPlan
-from tasks.retraining.survey import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD
+from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD, HashFiles
+from tasks.retraining.night import NightPlan
 from tasks.runners.cache_use import CacheUse, uses_of
 from tpu_jobs.protocol.history import last_job
 from tpu_jobs.protocol.job_folder import JobFolder
@@ -31,23 +30,47 @@ from tpu_jobs.watching.attempts import is_live, release_unwatched
 log = logging.getLogger(__name__)
 
 
-# Which of a model's retraining runs may go.
+class Pruned(NamedTuple):
+    runs: list[str]
+    others: list[str]  # cache entries, and files of the registry
+    bytes: int
+    dry_run: bool
+    failed: dict[str, str]  # why, by path
+
+    def require_whole(self) -> None:
+        if self.failed:
+            raise HeadraceError(f"Cannot remove {listed([f'{path} ({why})' for path, why in self.failed.items()], 3)}.")
+
+    @property
+    def removed(self) -> list[str]:
+        return self.runs + self.others
+
+    @property
+    def headline(self) -> str:
+        what = f"{counted(len(self.runs), 'run')} and {counted(len(self.others), 'other item')}"
+        return f"{'Would remove' if self.dry_run else 'Removed'} {what}, {self.bytes / 1e6:,.1f} MB."
 
 
-def folders_in(base: str) -> list[RunFolder]:
+# The runs.
+
+
+def _folders_in(base: str) -> list[RunFolder]:
     return [RunFolder(f"{base}/{name}") for name in storage.list_folder(base).folders if not name.startswith(".")]
 
 
-def starting_model_if_unfinished(folder: RunFolder) -> str:
+def _starting_model_if_unfinished(folder: RunFolder) -> str:
     """Of a run that somebody named and may start again. It needs that model until it has a checkpoint."""
     with contextlib.suppress(HeadraceError):
-        if not storage.stat(folder.retraining) and not folder.checkpoint_steps() and (job := last_job(folder)):
+        is_unfinished = not storage.stat(folder.retraining) and not folder.checkpoint_steps()
+        job = last_job(folder) if is_unfinished else None
+        if job:
             return JobSpec.load(job.spec).config.model.starting_model
     return ""
 
 
-def live_job(folder: RunFolder) -> JobFolder | None:
-    if not (job := last_job(folder)):
+def _live_job(folder: RunFolder) -> JobFolder | None:
+    job = last_job(folder)
+    if not job:
         return None
     try:
         return job if is_live(job) else None
@@ -74,35 +97,43 @@ def _started_at(folder: RunFolder, model_name: str) -> float | None:
 
 def _promoted_and_needed(base: str, folders: Iterable[RunFolder]) -> set[str]:
     """A promoted model may go only once a registry says that it is neither a champion nor what a rollback goes to."""
-    known, needed = set[str](), set[str]()
+    known: set[str] = set()
+    needed: set[str] = set()
     for records in records_in(base).values():
         known |= {f"{base}/{each.id}" for each in records.candidates}
-        needed |= {f"{base}/{id.partition('/')[0]}" for id in records.promotions[-2:]}
-    return needed | {each.path for each in folders if {*map(each.checkpoint, each.pinned_steps())} - known}
+        needed |= {f"{base}/{each.run_name}" for each in records.candidates if each.id in records.promotions[-2:]}
+    unknown = (each for each in folders if any(each.checkpoint(step) not in known for step in each.pinned_steps()))
+    return needed | {each.path for each in unknown}
 
 
-def old_runs(config: RunConfig, folders: list[RunFolder], in_use: Iterable[str]) -> list[RunFolder]:
+def _is_in_use(folder: str, in_use: Iterable[str]) -> bool:
+    """A setting may hold a path among other things, as a mixture does. In doubt the run stays."""
+    return any(f"{folder}/" in f"{path}/" for path in in_use)
+
+
+def old_runs(registry: Registry, keep: int | None, folders: list[RunFolder], in_use: list[str]) -> list[str]:
     """`in_use` are the paths that live runs read or write."""
-    if not (keep := config.retraining.keep_runs):
+    if not keep:
         return []
-    times = map_in_threads(lambda folder: _started_at(folder, config.output.model_name), folders)
-    own = sorted(((time, folder.path) for time, folder in zip(times, folders, strict=True) if time), reverse=True)
-    needed = _promoted_and_needed(config.output.base_output_directory, (RunFolder(path) for _, path in own))
-    named = "\n".join([*in_use, ""])
-    decided = {config.registry.run_folder(each).path for each in config.registry.read().candidates}
-    last_to_train = next((path for _, path in own if storage.stat(RunFolder(path).retraining)), None)
+    times = map_in_threads(lambda folder: _started_at(folder, registry.model_name), folders)
+    dated = [(time, folder.path) for time, folder in zip(times, folders, strict=True) if time]
+    own = [path for _, path in sorted(dated, reverse=True)]
+    needed = _promoted_and_needed(registry.base, map(RunFolder, own))
+    decided = {registry.run_folder(each).path for each in registry.read().candidates}
+    last_to_train = next((path for path in own if storage.stat(RunFolder(path).retraining)), None)
     if last_to_train and last_to_train not in decided:  # the next night may resume it
         needed.add(last_to_train)
     # Counted apart, or a few silent nights would push out every model.
-    trained = {path for _, path in own if path in decided or RunFolder(path).checkpoint_steps()}
-    kinds = ([path for _, path in own if (path in trained) == has_model] for has_model in (True, False))
-    old = (path for paths in kinds for path in paths[keep:] if path not in needed)
-    return [RunFolder(path) for path in old if f"{path}/" not in named and f"{path}\n" not in named]
+    with_model = [path for path in own if path in decided or RunFolder(path).checkpoint_steps()]
+    without_model = [path for path in own if path not in with_model]
+    beyond = with_model[keep:] + without_model[keep:]
+    return [path for path in beyond if path not in needed and not _is_in_use(path, in_use)]
 
 
 def remove_run(folder: RunFolder) -> None:
     """In an order that a kill cannot spoil: first it stops being a run, and last it stops being known as ours."""
-    if (job := last_job(folder)) and not storage.stat(job.outcome):
+    job = last_job(folder)
+    if job and not storage.stat(job.outcome):
         release_unwatched(job)
     storage.remove(folder.record)
     for name in storage.list_folder(folder.path).folders:
@@ -110,45 +141,10 @@ def remove_run(folder: RunFolder) -> None:
     storage.remove(folder.path)
 
 
-class Pruned(NamedTuple):
-    runs: list[str]
-    others: list[str]  # cache entries, and files of the registry
-    bytes: int
-    dry_run: bool
-    failed: dict[str, str]  # why, by path
-
-    def require_whole(self) -> None:
-        if self.failed:
-            raise HeadraceError(f"Cannot remove {listed([f'{path} ({why})' for path, why in self.failed.items()], 3)}.")
-
-    @property
-    def removed(self) -> list[str]:
-        return self.runs + self.others
-
-    @property
-    def headline(self) -> str:
-        what = f"{counted(len(self.runs), 'run')} and {counted(len(self.others), 'other item')}"
-        return f"{'Would remove' if self.dry_run else 'Removed'} {what}, {self.bytes / 1e6:,.1f} MB."
+# The registry's files.
 
 
-def _text(path: str) -> str:
-    return storage.read_from(path, 0).decode(errors="replace")
-
-
-def _paths_in(config: RunConfig) -> list[str]:
-    return [
-        each
-        for value in config.flat().values()
-        for each in (value if isinstance(value, list) else [value])
-        if isinstance(each, str)
-    ]
-
-
-def _read_by(job: JobFolder) -> list[str]:
-    return [job.path, *_paths_in(JobSpec.load(job.spec).config)]
-
-
-def _unneeded_hashes(registry: Registry, records: Records, kept: list[Candidate], kept_runs: set[str]) -> Iterator[str]:
+def _unneeded_hashes(registry: Registry, records: Records, kept: list[Candidate], kept_runs: set[str]) -> list[str]:
     line = kept_runs | {each.run_name for candidate in kept for each in records.line_of(candidate)}
     line |= {each.run_name for each in records.candidates if each.decision == "rolled_back"}
     # What waits is known from the nights since the champion, or since the one that a rollback goes to.
@@ -157,14 +153,15 @@ def _unneeded_hashes(registry: Registry, records: Records, kept: list[Candidate]
     needed = {name + kind for name in line for kind in ("", WITHHELD, GATE_RUNS)} | {name + QUEUE for name in queues}
     needed |= {name + BY_SHARD for name in kept_runs}
     needed |= {part.name for each in records.quarantine for part in each.hashes}
-    return (file.path for file in storage.list_folder(registry.hashes).files if file.name[:-4] not in needed)
+    return HashFiles(registry.hashes).paths_except(needed)
 
 
 def _unneeded_scores(registry: Registry, records: Records, kept: list[Candidate], kept_runs: set[str]) -> Iterator[str]:
-    rivals, gates = [*kept], [*records.gates.values(), *itertools.chain(*records.outgrown.values())]
+    rivals = list(kept)
+    gates = [*records.gate_sets.values(), *itertools.chain(*records.outgrown.values())]
     for champion in (each for each in kept if each.id in records.promotions):  # or what a rollback makes one
         then = records.replace(promotions=records.promotions[: records.promotions.index(champion.id) + 1])
-        rivals += [best for gate in gates for best in best_first(then, gate, champion.scoring)[:1]]
+        rivals += filter(None, (then.best_on(gate, champion.scoring) for gate in gates))
     prefixes = tuple(f"{name}-" for name in kept_runs | {each.run_name for each in rivals})
     return (file.path for file in storage.list_folder(registry.scores).files if not file.name.startswith(prefixes))
 
@@ -174,29 +171,39 @@ def _unneeded_gate_sets(registry: Registry, records: Records, kept_runs: set[str
     outgrown = {gate.path(registry.folder) for gate in itertools.chain(*records.outgrown.values())}
     found = [file.path for file in storage.list_folder(registry.folder).files if file.path in outgrown]
     plans = (NightPlan.load_if_present(RunFolder(f"{registry.base}/{name}").retraining) for name in kept_runs if found)
-    planned = {gate.path(registry.folder) for plan in plans if plan for gate in plan.gates.values()}
+    planned = {gate.path(registry.folder) for plan in plans if plan for gate in plan.gate_sets.values()}
     return (path for path in found if path not in planned)
 
 
 def _unneeded_registry_files(registry: Registry, kept_runs: set[str]) -> Iterator[str]:
-    records = registry.read()
+    records = registry.read()  # again, since another night may have added to it while the runs were looked at
     kept = [each for each in records.candidates if each.run_name in kept_runs or each.id in records.promotions[-2:]]
     yield from _unneeded_hashes(registry, records, kept, kept_runs)
     yield from _unneeded_scores(registry, records, kept, kept_runs)
     yield from _unneeded_gate_sets(registry, records, kept_runs)
 
 
+# The cache.
+
+
+def _paths_in(config: RunConfig) -> list[str]:
+    """Every setting that is text, so that no path is missed."""
+    values = (value if isinstance(value, list) else [value] for value in config.flat().values())
+    return [each for each in itertools.chain(*values) if isinstance(each, str)]
+
+
 def _unneeded_cache(cache: Cache, found: list[str], needed: set[str], folders: list[RunFolder]) -> list[str]:
-    """A run's own files name what it reads, also if an earlier release made it. So does an entry's result."""
+    """A run's own files name what it reads, and so does an entry's result. They are searched and not loaded, so
+    that one which is damaged, or of another release, still keeps its entries."""
+    threads = IO_THREADS if storage.in_bucket(cache.folder) else 1
 
-    def named_in(paths: list[str]) -> list[set[str]]:
-        threads = IO_THREADS if storage.in_bucket(cache.folder) else 1
-        return map_in_threads(lambda path: entries_named_in(_text(path)), paths, threads)
+    def named_in(path: str) -> set[str]:
+        return entries_named_in(storage.read_from(path, 0).decode(errors="replace"))
 
-    needed = needed.union(
-        *named_in([path for each in folders for path in (each.settings, each.manifest, each.token_manifest)])
-    )
-    needed = needed.union(*named_in([f"{cache.folder}/{name}/result.json" for name in found if name in needed]))
+    of_runs = [path for each in folders for path in (each.settings, each.manifest, each.token_manifest)]
+    needed = needed.union(*map_in_threads(named_in, of_runs, threads))
+    results = [f"{cache.folder}/{name}/result.json" for name in found if name in needed]
+    needed = needed.union(*map_in_threads(named_in, results, threads))
     return [f"{cache.folder}/{name}" for name in found if name not in needed]
 
 
@@ -208,18 +215,18 @@ class _Others(NamedTuple):
 
     @classmethod
     def of(cls, cache: Cache, folders: list[RunFolder]) -> "_Others":
-        uses, scoring = uses_of(cache.folder), folders_in(f"{cache.folder}/scoring-jobs")
-        paths = [
-            *{*(each.path for each in (*folders, *scoring)), *(use.run_dir for use in uses.values() if use.is_live)}
-            - {""}
-        ]
-        jobs = zip(paths, map_in_threads(live_job, [*map(RunFolder, paths)]), strict=True)
+        uses = uses_of(cache.folder)
+        of_live_uses = [RunFolder(use.run_dir) for use in uses.values() if use.is_live and use.run_dir]
+        runs = {each.path: each for each in (*folders, *_folders_in(f"{cache.folder}/scoring-jobs"), *of_live_uses)}
+        jobs = zip(runs, map_in_threads(_live_job, list(runs.values())), strict=True)
         return cls(uses, {path: job for path, job in jobs if job})
 
     @property
     def paths_in_use(self) -> list[str]:
         named = [path for use in self.uses.values() if use.is_live for path in (use.run_dir, use.starting_model)]
-        return named + [path for job in self.jobs.values() for path in _read_by(job)]
+        for job in self.jobs.values():
+            named += [job.path, *_paths_in(JobSpec.load(job.spec).config)]
+        return named
 
     def may_still_ask_for_more(self, uses_now: dict[str, CacheUse]) -> bool:
         """Only a run whose job has started has all that it will read."""
@@ -228,23 +235,28 @@ class _Others(NamedTuple):
         )
 
 
-def _leftovers(config: RunConfig, others: _Others, kept: list[RunFolder], gone: set[str]) -> list[str]:
-    cache, names = Cache(config.cache_dir), {each.path.rpartition("/")[2] for each in kept}
-    found, of_registry = cache.entry_names(), [*_unneeded_registry_files(config.registry, names)]
+def _leftovers(config: RunConfig, others: _Others, kept: list[RunFolder], gone: list[str]) -> list[str]:
+    cache = Cache(config.cache_dir)
+    found = cache.entry_names()
+    kept_runs = {each.path.rpartition("/")[2] for each in kept}
+    of_registry = list(_unneeded_registry_files(Registry.of(config.output), kept_runs))
     stay = {
         path: use
         for path, use in others.uses.items()
         if use.run_dir and use.run_dir not in gone and any(storage.list_folder(use.run_dir))
     }
-    needed = entries_named_in("\n".join(others.paths_in_use + _paths_in(config))).union(
-        *(use.entries for use in stay.values())
-    )
+    needed = {name for path in others.paths_in_use + _paths_in(config) for name in entries_named_in(path)}
+    needed |= {name for use in stay.values() for name in use.entries}
     of_cache = _unneeded_cache(cache, found, needed, [*kept, *map(RunFolder, others.jobs)])
     return [*of_registry, *of_cache, *(path for path in others.uses if path not in stay)]
 
 
+# Removing them.
+
+
 def _size(path: str) -> int:
-    return file.size if (file := storage.stat(path)) else sum(each.size for each in storage.files_under(path))
+    file = storage.stat(path)
+    return file.size if file else sum(each.size for each in storage.files_under(path))
 
 
 def _remove(path: str) -> None:
@@ -267,11 +279,13 @@ def _failures(remove: Callable[[str], None], paths: list[str]) -> dict[str, str]
 
 
 def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
-    cache, folders = Cache(config.cache_dir), folders_in(config.output.base_output_directory)
+    cache = Cache(config.cache_dir)
+    registry = Registry.of(config.output)
+    folders = _folders_in(registry.base)
     others = _Others.of(cache, folders)
-    in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(starting_model_if_unfinished, folders)]
-    old = [each.path for each in old_runs(config, folders, in_use)]
-    leftovers = _leftovers(config, others, [each for each in folders if each.path not in old], {*old})
+    in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(_starting_model_if_unfinished, folders)]
+    old = old_runs(registry, config.retraining.keep_runs, folders, in_use)
+    leftovers = _leftovers(config, others, [each for each in folders if each.path not in old], old)
     size_of = Meter("measuring", len(old + leftovers), "folders").counting(_size)
     sizes = dict(zip(old + leftovers, map_in_threads(size_of, old + leftovers), strict=True))
     # Asked last, since a run may have started meanwhile.
@@ -279,5 +293,6 @@ def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
         log.warning("Another run is preparing its data, so the cache is left as it is for now.")
         leftovers = []
     failed = {} if dry_run else _failures(_remove, leftovers) | _failures(lambda path: remove_run(RunFolder(path)), old)
-    old, leftovers = ([path for path in paths if path not in failed] for paths in (old, leftovers))
+    old = [path for path in old if path not in failed]
+    leftovers = [path for path in leftovers if path not in failed]
     return Pruned(old, leftovers, sum(sizes[path] for path in old + leftovers), dry_run, failed)

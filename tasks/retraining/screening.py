@@ -6,7 +6,7 @@ import math
 import statistics
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +17,21 @@ from headrace.formats.interface import Documents
 from headrace.permutation import shuffled_order
 from headrace.tokenizers.tokenizer import Tokenizer
 from tasks.retraining.copying import drawn
+from tasks.retraining.hashes import Hashes, are_among
 from tasks.retraining.seen import Novelty
-from tasks.retraining.survey import are_among
 
-# A few statistics of a shard's text, by which junk is told from what a model has trained on.
-
-
-_SAMPLE_BYTES, _START_BYTES = 64 << 10, 2 << 10  # of all documents together, and of each
-_CHUNK_BYTES, _LEAST_BYTES = 16 << 10, 2 << 10
+_SAMPLE_BYTES = 64 << 10  # of all documents together
+_START_BYTES = 2 << 10  # of each
+_CHUNK_BYTES = 16 << 10
+_LEAST_BYTES = 2 << 10
+_MOST_USUAL_SHARDS = 64  # of each source
+_SHARDS_FOR_BLAME = 8  # of each source
+_FAMILIAR_DOCUMENTS = 500  # of each gate set
 
 # Junk is far beyond the distance between prose, source code and a dictionary.
 _MOST_COMPRESSION = 3.0
-_NOISE_COMPRESSION, _NOISE_BYTES_A_TOKEN = 0.75, 0.7
+_NOISE_COMPRESSION = 0.75
+_NOISE_BYTES_A_TOKEN = 0.7
 _LEAST_COMPRESSION_OF_TEXT = 1.7
 # How far each statistic differs between shards of one kind of text, as a factor.
 _USUAL_SPREAD = {"compression": 1.25, "bytes_per_token": 1.15, "median_length": 3.0, "familiar_pairs": 1.6}
@@ -50,6 +53,8 @@ def word_pairs(texts: Iterable[bytes]) -> list[tuple[bytes, bytes]]:
 
 
 class Profile(NamedTuple):
+    """A few statistics of a shard's text, by which junk is told from what a model has trained on."""
+
     size: int  # of the sample
     documents: int
     pairs: int
@@ -62,18 +67,21 @@ class Profile(NamedTuple):
     def of(cls, parts: Iterable[Documents], tokenizer: Tokenizer, familiar: WordPairs) -> "Profile | None":
         """Of the starts of the first documents. None if there is no text."""
         starts: list[bytes] = []
-        lengths, size = [], 0
+        lengths = []
+        size = 0
         for text in filter(None, (text for each in parts for text in each.columns[0])):
             starts.append(text[:_START_BYTES].decode(errors="ignore").encode() or b"?")
             lengths.append(len(text))
-            if (size := size + len(starts[-1])) >= _SAMPLE_BYTES:
+            size += len(starts[-1])
+            if size >= _SAMPLE_BYTES:
                 break
         if not starts:
             return None
         # In chunks of one size, since more text always compresses better.
-        whole, pairs = b"\n".join(starts), word_pairs(starts)
+        whole = b"\n".join(starts)
         packed = sum(len(zlib.compress(whole[at : at + _CHUNK_BYTES])) for at in range(0, len(whole), _CHUNK_BYTES))
         tokens = max(sum(map(len, tokenizer.encode_batch(starts))), 1)
+        pairs = word_pairs(starts)
         known = sum(pair in familiar for pair in pairs) / max(len(pairs), 1)
         return cls(size, len(starts), len(pairs), len(whole) / packed, size / tokens, statistics.median(lengths), known)
 
@@ -85,11 +93,8 @@ def _junk_beside(profile: Profile, usual: Profile) -> str | None:
             f"and the champion's data {usual.compression:.1f} times"
         )
     is_dense = profile.compression < min(_NOISE_COMPRESSION * usual.compression, _LEAST_COMPRESSION_OF_TEXT)
-    if (
-        profile.size >= _LEAST_BYTES
-        and is_dense
-        and profile.bytes_per_token < _NOISE_BYTES_A_TOKEN * usual.bytes_per_token
-    ):
+    has_short_tokens = profile.bytes_per_token < _NOISE_BYTES_A_TOKEN * usual.bytes_per_token
+    if profile.size >= _LEAST_BYTES and is_dense and has_short_tokens:
         return (
             f"it looks like noise: it hardly compresses, and has {profile.bytes_per_token:.1f} bytes a token, "
             f"where the champion's data has {usual.bytes_per_token:.1f}"
@@ -101,7 +106,8 @@ def plain_junk(profile: Profile, usual: Iterable[Profile]) -> str | None:
     """Why it is junk, if it is so beside each of the usual ones. It takes no more of them than it needs."""
     reason = None
     for each in (each for each in usual if each.size >= _LEAST_BYTES):
-        if not (found := _junk_beside(profile, each)):
+        found = _junk_beside(profile, each)
+        if not found:
             return None
         reason = reason or found
     return reason
@@ -114,7 +120,6 @@ class Oddity(NamedTuple):
 
 def oddity(profile: Profile, usual: Sequence[Profile]) -> Oddity:
     """The statistic in which it differs most from the usual profile that is nearest."""
-
     chance = math.sqrt(1 + _NOISY_SAMPLE / min(profile.documents, profile.size / 1024))
 
     def in_statistic(name: str, other: Profile) -> Oddity:
@@ -135,29 +140,28 @@ def stand_out(oddities: Sequence[Oddity]) -> list[bool]:
     return [each.distance > limit for each in oddities]
 
 
-_MOST_USUAL_SHARDS, _SHARDS_FOR_BLAME = 64, 8  # of each source
-_FAMILIAR_DOCUMENTS = 500  # of each gate set
-
-
 class Screen:
     """`seen` are the shards of `data` that the champion's line has trained on."""
 
-    def __init__(self, data: Split, seen: Split, unseen: Any, gates: GateSets, tokenizer: Tokenizer) -> None:
-        self._data, self._seen, self._unseen, self._gates, self._tokenizer = data, seen, unseen, gates, tokenizer
+    def __init__(self, data: Split, seen: Split, unseen: Hashes, gates: GateSets, tokenizer: Tokenizer) -> None:
+        self._data = data
+        self._seen = seen
+        self._gates = gates
+        self._tokenizer = tokenizer
         self._sources = {shard: source for source in data.sources for shard in source.shards}
         texts = (text for split in gates.splits for text in texts_of(split)[:_FAMILIAR_DOCUMENTS])
         self._familiar = frozenset(word_pairs(texts))
-        self._of_seen = functools.cache(lambda shard: self._of(shard, self._unseen, False))
+        self._of_seen = functools.cache(lambda shard: self._of(shard, unseen, are_wanted=False))
         self._new: dict[Shard, Profile | None] = {}
 
-    def _of(self, shard: Shard, hashes: Any, are_wanted: bool) -> Profile | None:
+    def _of(self, shard: Shard, hashes: Hashes, are_wanted: bool) -> Profile | None:
         source = self._sources[shard].replace(shards=(shard,))
         parts = drawn(source, self._data, lambda found: are_among(found, hashes) == are_wanted, 0)
         return Profile.of(parts, self._tokenizer, self._familiar)
 
     def profile(self, new: Novelty) -> Profile | None:
         if new.shard not in self._new:
-            self._new[new.shard] = self._of(new.shard, np.unique(new.to_train["hash"]), True)
+            self._new[new.shard] = self._of(new.shard, np.unique(new.to_train["hash"]), are_wanted=True)
         return self._new[new.shard]
 
     def _of_seen_shards(self, most: int) -> Iterator[Profile]:
@@ -172,11 +176,13 @@ class Screen:
 
     def junk(self, new: Novelty) -> str | None:
         usual = itertools.chain(self._of_gates, self._of_seen_shards(_MOST_USUAL_SHARDS))
-        return plain_junk(profile, usual) if (profile := self.profile(new)) else None
+        profile = self.profile(new)
+        return plain_junk(profile, usual) if profile else None
 
     def oddities(self, arrived: Sequence[Novelty]) -> list[Oddity]:
         found = [self.profile(each) for each in arrived]
-        if not (usual := [*self._of_seen_shards(_SHARDS_FOR_BLAME)]):
+        usual = list(self._of_seen_shards(_SHARDS_FOR_BLAME))
+        if not usual:
             # A gate set holds all of its own word pairs, so the most familiar shard stands in for that.
             familiar = max((each.familiar_pairs for each in found if each), default=1)
             usual = [each._replace(familiar_pairs=familiar) for each in self._of_gates]

@@ -1,32 +1,125 @@
-"""Stage: fix what a retraining run starts from, and what it is judged on."""
+"""Stage: fix what a night starts from and is judged on. Also the starts that it refuses, and its schedule."""
 
 import math
+from collections.abc import Iterator
 
-from configs.run_config import RunConfig
-from headrace.datasets.gate import Gate
+from configs.run_config import RunConfig, added_settings
+from headrace import storage
 from headrace.datasets.manifest import Manifest
-from headrace.errors import counted
-from headrace.registry import Records
+from headrace.errors import SettingsError, counted, listed
+from headrace.registry import Candidate, Registry
+from headrace.run_folder import RunFolder
+from headrace.tokenizers.loading import load_to_compare
 from tasks.reports.description import Description
-from tasks.retraining.gate_scores import can_be_scored
-from tasks.retraining.plan import NightPlan, Selection, plan_if_begun
-from tasks.retraining.seen import unseen_texts
+from tasks.reports.summary import RunSummary
+from tasks.retraining.gate import choose_gate_sets
+from tasks.retraining.night import Night, NightPlan, Selection, plan_if_begun
 from tasks.runners.stage import current_runner, stage
-
-# The length and the learning rate of a night that continues the champion on new documents.
-
+from tpu_jobs.run_record import RunRecord
 
 # The optimizer's state is kept, so the warm-up can be short. A night has to end no worse than it began on every set,
 # which takes a long cooldown.
-_WARMUP_SHARE, _COOLDOWN_SHARE = 0.05, 0.6
+_WARMUP_SHARE = 0.05
+_COOLDOWN_SHARE = 0.6
 # A shorter night cannot settle again after steps at the full rate, and would end worse than it began.
 _BATCHES_FOR_THE_FULL_RATE = 50
 
 
-def for_continuing(config: RunConfig, selection: Selection) -> RunConfig:
-    options, batches = config.training, selection.batches or math.inf
+class LostRegistryError(SettingsError):
+    """Runs say that the model has a champion, and its registry does not."""
+
+
+def _was_promoted_as(folder: RunFolder, model_name: str) -> bool:
+    marks = storage.list_folder(folder.pinned).files
+    record = RunRecord.load_if_present(folder.record) if marks else None
+    if not record:
+        return False
+    summary = RunSummary.load_if_present(folder.summary)
+    if storage.stat(folder.retraining) and not (summary and summary.promotion):
+        return False  # it was cut off between the mark and the registry's entry
+    return any((storage.read(mark.path).decode() or record.settings["model_name"]) == model_name for mark in marks)
+
+
+def _require_no_earlier_champion(registry: Registry) -> None:
+    for name in storage.list_folder(registry.base).folders:
+        folder = RunFolder(f"{registry.base}/{name}")
+        if _was_promoted_as(folder, registry.model_name):
+            raise LostRegistryError(
+                f"{folder.path} was promoted as the model {registry.model_name}, but {registry.path} is missing or "
+                "knows no champion. If the runs were moved, move the hidden folder .registry with them. "
+                "To start anew, choose another model_name."
+            )
+
+
+def _changes_to_the_start(config: RunConfig, registry: Registry, line: list[Candidate]) -> Iterator[str]:
+    """The settings that a night which continues the champion would ignore, if they differ from its line's."""
+    champion, first = line[0], line[-1]
+    starts = {each.lineage.parent for each in line}
+    starts |= {path for each in line for path in (f"{registry.base}/{each.id}", registry.run_folder(each).path)}
+    if config.model.load_parameters_path not in ("", *starts):
+        yield "load_parameters_path"
+    if not champion.work:  # it was promoted by hand, with whatever shape and tokenizer
+        return
+    record = RunRecord.load(registry.run_folder(champion).record)
+    known = [added_settings() | each.lineage.settings for each in line]
+    settings = config.flat()
+    for key, value in record.architecture.model_dump().items():
+        is_recorded = key != "vocab_size" or first.work  # later nights take it from their parent
+        if is_recorded and settings.get(key) not in (None, value, *(each.get(key) for each in known)):
+            yield key
+    given = config.tokenizer.tokenizer_path
+    may_differ = given and first.work and (given != known[-1]["tokenizer_path"] or storage.stat(given))
+    if may_differ and load_to_compare(given).fingerprint != record.tokenizer_fingerprint:
+        yield "tokenizer_path"
+
+
+def require_retrainable(night: Night) -> None:
+    config = night.config
+    if not config.training.enable_checkpointing:
+        raise SettingsError("Retraining needs enable_checkpointing=true: there would be no model to promote.")
+    if config.model.load_full_state_path:
+        raise SettingsError("Retraining chooses its own start. Give load_parameters_path, not load_full_state_path.")
+    if config.pipeline.dataset_type == "tfds":
+        raise SettingsError("Retraining needs dataset_type=grain: tf.data cannot tell which documents it reached.")
+    champion = night.champion
+    if not champion:
+        _require_no_earlier_champion(night.registry)
+    elif not config.retraining.from_scratch:
+        night.registry.checkpoint(champion)  # which refuses one that is gone
+        changed = list(_changes_to_the_start(config, night.registry, night.records.line_of(champion)))
+        if changed:
+            raise SettingsError(
+                f"A night continues the champion {champion.run_name}, so it cannot follow a change of "
+                f"{listed(changed)}. Restore that, or run one night with from_scratch=true, which starts from "
+                "load_parameters_path, or from new weights if that is unset."
+            )
+
+
+@stage("start")
+def choose_start(night: Night, manifest: Manifest) -> tuple[NightPlan, Description]:
+    warnings: list[str] = []
+    plan = plan_if_begun(night.config.run_folder)  # another command may have begun it since this one took its name
+    if not plan:
+        gates, warnings = choose_gate_sets(night, manifest)
+        champion = None if night.config.retraining.from_scratch else night.champion
+        plan = NightPlan(parent=night.registry.checkpoint(champion) if champion else "", gate_sets=gates)
+    if not plan.gate_sets:
+        warnings.append(
+            "There is no held-out text to score the model on, so it will not be promoted, "
+            "and its documents wait for the next delivery."
+        )
+    parent = plan.parent or night.config.model.load_parameters_path
+    documents = sum(each.documents for each in plan.gate_sets.values())
+    gate = f"{counted(documents, 'document')} in {counted(len(plan.gate_sets), 'gate set')}"
+    counts = {"parent": parent, "gate_documents": documents, "gate_sets": list(plan.gate_sets)}
+    return plan, Description(f"from {parent or 'new weights'}, with {gate}", counts, warnings=warnings)
+
+
+def _with_schedule_for(config: RunConfig, selection: Selection) -> RunConfig:
+    """The length and the learning rate of a night that continues the champion on new documents."""
+    share_of_the_rate = min((selection.batches or math.inf) / _BATCHES_FOR_THE_FULL_RATE, 1)
     config = config.replace(
-        learning_rate=options.peak_rate * min(batches / _BATCHES_FOR_THE_FULL_RATE, 1),
+        learning_rate=config.training.peak_rate * share_of_the_rate,
         lr_schedule_type="wsd",
         learning_rate_schedule_steps=None,
         warmup_steps_fraction=_WARMUP_SHARE,
@@ -34,71 +127,9 @@ def for_continuing(config: RunConfig, selection: Selection) -> RunConfig:
         wsd_decay_steps_fraction=_COOLDOWN_SHARE,
         learning_rate_final_fraction=0.0,
     )
-    if options.steps and selection.leaves_some_out:  # nothing is repeated while other documents wait
+    if config.training.steps and selection.leaves_some_out:  # nothing is repeated while other documents wait
         return config.replace(num_epoch=1)
     return config
-
-
-_DOCUMENTS_TO_DECIDE = 200  # on fewer, a candidate that is no worse often cannot show it
-
-
-def _is_too_small(gate: Gate, records: Records) -> bool:
-    last = records.candidates[-1]
-    could_not_decide = last.decision == "undecided" and last.score_on(gate) is not None
-    return gate.documents < _DOCUMENTS_TO_DECIDE or could_not_decide
-
-
-def _gates(config: RunConfig, manifest: Manifest) -> tuple[dict[str, Gate], list[str]]:
-    """The pinned sets, grown if they are too small, and one for each evaluation set whose name is new; and warnings."""
-    registry, records, warnings = config.registry, config.registry.read(), list[str]()
-    if not manifest.train.is_plain_text:
-        return {}, []
-
-    def draw(name: str) -> Gate | None:
-        def unseen(texts: list[bytes]) -> list[bytes]:
-            """On what it has trained on, the champion would set a score that no honest candidate can match."""
-            left = unseen_texts(registry, records.champion, texts) if records.champion else texts
-            if seen := len(texts) - len(left):
-                trained_on = f"The champion has trained on {counted(seen, 'document')} of the set {name}"
-                warnings.append(f"{trained_on}, which the gate leaves out.")
-            return left
-
-        pinned = records.gates.get(name)
-        return Gate.draw(manifest, config.retraining.gate_documents, registry.folder, name, unseen, pinned)
-
-    gates = dict(records.gates)
-    if gates and records.champion and not can_be_scored(config, records.champion):
-        return gates, []
-    for name in manifest.eval_sets:
-        if (name not in gates or _is_too_small(gates[name], records)) and (gate := draw(name)):
-            gates[name] = gate
-    return gates, warnings
-
-
-def _describe(config: RunConfig, plan: NightPlan, warnings: list[str]) -> Description:
-    parent, documents = (
-        plan.parent or config.model.load_parameters_path,
-        sum(each.documents for each in plan.gates.values()),
-    )
-    if not plan.gates:
-        warnings.append(
-            "There is no held-out text to score the model on, so it will not be promoted, "
-            "and its documents wait for the next delivery."
-        )
-    gate = f"{counted(documents, 'document')} in {counted(len(plan.gates), 'gate set')}"
-    headline = f"from {parent or 'new weights'}, with {gate}"
-    counts = {"parent": parent, "gate_documents": documents, "gate_sets": [*plan.gates]}
-    return Description(headline, counts, warnings=warnings)
-
-
-@stage("start")
-def choose_start(config: RunConfig, manifest: Manifest) -> tuple[NightPlan, Description]:
-    warnings: list[str] = []
-    if not (plan := plan_if_begun(config.run_folder)):
-        champion, (gates, warnings) = config.registry.read().champion, _gates(config, manifest)
-        parent = config.registry.checkpoint(champion) if champion and not config.retraining.from_scratch else ""
-        plan = NightPlan(parent=parent, gate=next(iter(gates.values()), None), gate_sets=gates)
-    return plan, _describe(config, plan, warnings)
 
 
 def as_planned(config: RunConfig, plan: NightPlan) -> RunConfig:
@@ -108,6 +139,6 @@ def as_planned(config: RunConfig, plan: NightPlan) -> RunConfig:
             load_parameters_path=plan.parent, tokenizer_path="", tokenizer_type=None, vocab_size=None
         )
     if plan.selection and plan.is_on_new_data:
-        config = for_continuing(config, plan.selection)
+        config = _with_schedule_for(config, plan.selection)
     current_runner().config = config
     return config

@@ -11,6 +11,7 @@ from configs.loader import load_config
 from flows import definitions
 from headrace import DataError
 from headrace.formats.tfrecord import TFRecordReader
+from headrace.registry import Registry
 from tasks.runners.prefect_runner import PrefectRunner
 from tests.support import corpus
 from tests.support.commands import wait_for
@@ -23,7 +24,8 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     settings = micro | own | {"steps": 30, "max_num_checkpoints_to_keep": 1, "gate_documents": 20}
     config = load_config(["tiny", *(f"{key}={value}" for key, value in settings.items())])
     # Every other word, since the training documents are passages of the same text.
-    held_out, registry = [" ".join(text.split()[::2]) for text in corpus.documents(20, 1, 120)], config.registry
+    held_out = [" ".join(text.split()[::2]) for text in corpus.documents(20, 1, 120)]
+    registry = Registry.of(config.output)
 
     def deliver(version, train, validation):
         return corpus.write_dataset(tmp_path / "data/corpus" / version, {"train": train, "validation": validation})

@@ -53,8 +53,8 @@ def test_submitting_again_changes_nothing(registry):
 
 def test_scores_that_cannot_be_compared_promote_nothing(registry):
     registry.promote(candidate("by-hand", None, None))
-    assert decisions(registry, a=9.0) == ["undecided"] and registry.read().gate is None
-    assert registry.promote(candidate("a", None, None)).gate == GATE
+    assert decisions(registry, a=9.0) == ["undecided"] and registry.read().gate_sets == {}
+    assert registry.promote(candidate("a", None, None)).gate_sets == {"eval": GATE}
     assert decision(registry, candidate("b", 1.0, Gate(digest="b", documents=1))) == "undecided"
     assert decision(registry, candidate("c", 1.0).replace(scoring="without EOS")) == "undecided"
     registry.promote(candidate("unscored", None, None))
@@ -63,7 +63,7 @@ def test_scores_that_cannot_be_compared_promote_nothing(registry):
 
 def test_a_run_promoted_by_hand_before_it_was_judged_gets_its_score(registry):
     registry.promote(candidate("a", None, None))
-    assert decisions(registry, a=2.0, b=3.0) == ["promoted", "rejected"] and registry.read().gate == GATE
+    assert decisions(registry, a=2.0, b=3.0) == ["promoted", "rejected"] and registry.read().gate_sets == {"eval": GATE}
 
 
 def test_rolling_back_withdraws_later_scores_and_children(registry, tmp_path):

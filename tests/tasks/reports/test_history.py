@@ -18,7 +18,7 @@ def test_the_page_has_every_night_even_after_its_folder_is_gone(model):
     model.command("retrain", "tiny", max_data_age_hours=1e-9).refused(3)
     model.command("promote", "--rollback").ok()
 
-    page = (path := pathlib.Path(model.config.registry.history)).read_text()
+    page = (path := pathlib.Path(model.registry.history)).read_text()
     rows = [
         [*map(html.unescape, re.findall(r"<td[^>]*>(.*?)</td>", row))]
         for row in page.partition("<h2>Nights")[2].split("<tr>")[2:]
@@ -48,7 +48,7 @@ def test_failed_nights_count_in_the_cost_and_a_damaged_list_of_them_stops_nothin
             model.deliver(name)
             model.command("retrain", "tiny").refused(1)
     model.night()
-    registry = model.config.registry
+    registry = model.registry
     assert "0.33 chip-hours" in pathlib.Path(registry.history).read_text()
     pathlib.Path(registry.nights).write_text("{")
     model.command("promote", "--rollback").ok()
@@ -70,5 +70,5 @@ def test_the_page_keeps_the_scores_from_before_a_set_grew(model):
     model.night("a"), model.night("b")
     model.write("held-out.jsonl", texts("gate", 50))
     model.night("c")
-    page = pathlib.Path(model.config.registry.history).read_text()
+    page = pathlib.Path(model.registry.history).read_text()
     assert all(score in page for score in ("1.9980 (on 40)", ">1.9960<", ">1.9940<"))

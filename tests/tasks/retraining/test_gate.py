@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from tasks.retraining import gate_scores
+from tasks.retraining import gate as gate_module
 from tests.support import stand_in
 from tests.support.nights import error_pages, texts, trained_on
 from tpu_jobs.protocol.spec import JobSpec
@@ -45,7 +45,7 @@ def test_a_set_with_a_new_name_joins_the_gate_and_stays_as_it_was_pinned(model):
     harmful(model, "b", 2, "code")
     night = model.night()
     assert night["stages"]["gate"]["sets"] == ["code"] and "on the set code" in night["reason"]
-    assert night["outcome"] == "rejected" and [*model.records.gates] == ["eval", "code"]
+    assert night["outcome"] == "rejected" and [*model.records.gate_sets] == ["eval", "code"]
     model.write("code.jsonl", texts("other"))
     for name, sets in (("c", model.settings["eval_sets"]), ("d", "")):
         harmful(model, name, 3, "code")
@@ -60,7 +60,7 @@ def test_what_the_champion_has_trained_on_does_not_join_the_gate(model):
     )
     model.deliver("b")
     assert "trained on 5 documents of the set some" in model.command("retrain", "tiny", eval_sets=sets).stderr
-    assert {name: gate.documents for name, gate in model.records.gates.items()} == {"eval": 40, "some": 20}
+    assert {name: gate.documents for name, gate in model.records.gate_sets.items()} == {"eval": 40, "some": 20}
 
 
 def test_named_sets_alone_are_a_gate_and_hold_a_first_candidate_to_its_start(two_sets):
@@ -72,7 +72,7 @@ def test_named_sets_alone_are_a_gate_and_hold_a_first_candidate_to_its_start(two
     first = two_sets.night()
     assert first["outcome"] == "rejected" and "code" in first["reason"] and not first["quarantined"]
     two_sets.deliver("b")
-    assert two_sets.night()["outcome"] == "promoted" and [*two_sets.records.gates] == ["prose", "code"]
+    assert two_sets.night()["outcome"] == "promoted" and [*two_sets.records.gate_sets] == ["prose", "code"]
 
 
 def test_a_rollback_withdraws_a_score_that_nothing_could_match(model):
@@ -159,7 +159,7 @@ def test_a_set_too_small_to_decide_promotes_only_the_first_and_grows_until_it_ca
     model.write("held-out.jsonl", [*texts("gate", 30)[2:], texts("a")[0]])
     night = model.night("c")
     assert (night["outcome"], night["new_documents"], night["stages"]["gate"]["sets"]) == ("promoted", 40, ["eval"])
-    assert model.records.gates["eval"].documents == 30 and "gate" not in model.night("d")["stages"]
+    assert model.records.gate_sets["eval"].documents == 30 and "gate" not in model.night("d")["stages"]
 
 
 def test_a_large_set_grows_only_after_a_night_that_it_could_not_decide(model):
@@ -167,8 +167,10 @@ def test_a_large_set_grows_only_after_a_night_that_it_could_not_decide(model):
     model.night("a")
     model.write("held-out.jsonl", texts("gate", 250))
     assert model.night("b")["outcome"] == "promoted"
-    assert model.night("c", add_eos=False)["outcome"] == "undecided" and model.records.gate.documents == 200
-    assert model.night("d")["outcome"] == "promoted" and model.records.gate.documents == 250
+    assert (
+        model.night("c", add_eos=False)["outcome"] == "undecided" and model.records.gate_sets["eval"].documents == 200
+    )
+    assert model.night("d")["outcome"] == "promoted" and model.records.gate_sets["eval"].documents == 250
 
 
 def test_small_losses_do_not_add_up_while_a_set_grows(model):
@@ -180,7 +182,7 @@ def test_small_losses_do_not_add_up_while_a_set_grows(model):
         harmful(model, name, 0.3)
         outcomes.append(model.night()["outcome"])
     assert outcomes == ["promoted", "promoted", "rejected"]
-    assert len([*pathlib.Path(model.config.registry.folder).glob("gate-*")]) == 3  # of the runs that are kept
+    assert len([*pathlib.Path(model.registry.folder).glob("gate-*")]) == 3  # of the runs that are kept
 
 
 def test_nor_do_losses_that_no_night_is_sure_of(model):
@@ -195,7 +197,7 @@ def test_nor_do_losses_that_no_night_is_sure_of(model):
 def test_a_champion_is_scored_on_a_grown_set_with_its_own_row_length(model):
     model.night("a")
     model.write("held-out.jsonl", texts("gate", 60))
-    with mock.patch.object(gate_scores, "scores_of", wraps=gate_scores.scores_of) as scoring:
+    with mock.patch.object(gate_module, "scores_of", wraps=gate_module.scores_of) as scoring:
         model.night("b", max_target_length=16)
     assert [call.args[0].pipeline.max_target_length for call in scoring.call_args_list] == [64]
 
@@ -213,7 +215,7 @@ def test_only_a_night_in_which_no_shard_stands_out_may_be_averaged(model):
 @pytest.mark.parametrize("damage", [lambda x: x[:200], lambda x: x[:40], lambda x: b"", lambda x: x[:-2] + b"\1\1"])
 def test_a_champion_whose_scores_are_damaged_is_scored_again(model, damage):
     model.night("a")
-    (path,) = pathlib.Path(model.config.registry.scores).iterdir()
+    (path,) = pathlib.Path(model.registry.scores).iterdir()
     path.write_bytes(damage(path.read_bytes()))
     night = model.night("b")
     assert (night["outcome"], night["stages"]["gate"]["sets"]) == ("promoted", ["eval"])

@@ -204,6 +204,8 @@ def test_a_shard_is_held_to_max_bad_fraction_alone(model):
     pathlib.Path(wrong).write_text('{"body": "no such column"}\n')
     night = model.night()
     assert (night["new_documents"], night["quarantined"]) == (1500, [half, wrong])
+    reason = model.command("quarantine").ok()["reasons"][wrong]
+    assert "'text'" in reason and "train_data_columns" not in reason  # the shard is at fault, and no setting
 
 
 def test_damage_in_all_that_there_is_fails_the_night(model):

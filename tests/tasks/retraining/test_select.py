@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import yaml
 
+from headrace import storage
 from headrace.formats.jsonl import JsonLinesReader
 from tests.support import corpus
 from tests.support.nights import Model, feeds_of, texts, trained_on
@@ -128,22 +129,29 @@ def test_old_shards_are_not_read_again_but_for_the_replay(model):
     assert night["stages"]["select"]["shards_read"] == 1 and reading.call_count == 3  # to check, survey and copy it
 
 
-def test_a_model_of_the_first_release_trains_on_all_until_it_is_told_otherwise(model):
+def test_a_model_of_the_first_release_goes_on_with_what_is_new(model):
     model.night("a")
-    registry = model.config.registry
+    registry = model.registry
     stored = json.loads((path := pathlib.Path(registry.folder, "registry.json")).read_text())
-    stored = {key: stored[key] for key in ("format_version", "candidates", "promotions", "gate")}
+    gate = stored["gate_sets"]["eval"]
+    stored = {key: stored[key] for key in ("format_version", "candidates", "promotions")} | {"gate": gate}
     for key in ("gate_scores", "settings_key", "effort", "trained_at"):
         del stored["candidates"][0][key]
     path.write_text(json.dumps(stored))
     for file in (*pathlib.Path(registry.hashes).iterdir(), *pathlib.Path(registry.scores).iterdir()):
         file.unlink()
     model.deliver("again", texts("a")[::-1])
-    assert model.night(retrain_on="new")["outcome"] == "skipped"
-    path.write_text(json.dumps(stored))
+    assert model.night()["outcome"] == "skipped"
+    path.write_text(json.dumps(stored | {"retrain_on": "all"}))  # as 0.2.0 left it
     night = model.night("b")
-    assert (night["new_documents"], len(trained_on(night)), night["stages"]["gate"]["sets"]) == (20, 60, ["eval"])
-    assert len(trained_on(model.night("c", retrain_on="new"))) < 35 > len(trained_on(model.night("d")))
+    assert (night["new_documents"], night["stages"]["gate"]["sets"]) == (20, ["eval"])
+    assert len(trained_on(night)) < 35 and len(trained_on(model.night("c", retrain_on="all"))) == 80
+
+
+def test_a_night_that_was_recorded_without_change_times_is_not_trained_again(model):
+    with mock.patch.object(storage, "change_time", lambda file: None):  # as in the first release
+        model.night("a", validation="quick")
+    assert model.night(validation="quick")["outcome"] == "skipped"
 
 
 def test_a_run_that_is_promoted_by_hand_is_continued_on_what_it_has_not_seen(model):
