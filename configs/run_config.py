@@ -12,7 +12,6 @@ from configs.retraining import RetrainingOptions
 from headrace import model_files, storage
 from headrace.curation.options import CurationOptions
 from headrace.datasets.options import DataOptions
-from headrace.registry import Registry
 from headrace.run_folder import RunFolder
 from headrace.schema import Options, Role, added_fields, first_default, names_with
 from headrace.tokenizers.options import TokenizerOptions
@@ -99,10 +98,6 @@ class RunConfig(Options):
             load_full_state_path=state and storage.absolute(state),
             eval_task_path=tasks and storage.absolute(tasks),
         )
-
-    @property
-    def registry(self) -> Registry:
-        return Registry(self.output.base_output_directory, self.output.model_name)
 
 
 GROUPS: dict[str, Any] = {name: field.annotation for name, field in RunConfig.model_fields.items()}

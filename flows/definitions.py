@@ -36,6 +36,7 @@ from flows.serving.form import (
 )
 from flows.serving.prefect_patches import outlast_server_outages
 from headrace.errors import SettingsError
+from headrace.registry import Registry
 from tasks.evaluation.settings import given_in_form, scoring_configs
 from tasks.reports.summary import SummaryFields
 from tasks.runners.prefect_runner import PrefectRunner
@@ -92,7 +93,7 @@ def retrain(
     form = Form.of(locals())
     return execute(
         form,
-        lambda runner: retraining.Night(runner).execute(retraining.retrain),
+        lambda runner: retraining.RetrainingRun(runner).execute(retraining.retrain),
         check=lambda: retraining.refuse_run_name(form.overrides),
     )
 
@@ -157,7 +158,7 @@ def evaluate(
     def stages(config: RunConfig) -> SummaryFields:
         config = named(config, config.output.run_name, "evaluate-")
         with contextlib.chdir(os.environ.get(WORKING_FOLDER, started_in)):
-            scored = (model or "").strip() or config.registry.champion_checkpoint()
+            scored = (model or "").strip() or Registry.of(config.output).champion_checkpoint()
             given = given_in_form(scored, config, form.changed_settings(), given_settings(form.overrides))
             mine, theirs = scoring_configs(scored, (against or "").strip(), config, given)
         evaluation = evaluate_model(mine, chain.sets_to_score(mine), theirs)

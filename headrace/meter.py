@@ -57,10 +57,6 @@ def _step_listener() -> Listener:
     return _ignore if isinstance(listener, Piece) else listener
 
 
-def is_heard() -> bool:
-    return _step_listener() is not _ignore
-
-
 def share_listener() -> ShareListener:
     """`note_share` for another thread to call."""
     listener = _LISTENER.get()

@@ -107,6 +107,8 @@ class Role(enum.Flag):
     """It is needed to find a job's machines and release them."""
     DURATION = enum.auto()
     """It says only how long a run goes on."""
+    SELECTION = enum.auto()
+    """It decides which documents a night takes, and so may explain a loss."""
     SCORING = enum.auto()
     """A model is scored with the value that it was trained with, on any data."""
     SCORED_TOKENS = enum.auto()

@@ -119,11 +119,12 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     Args:
         rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
     """
+    from headrace.registry import Registry
     from tasks.reports import history
     from tasks.retraining.promote import promote_by_hand
 
     if rollback:
-        registry = load_config(run).registry
+        registry = Registry.of(load_config(run).output)
         records = registry.roll_back()
     else:
         registry, records = promote_by_hand(*_named_run(run))
@@ -146,6 +147,7 @@ def quarantine(*settings: Settings, release: list[str] | None = None, add: list[
         release: Free this shard, or those in this folder. The next night trains on it.
         add: Keep this shard out, or those in this folder, as after a rollback that it caused.
     """
+    from headrace.registry import Registry
     from tasks.reports import history
     from tasks.reports.description import text_table
     from tasks.retraining import quarantine
@@ -153,11 +155,11 @@ def quarantine(*settings: Settings, release: list[str] | None = None, add: list[
     config = load_config(settings)
     released = [path for each in release or () for path in quarantine.release(config, each)]
     if [path for each in add or () for path in quarantine.hold_by_hand(config, each)] or released:
-        history.refresh(config.registry)
-    held = quarantine.as_it_is_now(config, config.registry.read()).quarantined
+        history.refresh(Registry.of(config.output))
+    held = quarantine.held_now(config)
     lines = [f"Released {path}" for path in released]
     lines += text_table(history.quarantine_table(held)) if held else [f"{config.output.model_name} keeps nothing out."]
-    reasons = {path: each.reason for path, each in held.items()}
+    reasons = {path: each.explanation for path, each in held.items()}
     return Output({"quarantined": [*held], "reasons": reasons, "released": released}, lines)
 
 
@@ -167,6 +169,7 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
     Args:
         dry_run: Only list them.
     """
+    from headrace.registry import Registry
     from tasks.reports import history
     from tasks.retraining import prune
     from tasks.runners.progress import terminal_progress
@@ -174,7 +177,7 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
     with terminal_progress("prune"):
         pruned = prune.prune(config := load_config(settings), dry_run)
     if pruned.runs and not dry_run:
-        history.refresh(config.registry)
+        history.refresh(Registry.of(config.output))
     listed = pruned.removed if dry_run else pruned.runs
     return Output(
         {"removed": pruned.removed, "bytes": pruned.bytes, "dry_run": dry_run},

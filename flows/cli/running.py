@@ -129,7 +129,7 @@ def retrain(*settings: Settings) -> Output:
     from tasks.runners.stage import StageRunner
 
     retraining.refuse_run_name(settings)
-    return _output(retraining.Night(StageRunner(load_config(settings))).execute(retraining.retrain))
+    return _output(retraining.RetrainingRun(StageRunner(load_config(settings))).execute(retraining.retrain))
 
 
 def tune(

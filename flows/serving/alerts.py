@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from configs.run_config import RunConfig
 from flows.serving.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError
+from headrace.registry import Registry
 from headrace.schema import Stored
 from tasks.reports.alerts import LASTING, Alert, of_failure, of_registry, of_undecided
 from tasks.reports.summary import RunSummary
@@ -27,14 +28,14 @@ class _Mailbox(Stored):
 
 def _mailbox(config: RunConfig) -> _Mailbox:
     with contextlib.suppress(HeadraceError, OSError):  # storage that is down is most worth an alert
-        return _Mailbox.load(config.registry.alerts)
+        return _Mailbox.load(Registry.of(config.output).alerts)
     return _Mailbox()
 
 
 def _save(config: RunConfig, mailbox: _Mailbox) -> None:
     with contextlib.suppress(HeadraceError, OSError):
         if mailbox != _mailbox(config):
-            mailbox.save(config.registry.alerts)
+            mailbox.save(Registry.of(config.output).alerts)
 
 
 def _notify(slug: str, alert: Alert, flow_run_id: str | None) -> None:
@@ -119,5 +120,5 @@ def send(config: RunConfig, summary: RunSummary, is_retraining: bool, more: Sequ
         told = tuple(key for key in mailbox.told if key in holding or not key.startswith(ended))
         _save(config, mailbox.replace(told=told))
         with contextlib.suppress(HeadraceError, OSError):
-            stored = of_registry(config, config.registry.read(), told)
+            stored = of_registry(config, Registry.of(config.output).read(), told)
     _deliver(config, news, stored)

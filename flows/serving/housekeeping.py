@@ -55,7 +55,8 @@ class _ChampionWatch:
 @contextlib.contextmanager
 def housekeeping(config: RunConfig, update_schedules: Callable[[], None]) -> Iterator[None]:
     end_dead_runs = liveness.DeadRunFinder().end_dead_runs
+    champion = _ChampionWatch(Registry.of(config.output))
     with contextlib.ExitStack() as stack:
-        for chore in (end_dead_runs, pauses.settle_all, _ChampionWatch(config.registry).look, update_schedules):
+        for chore in (end_dead_runs, pauses.settle_all, champion.look, update_schedules):
             stack.enter_context(repeating(liveness.HEARTBEAT_SECONDS, chore, wait_seconds=0))
         yield

@@ -65,7 +65,7 @@ def _laid_out_source(source: Source, columns: Columns | None, cache: Cache) -> S
 
 def _laying_threads(source: Source) -> int:
     """Each may be making a copy, with its buffers."""
-    return IO_THREADS // 2 if storage.in_bucket(source.shards[0].file.path) else usable_cores()
+    return IO_THREADS // 2 if storage.has_latency(source.shards[0].file.path) else usable_cores()
 
 
 def laid_out(split: Split, cache: Cache, all_columns: bool = False) -> Split:
@@ -94,8 +94,8 @@ class BlockSource:
             if s.layout
         )
         self._first_blocks = [0, *itertools.accumulate(counts)]
-        self.in_bucket = any(shard.layout and storage.in_bucket(shard.layout.file.path) for shard in source.shards[:1])
-        self._threads = IO_THREADS if self.in_bucket else 1
+        self.has_latency = any(each.layout and storage.has_latency(each.layout.file.path) for each in source.shards[:1])
+        self._threads = IO_THREADS if self.has_latency else 1
         self._open = functools.lru_cache(_OPEN_SHARDS)(lambda number: OpenShard(self.shards[number], self._reading))
 
     def __len__(self) -> int:

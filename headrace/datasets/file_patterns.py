@@ -29,10 +29,11 @@ def _nothing_matches(pattern: str) -> SettingsError:
         return SettingsError(
             f"No file matches {pattern}. If it is a mixture, a part has no weight: write 'a*,0.3;b*,0.7'."
         )
-    folder = pattern.rpartition("/")[0]
-    while folder not in ("", "gs:/") and not any(listing := storage.list_folder(folder)):
-        folder = folder.rpartition("/")[0]
-    if folder in ("", "gs:/"):
+    for folder in storage.parents(pattern):
+        listing = storage.list_folder(folder)
+        if any(listing):
+            break
+    else:
         return SettingsError(f"No file matches {pattern}, and its folder does not exist.")
     names = [f"{name}/" for name in listing.folders] + [file.name for file in listing.files]
     return SettingsError(f"No file matches {pattern}. {folder} holds: {listed(names)}.")

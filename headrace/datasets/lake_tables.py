@@ -9,12 +9,12 @@ import os
 import re
 import tempfile
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from headrace import storage
 from headrace.errors import DataError, HeadraceError, SettingsError, TransientError, how_to_install, listed
 from headrace.formats import format_by_name
-from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.parallel import map_in_threads
 from headrace.storage import File, Listing
 from headrace.storage.patterns import expand
 
@@ -52,16 +52,10 @@ def _is_delta_table(folder: str) -> bool:
     )
 
 
-def _folder_and_parents(folder: str) -> Iterator[str]:
-    while folder not in ("", "/", "gs:/"):
-        yield folder
-        folder = folder.rpartition("/")[0]
-
-
 def _place_in_table(folder: str, is_table: Callable[[str], bool]) -> tuple[str, str] | None:
     """The Delta table that holds this folder, and the way from there to the folder."""
-    for path in [folder] if storage.in_bucket(folder) else [folder, os.path.realpath(folder)]:
-        if table := next(filter(is_table, _folder_and_parents(path)), None):
+    for path in [folder, os.path.realpath(folder)] if storage.is_local(folder) else [folder]:
+        if table := next(filter(is_table, [path, *storage.parents(path)]), None):
             return table, path.removeprefix(table)
     return None
 
@@ -130,7 +124,7 @@ def expand_live(pattern: str, within: str = "") -> Listing:
     listing = expand(pattern, within)
     place_of = functools.cache(functools.partial(_place_in_table, is_table=functools.cache(_is_delta_table)))
     folders = sorted({_folder_of(file) for file in listing.files if format_by_name(file.name) == "parquet"})
-    places = map_in_threads(place_of, folders, IO_THREADS if storage.in_bucket(pattern) else 1)
+    places = map_in_threads(place_of, folders, storage.threads_for(pattern))
     live = {table: _live_files(table) for table in {place[0] for place in places if place}}
     if not live:
         return listing

@@ -41,8 +41,8 @@ def _default_config(folder: str, listing: Listing) -> str | None:
 def _require_exists(root: str, listing: Listing) -> None:
     if listing.files or listing.folders:
         return
-    parent = root.rpartition("/")[0]
-    beside = storage.list_folder(parent).folders if parent != "gs:/" else []
+    parent = next(storage.parents(root), "")
+    beside = storage.list_folder(parent).folders if parent else []
     hint = f" {parent} holds: {listed(beside)}." if beside else ""
     what = "is a file; give files as grain_train_files" if storage.stat(root) else "does not exist or is empty"
     raise SettingsError(f"dataset_path {root} {what}.{hint}")

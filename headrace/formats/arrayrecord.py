@@ -112,7 +112,7 @@ class ArrayRecordReader(ShardReader):
         for number in [number for number, payload in payloads.items() if len(payload) > MAX_RECORD_BYTES]:
             size = len(payloads.pop(number))
             damage.append(Damage("record_too_large", number, min(size, self._layout.file.size), record_too_large(size)))
-        if not storage.in_bucket(self._layout.file.path):  # in a bucket, checked when the shard is opened
+        if storage.is_local(self._layout.file.path):  # in a bucket, checked when the shard is opened
             require_unchanged(self._layout.file, storage.stat(self._layout.file.path))
         return examples.extract(list(payloads.values()), list(payloads), damage, columns)
 

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import tenacity
 import zstandard
 
 from headrace import storage
@@ -160,12 +159,12 @@ class Inflater:
             self._buffer += chunk
 
 
-@tenacity.retry(  # storage may have sent bad bytes once
-    retry=tenacity.retry_if_result(bool),
-    stop=tenacity.stop_after_attempt(2),
-    retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-)
 def inflate_to(file: File, scratch: str) -> Damage | None:
+    """Damage counts only if it shows twice, since storage may have sent bad bytes once."""
+    return _inflate_once(file, scratch) and _inflate_once(file, scratch)
+
+
+def _inflate_once(file: File, scratch: str) -> Damage | None:
     inflater = Inflater(file)
     with open(scratch, "wb") as out:
         while content := inflater.read(out.tell(), CHUNK_BYTES):

@@ -105,7 +105,7 @@ def _lines_reader(file: File) -> ReadRange:
 class JsonLinesReader(ShardReader):
     def __init__(self, layout: Layout) -> None:
         self._read = verifying_reader(layout.file)
-        self._chunk = 8 * CHUNK_BYTES if storage.in_bucket(layout.file.path) else CHUNK_BYTES
+        self._chunk = 8 * CHUNK_BYTES if storage.has_latency(layout.file.path) else CHUNK_BYTES
 
     def _scan(self, span: Span, start: int, stop: int) -> Iterator[list[Line]]:
         return scan_lines(self._read, start, stop, aligned=start == span.start, chunk=self._chunk)

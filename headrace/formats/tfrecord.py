@@ -94,7 +94,7 @@ class TFRecordReader(ShardReader):
     def __init__(self, layout: Layout) -> None:
         self._read = verifying_reader(layout.file)
         # Fewer, larger requests pay in a bucket; on disk a chunk that fits the processor's cache is faster.
-        self._chunk = 8 * CHUNK_BYTES if storage.in_bucket(layout.file.path) else CHUNK_BYTES // 4
+        self._chunk = 8 * CHUNK_BYTES if storage.has_latency(layout.file.path) else CHUNK_BYTES // 4
 
     def _scan(self, span: Span, start: int, stop: int) -> Iterator[Frames]:
         aligned = start == span.start

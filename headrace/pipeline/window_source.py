@@ -84,7 +84,7 @@ class ManifestWindows:
         self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
-        self._holds_gil = split.columns.token_ids and not any(each.in_bucket for each in self._sources)
+        self._holds_gil = split.columns.token_ids and not any(each.has_latency for each in self._sources)
         self.lanes = spec.lanes or self._default_lanes()
         self.weights = [source.weight for source in split.sources]
         self._plans = [self._plan(source, self._key(number)) for number, source in enumerate(self._sources)]

@@ -58,10 +58,6 @@ def _client(path: str) -> Client:
     return _connect(backend_of(path))
 
 
-def in_bucket(path: str) -> bool:
-    return path.startswith("gs://")
-
-
 def is_local(path: str) -> bool:
     return backend_of(path).is_local
 

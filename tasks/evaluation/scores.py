@@ -46,7 +46,7 @@ class _Checksum(Stored):
 
 def file_checksum(file: storage.File, cache: Cache) -> str:
     """Remembered, since a file on disk may be many gigabytes."""
-    if storage.in_bucket(file.path):
+    if storage.backend_of(file.path).stamp_is_checksum:
         return storage.checksum(file)
     entry = cache.entry("checksums", 1, file, storage.change_time(file))
     known = entry.load(_Checksum)

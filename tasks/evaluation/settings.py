@@ -29,7 +29,7 @@ def _inherited(run: SavedRun, brings_own_data: bool) -> dict[str, Any]:
     elif settings["tokenize_train_data"] and not settings["use_dpo"] and not settings["use_sft"]:
         keys += setting_names(Role.COLUMNS)
     cache = settings["cache_dir"]
-    shared = cache if cache and (storage.in_bucket(cache) or any(storage.list_folder(cache))) else ""
+    shared = cache if cache and (not storage.is_local(cache) or any(storage.list_folder(cache))) else ""
     return {key: settings[key] for key in keys} | {
         "base_output_directory": run.folder.path.rpartition("/")[0],
         "cache_dir": shared,

@@ -1,7 +1,6 @@
 """What somebody should be told about a model, in plain words."""
 
 import re
-import urllib.parse
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -23,14 +22,8 @@ class Alert(NamedTuple):
     body: str
 
 
-def link_to(path: str) -> str:
-    if storage.in_bucket(path):
-        return f"https://storage.cloud.google.com/{urllib.parse.quote(path.removeprefix('gs://'))}"
-    return f"file://{urllib.parse.quote(path)}"
-
-
 def _history_line(config: RunConfig) -> str:
-    return f"The model's history: {link_to(Registry.of(config.output).history)}"
+    return f"The model's history: {storage.link_to(Registry.of(config.output).history)}"
 
 
 def of_failure(config: RunConfig, error: str, is_retraining: bool, run_dir: str = "") -> Alert:
@@ -38,7 +31,7 @@ def of_failure(config: RunConfig, error: str, is_retraining: bool, run_dir: str 
     model = config.output.model_name
     lines = [f"A run of the model {model} failed. {error[:_LONGEST_ERROR]}"]
     if run_dir:
-        lines.append(f"Its report: {link_to(f'{run_dir}/report.html')}")
+        lines.append(f"Its report: {storage.link_to(f'{run_dir}/report.html')}")
     # The same failure on another night names another folder.
     on_any_night = re.sub(rf"{re.escape(run_dir)}(/jobs/\d+)?", "", error) if run_dir else error
     keys = (f"{LASTING}failed:{fingerprint(on_any_night)}",) if is_retraining else ()

@@ -87,7 +87,7 @@ class HashFiles:
             if name in self
             for done in range(0, documents, _PART_DOCUMENTS)
         ]
-        threads = IO_THREADS if storage.in_bucket(self._folder) else 1
+        threads = storage.threads_for(self._folder)
         for at in range(0, len(parts), IO_THREADS):
             note_share(at / len(parts))
             yield joined(map_in_threads(self._read, parts[at : at + IO_THREADS], threads))

@@ -195,7 +195,7 @@ def _paths_in(config: RunConfig) -> list[str]:
 def _unneeded_cache(cache: Cache, found: list[str], needed: set[str], folders: list[RunFolder]) -> list[str]:
     """A run's own files name what it reads, and so does an entry's result. They are searched and not loaded, so
     that one which is damaged, or of another release, still keeps its entries."""
-    threads = IO_THREADS if storage.in_bucket(cache.folder) else 1
+    threads = storage.threads_for(cache.folder)
 
     def named_in(path: str) -> set[str]:
         return entries_named_in(storage.read_from(path, 0).decode(errors="replace"))

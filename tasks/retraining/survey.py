@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from headrace import storage
 from headrace.cache import CacheEntry, verified
+from headrace.curation.filtering import numbered_documents
 from headrace.curation.gate_copies import HELD_WORD, UNRELATED, GateSets, are_gate_copies, index_of, piece_index_of
-from headrace.curation.passed import numbered_documents
 from headrace.curation.scratch import Workers, are_intact, written
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs

@@ -7,6 +7,7 @@ from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.datasets.options import BUILTIN_DATASET, parse_mixture
 from headrace.errors import SettingsError
+from headrace.registry import Registry
 from tasks.reports.description import Description
 from tasks.runners.stage import stage
 from tasks.starting import starting_point
@@ -79,7 +80,8 @@ def _require_disk(config: RunConfig) -> None:
 
 def check_hosts(config: RunConfig) -> None:
     """What would otherwise fail only on the hosts, once they are paid for."""
-    if config.registry.read().champion:  # a night starts from that. Each job's own model is checked as it starts.
+    # A night starts from the champion. Each job's own model is checked as it starts.
+    if Registry.of(config.output).read().champion:
         config = config.replace(load_parameters_path="")
     launcher = launcher_for(config)
     buckets = {storage.bucket_of(path) for _, path in _read_by_hosts(config)}

@@ -12,6 +12,7 @@ from headrace.datasets.manifest import EVAL, RULES, Manifest, Split
 from headrace.datasets.options import DataOptions
 from headrace.errors import SettingsError
 from headrace.pipeline.tally import Tally
+from headrace.registry import Registry
 from headrace.run_folder import RunFolder
 from headrace.schema import DamagedFileError, Role, names_with
 from headrace.tokenizers.loading import load_to_compare, load_tokenizer
@@ -160,9 +161,10 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
 
 
 def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
-    base, champion = config.output.base_output_directory, config.registry.read().champion
+    registry = Registry.of(config.output)
+    base, champion = registry.base, registry.read().champion
     if champion and not config.retraining.from_scratch:
-        yield RunRecord.load(config.registry.run_folder(champion).record)
+        yield RunRecord.load(registry.run_folder(champion).record)
     for name in sorted(storage.list_folder(base).folders):
         folder = RunFolder(f"{base}/{name}")
         is_its_night = name.startswith(f"{config.output.model_name}-") and folder.is_night()

@@ -130,7 +130,7 @@ class _Sent(Stored):
 
 def _own_folder(config: RunConfig) -> str:
     """Not the working folder, which for a flow is temporary."""
-    default = str(pathlib.Path.home()) if storage.in_bucket(config.run_folder.path) else config.run_folder.path
+    default = config.run_folder.path if storage.is_local(config.run_folder.path) else str(pathlib.Path.home())
     return os.environ.get("WANDB_DIR") or default
 
 

@@ -45,9 +45,10 @@ IS_FINISHED = """if True:
     import sys
     from configs.loader import load_config
     from tasks.retraining.earlier_work import look_up_work
+    from tasks.retraining.night import Night
     from tasks.stages.discover import discover_dataset
     config = load_config(sys.argv[1:])
-    print("true" if look_up_work(config, discover_dataset(config).fingerprint).finished else "false")
+    print("true" if look_up_work(Night(config), discover_dataset(config).fingerprint).finished else "false")
 """
 
 

@@ -4,6 +4,7 @@ import json
 
 from configs.loader import load_config
 from headrace import storage
+from headrace.registry import Registry
 from tests.support import pages, stand_in
 from tests.support.in_process import headrace_in_process, jobs_in_process
 
@@ -56,8 +57,12 @@ class Model:
         return load_config(["tiny", *(f"{key}={value}" for key, value in self.settings.items())])
 
     @property
+    def registry(self):
+        return Registry.of(self.config.output)
+
+    @property
     def records(self):
-        return self.config.registry.read()
+        return self.registry.read()
 
     def runs(self):
         return {name for name in storage.list_folder(f"{self.root}/runs").folders if not name.startswith(".")}

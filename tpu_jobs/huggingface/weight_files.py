@@ -239,7 +239,7 @@ def _header(tensors: list[_Outgoing]) -> bytes:
 def _write_file(path: str, tensors: list[_Outgoing], weights: "Weights") -> None:
     """The library's writer wants all tensors in memory at once, and says nothing until it is done."""
     tensors = sorted(tensors, key=lambda each: each.name)
-    size, share = sum(each.size for each in tensors), _SHARE_BEFORE_UPLOAD if storage.in_bucket(path) else 1
+    size, share = sum(each.size for each in tensors), 1 if storage.is_local(path) else _SHARE_BEFORE_UPLOAD
     note = share_listener()
     with part_of_piece(share, 1), storage.writing(path) as scratch, open(scratch, "wb") as out:
         out.write(_header(tensors))

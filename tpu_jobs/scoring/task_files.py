@@ -60,9 +60,9 @@ def loaded_tasks(names: Sequence[str], folder: str) -> Iterator[Any]:
 
     files = _own_files(folder)
     with tempfile.TemporaryDirectory() as scratch:
-        for file in files if storage.in_bucket(folder) else ():
+        for file in () if storage.is_local(folder) else files:
             storage.write(scratch + file.path.removeprefix(folder), storage.read(file.path))
-        local = folder if folder and not storage.in_bucket(folder) else scratch
+        local = folder if folder and storage.is_local(folder) else scratch
         manager = TaskManager(include_path=local, include_defaults=False)
         if not {*names} <= {*manager.all_tasks} or manager.all_groups:  # reading lm-eval's thousands takes a while
             manager = TaskManager(include_path=local)

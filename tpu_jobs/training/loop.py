@@ -20,7 +20,7 @@ from tpu_jobs.checkpoints import Checkpoints
 from tpu_jobs.model.model import TrainState
 from tpu_jobs.progress import NO_UPDATE, Limits, Progress, Rollbacks
 from tpu_jobs.protocol.host import Activity
-from tpu_jobs.protocol.outages import SECONDS_OF_AN_OUTAGE
+from tpu_jobs.protocol.job_folder import SECONDS_OF_AN_OUTAGE
 from tpu_jobs.training.device_batches import BatchMetadata, BatchPlacer, Inputs, read_metadata
 from tpu_jobs.training.evaluation import Evaluator, NotFiniteError, Scores
 from tpu_jobs.training.metrics import MetricsWriter

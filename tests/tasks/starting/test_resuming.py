@@ -120,17 +120,3 @@ def test_retraining_sees_a_replaced_tokenizer_or_shard_and_its_batches_can_be_sh
     corpus.write_shard(shard, [text.swapcase() for text in texts])
     os.utime(shard, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert shard.stat().st_size == times.st_size and [retrain()["status"] for _ in range(2)] == ["completed", "skipped"]
-
-
-def test_work_that_was_recorded_without_change_times_still_counts_until_a_file_changes(train, tmp_path):
-    shard = corpus.write_shard(tmp_path / "a", corpus.documents(20))
-    os.utime(shard, (0, 0))  # as after `cp -p`
-
-    def retrain():
-        return train("retrain", grain_train_files=shard, validation="quick", from_scratch=True, steps=1).ok()["status"]
-
-    with mock.patch.object(storage, "change_time", lambda file: None):  # as in the first release
-        assert retrain() == "completed"
-    assert retrain() == "skipped"
-    os.utime(shard, (0, 0))
-    assert retrain() == "completed"

@@ -3,7 +3,7 @@ import pytest
 import safetensors.numpy
 
 from headrace import storage
-from headrace.meter import listening
+from headrace.meter import Piece, listening
 from tests.support.meters import heard, moves_to_its_end
 from tests.support.model import SHAPE
 from tpu_jobs.huggingface.weight_files import write_weights
@@ -25,6 +25,6 @@ def test_each_file_is_what_the_library_writes_on_disk_and_in_a_bucket(tmp_path, 
 
 def test_an_upload_notes_how_much_is_sent(emulator):
     shares = []
-    with listening(to_shares=shares.append):
+    with listening(Piece(shares.append)):
         storage.write(f"{emulator.root}/large", bytes(60 << 20))
     assert any(0 < share < 1 for share in shares) and shares[-1] == 1
