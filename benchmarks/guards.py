@@ -19,7 +19,7 @@ def alternating_steps(settings: list[str]) -> Measures:
     from configs.loader import load_config
     from tpu_jobs.model.architecture import Architecture
     from tpu_jobs.model.mesh import create_mesh
-    from tpu_jobs.objectives import NEXT_TOKEN
+    from tpu_jobs.objectives import OBJECTIVES
     from tpu_jobs.progress import Health, Limits
     from tpu_jobs.step_plan import StepPlan
     from tpu_jobs.training.device_batches import BatchPlacer
@@ -31,12 +31,13 @@ def alternating_steps(settings: list[str]) -> Measures:
             return terms > 0  # all that a step needs in order to see the data's end
 
     config, mesh = load_config(settings), create_mesh((1, -1, 1), jax.devices())
+    text = OBJECTIVES["text"]
     tokenizer = headrace.load_tokenizer(config.tokenizer.tokenizer_path)
     shape = Architecture.from_options(config.model, tokenizer.vocab_size)
-    pipelines = Pipelines(config, NEXT_TOKEN.rows, headrace.discover(config.data), tokenizer, shape.vocab_size)
-    placer = BatchPlacer(mesh, 8, 1, config.pipeline.max_target_length, NEXT_TOKEN.rows, 1)
+    pipelines = Pipelines(config, text.rows, headrace.discover(config.data), tokenizer, shape.vocab_size)
+    placer = BatchPlacer(mesh, 8, 1, config.pipeline.max_target_length, text.rows, 1)
     sides = [
-        kind.from_config(config, NEXT_TOKEN, shape, StepPlan.as_set(config), jax.devices())
+        kind.from_config(config, text, shape, StepPlan.as_set(config), jax.devices())
         for kind in (Unguarded, StepFunctions)
     ]
     compiled = [side.lower_training(*placer.abstract()).compile() for side in sides]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from configs.run_config import RunConfig
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import DataKind, Manifest
 from headrace.formats.interface import is_labelled
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.pair_rows import PairRows
@@ -16,14 +16,16 @@ class Objective(NamedTuple):
     loss: str  # a subclass of `Loss`, as module:name
 
 
-NEXT_TOKEN = Objective(TextRows, "tpu_jobs.objectives.losses:NextTokenLoss")
-CHAT = Objective(ChatRows, NEXT_TOKEN.loss)
-PREFERENCE = Objective(PairRows, "tpu_jobs.objectives.losses:PreferenceLoss")
+OBJECTIVES: dict[DataKind, Objective] = {
+    "text": Objective(TextRows, "tpu_jobs.objectives.losses:NextTokenLoss"),
+    "conversations": Objective(ChatRows, "tpu_jobs.objectives.losses:NextTokenLoss"),
+    "pairs": Objective(PairRows, "tpu_jobs.objectives.losses:PreferenceLoss"),
+}
 
 
 def objective_for(config: RunConfig, manifest: Manifest | None = None) -> Objective:
-    """The data may say by itself that not all tokens are targets."""
+    """By the settings, since a step is compiled before its data is found. Ids are text, unless they have labels."""
     if config.data.use_dpo:
-        return PREFERENCE
+        return OBJECTIVES["pairs"]
     has_labels = manifest and any(is_labelled(split.columns) for _, split in manifest.splits())
-    return CHAT if config.data.use_sft or has_labels else NEXT_TOKEN
+    return OBJECTIVES["conversations" if config.data.use_sft or has_labels else "text"]

@@ -151,7 +151,7 @@ class Job:
     def _rehearsal(self, state: TrainState, knows_the_template: bool) -> Rehearsal | None:
         """A resumed run finds the answers that it began with."""
         wanted = self._config.training.rehearse_chat
-        if not wanted or not self._chat_tokenizer or not self._config.data.use_sft:
+        if not wanted or not self._chat_tokenizer or self._manifest.train.kind != "conversations":
             return None
         answers = Answers.load_if_present(self._folder.rehearsal)
         if not answers and (wanted != "auto" or knows_the_template):
@@ -276,7 +276,7 @@ class Job:
         if not prompt or not self._tokenizer:
             return None
         predictor = Predictor(self._model, weights, self._tokenizer)
-        if self._chat_tokenizer and self._config.data.use_sft:
+        if self._chat_tokenizer and self._manifest.train.kind == "conversations":
             (answer,) = predictor.answers([[{"role": "user", "content": prompt}]], _SAMPLE)
             return f"{prompt}\n\n{answer.text}"
         return prompt + predictor.continue_text(prompt, _SAMPLE, self._config.pipeline.add_bos).text

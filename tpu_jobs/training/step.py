@@ -131,7 +131,7 @@ class StepFunctions:
     ) -> Self:
         model = Model.from_options(config.model, shape, create_mesh(plan.mesh, devices), plan)
         loss = pkgutil.resolve_name(objective.loss)(config.training)
-        is_tuning = bool(config.model.starting_model) and (config.data.use_sft or config.data.use_dpo)
+        is_tuning = bool(config.model.starting_model) and config.data.is_tuning
         return cls(model, config.training, loss, dithers=is_tuning and model.dtype == "bfloat16")
 
     def as_computed(self, state: TrainState) -> TrainState:
