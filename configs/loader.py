@@ -1,5 +1,6 @@
 """Layers a preset, a file and `key=value` overrides into a `RunConfig`."""
 
+import contextlib
 import difflib
 import pathlib
 import re
@@ -119,10 +120,8 @@ def typed_value(key: str, value: Any) -> Any:
     if isinstance(value, str) and isinstance(field.default, bool):
         return value.lower()
     if isinstance(value, str) and "int" in str(field.annotation) and "e" in value.lower():
-        try:
+        with contextlib.suppress(ValueError):
             return float(value)  # 1e6 steps
-        except ValueError:
-            return value
     return value
 
 
@@ -142,10 +141,8 @@ def _require_known(keys: Iterable[str], where: str) -> None:
             f"{where} looks like a MaxText config: Headrace has no {listed(unknown, 3)}. "
             f"`headrace migrate {where}` prints what carries over."
         )
-    problems = []
-    for key in unknown:
-        problems.append(f"Unknown setting {key!r} in {where}. {_hint(key.lower().lstrip('-'))}")
-    if problems:
+    if unknown:
+        problems = (f"Unknown setting {key!r} in {where}. {_hint(key.lower().lstrip('-'))}" for key in unknown)
         raise SettingsError("\n".join(problems))
 
 

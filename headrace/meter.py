@@ -52,11 +52,6 @@ def listening(listener: Listener | Piece = _ignore) -> Iterator[None]:
         _LISTENER.reset(token)
 
 
-def _step_listener() -> Listener:
-    listener = _LISTENER.get()
-    return _ignore if isinstance(listener, Piece) else listener
-
-
 def share_listener() -> ShareListener:
     """`note_share` for another thread to call."""
     listener = _LISTENER.get()
@@ -87,7 +82,8 @@ class Meter:
     """One step of a stage. Any thread may move it."""
 
     def __init__(self, step: str, total: int, unit: str = "bytes", usual_rate: float | None = None) -> None:
-        self._listener = _step_listener()
+        listener = _LISTENER.get()
+        self._listener = _ignore if isinstance(listener, Piece) else listener
         self._lock = threading.RLock()
         self._reached = Reached(step, 0, total, unit, usual_rate)
         self.reach(0)

@@ -140,10 +140,6 @@ def write_checksums(checkpoint: str) -> None:
     storage.write(f"{checkpoint}/{_CHECKSUMS}", "".join(f"{checksum} {name}\n" for checksum, name in lines).encode())
 
 
-def _damaged(checkpoint: str) -> str:
-    return f"The checkpoint {checkpoint} is damaged"
-
-
 def _is_of_the_first_release(checkpoint: str) -> bool:
     """It wrote no checksums, and kept no health."""
     return b'"health"' not in storage.read_from(f"{checkpoint}/{PROGRESS_FILE}", 0)
@@ -151,13 +147,14 @@ def _is_of_the_first_release(checkpoint: str) -> bool:
 
 def damage_in(checkpoint: str) -> str | None:
     """What is wrong with it."""
+    damaged = f"The checkpoint {checkpoint} is damaged"
     if not storage.stat(f"{checkpoint}/{_CHECKSUMS}"):
-        return None if _is_of_the_first_release(checkpoint) else f"{_damaged(checkpoint)}: {_CHECKSUMS} is missing."
+        return None if _is_of_the_first_release(checkpoint) else f"{damaged}: {_CHECKSUMS} is missing."
     lines = storage.read(f"{checkpoint}/{_CHECKSUMS}").decode(errors="replace").splitlines()
     files = _files(checkpoint)
     unlisted = files.keys() - {line.partition(" ")[2] for line in lines}
     if arrays := sorted(filter(_PART_OF_AN_ARRAY.fullmatch, unlisted)):
-        return f"{_damaged(checkpoint)}: {_CHECKSUMS} lacks {arrays[0]}."
+        return f"{damaged}: {_CHECKSUMS} lacks {arrays[0]}."
     meter = Meter("checking the checkpoint", sum(file.size for file in files.values()))
     checksum_of = meter.counting(storage.checksum, lambda file: file.size)
 
@@ -169,7 +166,7 @@ def damage_in(checkpoint: str) -> str | None:
 
     found = next(filter(None, map_in_threads(fault, lines)), None)
     meter.finish()  # a file that is not in the list is not read
-    return found and f"{_damaged(checkpoint)}: {found}."
+    return found and f"{damaged}: {found}."
 
 
 def require_intact(checkpoint: str) -> None:

@@ -12,9 +12,11 @@ import itertools
 import json
 import operator
 import re
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
 import tokenizers
 
@@ -131,17 +133,11 @@ def _copy(tokenizer: tokenizers.Tokenizer, **changes: object) -> tokenizers.Toke
     return tokenizers.Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | changes))
 
 
-_last_converted: dict[str, tokenizers.Tokenizer] = {}
-
-
+@cachetools.cached(cachetools.LRUCache(1), lambda each: each.fingerprint, threading.Lock())  # type: ignore[untyped-decorator]
 def _converted(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     """Kept, since a run makes several encoders and a large vocabulary takes seconds."""
-    if (found := _last_converted.get(tokenizer.fingerprint)) is None:
-        # Its post-processor would leave spaces out of the tokens' offsets.
-        found = _copy(as_huggingface(tokenizer, for_chat=True), post_processor=None)
-        _last_converted.clear()
-        _last_converted[tokenizer.fingerprint] = found
-    return found
+    # Its post-processor would leave spaces out of the tokens' offsets.
+    return _copy(as_huggingface(tokenizer, for_chat=True), post_processor=None)
 
 
 class ChatEncoder:

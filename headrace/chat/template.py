@@ -120,10 +120,6 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters[f"unguarded {name}"] = self.filters[name]
         return jinja2.pass_context(guarded)
 
-    def metered(self, source: str) -> jinja2.Template:
-        tree = _Metered().visit(self.parse(source))
-        return self.from_string(tree.set_environment(self))
-
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
             _require_room("format", left, ())
@@ -170,7 +166,8 @@ def _compiled(source: str) -> jinja2.Template:
     # Few templates mark what the assistant generates, so the marks are not relied on.
     unmarked = _GENERATION_MARK.sub(lambda mark: f"{mark[1]}{'endif' if mark[2] else 'if true'}{mark[3]}", source)
     try:
-        return environment.metered(unmarked)
+        tree = _Metered().visit(environment.parse(unmarked))
+        return environment.from_string(tree.set_environment(environment))
     except jinja2.TemplateSyntaxError as error:
         raise SettingsError(f"The chat template has an error in line {error.lineno}: {error.message}") from error
     except (RecursionError, SyntaxError) as error:

@@ -37,7 +37,6 @@ MATCH = np.dtype([("record", "<i8"), ("voter", "<i8"), ("gram", "<i4"), ("is_cop
 _LEAST_HELD, _LONGEST_GAP, _LEAST_SHARE_OF_COPY = 0.8, 20, 1 / 3
 _MOST_SHARING = 10  # different training documents; GPT-3's number
 _BYTES_A_SECOND = 80e6
-_STEP = "contamination"
 
 
 class Matches(Stored):
@@ -169,7 +168,7 @@ def _removals(
             return [*filter(None, cached)], excused
     jobs = [RemainderJob(each, cache.entry("curation/matches", 1, part.digest, each.identity)) for each in remainders]
     mapper = ShardMapper(cached_matches, functools.partial(match_shard, index=part.file), _BYTES_A_SECOND)
-    matches = workers.map(_STEP, mapper, jobs)
+    matches = workers.map("contamination", mapper, jobs)
     index = matcher_for(part.file).index
     matcher_for.cache_clear()
     boilerplate = _boilerplate(index, matches)

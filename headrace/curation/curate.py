@@ -20,8 +20,9 @@ from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.datasets.shard_mapper import ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import Reading
-from headrace.errors import DataError, SettingsError, counted
+from headrace.errors import SettingsError, counted
 from headrace.parallel import FanOut
+from headrace.pipeline.tally import Tally
 
 FILTER_STEP = "filters"
 _SIGNS_COUNT_FROM_RULES = 3  # a run that began earlier has to keep its documents
@@ -96,17 +97,6 @@ def _require_own_names(rules: Sequence[Rule], taken: Mapping[str, str]) -> None:
             raise SettingsError(f"A rule needs a name of its own, and {name!r} is none.")
 
 
-def _require_tolerable_damage(manifest: Manifest, split: Split, figures: Mapping[str, int]) -> None:
-    """Quick validation leaves most damage to be found by whoever first reads all the data."""
-    limit = manifest.max_bad_fraction
-    share = figures["skipped_bytes"] / max(split.data_bytes, 1)
-    if limit is not None and share > limit:
-        raise DataError(
-            f"{counted(figures['skipped_records'], 'damaged record')} make up {share:.3%} of the data, over "
-            f"max_bad_fraction={limit:g}. `headrace validate` lists them."
-        )
-
-
 def curate_on(
     workers: Workers,
     manifest: Manifest,
@@ -133,7 +123,8 @@ def curate_on(
 
     left, conditions = _filtered(source, filters, workers)
     figures = sum((collections.Counter(each.passed.figures) for each in left), collections.Counter[str]())
-    _require_tolerable_damage(manifest, source, figures)
+    damage = Tally(skipped_records=figures["skipped_records"], skipped_bytes=figures["skipped_bytes"])
+    damage.require_tolerable(manifest.max_bad_fraction, source.data_bytes)
     if count := figures["kept_without_value"]:
         notes.append(f"keep_where let {counted(count, 'document')} pass that had no value in its column.")
     if rules:

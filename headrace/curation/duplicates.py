@@ -24,7 +24,6 @@ REASONS = {
     "near_duplicate": "an earlier document is nearly the same",
 }
 _EXACT, _NEAR = range(2)
-_STEP = "duplicates"
 _PREFETCHED = 128
 
 
@@ -87,5 +86,5 @@ def find_duplicates(remainders: Sequence[Remainder], workers: Workers, signs_cou
             passed = remainders[shard].passed
             found.append(Removals.write(entries[shard], [rows], [*REASONS], passed.excerpt_of))
             entries[shard].save(found[-1])
-    workers.note(_STEP, len(new))
+    workers.computed["duplicates"] += len(new)
     return found

@@ -114,19 +114,15 @@ def index_of(sets: GateSets) -> GateIndex:
     return GateIndex(sets.texts())
 
 
-class _Words(NamedTuple):
-    runs: Ints  # the one that starts at each word. They run on into the next text, as a piece may be very short.
-    owners: Ints  # each word's text
-
-
-def _words_of(texts: list[bytes]) -> Iterator[_Words]:
+def _words_of(texts: list[bytes]) -> Iterator[tuple[Ints, Ints]]:
+    """The run that starts at each word, and each word's text. Runs cross texts, as a piece may be very short."""
     from headrace.curation.shingles import runs_of
 
     for words, ends, _, owners in runs_of(texts, 1, numbers_alike=False):
         runs = np.zeros(max(len(words) - RUN_WORDS + 1, 0), np.int64)
         for at in range(RUN_WORDS):
             runs = runs * _MIXER + words[at : at + len(runs)]
-        yield _Words(runs ^ runs >> 32, np.repeat(owners, np.diff(ends)))
+        yield runs ^ runs >> 32, np.repeat(owners, np.diff(ends))
 
 
 class PieceIndex:

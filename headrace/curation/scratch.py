@@ -3,6 +3,7 @@
 A file of rows holds a few numbers for each document, and is read a bounded part at a time.
 """
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -121,12 +122,9 @@ class Workers:
     cache: Cache
     fan_out: FanOut
     count: int | None = None
-    computed: dict[str, int] = dataclasses.field(default_factory=dict)  # by step: shards that the cache did not have
+    computed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # cache misses, by step
 
     def map(self, step: str, mapper: ShardMapper[Job, Result], jobs: Sequence[Job]) -> list[Result]:
         results, computed = mapper.map(jobs, self.fan_out, self.count, step)
-        self.note(step, computed)
+        self.computed[step] += computed
         return results
-
-    def note(self, step: str, computed: int) -> None:
-        self.computed[step] = self.computed.get(step, 0) + computed

@@ -54,10 +54,6 @@ class Step:
         return Tally.of_rows(self.tallies)
 
 
-def is_of_earlier_rules(state: State) -> bool:
-    return bool(state.get("rules", 1) < RULES)
-
-
 def rows_of(step: Step) -> Sequence[Row | None]:
     """Where each row of the batch came from. Not a method, since windows are no part of the public API."""
     return step._rows
@@ -164,7 +160,7 @@ class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
         return {"format_version": STATE_VERSION, **whose, "step": self._step, "lanes": lanes}
 
     def _is_own(self, state: State) -> bool:
-        if self._spec.run_checks_states and is_of_earlier_rules(state):
+        if self._spec.run_checks_states and state.get("rules", 1) < RULES:
             return True  # a correction may have changed the columns, the blocks or the documents
         mine, theirs = self._data_marks, state.get("data", {})
         same_data = next((mine[kind] == theirs[kind] for kind in mine if kind in theirs), True)

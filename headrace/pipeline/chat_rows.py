@@ -1,12 +1,11 @@
 """Rows of whole conversations, in which only the assistant's turns are targets."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from headrace.chat.completions import prompts_and_answers
-from headrace.chat.encoder import ChatEncoder, Encoded
+from headrace.chat.encoder import Encoded
 from headrace.chat.template import RefusedError
 from headrace.datasets.tuning_records import Completion, example_in
 from headrace.errors import SettingsError
@@ -54,10 +53,6 @@ class ChatRows(RowMaker):
         if len(names) > 2 or spec.columns.token_ids or not spec.tokenizer:
             raise SettingsError(f"Conversations need a column of messages and perhaps one of tools, not {names}.")
         self._tokenizer, self._chat = spec.tokenizer, chat_of(spec.tokenizer)
-
-    @functools.cached_property
-    def _encoder(self) -> ChatEncoder:
-        return ChatEncoder(self._tokenizer)
 
     @property
     def identity(self) -> list[object]:

@@ -1,6 +1,5 @@
 """Rows for preference pairs: one pair a row, padded, not shifted."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -65,11 +64,6 @@ class PairRows(RowMaker):
             raise SettingsError("Preference pairs are not shifted: leave with_shift out.")
         if spec.length < 2:
             raise SettingsError("A preference pair needs a length of at least 2.")
-
-    @functools.cached_property
-    def _encoder(self) -> ChatEncoder:
-        assert self.spec.tokenizer
-        return ChatEncoder(self.spec.tokenizer)
 
     def _of_ids(self, columns: Sequence[Integers]) -> Pair:
         """Without a prompt, the prompt is what both sides start with."""

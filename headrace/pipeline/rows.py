@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from headrace.chat.completions import Marks
+from headrace.chat.encoder import ChatEncoder
 from headrace.errors import DataError
 from headrace.formats.interface import Documents, Integers, Mask
 from headrace.pipeline.spec import PipelineSpec, apply_functions
@@ -122,6 +123,11 @@ class RowMaker(abc.ABC):
     def __init__(self, spec: PipelineSpec) -> None:
         spec.check()
         self.spec, self.marks = spec, Marks(spec.tokenizer, spec.bos, spec.eos)
+
+    @functools.cached_property
+    def _encoder(self) -> ChatEncoder:
+        assert self.spec.tokenizer
+        return ChatEncoder(self.spec.tokenizer)
 
     @property
     def identity(self) -> list[object]:

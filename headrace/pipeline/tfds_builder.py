@@ -30,11 +30,9 @@ _SHUFFLE_BUFFER = 10_000
 _WINDOW_DOCUMENTS = 1024
 
 
-def _shard_records(shard: Shard) -> tf.data.Dataset:
+def _sliced_records(shard: Shard) -> tf.data.Dataset:
     assert shard.layout is not None
     records = tf.data.TFRecordDataset(verified(shard.layout.file.path))
-    if not shard.slice:
-        return records
     offsets = [offset for frames in stream_frames(shard.layout.file) for offset in frames.offsets]
     first, stop = (sum(offset < edge for offset in offsets) for edge in shard.span)
     return records.skip(first).take(stop - first)
@@ -55,7 +53,7 @@ def tf_dataset(manifest: Manifest, split: Split) -> tf.data.Dataset:
     for sliced, group in itertools.groupby(split.shards, lambda shard: bool(shard.slice)):
         shards = list(group)
         paths = [verified(shard.layout.file.path) for shard in shards if shard.layout]
-        parts += [*map(_shard_records, shards)] if sliced else [tf.data.TFRecordDataset(paths)]
+        parts += [*map(_sliced_records, shards)] if sliced else [tf.data.TFRecordDataset(paths)]
     ids = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
     text = tf.io.FixedLenFeature([], tf.string, "")
     reading = Reading.of(split.sources[0], split)

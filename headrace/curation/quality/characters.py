@@ -262,7 +262,7 @@ def count_repeats(text: Text, parts: Ints) -> tuple[int, int]:
             total += character
             weighted += total
         slot = (total * MIXER ^ weighted) * MIXER >> 36 & len(table) - 1
-        while table[slot] >= 0 and not _are_equal(content, text[parts[table[slot], 0] : parts[table[slot], 1]]):
+        while table[slot] >= 0 and differ(content, text[parts[table[slot], 0] : parts[table[slot], 1]]):
             slot = slot + 1 & len(table) - 1
         if table[slot] >= 0:
             repeats, characters = repeats + 1, characters + len(content)
@@ -272,8 +272,10 @@ def count_repeats(text: Text, parts: Ints) -> tuple[int, int]:
 
 
 @compiled_without_arrays
-def _are_equal(first: Text, second: Text) -> bool:
-    at = 0
-    while at < len(first) == len(second) and first[at] == second[at]:
-        at += 1
-    return bool(at == len(first) == len(second))
+def differ(first: Text, second: Text) -> bool:
+    if len(first) != len(second):
+        return True
+    different = 0
+    for at in range(len(first)):
+        different |= first[at] ^ second[at]
+    return different != 0

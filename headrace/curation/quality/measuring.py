@@ -18,6 +18,7 @@ from headrace.curation.quality.characters import (
     Text,
     all_lines,
     decoded,
+    differ,
     encode,
     find_breaks,
     packed,
@@ -34,16 +35,6 @@ _ENDS_OF_STATEMENTS = tuple(map(ord, ";{})>:,"))
 class Measured(NamedTuple):
     values: rules.Measures
     texts: list[bytes]  # as C4 leaves them
-
-
-@compiled
-def _differ(first: Text, second: Text) -> bool:
-    if len(first) != len(second):
-        return True
-    different = 0
-    for at in range(len(first)):
-        different |= first[at] ^ second[at]
-    return different != 0
 
 
 @compiled
@@ -69,7 +60,7 @@ def _measure(values: Bytes, bounds: Ints, table: Ints, wanted: tuple[bool, ...])
         if of_quality:
             gopher.measure_quality(text, breaks, words, out)
         clean = c4.cleaned(text, breaks, table, out) if of_c4 else text
-        if of_c4 and _differ(text, clean):
+        if of_c4 and differ(text, clean):
             ends[document] = encode(clean, changed, bounds[document])
             _measure_cleaned(clean, find_breaks(clean), split_words(clean), of_c4, of_fineweb, out)
         else:
