@@ -25,15 +25,6 @@ def _start_trainer() -> tuple["subprocess.Popen[bytes]", int]:
     return trainer, status
 
 
-def _supervise(arguments: argparse.Namespace) -> None:
-    trainer, status = _start_trainer()
-    signal.signal(signal.SIGTERM, lambda *_: trainer.terminate())
-    # Imported only now, so that the trainer's much longer start runs meanwhile.
-    from tpu_jobs.supervisor import Supervisor
-
-    Supervisor(arguments, trainer, status).run()
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("job")
@@ -51,7 +42,12 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     arguments = parse_arguments()
     try:
-        _supervise(arguments)
+        trainer, status = _start_trainer()
+        signal.signal(signal.SIGTERM, lambda *_: trainer.terminate())
+        # Imported only now, so that the trainer's much longer start runs meanwhile.
+        from tpu_jobs.supervisor import Supervisor
+
+        Supervisor(arguments, trainer, status).run()
     except (OSError, HeadraceError) as error:
         # When the job's folder cannot be written, standard error is the only way left to name the cause.
         with contextlib.suppress(OSError):

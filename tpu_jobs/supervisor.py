@@ -1,7 +1,6 @@
 """Supervises one host's trainer: keeps its log, heartbeat and exit record in the job's folder."""
 
 import argparse
-import collections
 import contextlib
 import json
 import os
@@ -15,7 +14,6 @@ from typing import Any
 from headrace import storage
 from headrace.errors import TransientError
 from headrace.storage.appending import GrowingFile
-from tpu_jobs.protocol.host import Activity
 from tpu_jobs.protocol.job_folder import JOB_OUTAGE_TIMEOUT_SECONDS, SECONDS_OF_AN_OUTAGE, ChangeTimer, JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, Heartbeat
 
@@ -24,21 +22,6 @@ _BUCKET_BEAT_SECONDS = 3.0
 _SECONDS_TO_SAVE = 120
 _SECONDS_OF_A_HANG = 300
 _TPU_LOG_BYTES = 1 << 20
-
-
-class _TimeSheet:
-    def __init__(self, now: float) -> None:
-        self._activity: Activity = "setup"
-        self._since = now
-        self._spent = collections.defaultdict[str, float](float)
-
-    def switch(self, activity: Activity, now: float) -> None:
-        self._spent[self._activity] += now - self._since
-        self._activity = activity
-        self._since = now
-
-    def totals(self, now: float) -> dict[str, float]:
-        return self._spent | {self._activity: self._spent[self._activity] + now - self._since}
 
 
 def _record_of_silent_exit(returncode: int) -> ExitRecord:
@@ -57,28 +40,53 @@ def _tpu_logs() -> bytes:
     return b"".join(f"\n==> {name}\n".encode() + end for name, end in ends)
 
 
-class _Reporter:
-    """A host's side of the job's folder."""
-
-    def __init__(self, job: str, host: int, lease_seconds: float, has_tpu: bool) -> None:
-        self._job = JobFolder(job)
-        self._host = host
-        self._lease_seconds = lease_seconds
-        self._has_tpu = has_tpu
-        self._log = GrowingFile(self._job.log(host))
+class Supervisor:
+    def __init__(self, arguments: argparse.Namespace, trainer: "subprocess.Popen[bytes]", status: int) -> None:
+        self._asked_at: float | None = None
+        self._trainer, self._status = trainer, status
+        self._started_at, self._started_by_wall_clock = time.monotonic(), time.time()
+        signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
+        storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
+        self._job = JobFolder(arguments.job)
+        self._host: int = arguments.host
+        self._has_tpu = bool(arguments.address)
+        self._log = GrowingFile(self._job.log(self._host))
         self._lease = ChangeTimer()
+        self._lease_seconds: float = arguments.lease_seconds
+        self._beat_seconds = _BUCKET_BEAT_SECONDS if storage.has_latency(arguments.job) else _BEAT_SECONDS
+        # The trainer's latest word on each.
+        self._told: dict[str, Any] = {
+            "steps_done": 0,
+            "steps_planned": 0,
+            "activity": "setup",
+            "since": self._started_at,
+        }
+        self._spent: dict[str, float] = {}  # by activity, until the present one began
+        self._progress = ChangeTimer()
         self._was_quiet = False
 
-    def log(self, content: bytes) -> None:
-        with contextlib.suppress(TransientError):  # the lines are kept, and go with the next upload
-            self._log.append(content)
+    def _ask_to_stop(self) -> None:
+        self._asked_at = self._asked_at or time.monotonic()
+        self._trainer.terminate()
 
     def _keep_tpu_logs(self) -> None:
         if self._has_tpu and (content := _tpu_logs()):
             storage.write(self._job.tpu_log(self._host), content)
 
-    def beat(self, heartbeat: Heartbeat) -> bool:
+    def _spent_until(self, now: float) -> dict[str, float]:
+        activity = self._told["activity"]
+        return self._spent | {activity: self._spent.get(activity, 0) + now - self._told["since"]}
+
+    def _report(self) -> bool:
         """Whether somebody has asked the job to save and end."""
+        heartbeat = Heartbeat(
+            seconds=time.monotonic() - self._started_at,
+            quiet_seconds=self._progress.seconds,
+            steps_done=self._told["steps_done"],
+            steps_planned=self._told["steps_planned"],
+            started_at=self._started_by_wall_clock,
+            spent=self._spent_until(time.monotonic()),
+        )
         with contextlib.suppress(TransientError):
             heartbeat.save(self._job.heartbeat(self._host))
             self._log.publish_if_due()
@@ -91,73 +99,29 @@ class _Reporter:
             self._lease.observe(storage.stat(self._job.lease))
         return False
 
-    def is_abandoned(self) -> bool:
-        return self._lease.seconds > self._lease_seconds
-
-    def excuse_the_watcher(self) -> None:
-        """After an outage, in which it could not renew its lease."""
-        self._lease.restart()
-
-    def finish(self, reported: dict[str, Any] | None, returncode: int) -> None:
-        record = ExitRecord.model_validate(reported) if reported else _record_of_silent_exit(returncode)
-        with contextlib.suppress(TransientError):
-            self._log.close()
-            if record.kind in ("crashed", "lost"):
-                self._keep_tpu_logs()
-        record.save(self._job.exit(self._host))
-
-
-class Supervisor:
-    def __init__(self, arguments: argparse.Namespace, trainer: "subprocess.Popen[bytes]", status: int) -> None:
-        self._asked_at: float | None = None
-        self._trainer, self._status = trainer, status
-        self._started_at, self._started_by_wall_clock = time.monotonic(), time.time()
-        signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
-        storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
-        self._reporter = _Reporter(arguments.job, arguments.host, arguments.lease_seconds, bool(arguments.address))
-        self._beat_seconds = _BUCKET_BEAT_SECONDS if storage.has_latency(arguments.job) else _BEAT_SECONDS
-        self._messages: dict[str, Any] = {"steps_done": 0, "steps_planned": 0}
-        self._progress = ChangeTimer()
-        self._sheet = _TimeSheet(self._started_at)
-
-    def _ask_to_stop(self) -> None:
-        self._asked_at = self._asked_at or time.monotonic()
-        self._trainer.terminate()
-
-    def _report(self) -> bool:
-        heartbeat = Heartbeat(
-            seconds=time.monotonic() - self._started_at,
-            quiet_seconds=self._progress.seconds,
-            steps_done=self._messages["steps_done"],
-            steps_planned=self._messages["steps_planned"],
-            started_at=self._started_by_wall_clock,
-            spent=self._sheet.totals(time.monotonic()),
-        )
-        return self._reporter.beat(heartbeat)
-
     @contextlib.contextmanager
     def _excusing_an_outage(self) -> Iterator[None]:
-        """While storage held this process up, it held up the trainer and the watcher too."""
+        """While storage held this process up, it held up the trainer too, and the watcher could not renew its lease."""
         started = time.monotonic()
         yield
         if SECONDS_OF_AN_OUTAGE < time.monotonic() - started < JOB_OUTAGE_TIMEOUT_SECONDS:
             self._progress.restart()
-            self._reporter.excuse_the_watcher()
+            self._lease.restart()
             self._asked_at = self._asked_at and time.monotonic()
 
     def _beat(self) -> None:
         with self._excusing_an_outage():
             is_stopped = self._report()
-        if is_stopped or self._reporter.is_abandoned():
+        if is_stopped or self._lease.seconds > self._lease_seconds:
             self._ask_to_stop()
         if self._asked_at and time.monotonic() - self._asked_at > _SECONDS_TO_SAVE:
             self._trainer.kill()
 
     def _hear(self, message: dict[str, Any]) -> None:
-        self._messages |= message
-        self._progress.restart()  # any message is progress
         if "activity" in message:
-            self._sheet.switch(message["activity"], message["since"])
+            self._spent = self._spent_until(message["since"])
+        self._told |= message
+        self._progress.restart()  # any message is progress
 
     def _relay(self) -> None:
         assert self._trainer.stdout is not None
@@ -174,17 +138,27 @@ class Supervisor:
                     for line in lines:
                         self._hear(json.loads(line))
                 else:
-                    with self._excusing_an_outage():
-                        self._reporter.log(content)
+                    # Lines that cannot be uploaded are kept, and go with the next upload.
+                    with self._excusing_an_outage(), contextlib.suppress(TransientError):
+                        self._log.append(content)
             if time.monotonic() - beat_at > self._beat_seconds:
                 self._beat()
                 beat_at = time.monotonic()
+
+    def _finish(self, returncode: int) -> None:
+        reported = self._told.get("exit")
+        record = ExitRecord.model_validate(reported) if reported else _record_of_silent_exit(returncode)
+        with contextlib.suppress(TransientError):
+            self._log.close()
+            if record.kind in ("crashed", "lost"):
+                self._keep_tpu_logs()
+        record.save(self._job.exit(self._host))
 
     def run(self) -> None:
         try:
             self._relay()
             with contextlib.suppress(OSError):  # on a full disk, the exit record matters more
                 self._report()
-            self._reporter.finish(self._messages.get("exit"), self._trainer.wait())
+            self._finish(self._trainer.wait())
         finally:
             self._trainer.kill()

@@ -34,27 +34,22 @@ class Pause(Stop):
 class Interruption:
     """For runs that are not in the main thread, where signals never arrive."""
 
-    def __init__(self) -> None:
-        self.cause: BaseException | None = None
+    cause: BaseException | None = None
 
 
-INTERRUPTED: contextvars.ContextVar[Interruption | None] = contextvars.ContextVar("interrupted", default=None)
-
-
-def _cause_of_interruption() -> BaseException | None:
-    interruption = INTERRUPTED.get()
-    return interruption.cause if interruption else None
+_NEVER = Interruption()
+INTERRUPTED = contextvars.ContextVar("interrupted", default=_NEVER)
 
 
 def raise_if_interrupted() -> None:
-    cause = _cause_of_interruption()
+    cause = INTERRUPTED.get().cause
     if cause:
         raise type(cause)(*cause.args) if isinstance(cause, Stop) else KeyboardInterrupt
 
 
 def is_about_to_be_killed() -> bool:
     """Whether a signal has followed a `Stop`."""
-    cause = _cause_of_interruption()
+    cause = INTERRUPTED.get().cause
     return cause is not None and not isinstance(cause, Stop)
 
 

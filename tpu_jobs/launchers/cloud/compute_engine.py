@@ -218,21 +218,19 @@ class ComputeEngine:
         gives_up = refusal and refusal.state not in ("no_capacity", "busy")
         return refusal if refusal and gives_up and seen.state == "waiting" else seen
 
-    def _why_it_never_came(self, wanted: SliceRequest) -> SliceStatus | None:
-        name = self._unfinished.get(wanted.name)
-        if not name:
-            return None
-        address = self._address("instances", wanted.zone) | {"operation": name}
-        operation = api.find(self._connect(compute_v1.ZoneOperationsClient).get, address)
-        return _refusal(operation.error.errors) if operation else None
-
     def status(self, wanted: SliceRequest) -> SliceStatus:
         with api.translating_errors(self._project):
             found = self._get("instances" if wanted.tpu.hosts == 1 else "groups", wanted.zone, wanted.name)
             if found is not None and wanted.tpu.hosts > 1:
                 return self._group_status(found, wanted)
             seen = SliceStatus("absent") if found is None else _of_machines([found.status], 1)
-            return (self._why_it_never_came(wanted) or seen) if seen.state in ("absent", "preempted") else seen
+            if seen.state not in ("absent", "preempted") or wanted.name not in self._unfinished:
+                return seen
+            # Its operation may say why it never came.
+            address = self._address("instances", wanted.zone) | {"operation": self._unfinished[wanted.name]}
+            operation = api.find(self._connect(compute_v1.ZoneOperationsClient).get, address)
+            refusal = _refusal(operation.error.errors) if operation else None
+            return refusal or seen
 
     def delete(self, name: str, zone: str) -> bool:
         with api.translating_errors(self._project):

@@ -1,6 +1,6 @@
 """Asks Google's APIs whether a slice could be had, without asking for one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from google.api_core import exceptions
@@ -16,34 +16,31 @@ _FOR_AN_INSTANCE = ("disks.create", "zoneOperations.get", "instances.setMetadata
 _GROUP_PARTS = ("instanceGroupManagers", "instanceTemplates", "resourcePolicies")
 
 
-def _look(name: str, service: str, path: str, body: object = None) -> Any:
-    """The answer; None if there is no such thing; or a Check that says why nobody can tell."""
+def _look(name: str, service: str, path: str, judge: Callable[[Any], Check], miss: Check, body: object = None) -> Check:
+    """What `judge` makes of the answer, or `miss` if there is no such thing."""
     try:
-        return api.fetch(service, path, body)
+        return judge(api.fetch(service, path, body))
     except exceptions.NotFound:
-        return None
+        return miss
     except (exceptions.GoogleAPICallError, TransientError) as error:
         why = api.reason(error) if isinstance(error, exceptions.GoogleAPICallError) else error
         return Check(name, None, f"It could not be checked: {why}.")
 
 
-def _exists(name: str, service: str, path: str, fix: str) -> Check:
-    found = _look(name, service, path)
-    if isinstance(found, Check):
-        return found
-    if found is None:
-        return Check(name, False, f"There is no {path[path.index('projects/') :]}.", fix)
-    return Check(name, True)
+def _exists(
+    name: str, service: str, path: str, fix: str, lack: str = "", will_do: Callable[[Any], bool] = lambda found: True
+) -> Check:
+    miss = Check(name, False, lack or f"There is no {path[path.index('projects/') :]}.", fix)
+    return _look(name, service, path, lambda found: Check(name, True) if will_do(found) else miss, miss)
 
 
 def _permitted(name: str, service: str, resource: str, needed: list[str], fix: str) -> Check:
-    found = _look(name, service, f"v1/{resource}:testIamPermissions", {"permissions": needed})
-    if isinstance(found, Check):
-        return found
-    if found is None:
-        return Check(name, False, f"There is no {resource}.", "Create it, or correct the setting.")
-    missing = [each for each in needed if each not in found.get("permissions", ())]
-    return Check(name, False, f"You lack {', '.join(missing)}.", fix) if missing else Check(name, True)
+    def judge(found: Any) -> Check:
+        missing = [each for each in needed if each not in found.get("permissions", ())]
+        return Check(name, False, f"You lack {', '.join(missing)}.", fix) if missing else Check(name, True)
+
+    miss = Check(name, False, f"There is no {resource}.", "Create it, or correct the setting.")
+    return _look(name, service, f"v1/{resource}:testIamPermissions", judge, miss, {"permissions": needed})
 
 
 def _permissions(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
@@ -112,27 +109,21 @@ def _network(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
     path = _of_compute(
         subnetwork if "/" in subnetwork else f"regions/{region}/subnetworks/{subnetwork}", options.project
     )
-    name = f"subnetwork in {region}"
+
+    def is_in_the_network(found: Any) -> bool:
+        return bool(found["network"].rpartition("/")[2] == network)
+
+    def has_nat(routers: Any) -> bool:
+        return any(each.get("nats") and is_in_the_network(each) for each in routers.get("items", ()))
+
     fix = f"Set subnetwork to one of `gcloud compute networks subnets list --network {network}`."
-    found = _look(name, "compute", path)
-    if isinstance(found, Check):
-        yield found
-    elif found is None or found["network"].rpartition("/")[2] != network:
-        yield Check(name, False, f"The network {network} has no subnetwork {subnetwork} there.", fix)
-    else:
-        yield Check(name, True)
+    lack = f"The network {network} has no subnetwork {subnetwork} there."
+    yield _exists(f"subnetwork in {region}", "compute", path, fix, lack, is_in_the_network)
     if not options.external_ips:
-        name = f"Cloud NAT in {region}"
-        found = _look(name, "compute", f"{path.partition('/regions/')[0]}/regions/{region}/routers")
-        if isinstance(found, Check):
-            yield found
-        elif any(
-            each.get("nats") and each["network"].endswith(f"/{network}") for each in (found or {}).get("items", ())
-        ):
-            yield Check(name, True)
-        else:
-            fix = "Add it with `gcloud compute routers nats create`, or set external_ips=true."
-            yield Check(name, False, "Without it, hosts with no external address cannot install the job.", fix)
+        path = f"{path.partition('/regions/')[0]}/regions/{region}/routers"
+        fix = "Add it with `gcloud compute routers nats create`, or set external_ips=true."
+        lack = "Without it, hosts with no external address cannot install the job."
+        yield _exists(f"Cloud NAT in {region}", "compute", path, fix, lack, has_nat)
 
 
 def diagnose(requests: list[SliceRequest], is_queued: bool) -> list[Check]:

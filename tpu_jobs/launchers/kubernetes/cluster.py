@@ -123,12 +123,12 @@ class Cluster:
         message = json.loads(content).get("message", "") if content.startswith("{") else content[:300]
         raise self._error(response.status, message)
 
-    def find(self, method: str, path: str, body: object = None, **query: str) -> Any:
-        """None if there is no such object."""
+    def find(self, method: str, path: str, body: object = None, none_for: int = 404, **query: str) -> Any:
+        """None if it is refused with that status, which by default says that there is no such object."""
         try:
             return self.ask(method, path, body, **query)
         except Refused as refusal:
-            if refusal.status != 404:
+            if refusal.status != none_for:
                 raise
         return None
 
@@ -141,9 +141,5 @@ class Cluster:
 
     def create(self, kind: str, body: dict[str, Any]) -> Any:
         """The object, whether it is new or was there."""
-        try:
-            return self.ask("POST", self.path(kind), body, fieldValidation="Strict")
-        except Refused as refusal:
-            if refusal.status != 409:
-                raise
-        return self.find("GET", self.path(kind, body["metadata"]["name"]))
+        created = self.find("POST", self.path(kind), body, none_for=409, fieldValidation="Strict")
+        return created or self.find("GET", self.path(kind, body["metadata"]["name"]))

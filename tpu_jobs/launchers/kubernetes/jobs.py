@@ -74,10 +74,6 @@ class KubernetesJobs:
         unmet = [each for status in statuses for each in _conditions(status, QuotaReserved="False", Admitted="False")]
         return classify("workload", *_said(*unmet))
 
-    def _while_the_node_retries(self, name: str, seen: SliceStatus) -> SliceStatus:
-        seconds = time.monotonic() - self._retried_since.setdefault(name, time.monotonic())
-        return seen._replace(state="failed" if seconds > _SECONDS_FOR_THE_NODE else "starting")
-
     def status(self, wanted: SliceRequest) -> SliceStatus:
         cluster = self._cluster(wanted.zone)
         # The pods first: a Job that is read later knows what has become of one that is missing.
@@ -92,7 +88,8 @@ class KubernetesJobs:
         failure = _conditions(job["status"], FailureTarget="True", Failed="True")
         seen = classify("pod", *_said(*failure), *(words for pod in pods for words in _said_of_pod(pod)))
         if seen.state == "node_retries":
-            return self._while_the_node_retries(wanted.name, seen)
+            seconds = time.monotonic() - self._retried_since.setdefault(wanted.name, time.monotonic())
+            return seen._replace(state="failed" if seconds > _SECONDS_FOR_THE_NODE else "starting")
         if seen.state not in ("waiting", "starting"):
             return seen
         if failure or any(pod["status"]["phase"] == "Failed" for pod in pods):

@@ -70,10 +70,6 @@ def install() -> None:
             subprocess.run(command, stdout=log, stderr=log, check=True)
 
 
-def report(kind: str, message: str) -> None:
-    upload("exit.json", json.dumps({"format_version": 1, "kind": kind, "message": message}).encode())
-
-
 def is_installed() -> bool:
     for _ in range(2):
         try:
@@ -82,7 +78,8 @@ def is_installed() -> bool:
         except subprocess.CalledProcessError:
             pass
     upload("log", pathlib.Path("setup.log").read_bytes())
-    report("crashed", "A host could not install the job.")
+    record = {"format_version": 1, "kind": "crashed", "message": "A host could not install the job."}
+    upload("exit.json", json.dumps(record).encode())
     return False
 
 
