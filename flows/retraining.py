@@ -8,7 +8,6 @@ from configs.run_config import RunConfig
 from flows import chain
 from flows.run import Run
 from flows.serving import alerts
-from headrace import storage
 from headrace.curation.curate import require_curatable
 from headrace.datasets.manifest import Manifest
 from headrace.errors import HeadraceError, SettingsError, counted
@@ -45,7 +44,7 @@ def retrain(config: RunConfig) -> SummaryFields:
     require_retrainable(night)
     require_trackers(config)
     night.config = with_learning_rate(config, is_night=True)
-    if config.output.run_name and not storage.stat(config.run_folder.retraining):
+    if config.output.run_name and not config.run_folder.is_night():
         log.warning("%s", f"run_name={config.output.run_name} is not used. {_HOW_NIGHTS_ARE_NAMED}")
     fields = _run_stages(night)
     if night.records.quarantined:
@@ -115,8 +114,8 @@ def _run_stages(night: Night) -> SummaryFields:
 
     # 8. Promote it, reject it or leave it undecided, against the registry as it is at that instant.
     verdict = submit_candidate(night, result, work, settings_key(given), profile)
-    note_backlog(night, verdict.waiting_documents, work)
-    return fields | verdict._asdict()
+    note_backlog(night, verdict["waiting_documents"], work)
+    return fields | verdict
 
 
 def _skipped(reason: str, waiting: int) -> SummaryFields:

@@ -54,8 +54,8 @@ class Supervisor:
         self._lease = ChangeTimer()
         self._lease_seconds: float = arguments.lease_seconds
         self._beat_seconds = _BUCKET_BEAT_SECONDS if storage.has_latency(arguments.job) else _BEAT_SECONDS
-        # The trainer's latest word on each.
-        self._told: dict[str, Any] = {
+        # What the trainer last said of each.
+        self._messages: dict[str, Any] = {
             "steps_done": 0,
             "steps_planned": 0,
             "activity": "setup",
@@ -74,16 +74,16 @@ class Supervisor:
             storage.write(self._job.tpu_log(self._host), content)
 
     def _spent_until(self, now: float) -> dict[str, float]:
-        activity = self._told["activity"]
-        return self._spent | {activity: self._spent.get(activity, 0) + now - self._told["since"]}
+        activity = self._messages["activity"]
+        return self._spent | {activity: self._spent.get(activity, 0) + now - self._messages["since"]}
 
     def _report(self) -> bool:
         """Whether somebody has asked the job to save and end."""
         heartbeat = Heartbeat(
             seconds=time.monotonic() - self._started_at,
             quiet_seconds=self._progress.seconds,
-            steps_done=self._told["steps_done"],
-            steps_planned=self._told["steps_planned"],
+            steps_done=self._messages["steps_done"],
+            steps_planned=self._messages["steps_planned"],
             started_at=self._started_by_wall_clock,
             spent=self._spent_until(time.monotonic()),
         )
@@ -120,7 +120,7 @@ class Supervisor:
     def _hear(self, message: dict[str, Any]) -> None:
         if "activity" in message:
             self._spent = self._spent_until(message["since"])
-        self._told |= message
+        self._messages |= message
         self._progress.restart()  # any message is progress
 
     def _relay(self) -> None:
@@ -146,7 +146,7 @@ class Supervisor:
                 beat_at = time.monotonic()
 
     def _finish(self, returncode: int) -> None:
-        reported = self._told.get("exit")
+        reported = self._messages.get("exit")
         record = ExitRecord.model_validate(reported) if reported else _record_of_silent_exit(returncode)
         with contextlib.suppress(TransientError):
             self._log.close()

@@ -18,7 +18,7 @@ from headrace.storage import File
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 from tasks.retraining.earlier_work import departs_from, had_settings
-from tasks.retraining.hashes import Hashes, Mask, are_among, first_places, joined
+from tasks.retraining.hashes import GATE_RUNS, Hashes, Mask, are_among, first_places, joined
 from tasks.retraining.night import Night
 from tasks.retraining.quarantine import entry_for, source_path, without_paths
 from tasks.retraining.screening import Oddity, Screen, stand_out
@@ -71,7 +71,7 @@ class Arrivals:
 
         unknown = line.not_wholly_seen(manifest.train)
         surveys = surveyor.survey(unknown)
-        withheld = surveyor.hashes_to_withhold(surveys, manifest.train, line.gate_runs())
+        withheld = surveyor.hashes_to_withhold(surveys, manifest.train, line.hashes(GATE_RUNS))
         self.gate_runs = surveyor.gate_runs_in(surveys)
         self._found, self.copied_paths = line.novelties(unknown.shards, surveys, withheld)
         has_none_seen = {each.shard for each in self._found if not each.has_seen}
@@ -93,7 +93,7 @@ class Arrivals:
         entries = []
         start = 0
         for each, reason in reasons:
-            entry = entry_for(self._night, self._delivered[source_path(each.shard)], cause, reason)
+            entry = entry_for(self._night.config, self._delivered[source_path(each.shard)], cause, reason)
             hashes = HashRange(file_name, start, len(each.new))
             was_there = (entry.path, entry.size) in self._champions_files
             entries.append(entry.replace(hashes=(hashes,), is_whole=not each.has_seen and not was_there))

@@ -42,7 +42,7 @@ def _failing_shards(night: Night, config: RunConfig, manifest: Manifest, report:
                     continue
                 faults.append(errors[-1].message)
             reason = f"it failed the data checks: {'; '.join(dict.fromkeys(faults))}"
-            failing.append(quarantine.entry_for(night, shard.file, "damaged", reason))
+            failing.append(quarantine.entry_for(config, shard.file, "damaged", reason))
     return [each for each in failing if each.content not in night.records.released or not report.ok]
 
 
@@ -95,7 +95,7 @@ def _refused_shards(night: Night, checked: Manifest, gates: Mapping[str, Split])
     rest = files.keys() - reasons.keys()
     if not reasons or not rest or refusal_of(rest):
         return []
-    return [quarantine.entry_for(night, files[path], "damaged", reason) for path, reason in reasons.items()]
+    return [quarantine.entry_for(night.config, files[path], "damaged", reason) for path, reason in reasons.items()]
 
 
 def gates_to_decontaminate(night: Night) -> dict[str, Split]:

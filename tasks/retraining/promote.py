@@ -1,17 +1,17 @@
 """Stage: enter a retrained model in the registry, which promotes it if it passes the gate."""
 
 import math
-from typing import NamedTuple
 
 from configs.loader import load_config
 from configs.run_config import RunConfig
 from headrace.datasets.manifest import GATE
 from headrace.errors import SettingsError
 from headrace.pipeline.tally import Tally
-from headrace.registry import Candidate, Decision, Effort, Records, Registry
+from headrace.registry import Candidate, Effort, Records, Registry
 from headrace.run_folder import RunFolder
 from tasks.reports.description import Description, Table
 from tasks.reports.overview import lineage_of
+from tasks.reports.summary import SummaryFields
 from tasks.retraining import gate
 from tasks.retraining.drift import Profile
 from tasks.retraining.night import Night, Selection
@@ -23,16 +23,6 @@ from tpu_jobs.protocol.spec import JobResult
 from tpu_jobs.run_record import RunRecord
 
 _LISTED_CANDIDATES = 10
-
-
-class Verdict(NamedTuple):
-    """For the night's summary."""
-
-    promotion: Decision
-    reason: str
-    new_documents: int
-    replayed_documents: int
-    waiting_documents: int
 
 
 def _start_bits_per_byte(config: RunConfig, result: JobResult) -> float | None:
@@ -91,7 +81,7 @@ def _describe(candidate: Candidate, records: Records, compared: list[gate.Compar
 @stage("promote")
 def submit_candidate(
     night: Night, result: JobResult, work: tuple[str, ...], settings_key: str, data_profile: Profile
-) -> tuple[Verdict, Description]:
+) -> tuple[SummaryFields, Description]:
     config, selection = night.config, night.plan.selection
     assert selection is not None
     reach = write_reached(night, selection, result.steps)
@@ -118,8 +108,9 @@ def submit_candidate(
     waiting = reach.waiting_if_promoted if decided.decision == "promoted" else reach.waiting_otherwise
     if decided.has_blamed:
         waiting -= selection.blamed_documents
-    verdict = Verdict(decided.decision, decided.reason, reach.new, reach.replayed, waiting)
-    return verdict, _describe(decided, night.records, judge.compared)
+    verdict = {"promotion": decided.decision, "reason": decided.reason}
+    documents = {"new_documents": reach.new, "replayed_documents": reach.replayed, "waiting_documents": waiting}
+    return verdict | documents, _describe(decided, night.records, judge.compared)
 
 
 def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:

@@ -61,7 +61,7 @@ def _folders_in(base: str) -> list[RunFolder]:
 def _starting_model_if_unfinished(folder: RunFolder) -> str:
     """Of a run that somebody named and may start again. It needs that model until it has a checkpoint."""
     with contextlib.suppress(HeadraceError):
-        is_unfinished = not storage.stat(folder.retraining) and not folder.checkpoint_steps()
+        is_unfinished = not folder.is_night() and not folder.checkpoint_steps()
         job = last_job(folder) if is_unfinished else None
         if job:
             return JobSpec.load(job.spec).config.model.starting_model
@@ -70,10 +70,8 @@ def _starting_model_if_unfinished(folder: RunFolder) -> str:
 
 def _live_job(folder: RunFolder) -> JobFolder | None:
     job = last_job(folder)
-    if not job:
-        return None
     try:
-        return job if is_live(job) else None
+        return job if job and is_live(job) else None
     except HeadraceError:  # nobody can tell, so it stays
         return job
 
@@ -120,7 +118,7 @@ def old_runs(registry: Registry, keep: int | None, folders: list[RunFolder], in_
     own = [path for _, path in sorted(dated, reverse=True)]
     needed = _promoted_and_needed(registry.base, map(RunFolder, own))
     decided = {registry.run_folder(each).path for each in registry.read().candidates}
-    last_to_train = next((path for path in own if storage.stat(RunFolder(path).retraining)), None)
+    last_to_train = next((path for path in own if RunFolder(path).is_night()), None)
     if last_to_train and last_to_train not in decided:  # the next night may resume it
         needed.add(last_to_train)
     # Counted apart, or a few silent nights would push out every model.

@@ -34,13 +34,10 @@ def content_of(file: File, cache: Cache) -> tuple[int, str]:
     return file.size, file_checksum(file, cache) if file.size else ""
 
 
-def _entry(file: File, cause: Cause, reason: str, cache: Cache) -> Quarantined:
-    size, checksum = content_of(file, cache)
-    return Quarantined(path=file.path, size=size, checksum=checksum, cause=cause, reason=reason)
-
-
-def entry_for(night: Night, file: File, cause: Cause, reason: str) -> Quarantined:
-    return _entry(file, cause, reason, Cache(night.config.cache_dir)).replace(run_name=night.name)
+def entry_for(config: RunConfig, file: File, cause: Cause, reason: str) -> Quarantined:
+    size, checksum = content_of(file, Cache(config.cache_dir))
+    run_name = "" if cause == "by_hand" else config.output.run_name
+    return Quarantined(path=file.path, size=size, checksum=checksum, cause=cause, reason=reason, run_name=run_name)
 
 
 def add(night: Night, entries: Sequence[Quarantined]) -> None:
@@ -162,7 +159,7 @@ def hold_by_hand(config: RunConfig, path: str) -> list[str]:
     if not records.candidates:
         raise SettingsError(f"{registry.folder} has no model yet. Check model_name and base_output_directory.")
     brought = _hashes_by_content(registry, records)
-    entries = [_entry(each, "by_hand", "it was put here by hand", Cache(config.cache_dir)) for each in files]
+    entries = [entry_for(config, each, "by_hand", "it was put here by hand") for each in files]
     entries = [each.replace(hashes=brought.get(each.content, ())) for each in entries]
     registry.change(lambda records: _edited(records.with_quarantined(entries)))
     return [each.path for each in entries]

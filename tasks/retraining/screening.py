@@ -33,17 +33,16 @@ _MOST_COMPRESSION = 3.0
 _NOISE_COMPRESSION = 0.75
 _NOISE_BYTES_A_TOKEN = 0.7
 _LEAST_COMPRESSION_OF_TEXT = 1.7
-# How far each statistic differs between shards of one kind of text, as a factor.
-_USUAL_SPREAD = {"compression": 1.25, "bytes_per_token": 1.15, "median_length": 3.0, "familiar_pairs": 1.6}
+# Each statistic's label, and how far it differs between shards of one kind of text, as a factor.
+_STATISTICS = {
+    "compression": ("compression", 1.25),
+    "bytes_per_token": ("bytes a token", 1.15),
+    "median_length": ("median length", 3.0),
+    "familiar_pairs": ("share of word pairs that the gate sets hold too", 1.6),
+}
 # In a sample of so few documents, or so few kilobytes, chance adds as much variance again.
 _NOISY_SAMPLE = 16
 _PAIRS_BY_CHANCE = 8  # a small gate shares so few with any text that their number says nothing
-_LABELS = {
-    "compression": "compression",
-    "bytes_per_token": "bytes a token",
-    "median_length": "median length",
-    "familiar_pairs": "share of word pairs that the gate sets hold too",
-}
 
 WordPairs = frozenset[tuple[bytes, bytes]]
 
@@ -123,15 +122,14 @@ def oddity(profile: Profile, usual: Sequence[Profile]) -> Oddity:
     chance = math.sqrt(1 + _NOISY_SAMPLE / min(profile.documents, profile.size / 1024))
 
     def in_statistic(name: str, other: Profile) -> Oddity:
+        label, usual_spread = _STATISTICS[name]
         mine, theirs = getattr(profile, name), getattr(other, name)
         floor = _PAIRS_BY_CHANCE / max(min(profile.pairs, other.pairs), 1) if name == "familiar_pairs" else 0
-        distance = abs(math.log((mine + floor) / (theirs + floor), _USUAL_SPREAD[name])) / chance
-        return Oddity(distance, f"its {_LABELS[name]} is {mine:,.3g}, against {theirs:,.3g} in the champion's data")
+        distance = abs(math.log((mine + floor) / (theirs + floor), usual_spread)) / chance
+        return Oddity(distance, f"its {label} is {mine:,.3g}, against {theirs:,.3g} in the champion's data")
 
-    def beside(other: Profile) -> Oddity:
-        return max(in_statistic(name, other) for name in _USUAL_SPREAD)
-
-    return min(map(beside, usual), default=Oddity(0, ""))
+    furthest = (max(in_statistic(name, other) for name in _STATISTICS) for other in usual)
+    return min(furthest, default=Oddity(0, ""))
 
 
 def stand_out(oddities: Sequence[Oddity]) -> list[bool]:

@@ -19,7 +19,7 @@ from headrace.meter import Meter, metered
 from headrace.registry import Candidate, Records, Registry
 from headrace.run_folder import RunFolder
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.retraining.hashes import GATE_RUNS, QUEUE, WITHHELD, Hashes, HashFiles, Mask, are_among, found_in, joined
+from tasks.retraining.hashes import QUEUE, WITHHELD, Hashes, HashFiles, Mask, are_among, found_in, joined
 from tasks.retraining.night import Night, Selection, selection_of
 from tasks.retraining.survey import Rows, Survey, Surveyor, content_ids
 from tpu_jobs.huggingface.sources import split_checkpoint
@@ -94,7 +94,7 @@ class Line:
         self.folder = registry.run_folder(champion)
         self.files = HashFiles(registry.hashes)
 
-    def _hashes(self, *endings: str) -> Iterator[Hashes]:
+    def hashes(self, *endings: str) -> Iterator[Hashes]:
         return self.files.read(self.files.whole(name + ending for name in self._run_names for ending in endings))
 
     def _surveys_of_its_data(self, data: Split, surveyor: Surveyor) -> list[Survey]:
@@ -133,9 +133,6 @@ class Line:
         ids = dict(zip(data.shards, content_ids(data), strict=True))
         return data.only(lambda shard: ids[shard] not in seen)
 
-    def gate_runs(self) -> Iterator[Hashes]:
-        return self._hashes(GATE_RUNS)
-
     def novelties(
         self, shards: Sequence[Shard], surveys: Sequence[Survey], withheld: Hashes
     ) -> tuple[list[Novelty], set[str]]:
@@ -148,7 +145,7 @@ class Line:
             rows = [surveys[at].rows() for at in group]
             unseen = np.unique(joined(each["hash"] for each in rows))
             with meter.piece(sum(map(len, rows))):
-                unseen = unseen[~found_in(unseen, self._hashes("", WITHHELD))]
+                unseen = unseen[~found_in(unseen, self.hashes("", WITHHELD))]
             is_held = np.zeros(len(unseen), bool)
             for entry in self._records.quarantine:
                 of_entry = found_in(unseen, self.files.read(entry.hashes))

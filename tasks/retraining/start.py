@@ -35,7 +35,7 @@ def _was_promoted_as(folder: RunFolder, model_name: str) -> bool:
     if not record:
         return False
     summary = RunSummary.load_if_present(folder.summary)
-    if storage.stat(folder.retraining) and not (summary and summary.promotion):
+    if folder.is_night() and not (summary and summary.promotion):
         return False  # it was cut off between the mark and the registry's entry
     return any((storage.read(mark.path).decode() or record.settings["model_name"]) == model_name for mark in marks)
 

@@ -17,16 +17,8 @@ from tpu_jobs.protocol.spec import placement_of
 _SECONDS_TO_DELETE = 180  # a guess
 
 
-class SweptSlice(NamedTuple):
-    name: str
-    zone: str
-    job: str
-    stray: bool
-    reason: str
-
-
 class SweepResult(NamedTuple):
-    slices: list[SweptSlice]
+    slices: list[LabelledSlice]
     warnings: list[str]
     errors: list[str]
 
@@ -59,27 +51,27 @@ def _job_that_asked_for(name: str, config: RunConfig) -> str:
     )
 
 
-def _left(found: LabelledSlice | SweptSlice, error: HeadraceError) -> str:
+def _left(found: LabelledSlice, error: HeadraceError) -> str:
     return f"{found.name} in {found.zone} is left as it is. {error}"
 
 
-def _judge(found: LabelledSlice, config: RunConfig) -> SweptSlice | str:
+def _judge(found: LabelledSlice, config: RunConfig) -> LabelledSlice | str:
     """A slice whose folder cannot be read is kept: it may be a live run of somebody else's."""
     try:
         found = found._replace(job=found.job or _job_that_asked_for(found.name, config))
         why = _why_stray(found)
     except HeadraceError as error:
         return _left(found, error)
-    return SweptSlice(*found, bool(why), why or "its run is live")
+    return found._replace(stray=bool(why), reason=why or "its run is live")
 
 
-def _release_strays(provisioners: list[Provisioner], judged: list[SweptSlice | str]) -> list[SweptSlice | str]:
-    strays = sum(isinstance(each, SweptSlice) and each.stray for each in judged)
+def _release_strays(provisioners: list[Provisioner], judged: list[LabelledSlice | str]) -> list[LabelledSlice | str]:
+    strays = sum(isinstance(each, LabelledSlice) and each.stray for each in judged)
     # All are deleted at once, and the service says nothing of how far it is.
     meter = Meter("releasing", strays, "slices", strays / _SECONDS_TO_DELETE)
 
-    def release(provisioner: Provisioner, found: SweptSlice | str) -> SweptSlice | str:
-        if isinstance(found, SweptSlice) and found.stray:
+    def release(provisioner: Provisioner, found: LabelledSlice | str) -> LabelledSlice | str:
+        if isinstance(found, LabelledSlice) and found.stray:
             try:
                 delete_and_wait(provisioner, found.name, found.zone)
             except HeadraceError as error:
@@ -126,4 +118,4 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
     ]
     errors = needed + outages + [result for result in results if isinstance(result, str)]
     warnings = [text for text in refusals.values() if text not in needed]
-    return SweepResult([result for result in results if isinstance(result, SweptSlice)], warnings, errors)
+    return SweepResult([result for result in results if isinstance(result, LabelledSlice)], warnings, errors)

@@ -87,6 +87,8 @@ class LabelledSlice(NamedTuple):
     name: str
     zone: str
     job: str  # empty if the service does not say
+    stray: bool = False  # this and its reason are the sweep's verdict
+    reason: str = ""
 
 
 class Provisioner(Protocol):
