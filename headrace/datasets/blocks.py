@@ -45,7 +45,9 @@ def _laid_out_source(source: Source, columns: Columns | None, cache: Cache) -> S
     def lay_out_all(shards: Sequence[Shard]) -> list[Shard]:
         meter = Meter("opening", sum(shard.file.size for shard in shards))
         counted = meter.counting(with_layout, lambda shard: shard.file.size)
-        return map_in_threads(counted, shards, _laying_threads(source))
+        # Each thread may be making a copy, with its buffers.
+        threads = IO_THREADS // 2 if storage.has_latency(shards[0].file.path) else usable_cores()
+        return map_in_threads(counted, shards, threads)
 
     def assume_plain(shard: Shard) -> Shard:
         return shard.replace(layout=Layout(file=shard.file, extent=shard.file.size, data_bytes=shard.file.size))
@@ -61,11 +63,6 @@ def _laid_out_source(source: Source, columns: Columns | None, cache: Cache) -> S
         if all(each.layout and each.layout.file == each.file for each in opened):
             return source.replace(shards=tuple(map(assume_plain, source.shards)))
     return source.replace(shards=tuple(lay_out_all(source.shards)))
-
-
-def _laying_threads(source: Source) -> int:
-    """Each may be making a copy, with its buffers."""
-    return IO_THREADS // 2 if storage.has_latency(source.shards[0].file.path) else usable_cores()
 
 
 def laid_out(split: Split, cache: Cache, all_columns: bool = False) -> Split:

@@ -83,6 +83,10 @@ def claimed(folder: str, wait: bool) -> Iterator[Callable[[], None]]:
             raise _taken(folder)
         return json.dumps([host, time.time()]).encode()
 
+    def require_own() -> None:
+        if json.loads(storage.read_from(path, 0) or b"[null]")[0] != host:
+            raise _taken(folder)
+
     deadline = time.monotonic() + (2 * _ABANDONED_SECONDS if wait else 0)
     while True:
         try:
@@ -94,13 +98,8 @@ def claimed(folder: str, wait: bool) -> Iterator[Callable[[], None]]:
         time.sleep(1)
     try:
         with repeating(_RENEWAL_SECONDS, lambda: storage.update(path, renewed)):
-            yield lambda: _require_own(path, host, folder)
+            yield require_own
     finally:
         with contextlib.suppress(HeadraceError):
-            _require_own(path, host, folder)
+            require_own()
             storage.remove(path)
-
-
-def _require_own(path: str, host: str, folder: str) -> None:
-    if json.loads(storage.read_from(path, 0) or b"[null]")[0] != host:
-        raise _taken(folder)

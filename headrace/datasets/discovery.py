@@ -80,10 +80,9 @@ class _Discovery:
     def _from_folder(self, folder: TfdsFolder | DeliveredFolder, split: str, columns: Columns, role: str) -> Split:
         source = select(folder, split, self.options.grain_file_type)
         if role == TRAIN and split.startswith(TRAIN) and "+" not in split:
-            self.notes += held_out_note(
-                folder.path, [each.file.path.removeprefix(f"{folder.path}/") for each in source.shards]
-            )
-        if isinstance(folder, TfdsFolder) and folder.may_describe_features:
+            paths = [each.file.path.removeprefix(f"{folder.path}/") for each in source.shards]
+            self.notes += held_out_note(folder.path, paths)
+        if isinstance(folder, TfdsFolder):
             source = _with_raw_ids(source, columns, role, folder.path)
         return self._split(f"{split} of {folder.path}", [source], columns, role)
 
@@ -111,10 +110,6 @@ class _Discovery:
             return self._from_patterns(options.grain_train_files, columns, TRAIN)
         return self._from_folder(self._train_folder, options.train_split, columns, TRAIN)
 
-    def _held_out(self) -> Split:
-        whole, fraction = self._all_training_data, self.options.holdout_fraction
-        return whole.replace(name=f"{fraction:.3g} of {whole.name}", holdout_fraction=fraction, is_held_out=True)
-
     def _eval_sets(self) -> dict[str, Split]:
         options = self.options
         tokenize = options.tokenize_train_data if options.tokenize_eval_data is None else options.tokenize_eval_data
@@ -123,7 +118,9 @@ class _Discovery:
         first = named.get(EVAL) or self._evaluation(columns)
         if options.holdout_fraction and first:
             self.notes.append(f"holdout_fraction is not used, as there is evaluation data: {first.name}.")
-        first = first or (self._held_out() if options.holdout_fraction else None)
+        elif options.holdout_fraction:
+            whole, fraction = self._all_training_data, options.holdout_fraction
+            first = whole.replace(name=f"{fraction:.3g} of {whole.name}", holdout_fraction=fraction, is_held_out=True)
         return {EVAL: first} | named if first else named
 
     def _evaluation(self, columns: Columns) -> Split | None:

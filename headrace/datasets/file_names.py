@@ -142,8 +142,7 @@ def of_one_format(where: str, files: list[File], wanted: FileFormat | None) -> t
     if len(named) > 1 and wanted not in named:
         raise SettingsError(f"{where} matches {' and '.join(named)} files. Choose with grain_file_type.")
     if wanted and len(named) > 1:
-        files = [file for file in files if format_by_name(file.name) in (wanted, None)]
-        return files, wanted
+        return [file for file in files if format_by_name(file.name) in (wanted, None)], wanted
     signed = format_by_signature(storage.range_reader(files[0])(0, 16))
     found = signed or (named[0] if named else wanted) or "tfrecord"
     if wanted and wanted != found:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from headrace import storage
 from headrace.datasets import file_names
 from headrace.datasets.delivered_folder import DeliveredFolder
-from headrace.datasets.file_names import held_out_note
 from headrace.datasets.lake_tables import expand_live
 from headrace.datasets.manifest import Shard, Source
 from headrace.datasets.tfds_folder import TfdsFolder, require_one_copy
@@ -95,29 +94,20 @@ def _may_be_shard(file: File) -> bool:
     return not file.name.lower().endswith((".md", ".py", ".yaml", ".yml", ".png", ".jpg", ".log"))
 
 
-def _as_source(files: list[File], file_format: FileFormat, missing: list[str]) -> Source:
-    counts = _counts_by_metadata(files, file_format)
-    shards = tuple(Shard(file=file, records=counts.get(file.path)) for file in files)
-    return Source(format=file_format, shards=shards, missing=tuple(missing))
-
-
-def _from_folder(path: str, wanted: FileFormat | None, notes: list[str], for_training: bool) -> Source:
-    folder = DeliveredFolder(path, is_data=_may_be_shard)
-    split = folder.best_split(for_training)
-    file_format, shards = folder.split(split, wanted)
-    notes += folder.notes() + folder.others_note(split)
-    missing = [each.path for each in shards if not each.file]
-    return _as_source([each.file for each in shards if each.file], file_format, missing)
-
-
 def source_from_pattern(pattern: str, wanted: FileFormat | None, notes: list[str], *, for_training: bool) -> Source:
     if is_folder(pattern):
-        source = _from_folder(pattern, wanted, notes, for_training)
-        applied = f"{pattern}/*"
+        folder = DeliveredFolder(pattern, is_data=_may_be_shard)
+        split = folder.best_split(for_training)
+        file_format, found = folder.split(split, wanted)
+        notes += folder.notes() + folder.others_note(split)
+        files, applied = [each.file for each in found if each.file], f"{pattern}/*"
+        missing = [each.path for each in found if not each.file]
     else:
         files, applied = match_files(pattern, notes.append)
         files, file_format = file_names.of_one_format(applied, files, wanted)
-        source = _as_source(files, file_format, absent_matches(applied, files))
+        missing = absent_matches(applied, files)
     if for_training:
-        notes += held_out_note(pattern, unspoken_parts(applied, [shard.file for shard in source.shards]))
-    return source
+        notes += file_names.held_out_note(pattern, unspoken_parts(applied, files))
+    counts = _counts_by_metadata(files, file_format)
+    shards = tuple(Shard(file=file, records=counts.get(file.path)) for file in files)
+    return Source(format=file_format, shards=shards, missing=tuple(missing))

@@ -109,21 +109,11 @@ def _live_files(table: str) -> set[str]:
     return {f"/{urllib.parse.unquote(path)}" for path in paths}
 
 
-def _folder_of(file: File) -> str:
-    return file.path.rpartition("/")[0]
-
-
-def _require_present(table: str, unlisted: set[str], pattern: str) -> None:
-    wanted = fnmatch.filter(sorted(table + path for path in unlisted), pattern.replace("**/", "*"))
-    if missing := [path for path in wanted if not storage.stat(path)]:
-        raise DataError(f"Shards are missing from the Delta table {table}: {listed(missing, 5)}. Restore them.")
-
-
 def expand_live(pattern: str, within: str = "") -> Listing:
     """`expand`, without what a Delta table has removed or has not yet committed."""
     listing = expand(pattern, within)
     place_of = functools.cache(functools.partial(_place_in_table, is_table=functools.cache(_is_delta_table)))
-    folders = sorted({_folder_of(file) for file in listing.files if format_by_name(file.name) == "parquet"})
+    folders = sorted({os.path.dirname(file.path) for file in listing.files if format_by_name(file.name) == "parquet"})
     places = map_in_threads(place_of, folders, storage.threads_for(pattern))
     live = {table: _live_files(table) for table in {place[0] for place in places if place}}
     if not live:
@@ -132,11 +122,14 @@ def expand_live(pattern: str, within: str = "") -> Listing:
     listing = expand(pattern, within)
     files = []
     for file in listing.files:
-        table, inside = place_of(_folder_of(file)) or ("", "")
+        table, inside = place_of(os.path.dirname(file.path)) or ("", "")
         if table not in live or f"{inside}/{file.name}" in live[table]:
             files.append(file)
     for table, paths in live.items():
-        _require_present(table, paths - {file.path.removeprefix(table) for file in files}, pattern)
+        unlisted = paths - {file.path.removeprefix(table) for file in files}
+        wanted = fnmatch.filter(sorted(table + path for path in unlisted), pattern.replace("**/", "*"))
+        if missing := [path for path in wanted if not storage.stat(path)]:
+            raise DataError(f"Shards are missing from the Delta table {table}: {listed(missing, 5)}. Restore them.")
     if not files:
         raise SettingsError(
             f"{pattern} matches only files that are no longer part of the Delta table {min(live)}. "

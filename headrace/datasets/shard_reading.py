@@ -115,9 +115,6 @@ class Reading(NamedTuple):
         marks: list[object] = [_CACHE_VERSION, self.raw_ids, self.holdout_fraction] if is_other else []
         return [*marks, *(["conversations"] if self.kind == "conversations" else []), *self._more_columns]
 
-    def lay_out(self, file: File, cache: Cache) -> Layout:
-        return lay_out(file, self.format, cache, self.layout_columns)
-
 
 def _from_bytes(content: bytes, stored: RawIds) -> Integers:
     if stored.compressed:
@@ -266,6 +263,5 @@ class OpenShard:
 def describe_damage(damage: Damage, shard: Shard, file_format: FileFormat) -> str:
     assert shard.layout is not None
     lines = format_for(file_format).lines_at(shard.layout, [damage.offset or 0])
-    return damage.describe(
-        shard.file.path, lines.get(damage.offset or 0), "record" if shard.layout.of_array else "line"
-    )
+    unit = "record" if shard.layout.of_array else "line"
+    return damage.describe(shard.file.path, lines.get(damage.offset or 0), unit)

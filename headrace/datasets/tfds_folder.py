@@ -91,8 +91,9 @@ class TfdsFolder:
     def __init__(self, path: str, listing: Listing) -> None:
         self.path, self._listing = path, listing
         metadata = next((file for file in listing.files if file.name == file_names.METADATA_FILE), None)
-        self._info = self._read_info(metadata) if metadata else None
-        self.has_metadata = self._info is not None
+        info = self._read_info(metadata) if metadata else None
+        self.has_metadata = info is not None
+        self._info = info or _DatasetInfo()
 
     def _read_info(self, metadata: File) -> _DatasetInfo | None:
         """None for the file of that name which Hugging Face writes."""
@@ -112,36 +113,30 @@ class TfdsFolder:
 
     @property
     def split_names(self) -> list[str]:
-        if self._info and self._info.splits:
+        if self._info.splits:
             return [split.name for split in self._info.splits]
         return sorted({split for file in self._listing.files if (split := split_by_name(file.name))})
-
-    @property
-    def may_describe_features(self) -> bool:
-        return any(file.name == "features.json" for file in self._listing.files)
 
     def usual_name(self, split: str) -> str | None:
         return split if split in self.split_names else None
 
     def notes(self) -> list[str]:
         names = [file.name for file in self._listing.files if file_names.LEFTOVER.fullmatch(file.name)]
-        folders = [name for name in self._listing.folders if not self._template_uses(name)]
-        return file_names.ignored_note(self.path, names + [f"{name}/" for name in folders])
-
-    def _template_uses(self, folder: str) -> bool:
-        splits = self._info.splits if self._info else []
-        return any(each.filepathTemplate.replace("{SPLIT}", each.name).startswith(f"{folder}/") for each in splits)
+        templates = [each.filepathTemplate.replace("{SPLIT}", each.name) for each in self._info.splits]
+        folders = [f"{name}/" for name in self._listing.folders]
+        unused = [folder for folder in folders if not any(each.startswith(folder) for each in templates)]
+        return file_names.ignored_note(self.path, names + unused)
 
     def split(self, name: str, wanted: FileFormat | None) -> ListedSplit:
         if name not in self.split_names:
             raise SettingsError(f"{self.path} has no split {name!r}. It has: {listed(self.split_names)}.")
-        info = next((split for split in self._info.splits if split.name == name), None) if self._info else None
+        info = next((split for split in self._info.splits if split.name == name), None)
         if info and (info.shardLengths or info.numShards):
             by_format = {each: self._by_metadata(info, each) for each in FORMATS}
         else:
             by_format = {each: self._by_names(name, each) for each in FORMATS}
         present = [each for each, shards in by_format.items() if any(shard.file for shard in shards)]
-        stated = format_by_name(f".{self._info.fileFormat}") if self._info else None
+        stated = format_by_name(f".{self._info.fileFormat}")
         if wanted and present and wanted not in present:
             raise SettingsError(
                 f"grain_file_type={wanted}, but {name} in {self.path} is stored as {' and '.join(present)}."
@@ -157,7 +152,6 @@ class TfdsFolder:
         return [ListedShard(path, files.get(path), None) for path in paths]
 
     def _by_metadata(self, split: _SplitInfo, file_format: FileFormat) -> list[ListedShard]:
-        assert self._info is not None
         count = len(split.shardLengths) or split.numShards
         file_names.require_plausible(count, f"{self.path}/{file_names.METADATA_FILE}")
         width = max(5, len(str(count)))

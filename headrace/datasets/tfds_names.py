@@ -64,15 +64,11 @@ def _pick_version(
     return candidate
 
 
-def _holds_something(folder: str) -> bool:
-    return any(storage.list_folder(folder))
-
-
 def _require_not_empty(folder: str, listing: Listing, root: str) -> None:
     if not any(listing):
         parent = folder.rpartition("/")[0]
-        others = [name for name in _children(storage.list_folder(parent)) if _holds_something(f"{parent}/{name}")]
-        names = [f"{parent}/{name}".removeprefix(f"{root}/") for name in others]
+        others = [f"{parent}/{name}" for name in _children(storage.list_folder(parent))]
+        names = [each.removeprefix(f"{root}/") for each in others if any(storage.list_folder(each))]
         raise SettingsError(f"{folder} is empty. Datasets or configs beside it: {listed(names)}.")
 
 

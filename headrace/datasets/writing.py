@@ -60,7 +60,8 @@ class DatasetWriter:
         self._name, self._config, self._version = name
         self._scratch, self._shard_bytes = scratch, shard_bytes
         self._features: dict[str, object] = {}
-        self._bytes: dict[str, int] = {}
+        self._splits: list[dict[str, object]] = []
+        self._shard_names: dict[str, str] = {}  # by scratch file
         self.shard_lengths: dict[str, list[int]] = {}
 
     def add_split(self, split: str, records: Iterable[Record]) -> None:
@@ -92,15 +93,14 @@ class DatasetWriter:
                 total += len(payload)
         if not lengths:
             raise DataError(f"The input for {split} holds no documents.")
-        self.shard_lengths[split], self._bytes[split] = lengths, total
-
-    def _shard_name(self, split: str, index: int) -> str:
-        return f"{self._name}-{split}.tfrecord-{index:05d}-of-{len(self.shard_lengths[split]):05d}"
+        self.shard_lengths[split] = lengths
+        for index in range(len(lengths)):
+            name = f"{self._name}-{split}.tfrecord-{index:05d}-of-{len(lengths):05d}"
+            self._shard_names[f"{self._scratch}/{split}.{index}"] = name
+        sizes = {"numBytes": str(total), "shardLengths": [*map(str, lengths)]}
+        self._splits.append({"name": split, "filepathTemplate": DEFAULT_TEMPLATE, **sizes})
 
     def finish(self, require_claim: Callable[[], None]) -> None:
-        names = [
-            self._shard_name(split, at) for split, lengths in self.shard_lengths.items() for at in range(len(lengths))
-        ]
         # A list of what is about to be written, by which the next writer tells a killed one's shards from a user's.
         listing = f"{self.folder}/{_UNFINISHED}"
         for name in storage.read_from(listing, 0).decode().split():
@@ -108,19 +108,14 @@ class DatasetWriter:
         for file in storage.list_folder(self.folder).files:
             if re.fullmatch(r"\.[0-9a-f]{16}\.tmp", file.name):  # a shard on its way
                 storage.remove(file.path)
-        storage.write(listing, "\n".join(names).encode())
-        splits = []
-        meter = Meter("storing shards", sum(file.size for file in storage.list_folder(self._scratch).files))
-        for split, lengths in self.shard_lengths.items():
-            for index in range(len(lengths)):
-                require_claim()
-                written, path = f"{self._scratch}/{split}.{index}", f"{self.folder}/{self._shard_name(split, index)}"
-                with meter.piece(os.path.getsize(written)), storage.writing(path) as target:
-                    shutil.move(written, target)
-            sizes = {"numBytes": str(self._bytes[split]), "shardLengths": [*map(str, lengths)]}
-            splits.append({"name": split, "filepathTemplate": DEFAULT_TEMPLATE, **sizes})
+        storage.write(listing, "\n".join(self._shard_names.values()).encode())
+        meter = Meter("storing shards", sum(map(os.path.getsize, self._shard_names)))
+        for written, name in self._shard_names.items():
+            require_claim()
+            with meter.piece(os.path.getsize(written)), storage.writing(f"{self.folder}/{name}") as target:
+                shutil.move(written, target)
         features = {"pythonClassName": _DICTIONARY, "featuresDict": {"features": self._features}}
-        info = {"name": self._name, "version": self._version, "fileFormat": "tfrecord", "splits": splits}
+        info = {"name": self._name, "version": self._version, "fileFormat": "tfrecord", "splits": self._splits}
         info |= {"configName": self._config} if self._config else {}
         storage.write(f"{self.folder}/features.json", json.dumps(features, indent=2).encode())
         storage.write(f"{self.folder}/{METADATA_FILE}", json.dumps(info, indent=2).encode())

@@ -92,11 +92,9 @@ def _content(content: Any, role: str) -> Message:
             raise MalformedError(PARTLY_TAUGHT)
         thoughts = [part for part in parts if part.get("type") in THOUGHTS or "text" not in part]
         found = {"content": "".join(part["text"] for part in parts if part not in thoughts)}
-        return (
-            found | {THOUGHTS[0]: "".join(part.get("text") or part.get("thinking", "") for part in thoughts)}
-            if thoughts
-            else found
-        )
+        if thoughts:
+            found[THOUGHTS[0]] = "".join(part.get("text") or part.get("thinking", "") for part in thoughts)
+        return found
     if role == "tool" or isinstance(content, int | float):
         return {"content": json.dumps(content, ensure_ascii=False)}
     raise MalformedError("has content that is not text")

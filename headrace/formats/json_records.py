@@ -102,20 +102,17 @@ def loads(content: bytes | bytearray) -> Any:
     return pydantic_core.from_json(content, cache_strings="keys")
 
 
-def _fault_of(error: ValueError) -> str:
-    said = str(error)
-    return next((fault for words, fault in _FAULTS.items() if words in said), said.replace("line 1 ", ""))
-
-
 def parse(line: Line) -> dict[str, Any] | Damage:
     if line.content is None:
         return Damage("record_too_large", line.offset, line.size, record_too_large(line.size))
     try:
         row = loads(line.content)
     except ValueError as error:
-        if str(error).startswith("EOF") and not line.content.endswith(LINE_ENDS):
+        said = str(error)
+        if said.startswith("EOF") and not line.content.endswith(LINE_ENDS):
             return Damage("truncated", line.offset, line.size, "the file is cut off inside this line")
-        return Damage("not_json", line.offset, line.size, f"the line is not JSON ({_fault_of(error)})")
+        fault = next((fault for words, fault in _FAULTS.items() if words in said), said.replace("line 1 ", ""))
+        return Damage("not_json", line.offset, line.size, f"the line is not JSON ({fault})")
     if not isinstance(row, dict):
         return Damage("not_json", line.offset, line.size, "the line is not a JSON object")
     return row
@@ -140,16 +137,14 @@ def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "a number")
 
 
-def _fields(row: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+def column_types(row: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    types: dict[str, str] = {}
     for key, value in row.items():
         if isinstance(value, dict) and prefix.count(".") < 4:
-            yield from _fields(value, f"{prefix}{key}.")
+            types |= column_types(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", type_of(value)
-
-
-def column_types(row: dict[str, Any]) -> dict[str, str]:
-    return dict(_fields(row, ""))
+            types[f"{prefix}{key}"] = type_of(value)
+    return types
 
 
 def _optional_values(row: dict[str, Any], names: tuple[str, ...]) -> list[bytes | None]:

@@ -38,23 +38,20 @@ _ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*[\[{\]"]')
 _INDENTED = re.compile(rb'(\xef\xbb\xbf)?\s*\{[ \t]*[\r\n]\s*"')
 
 
-def _other_kind(head: bytes) -> str | None:
-    if other := format_by_signature(head):
-        return f"It is {other}: give it that suffix."
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
-        return "It is UTF-16: save it as UTF-8, or use `headrace convert --encoding utf-16`."
-    if _ARRAY.match(head) or _INDENTED.match(head):
-        return "It is an array or is indented, and JSON Lines holds one object on each line, as `jq -c` writes them."
-    return None
-
-
 def _unreadable(file: File, message: str) -> UnreadableShardError:
     return UnreadableShardError(file.path, Damage("not_jsonl", None, 0, message, 0))
 
 
 def require_json_lines(file: File, head: bytes) -> None:
-    if other := _other_kind(head):
-        raise _unreadable(file, f"not JSON Lines. {other}")
+    if other := format_by_signature(head):
+        fix = f"It is {other}: give it that suffix."
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
+        fix = "It is UTF-16: save it as UTF-8, or use `headrace convert --encoding utf-16`."
+    elif _ARRAY.match(head) or _INDENTED.match(head):
+        fix = "It is an array or is indented, and JSON Lines holds one object on each line, as `jq -c` writes them."
+    else:
+        return
+    raise _unreadable(file, f"not JSON Lines. {fix}")
 
 
 class _Opened(NamedTuple):

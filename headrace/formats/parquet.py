@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from headrace.cache import Cache, verifying_reader
-from headrace.errors import DataError
 from headrace.formats import examples, parquet_columns
 from headrace.formats.compression import seekable_copy
 from headrace.formats.interface import Columns, Damage, Documents, Fields, Layout, RecordFormat, ShardReader, Span
@@ -53,28 +52,6 @@ def _rows(batch: pa.RecordBatch, first: int, names: Sequence[str]) -> Iterator[F
     table = parquet_columns.flattened(pa.Table.from_batches([batch]))
     records = zip(*(_values(table[name]) for name in names), strict=True)
     return enumerate((dict(zip(names, record, strict=True)) for record in records), first)
-
-
-def _read_fields(file: File, span: Span, names: Sequence[str]) -> Iterator[Fields]:
-    """Straight from the file, since its copy holds only the columns that are trained on."""
-    source = open_parquet(file, buffer_size=STREAMING_BYTES)
-    of_examples = holds_examples(source.schema_arrow)
-    stored = [EXAMPLES] if of_examples else [name for name in column_types(source.schema_arrow) if name in names]
-    if not stored:
-        yield from ((row, {}) for row in range(*span))
-        return
-    starts = itertools.accumulate(group_rows(source.metadata), initial=0)
-    for group, (row, stop) in enumerate(itertools.pairwise(starts)):
-        if stop <= span.start or row >= span.stop:
-            continue
-        with contextlib.suppress(*DECODING_ERRORS):  # the caller notices the rows that are left out
-            for batch in source.iter_batches(_ROWS_AT_ONCE, [group], stored, use_threads=False):
-                if of_examples:
-                    payloads = [each or b"" for each in batch[EXAMPLES].to_pylist()]
-                    yield from examples.fields_of(payloads, range(row, row + len(batch)), names)
-                else:
-                    yield from _rows(batch, row, stored)
-                row += len(batch)
 
 
 class _RowGroups:
@@ -143,22 +120,15 @@ class ParquetReader(ShardReader):
             more.columns = [by_name.get(name) or [None] * len(more) for name in columns.names]
         documents.extend(more)
 
-    def _tables(self, groups: range, columns: Columns) -> Iterator[tuple[range, pa.Table | str]]:
-        try:
-            return self._groups.tables(groups, columns)
-        except pa.ArrowInvalid as error:
-            raise DataError(f"{self._layout.file.path}: {error}.") from error
-
     def _read(self, span: Span, groups: range, columns: Columns) -> Documents:
         documents = self._decoded(span, groups, columns)
-        give_memory_back(
-            max((len(each) for column in documents.columns for each in column if each is not None), default=0)
-        )
+        lengths = (len(each) for column in documents.columns for each in column if each is not None)
+        give_memory_back(max(lengths, default=0))
         return documents
 
     def _decoded(self, span: Span, groups: range, columns: Columns) -> Documents:
         documents = Documents.none_of(columns)
-        for held, table in self._tables(groups, columns):
+        for held, table in self._groups.tables(groups, columns):
             rows = range(max(held.start, span.start), min(held.stop, span.stop))
             if not rows:
                 continue
@@ -187,7 +157,7 @@ class ParquetReader(ShardReader):
             if not holds_examples(schema):
                 return column_types(schema)
         firsts = (range(group, group + 1) for group in self.groups_in(span))
-        tables = (table for each in firsts for _, table in self._tables(each, Columns((EXAMPLES,), token_ids=False)))
+        tables = (table for each in firsts for _, table in self._groups.tables(each, parquet_columns.EXAMPLE_COLUMNS))
         table = next((each for each in tables if not isinstance(each, str) and len(each)), None)
         if table is None:
             return {}
@@ -256,7 +226,25 @@ class Format(RecordFormat):
         return layout.replace(checksums=has_checksums(file, metadata))
 
     def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
-        return _read_fields(file, span, names)
+        """Straight from the file, since its copy holds only the columns that are trained on."""
+        source = open_parquet(file, buffer_size=STREAMING_BYTES)
+        of_examples = holds_examples(source.schema_arrow)
+        stored = [EXAMPLES] if of_examples else [name for name in column_types(source.schema_arrow) if name in names]
+        if not stored:
+            yield from ((row, {}) for row in range(*span))
+            return
+        starts = itertools.accumulate(group_rows(source.metadata), initial=0)
+        for group, (row, stop) in enumerate(itertools.pairwise(starts)):
+            if stop <= span.start or row >= span.stop:
+                continue
+            with contextlib.suppress(*DECODING_ERRORS):  # the caller notices the rows that are left out
+                for batch in source.iter_batches(_ROWS_AT_ONCE, [group], stored, use_threads=False):
+                    if of_examples:
+                        payloads = [each or b"" for each in batch[EXAMPLES].to_pylist()]
+                        yield from examples.fields_of(payloads, range(row, row + len(batch)), names)
+                    else:
+                        yield from _rows(batch, row, stored)
+                    row += len(batch)
 
     def field_names(self, file: File, layout: Layout, span: Span) -> list[str]:
         schema = open_parquet(file).schema_arrow

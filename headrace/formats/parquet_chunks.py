@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from headrace import storage
 from headrace.cache import Cache, verifying_reader
+from headrace.errors import DataError
 from headrace.formats.compression import copy_entry
 from headrace.formats.frames import frame, unframe
 from headrace.formats.interface import Columns, Damage, Integers, Layout, UnreadableShardError
@@ -63,13 +64,11 @@ class _ChunkWriter:
         if inflates_too_far(self.data_bytes, self._file.size):  # the footer's sizes leave out a dictionary's repeats
             raise UnreadableShardError(self._file.path, Damage("too_inflated", None, self._file.size, TOO_INFLATED))
 
-    def _go_back(self, entries: int, data_bytes: int) -> None:
+    def _copy_rows(self, group: int, rows: int, entries: int, data_bytes: int) -> None:
+        """First goes back to so many entries and bytes, since it may be a second try."""
         del self.index[entries:]
         self.data_bytes = data_bytes
         self._out.truncate(self._out.seek(self.index[-2]))
-
-    def _copy_rows(self, group: int, rows: int, before: tuple[int, int]) -> None:
-        self._go_back(*before)
         for batch in plain_batches(self._source, group, self._sizes[group], self._columns):
             give_memory_back(batch.nbytes)
             sizes = np.sum([*map(_row_bytes, batch.columns)], axis=0) + 1
@@ -82,10 +81,10 @@ class _ChunkWriter:
             raise pa.ArrowInvalid("it has fewer rows than the footer says")
 
     def copy_group(self, group: int) -> None:
-        rows, before = self._source.metadata.row_group(group).num_rows, (len(self.index), self.data_bytes)
+        rows = self._source.metadata.row_group(group).num_rows
         first = self.index[-1]
         try:
-            read_twice(*DECODING_ERRORS)(self._copy_rows, group, rows, before)
+            read_twice(*DECODING_ERRORS)(self._copy_rows, group, rows, len(self.index), self.data_bytes)
         except DECODING_ERRORS as error:
             if isinstance(error, OSError) and error.errno:  # such as a full disk, which is no fault of the data
                 raise
@@ -121,6 +120,7 @@ def chunked_copy(file: File, metadata: pq.FileMetaData, columns: Columns, cache:
 class Chunks:
     def __init__(self, layout: Layout) -> None:
         self._read, self._count = verifying_reader(layout.file), layout.row_groups
+        self._path = layout.file.path
         self._index_at = layout.file.size - _ENTRY_BYTES * (layout.row_groups + 1)
 
     def _entries(self, chunks: range) -> Integers:
@@ -153,4 +153,7 @@ class Chunks:
 
     def tables(self, chunks: range, columns: Columns) -> Iterator[tuple[range, pa.Table | str]]:
         """Each chunk's rows, and its table or else what is wrong with it."""
-        return iter(read_twice(pa.ArrowInvalid)(self._tables, chunks) if chunks else [])
+        try:
+            return iter(read_twice(pa.ArrowInvalid)(self._tables, chunks) if chunks else [])
+        except pa.ArrowInvalid as error:
+            raise DataError(f"{self._path}: {error}.") from error

@@ -19,6 +19,7 @@ from headrace.formats.interface import (
 )
 
 EXAMPLES = "data"  # the one column of the Parquet that TFDS writes, which holds serialized Examples
+EXAMPLE_COLUMNS = Columns((EXAMPLES,), token_ids=False)
 _TEXTS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
@@ -61,8 +62,8 @@ def fault_in(schema: pa.Schema, columns: Columns) -> tuple[str, str] | None:
 
 def stored_columns(schema: pa.Schema, columns: Columns) -> Columns:
     """What has to be read of a file for these columns."""
-    if holds_examples(schema) and columns != Columns((EXAMPLES,), token_ids=False):
-        return Columns((EXAMPLES,), token_ids=False)
+    if holds_examples(schema) and columns != EXAMPLE_COLUMNS:
+        return EXAMPLE_COLUMNS
     if isinstance(columns, OptionalColumns):
         present = {*schema.names, *column_types(schema)}
         return columns._replace(names=tuple(name for name in columns.names if name in present))

@@ -92,11 +92,7 @@ def _footer_bytes(footer: Footer) -> int:
     return int(min(footer.metadata.serialized_size + _SCHEMA_BYTES, _CACHED_FOOTER_BYTES))
 
 
-def _read_footer(file: File) -> Footer:
+@cachetools.cached(cachetools.LRUCache(_CACHED_FOOTER_BYTES, _footer_bytes), lock=threading.Lock())  # type: ignore[untyped-decorator]
+def footer_of(file: File) -> Footer:
     metadata = open_parquet(file).metadata
     return Footer(metadata, [0, *itertools.accumulate(group_rows(metadata))])
-
-
-footer_of = cachetools.cached(cachetools.LRUCache(_CACHED_FOOTER_BYTES, _footer_bytes), lock=threading.Lock())(
-    _read_footer
-)

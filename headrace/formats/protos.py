@@ -50,21 +50,15 @@ _SCHEMA: Schema = {
     "FeatureLists": {1: "map FeatureList feature_list"},
     "Example": {1: "Features features"},
     "SequenceExample": {1: "Features context", 2: "FeatureLists feature_lists"},
+    # Views that leave each feature unparsed, as TensorFlow's parser leaves those that nobody asked for.
+    "ShallowFeatures": {1: "map bytes feature"},
+    "ShallowExample": {1: "ShallowFeatures features"},
+    "JoinedExamples": {1: "repeated ShallowFeatures features"},  # what Examples written one after another parse as
 }
 _MESSAGES = declare("headrace", _SCHEMA)
 Example: Any = _MESSAGES["Example"]
 SequenceExample: Any = _MESSAGES["SequenceExample"]
 Feature: Any = _MESSAGES["Feature"]
 Int64List: Any = _MESSAGES["Int64List"]
-
-# Views that leave each feature unparsed, as TensorFlow's parser leaves those that nobody asked for.
-_SHALLOW = declare(
-    "shallow",
-    {
-        "Features": {1: "map bytes feature"},
-        "Example": {1: "Features features"},
-        "Examples": {1: "repeated Features features"},  # what Examples written one after another parse as
-    },
-)
-ShallowExample: Any = _SHALLOW["Example"]
-JoinedExamples: Any = _SHALLOW["Examples"]
+ShallowExample: Any = _MESSAGES["ShallowExample"]
+JoinedExamples: Any = _MESSAGES["JoinedExamples"]

@@ -21,10 +21,6 @@ class ChatSettings(Frozen):
     """All that end generation, which may be more than EOS."""
 
 
-def _text(content: bytes) -> str:
-    return content.decode("utf-8-sig")
-
-
 def json_beside(read: ReadBeside, name: str) -> dict[str, Any]:
     return dict(json.loads(read(name) or "{}"))
 
@@ -41,7 +37,7 @@ def _templates(value: Any) -> dict[str, str]:
 def _templates_beside(read: ReadBeside) -> dict[str, str]:
     if content := read("chat_template.jinja"):
         for_tools = read("additional_chat_templates/tool_use.jinja") or b""
-        return {"template": _text(content), "tool_template": _text(for_tools)}
+        return {"template": content.decode("utf-8-sig"), "tool_template": for_tools.decode("utf-8-sig")}
     in_config = json_beside(read, "tokenizer_config.json").get("chat_template")
     return _templates(in_config or json_beside(read, "chat_template.json").get("chat_template"))
 
@@ -63,6 +59,7 @@ def templates_in_files(location: str) -> dict[str, str]:
     try:
         if (content := model_files.read_file(location)) is None:
             return _templates_beside(lambda name: model_files.read(location, name))
-        return _templates(json.loads(content).get("chat_template") if location.endswith(".json") else _text(content))
+        is_json = location.endswith(".json")
+        return _templates(json.loads(content).get("chat_template") if is_json else content.decode("utf-8-sig"))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SettingsError(f"chat_template_path {location} cannot be read: {error}.") from error

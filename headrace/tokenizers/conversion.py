@@ -7,6 +7,7 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
+from headrace.tokenizers.huggingface import load_exact
 from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.tiktoken import SPLIT_PATTERN, TikTokenTokenizer
 from headrace.tokenizers.tokenizer import Tokenizer
@@ -74,12 +75,7 @@ def as_huggingface(tokenizer: Tokenizer, for_chat: bool = False) -> tokenizers.T
         return _from_tiktoken(tokenizer)
     if tokenizer.type == TokenizerType.SENTENCEPIECE:
         return _from_sentencepiece(tokenizer.content, for_chat)
-    converted = tokenizers.Tokenizer.from_buffer(tokenizer.content)
-    converted.no_truncation()
-    converted.no_padding()
-    if isinstance(converted.model, models.BPE):
-        converted.model.dropout = None
-    return converted
+    return load_exact(tokenizer.content, spells=False)
 
 
 def starts_texts_with_bos(tokenizer: Tokenizer) -> bool:

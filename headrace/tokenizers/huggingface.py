@@ -11,7 +11,7 @@ from headrace.tokenizers.options import TokenizerType
 from headrace.tokenizers.tokenizer import LibraryTokenizer, TokenIds
 
 
-def _load(content: bytes, spells: bool) -> tokenizers.Tokenizer:
+def load_exact(content: bytes, spells: bool) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer.from_buffer(content)
     # Some published files cut at 512 tokens, pad, or drop merges at random.
     tokenizer.no_truncation()
@@ -46,7 +46,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
 
     def __init__(self, content: bytes, bos_id: int | None = None, eos_id: int | None = None) -> None:
         self.content, self.bos_id, self.eos_id = content, bos_id, eos_id
-        self._tokenizer = _load(content, spells=True)
+        self._tokenizer = load_exact(content, spells=True)
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
         added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = {token.content: id for id, token in sorted(added.items()) if token.special}
@@ -93,7 +93,7 @@ class HuggingFaceTokenizer(LibraryTokenizer):
 
     @functools.cached_property
     def _parsing(self) -> tokenizers.Tokenizer:
-        return _load(self.content, spells=False)
+        return load_exact(self.content, spells=False)
 
     def _parsed(self, texts: list[bytes]) -> list[TokenIds]:
         return _encode(self._parsing, texts)

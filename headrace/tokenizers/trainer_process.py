@@ -60,12 +60,6 @@ class _LogReader:
                 self.meter.reach(int(found[1]))
 
 
-def _failure(code: int, last_lines: Iterable[str]) -> HeadraceError:
-    if code == -signal.SIGKILL:
-        return HeadraceError("SentencePiece was killed, probably for lack of memory. Lower max_corpus_chars.")
-    return HeadraceError(f"SentencePiece ended with code {code}:\n{''.join(last_lines)}".rstrip())
-
-
 def train_apart(sentences: Iterable[str], chars: int, settings: Mapping[str, Any]) -> bytes:
     """The model's file. `chars` is the length of all the sentences."""
     # -P, since beside the program is a sentencepiece.py of ours.
@@ -86,7 +80,9 @@ def train_apart(sentences: Iterable[str], chars: int, settings: Mapping[str, Any
         output.seek(0)
         if code == trainer_program.REFUSED:
             raise TrainerRefusedError(output.read().decode())
+        if code == -signal.SIGKILL:
+            raise HeadraceError("SentencePiece was killed, probably for lack of memory. Lower max_corpus_chars.")
         if code:
-            raise _failure(code, last_lines)
+            raise HeadraceError(f"SentencePiece ended with code {code}:\n{''.join(last_lines)}".rstrip())
         reader.meter.finish()
         return output.read()

@@ -14,7 +14,7 @@ from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.manifest import Shard
 from headrace.datasets.shard_mapper import ShardJob
-from headrace.datasets.shard_reading import OpenShard
+from headrace.datasets.shard_reading import OpenShard, lay_out
 from headrace.formats import format_for
 from headrace.formats.examples import serialize
 from headrace.formats.frames import CHUNK_BYTES, frame
@@ -180,7 +180,7 @@ def _read_shard(job: ShardJob, full: bool, packed: bool, cache: Cache, statistic
     reading = job.reading
     try:
         with part_of_piece(0, _COPYING_SHARE if full else 1):
-            layout = reading.lay_out(job.shard.file, cache)
+            layout = lay_out(job.shard.file, reading.format, cache, reading.layout_columns)
     except UnreadableShardError as error:
         statistics.add_damage(error.damage)
         return statistics.result()
