@@ -65,8 +65,7 @@ def checked_manifest(config: RunConfig) -> Manifest:
 def sets_to_score(config: RunConfig) -> Manifest:
     """What comes before the evaluate stage, when it runs alone."""
     require_known_tasks(config)
-    if launcher_for(config).remote:
-        check_cloud(config, trains=False)
+    check_launcher(config, trains=False)
     return validate_shards(config, discover_sets(config)).manifest
 
 
@@ -102,9 +101,9 @@ def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:
     return PreparedData(checked, checked, tokenizer)
 
 
-def check_launcher(config: RunConfig) -> None:
+def check_launcher(config: RunConfig, trains: bool = True) -> None:
     if launcher_for(config).remote:
-        check_cloud(config)
+        check_cloud(config, trains)
 
 
 def plan_step(config: RunConfig) -> ChosenPlan | None:

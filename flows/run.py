@@ -116,28 +116,26 @@ class Run:
             return summary
 
     def _announce(self, summary: RunSummary) -> None:
+        if summary.stopped_by == "pause":
+            details = summary.model_dump(include={"run_name", "run_dir", "model_name", "steps"})
+            self._runner.announce("run.paused", details)
+            return
         details = summary.without_stages()
         self._runner.announce(f"run.{summary.status}", details)
         if summary.promotion:
             self._runner.announce(f"model.{summary.promotion}", details)
         self._afterwards(summary)
 
-    def _announce_pause(self, summary: RunSummary) -> None:
-        self._runner.announce("run.paused", summary.model_dump(include={"run_name", "run_dir", "model_name", "steps"}))
-
     def _afterwards(self, summary: RunSummary) -> None:
         """What must not change how the run has ended."""
         alerts.send(self._runner.config, summary, is_retraining=False)
 
-    def _conclude(self, summary: RunSummary, is_paused: bool = False) -> None:
+    def _conclude(self, summary: RunSummary) -> None:
         self._runner.show_summary(summary)
         if self._is_shut_out and summary.status == "cancelled":  # which is not true of the run
             return
-        if is_paused:
-            self._announce_pause(summary)
-        else:
-            self._announce(summary)
-        if is_paused:  # a tracker would not hear that the pause has been cancelled
+        self._announce(summary)
+        if summary.stopped_by == "pause":  # a tracker would not hear that the pause has been cancelled
             summary = summary.replace(error=None, stopped_by=None)
         quotes = self._runner.config.output.report_text
         self._runner.tracking.finish(summary if quotes else summary.replace(sample=None))
@@ -158,7 +156,7 @@ class Run:
         except BaseException as error:
             summary = self.failure(error)
             attach_summary(error, summary)
-            self._conclude(summary, is_paused=isinstance(error, Pause))
+            self._conclude(summary)
             raise
         self._conclude(summary)
         return summary

@@ -106,9 +106,6 @@ class _TrialRun(Run):
     def _announce(self, summary: RunSummary) -> None:
         """The tuning speaks for its trials: one that diverges must not wake anybody."""
 
-    def _announce_pause(self, summary: RunSummary) -> None:
-        pass
-
 
 def _data_key(config: RunConfig) -> str:
     groups = config.data, config.checks, config.curation, config.tokenizer
@@ -170,14 +167,6 @@ def _without_prefect(trial: Trial, train: Callable[[StageRunner], TrialResult]) 
     return train(StageRunner(trial.config))
 
 
-def _unless_cancelled(start: StartTrial, trial: Trial, train: Callable[[StageRunner], TrialResult]) -> TrialResult:
-    """Whoever cancels a trial does not want the next one to rent a slice."""
-    result = start(trial, train)
-    if result.status == "cancelled":
-        raise Cancelled
-    return result
-
-
 def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_prefect) -> SummaryFields:
     require_trackers(trials[0].config)
     chain.check_launcher(trials[0].config.replace(run_name=current_runner().fresh_name))
@@ -190,11 +179,14 @@ def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_pre
     folder = named(trials[0].config, name).run_folder  # only now, so that a refusal leaves an earlier ranking alone
     TrialList(run_names=tuple(trial.config.output.run_name for trial in trials)).save(folder.trials)
     plans = _planned(left)
-    calls = {}
-    for trial in left:
-        train = functools.partial(_train, trial, data[_data_key(trial.config)], plans[trial.label])
-        calls[trial.label] = functools.partial(_unless_cancelled, start, trial, train)
+
+    def run_trial(trial: Trial) -> TrialResult:
+        result = start(trial, functools.partial(_train, trial, data[_data_key(trial.config)], plans[trial.label]))
+        if result.status == "cancelled":  # whoever cancels a trial does not want the next one to rent a slice
+            raise Cancelled
+        return result
+
     log.info("%s", f"{name}: {len(left)} of {len(trials)} trials are left to run, {at_once} at a time.")
-    results = side_by_side(calls, at_once)
+    results = side_by_side({trial.label: functools.partial(run_trial, trial) for trial in left}, at_once)
     rank_trials([earlier[trial.label] or results[trial.label] for trial in trials])
     return {}

@@ -13,7 +13,7 @@ from headrace.errors import SettingsError, listed
 from headrace.run_folder import RunFolder, stream_lines
 from headrace.schema import Role, Stored, fingerprint
 from tasks.reports.summary import RunSummary
-from tasks.starting.starting_point import PreparedData, job_spec
+from tasks.starting.starting_point import PreparedData, has_settings, job_spec
 from tpu_jobs.run_record import RunRecord
 
 Resolve = Callable[[list[str]], RunConfig]  # the user's settings, with these overrides after them
@@ -191,6 +191,6 @@ def earlier_result(trial: Trial, data: PreparedData) -> TrialResult | None:
     if not result or changes:
         return None
     if result.status == "diverged":
-        may_recover_now = any(record.settings[key] != now.settings[key] for key in setting_names(Role.RECOVERY))
+        may_recover_now = not has_settings(record, trial.config, setting_names(Role.RECOVERY))
         return None if may_recover_now else result
     return result if result.status == "completed" and record.work == now.work else None

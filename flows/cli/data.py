@@ -14,6 +14,8 @@ from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, guarded_from_pruning, load_config, run_alone
 from headrace.errors import SettingsError, counted, listed
+from tasks.reports.description import text_table
+from tasks.runners.progress import terminal_progress
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +48,10 @@ def validate(*settings: Settings) -> Output:
 
     config = load_config(settings)
     with guarded_from_pruning(config):
-        report, tables = run_alone(dataclasses.replace(validate_shards, require=None), config, discover_dataset(config))
+        report, shown = run_alone(dataclasses.replace(validate_shards, require=None), config, discover_dataset(config))
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
     fields |= report.model_dump(mode="json", exclude={"manifest", "overlapping"})
-    return Output(fields, tables[-1], report.require_ok)
+    return Output(fields, text_table(shown.tables[-1]), report.require_ok)
 
 
 def curate(*settings: Settings, to: str | None = None, name: str | None = None, removed: str | None = None) -> Output:
@@ -61,19 +63,16 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
         removed: A file for a line of JSON about each removed document.
     """
     from flows.chain import checked_manifest
-    from tasks.reports.description import text_table
-    from tasks.runners.stage import StageRunner
     from tasks.stages.curate import Outputs, curate_to
 
     config, outputs = load_config(settings), Outputs.checked(to or "", name or "", removed or "")
-    stage, runner = dataclasses.replace(curate_to, require=None), StageRunner(config)
-    with guarded_from_pruning(config), runner.in_use():
-        report = runner.run(stage, config, checked_manifest(config), outputs)
-    description = runner.records[stage.name].description
-    lines = [*text_table(description.tables[0])]
-    if path := description.counts["path"]:
+    with guarded_from_pruning(config):
+        stage = dataclasses.replace(curate_to, require=None)
+        report, shown = run_alone(stage, config, checked_manifest(config), outputs)
+    lines = text_table(shown.tables[0])
+    if path := shown.counts["path"]:
         lines.append(f"Wrote {path}")
-    fields = description.counts | {"cached": description.cached, "warnings": description.warnings}
+    fields = shown.counts | {"cached": shown.cached, "warnings": shown.warnings}
     return Output(fields, lines, report.require_ok)
 
 
@@ -84,8 +83,8 @@ def tokenizer(*settings: Settings) -> Output:
 
     config = load_config(settings)
     with guarded_from_pruning(config):
-        report, tables = run_alone(prepare_tokenizer, config, manifest_to_train_on(config))
-    return Output(report.model_dump(mode="json"), tables[0])
+        report, shown = run_alone(prepare_tokenizer, config, manifest_to_train_on(config))
+    return Output(report.model_dump(mode="json"), text_table(shown.tables[0]))
 
 
 def batches(
@@ -102,7 +101,6 @@ def batches(
     from flows.chain import prepare_tokens
     from flows.retraining import manifest_to_train_on
     from tasks.replay import replay
-    from tasks.runners.progress import terminal_progress
 
     config = load_config(settings)
     with guarded_from_pruning(config):
@@ -200,7 +198,6 @@ def convert(
     from headrace import storage
     from headrace.conversion.records import input_files, read_records
     from headrace.datasets.writing import writing_dataset
-    from tasks.runners.progress import terminal_progress
 
     settings = tuple(each for each in pattern if each.startswith(("on_bad_data=", "max_bad_fraction=")))
     checks, pattern = load_config(settings).checks, tuple(each for each in pattern if each not in settings)

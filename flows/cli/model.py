@@ -6,6 +6,8 @@ from cyclopts import Parameter, validators
 
 from flows.cli.output import Output, Settings, guarded_from_pruning, load_config, run_alone
 from headrace.errors import SettingsError
+from tasks.reports.description import text_table
+from tasks.runners.progress import terminal_progress
 
 
 def compile(*settings: Settings, hlo: str = "") -> Output:
@@ -15,7 +17,6 @@ def compile(*settings: Settings, hlo: str = "") -> Output:
         hlo: A file for the compiled step's text.
     """
     from headrace import storage
-    from tasks.runners.progress import terminal_progress
     from tasks.starting.starting_point import architecture
     from tpu_jobs.compiling.choosing import compile_for_slice
 
@@ -43,10 +44,10 @@ def evaluate(model: str, /, *settings: Settings, against: str = "") -> Output:
 
     mine, theirs = scoring_configs(model, against, load_config(settings), given_settings(settings))
     with guarded_from_pruning(mine):
-        evaluation, tables = run_alone(evaluate_model, mine, sets_to_score(mine), theirs)
+        evaluation, shown = run_alone(evaluate_model, mine, sets_to_score(mine), theirs)
     fields = {"model": mine.model.load_parameters_path, **evaluation._asdict()}
     del fields["recorded"]
-    return Output(fields, [line for table in tables for line in table])
+    return Output(fields, [line for table in shown.tables for line in text_table(table)])
 
 
 def generate(
@@ -75,7 +76,6 @@ def generate(
         raise SettingsError("--system needs --chat.")
     if chat and not prompt:
         raise SettingsError("--chat needs the user's message as --prompt.")
-    from tasks.runners.progress import terminal_progress
     from tpu_jobs.huggingface.weight_loading import load_predictor
     from tpu_jobs.model.predictor import Sampling
 
@@ -99,7 +99,6 @@ def export(run_dir: str, /, *, to: str) -> Output:
     """
     from headrace import storage
     from tasks.reports.model_card import model_card
-    from tasks.runners.progress import terminal_progress
     from tpu_jobs.huggingface.export import export
     from tpu_jobs.huggingface.sources import open_run
 

@@ -9,6 +9,8 @@ from cyclopts import Parameter, validators
 from flows.cli.output import Output, Settings, load_config, run_alone
 from flows.serving.prefect_settings import apply_defaults
 from headrace.errors import SettingsError, counted
+from tasks.reports.description import text_table
+from tasks.runners.progress import terminal_progress
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
@@ -44,7 +46,6 @@ def runs(
     """
     from headrace import storage
     from tasks.reports import comparison
-    from tasks.reports.description import text_table
 
     if html and not compare:
         raise SettingsError("--html needs the runs to compare: headrace runs --compare A B --html FILE")
@@ -90,27 +91,23 @@ def cancel(*run: RunArguments) -> Output:
     from headrace import storage
     from headrace.parallel import map_in_threads
     from headrace.run_folder import RunFolder
-    from tasks.runners.progress import terminal_progress
     from tasks.trials import trial_folders
     from tpu_jobs.protocol.history import last_job
     from tpu_jobs.watching import control
 
     folder = RunFolder(_named_run(run)[0])
     trials = [RunFolder(path) for path in trial_folders(folder)]
-    if trials:
-        live = [each for each in trials if last_job(each) and not storage.stat(each.summary)]
-        with terminal_progress("cancel"):
-            stopped = sum(map_in_threads(control.cancel, live))
-        if stopped:
-            text = f"Cancelled {counted(stopped, 'trial')}. The same `headrace tune` goes on from there."
-            return Output({"run_dir": folder.path, "cancelled": True}, text)
+    live = [each for each in trials if last_job(each) and not storage.stat(each.summary)] if trials else [folder]
     with terminal_progress("cancel"):
-        was_live = not trials and control.cancel(folder)
-    if not was_live:
-        return Output({"run_dir": folder.path, "cancelled": False}, f"{folder.path} has no live job.")
+        stopped = sum(map_in_threads(control.cancel, live))
+    fields = {"run_dir": folder.path, "cancelled": bool(stopped)}
+    if not stopped:
+        return Output(fields, f"{folder.path} has no live job.")
+    if trials:
+        return Output(fields, f"Cancelled {counted(stopped, 'trial')}. The same `headrace tune` goes on from there.")
     steps = record_cancellation(folder)
     text = f"Cancelled, with {steps:,} steps saved. Run it again under the same run_name to resume."
-    return Output({"run_dir": folder.path, "cancelled": True, "steps": steps}, text)
+    return Output(fields | {"steps": steps}, text)
 
 
 def promote(*run: RunArguments, rollback: bool = False) -> Output:
@@ -149,7 +146,6 @@ def quarantine(*settings: Settings, release: list[str] | None = None, add: list[
     """
     from headrace.registry import Registry
     from tasks.reports import history
-    from tasks.reports.description import text_table
     from tasks.retraining import quarantine
 
     config = load_config(settings)
@@ -172,7 +168,6 @@ def prune(*settings: Settings, dry_run: bool = False) -> Output:
     from headrace.registry import Registry
     from tasks.reports import history
     from tasks.retraining import prune
-    from tasks.runners.progress import terminal_progress
 
     with terminal_progress("prune"):
         pruned = prune.prune(config := load_config(settings), dry_run)
@@ -194,7 +189,6 @@ def sweep(*settings: Settings, dry_run: bool = False) -> Output:
     """
     from tasks.stages.sweep import sweep_slices
 
-    swept, tables = run_alone(sweep_slices, load_config(settings), dry_run)
-    return Output(
-        {"slices": [each._asdict() for each in swept.slices], "dry_run": dry_run}, tables[0] if tables else []
-    )
+    swept, shown = run_alone(sweep_slices, load_config(settings), dry_run)
+    lines = text_table(shown.tables[0]) if shown.tables else []
+    return Output({"slices": [each._asdict() for each in swept.slices], "dry_run": dry_run}, lines)

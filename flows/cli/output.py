@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TextIO
 import cyclopts
 
 from headrace.errors import HeadraceError, SettingsError, in_words, printable
+from tasks.reports.description import Description
 from tasks.runners.progress import CURRENT_NAME
 
 if TYPE_CHECKING:
@@ -32,15 +33,14 @@ def load_config(settings: Sequence[str]) -> "RunConfig":
     return loader.load_config(settings)
 
 
-def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) -> tuple[Any, list[list[str]]]:
-    """The stage's result, and the lines of each of its tables."""
-    from tasks.reports.description import text_table
+def run_alone(stage: "Stage[..., Any]", config: "RunConfig", *inputs: object) -> tuple[Any, Description]:
+    """The stage's result, and its description."""
     from tasks.runners.stage import StageRunner
 
     runner = StageRunner(config)
     with runner.in_use():
         result = runner.run(stage, config, *inputs)
-    return result, [text_table(table) for table in runner.records[stage.name].description.tables]
+    return result, runner.records[stage.name].description
 
 
 def guarded_from_pruning(config: "RunConfig") -> contextlib.AbstractContextManager[None]:
@@ -79,12 +79,6 @@ def _show(text: str, stream: TextIO, flush: bool = True, end: str = "\n") -> boo
     return True
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        trial = f"[{CURRENT_NAME.get()}] " if CURRENT_NAME.get() else ""
-        return trial + ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
-
-
 class _Handler(logging.Handler):
     """On a terminal, the bar shows the steps, and only now and then one gets its line. The job's log has them all."""
 
@@ -99,12 +93,13 @@ class _Handler(logging.Handler):
             if record.created - self._step_shown_at.get(CURRENT_NAME.get(), 0) < _SECONDS_BETWEEN_STEP_LINES:
                 return
             self._step_shown_at[CURRENT_NAME.get()] = record.created
-        _show(self.format(record), sys.stderr)  # looked up now, since a bar takes the stream's place
+        trial = f"[{CURRENT_NAME.get()}] " if CURRENT_NAME.get() else ""
+        level = "warning: " if record.levelno >= logging.WARNING else ""
+        _show(trial + level + text, sys.stderr)  # looked up now, since a bar takes the stream's place
 
 
 def _log_to_standard_error() -> None:
     handler = _Handler()
-    handler.setFormatter(_Formatter())
     for name in ("headrace", "tpu_jobs", "tasks", "flows"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False

@@ -12,6 +12,7 @@ from cyclopts import Parameter, validators
 from flows.cli.output import Output, Settings, load_config
 from flows.serving.prefect_settings import apply_defaults
 from headrace.errors import HeadraceError, SettingsError, counted, listed
+from tasks.reports.description import text_table
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
@@ -25,10 +26,10 @@ DryRun = Annotated[bool, Parameter(help="Check the settings and print the reques
 
 def _output(summary: "RunSummary") -> Output:
     from headrace.datasets.manifest import EVAL
-    from tasks.reports.description import text_table
     from tasks.reports.training import measured_on, sets_table
 
-    figures = summary.scores() | ({"Chip-hours": summary.chip_hours} if summary.chip_hours else {})
+    losses = {"Training loss": summary.train_loss, "Evaluation loss": summary.eval_loss}
+    figures = losses | {"Bits per byte": summary.eval_bits_per_byte, "Chip-hours": summary.chip_hours or None}
     lines = [f"Run {summary.run_name} {summary.status}{f' after {summary.steps:,} steps' if summary.steps else ''}."]
     if summary.reason:
         lines.append(f"The model is {summary.promotion}: {summary.reason}." if summary.promotion else summary.reason)
@@ -38,7 +39,7 @@ def _output(summary: "RunSummary") -> Output:
         lines.append(f"  {'Waiting':<17}{counted(summary.waiting_documents, 'document')}, for the next delivery")
     if summary.quarantined:
         lines.append(f"  {'In quarantine':<17}{listed([*summary.quarantined], 3)}")
-    lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items()]
+    lines += [f"  {label:<17}{value:.3f}" for label, value in figures.items() if value is not None]
     if summary.eval_data:
         lines.append(f"  {'Measured on':<17}{summary.eval_data}")
     if summary.evaluations.keys() - {EVAL} or any("start_loss" in each for each in summary.evaluations.values()):
@@ -144,7 +145,6 @@ def tune(
         at_once: How many trials run at a time, each on its own slice.
     """
     from flows import tuning
-    from tasks.reports.description import text_table
     from tasks.reports.summary import summary_of
     from tasks.runners.stage import StageRunner
     from tasks.stages.rank import trials_table

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import prefect
-from prefect.client.schemas.actions import ArtifactCreate
 
 from configs.run_config import RunConfig
 from flows.serving import liveness, pauses
@@ -12,8 +11,8 @@ from headrace import storage
 from headrace.parallel import repeating
 from headrace.registry import BY_HAND, Registry
 from tasks.reports import history
-from tasks.reports.description import Description, markdown_text, to_markdown
-from tasks.runners.prefect_runner import artifact_key
+from tasks.reports.description import Description
+from tasks.runners.prefect_runner import artifact_key, markdown_artifact
 from tasks.runners.progress_artifact import server_may_fail
 
 
@@ -23,10 +22,7 @@ def show_champion(registry: Registry, history: Description) -> None:
     with server_may_fail("the champion"), prefect.get_client(sync_client=True) as client:
         for name, page in pages.items():
             key = artifact_key(registry.model_name, name)
-            text = to_markdown(page, page.counts)
-            client.create_artifact(
-                ArtifactCreate(key=key, type="markdown", description=markdown_text(page.headline), data=text)
-            )
+            client.create_artifact(markdown_artifact(key, page))
 
 
 class _ChampionWatch:

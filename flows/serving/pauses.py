@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import ArtifactCreate, VariableCreate
+from prefect.client.schemas.actions import VariableCreate
 from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled
@@ -20,10 +20,9 @@ from headrace import storage
 from headrace.registry import Registry
 from headrace.run_folder import RunFolder
 from tasks.reports import history
-from tasks.reports.description import markdown_text, to_markdown
 from tasks.reports.overview import in_short
 from tasks.reports.summary import RunSummary
-from tasks.runners.prefect_runner import artifact_key, emit, summary_page
+from tasks.runners.prefect_runner import artifact_key, emit, markdown_artifact, summary_page
 from tasks.starting.ownership import owner_of
 from tasks.trials import trial_folders
 from tpu_jobs.watching import attempts
@@ -107,9 +106,7 @@ def settle(client: SyncPrefectClient, id: UUID, gives_up: bool = False) -> None:
         _resume(paused)
         return
     cancelled = _cancel(paused)
-    page = summary_page(cancelled)
-    text: dict[str, Any] = {"data": to_markdown(page, {}), "description": markdown_text(page.headline)}
-    client.create_artifact(ArtifactCreate(key=key, type="markdown", flow_run_id=id if runs else None, **text))
+    client.create_artifact(markdown_artifact(key, summary_page(cancelled), id if runs else None))
     if state and state.is_cancelled():
         client.set_flow_run_state(id, Cancelled(message=in_short(cancelled)), force=True)
 

@@ -73,10 +73,6 @@ def model_content(location: str, cache: Cache) -> str:
     return fingerprint(_of_each(files, lambda file: file_checksum(file, cache)))
 
 
-def tasks_content(folder: str) -> str:
-    return fingerprint(require_lm_eval(), [(file.name, storage.checksum(file)) for file in own_task_files(folder)])
-
-
 class _Result(Stored):
     figures: dict[str, Any]
 
@@ -174,17 +170,17 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
         rows,
         tokenizer and tokenizer.cache_marks,
     )
-    pairs = (config.training.dpo_beta, options.use_truncation) if config.data.use_dpo else None
-    is_chat = config.data.use_sft or config.data.use_dpo
-    chat = [chat_of(tokenizer), options.use_truncation, "checked"] if tokenizer and is_chat else []
+    pairs = config.training.dpo_beta, options.use_truncation
+    chat = [chat_of(tokenizer), options.use_truncation, "checked"] if tokenizer and config.data.is_tuning else []
     sets = {
-        name: cache.entry("scores", 1, model, pairs, each.content_fingerprint, *chat)
+        name: cache.entry("scores", 1, model, pairs if each.kind == "pairs" else None, each.content_fingerprint, *chat)
         for name, each in manifest.eval_sets.items()
     }
     tasks = {}
     if config.training.eval_tasks and tokenizer:
         config = _as_tasks_see_it(config, tokenizer)
-        own = tasks_content(config.training.eval_task_path)
+        files = own_task_files(config.training.eval_task_path)
+        own = fingerprint(require_lm_eval(), [(file.name, storage.checksum(file)) for file in files])
         prompts = config.training.apply_chat_template, config.training.eval_task_length, chat_of(tokenizer)
         start = prompt_start(tokenizer, config)
         tasks = {

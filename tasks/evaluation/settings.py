@@ -40,8 +40,7 @@ def for_scoring(config: RunConfig, location: str) -> RunConfig:
     """Scores every token of every document, with the model's own tokenizer if it has one."""
     own = tokenizer_of(location)
     tokenizer = {"tokenizer_path": own, "tokenizer_type": None} if own else {}
-    is_whole_records = config.data.use_dpo or config.data.use_sft
-    whole = {"eval_steps": None, "use_truncation": is_whole_records and config.pipeline.use_truncation}
+    whole = {"eval_steps": None, "use_truncation": config.data.is_tuning and config.pipeline.use_truncation}
     model = {"load_parameters_path": location, "load_full_state_path": "", "vocab_size": None}
     return config.replace(run_name="", dataset_type="grain", pretokenize=False, **model, **whole, **tokenizer)
 

@@ -84,9 +84,9 @@ def _markdown_table(table: Table) -> str:
     return "\n\n".join(f"- {item}" for item in items)
 
 
-def to_markdown(description: Description, metrics: dict[str, object]) -> str:
+def to_markdown(description: Description) -> str:
     # Lists and mappings have tables of their own.
-    single = {name: value for name, value in metrics.items() if not isinstance(value, list | dict)}
+    single = {name: value for name, value in description.counts.items() if not isinstance(value, list | dict)}
     rows = [(name, f"{value:.4g}" if isinstance(value, float) else value) for name, value in single.items()]
     blocks = [f"**{markdown_text(description.headline)}**"]
     blocks += [f"> {markdown_text(warning)}" for warning in description.warnings]

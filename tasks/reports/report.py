@@ -12,7 +12,6 @@ import jinja2
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import counted
-from headrace.registry import Lineage
 from headrace.run_folder import RunFolder
 from tasks.reports.description import Description, StageRecord, Table, cell_text
 from tasks.reports.overview import ending, lineage_of, overview
@@ -46,22 +45,18 @@ def render_page(template: str, **values: Any) -> str:
     return _PAGES.get_template(f"{template}.html").render(values)
 
 
-def _lineage_table(lineage: Lineage) -> Table:
-    rows = [
+def _lineage(folder: RunFolder) -> Description:
+    lineage = lineage_of(folder)
+    origins = [
         ("Started from", lineage.parent or "new weights"),
         ("Data", lineage.data),
         ("Data fingerprint", lineage.data_fingerprint),
         ("Tokenizer fingerprint", lineage.tokenizer_fingerprint),
         ("Code version", lineage.code_version),
     ]
-    return Table((), rows)
-
-
-def _lineage(folder: RunFolder) -> Description:
     changes = RunRecord.load(folder.record).changes
     rows = [(each.from_step, each.setting, str(each.before), str(each.after)) for each in changes]
-    changed = Table(("From step", "Setting", "Was", "Is"), rows)
-    return Description("", {}, tables=[_lineage_table(lineage_of(folder)), changed])
+    return Description("", {}, tables=[Table((), origins), Table(("From step", "Setting", "Was", "Is"), rows)])
 
 
 def _health(config: RunConfig, summary: RunSummary, trained: Description | None) -> Description:

@@ -67,12 +67,6 @@ class RunSummary(Stored):
     def without_stages(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"stages", "sample", "format_version"})
 
-    def scores(self) -> dict[str, float]:
-        """Those that it has, by their labels."""
-        losses = {"Training loss": self.train_loss, "Evaluation loss": self.eval_loss}
-        scores = losses | {"Bits per byte": self.eval_bits_per_byte}
-        return {label: value for label, value in scores.items() if value is not None}
-
 
 def attach_summary(error: BaseException, summary: RunSummary | None) -> None:
     """Whatever ends a run carries its summary, even a KeyboardInterrupt."""

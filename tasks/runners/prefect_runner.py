@@ -11,6 +11,7 @@ import prefect
 from prefect.artifacts import create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas import State
+from prefect.client.schemas.actions import ArtifactCreate
 from prefect.events import emit_event
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Completed, Failed
@@ -62,6 +63,12 @@ def artifact_key(model_name: str, name: str) -> str:
     return f"{re.sub(r'[^a-z0-9]+', '-', model_name.lower()).strip('-') or 'model'}-{name}"
 
 
+def markdown_artifact(key: str, page: Description, flow_run_id: UUID | None = None) -> ArtifactCreate:
+    """For whoever shows a page from outside the run."""
+    card = markdown_text(page.headline)
+    return ArtifactCreate(key=key, type="markdown", description=card, data=to_markdown(page), flow_run_id=flow_run_id)
+
+
 def emit(event: str, model_name: str, details: dict[str, Any]) -> None:
     resource = {"prefect.resource.id": f"headrace.model.{model_name}", "prefect.resource.name": model_name}
     emit_event(f"headrace.{event}", resource, payload=details)
@@ -91,8 +98,7 @@ class PrefectRunner(StageRunner):
         if stage == "train":  # whose key the first release chose
             live = self._key("live"), LiveLoss(self.config.run_folder).charts
             return ProgressArtifact(self._key("progress"), "Training", live)
-        artifact = ProgressArtifact(self._key(f"{stage}-progress"), stage.capitalize())
-        return artifact if stage == "curate" else artifact.wait_before_appearing()
+        return ProgressArtifact(self._key(f"{stage}-progress"), stage.capitalize(), is_brief=stage != "curate")
 
     def run(self, stage: Stage[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         call = functools.partial(super().run, stage, *args, **kwargs)
@@ -155,20 +161,17 @@ class PrefectRunner(StageRunner):
         metrics = self.records[name].summary()
         # Examples may quote the data, which an event would pass on to whatever an automation notifies.
         self.announce("stage.finished", {"stage": name} | {key: metrics[key] for key in metrics if key != "examples"})
-        self._create_artifact(name, description, metrics)
+        self.show_page(name, description._replace(counts=metrics))
 
     def show_page(self, name: str, description: Description) -> None:
-        self._create_artifact(name, description, description.counts)
+        page = to_markdown(description)
+        on_its_card = markdown_text(description.headline[:200])
+        with server_may_fail("an artifact"):
+            create_markdown_artifact(page, key=self._key(name), description=on_its_card)
 
     def show_summary(self, summary: RunSummary) -> None:
         self._on_end()
         self.show_page("summary", summary_page(summary))
-
-    def _create_artifact(self, name: str, description: Description, metrics: dict[str, Any]) -> None:
-        page = to_markdown(description, metrics)
-        on_its_card = markdown_text(description.headline[:200])
-        with server_may_fail("an artifact"):
-            create_markdown_artifact(page, key=self._key(name), description=on_its_card)
 
     def _publish_progress(self, progress: Progress) -> None:
         self._progress.show(progress)

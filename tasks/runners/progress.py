@@ -107,9 +107,9 @@ class _Bars:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._display: rich.progress.Progress | None = None
+        self._bars: dict[object, rich.progress.TaskID] = {}
 
-    @contextlib.contextmanager
-    def one(self) -> Iterator[Callable[[str, str, int | None], None]]:
+    def draw(self, owner: object, label: str, text: str, percent: int | None) -> None:
         with self._lock:
             if not self._display:
                 self._display = rich.progress.Progress(
@@ -122,22 +122,20 @@ class _Bars:
                     redirect_stdout=False,
                 )
                 self._display.start()
-            display = self._display
-            bar = display.add_task("", total=None, visible=False)
-
-        def draw(label: str, text: str, percent: int | None) -> None:
+            if owner not in self._bars:
+                self._bars[owner] = self._display.add_task("", total=None, visible=False)
             total = None if percent is None else 100
-            display.update(
-                bar, description=label, text=text, total=total, completed=percent, visible=True, refresh=True
+            self._display.update(
+                self._bars[owner], description=label, text=text, total=total, completed=percent, visible=True
             )
+            self._display.refresh()
 
-        try:
-            yield draw
-        finally:
-            with self._lock:
-                display.remove_task(bar)
-                if not display.tasks:
-                    display.stop()
+    def remove(self, owner: object) -> None:
+        with self._lock:
+            if self._display and owner in self._bars:
+                self._display.remove_task(self._bars.pop(owner))
+                if not self._bars:
+                    self._display.stop()
                     self._display = None
 
 
@@ -158,8 +156,6 @@ class _Reporter:
         self._logged: tuple[str, int] | None = None
         self.has_bar = _has_bars()
         self._drawing = threading.Lock()
-        self._draw: Callable[[str, str, int | None], None] | None = None
-        self._bar = contextlib.ExitStack()
         self._is_closed = False
 
     def note(self, progress: Progress) -> None:
@@ -177,9 +173,8 @@ class _Reporter:
     def draw(self) -> None:
         with self._drawing:
             if not self._is_closed and time.monotonic() - self._started_at > _SECONDS_BEFORE_A_BAR:
-                self._draw = self._draw or self._bar.enter_context(_BARS.one())
                 label, text, percent = self._status()
-                self._draw(printable(self._trial or label), text, percent)
+                _BARS.draw(self, printable(self._trial or label), text, percent)
 
     def log_line(self) -> None:
         # A job may wait for a slice for hours, and says so itself.
@@ -192,7 +187,7 @@ class _Reporter:
     def close(self) -> None:
         with self._drawing:
             self._is_closed = True
-            self._bar.close()
+            _BARS.remove(self)
 
 
 @contextlib.contextmanager

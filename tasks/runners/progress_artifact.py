@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import prefect
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact, update_progress_artifact
@@ -19,6 +19,7 @@ from tasks.runners.progress import Progress
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_BETWEEN_DRAWINGS = 2.0, 10.0
+Charts = tuple[str, Callable[[], list[str]]]  # their page's key, and what draws them
 
 
 @contextlib.contextmanager
@@ -33,19 +34,16 @@ def server_may_fail(what: str) -> Iterator[None]:
 class ProgressArtifact:
     """It appears once the stage shows some progress. With `charts`, a page with those is kept current beside it."""
 
-    def __init__(self, key: str, title: str, charts: tuple[str, Callable[[], list[str]]] | None = None) -> None:
+    def __init__(self, key: str, title: str, charts: Charts | None = None, is_brief: bool = False) -> None:
+        """For a stage that `is_brief`, and so usually over at once, it waits before it appears."""
         self._key, self._title, self._charts = key, title, charts
-        self._sent_at = self._drawn_at = -math.inf
+        self._sent_at = time.monotonic() if is_brief else -math.inf
+        self._drawn_at = -math.inf
         self._id: Any = None
         self._page_id: Any = None
         self._latest: Progress | None = None
         self._sender: threading.Thread | None = None
         self._context = contextvars.copy_context()
-
-    def wait_before_appearing(self) -> Self:
-        """For a stage that is usually over at once."""
-        self._sent_at = time.monotonic()
-        return self
 
     def attach(self) -> None:
         """To the task run of the caller, since a stage's own threads know none."""
@@ -69,11 +67,10 @@ class ProgressArtifact:
             self._sender.join(None if is_whole else _SECONDS_BETWEEN_UPDATES)
             if not self._sender.is_alive():
                 self._drawn_at = -math.inf
-                last = self._latest
-                self._send(
-                    f"{self._title}: finished" if is_whole else f"Stopped at {last.amount}",
-                    100 if is_whole else last.percent,
-                )
+                if is_whole:
+                    self._send(f"{self._title}: finished", 100)
+                else:
+                    self._send(f"Stopped at {self._latest.amount}", self._latest.percent)
             self._latest = None
 
     def _send(self, text: str, percent: int) -> None:
@@ -89,7 +86,7 @@ class ProgressArtifact:
         drawn = charts()
         if not drawn:
             return
-        page = to_markdown(Description(text, {}, charts=drawn), {})
+        page = to_markdown(Description(text, {}, charts=drawn))
         self._drawn_at = time.monotonic()
         if self._page_id:
             with prefect.get_client(sync_client=True) as client:

@@ -22,8 +22,7 @@ _COUNTS = {"fits", "bytes_per_device", "estimated_cycles", "collective_bytes", "
 def _plan_to_keep(config: RunConfig) -> ChosenPlan | None:
     """A resumed run's, whatever another release or compiler would choose now."""
     earlier = starting_point.record_to_resume(config)
-    settings = config.flat()
-    same = earlier and all(earlier.settings[key] == settings[key] for key in setting_names(Role.COMPILED))
+    same = earlier and starting_point.has_settings(earlier, config, setting_names(Role.COMPILED))
     return earlier.chosen_plan if earlier and same else None
 
 

@@ -39,7 +39,7 @@ class AddedScores(Stored):
     figures: dict[str, Any]
 
 
-def write_documents(scores: SetScores, split: Split, path: str) -> str:
+def write_documents(scores: SetScores, split: Split, path: str) -> None:
     paths = [shard.file.path for shard in split.shards]
     rows = scores.documents()
     documents = Meter("writing the scores", len(rows), "documents").each(rows.tolist())
@@ -47,7 +47,6 @@ def write_documents(scores: SetScores, split: Split, path: str) -> str:
         for shard, offset, tokens, size, bits in documents:
             line = {"file": paths[shard], "offset": offset, "tokens": tokens, "bytes": size, "bits": bits}
             print(json.dumps(line), file=out)
-    return path
 
 
 def _are_the_same(one: dict[str, Any], other: dict[str, Any]) -> bool:

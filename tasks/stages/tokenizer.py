@@ -50,10 +50,9 @@ def _of_earlier_start(config: RunConfig) -> TokenizerReport | None:
     """A resumed run keeps its own tokenizer, whatever a cleared cache or a newer SentencePiece would give.
     One that is named is loaded again, so that a replaced file is noticed."""
     earlier = starting_point.record_to_resume(config)
-    settings, named = config.flat(), config.tokenizer.tokenizer_path
-    if not earlier or any(earlier.settings[key] != settings[key] for key in setting_names(Role.TOKENIZER)):
-        return None
-    if earlier.settings["special_tokens_in_text"] != settings["special_tokens_in_text"]:
+    named = config.tokenizer.tokenizer_path
+    keys = [*setting_names(Role.TOKENIZER), "special_tokens_in_text"]
+    if not earlier or not starting_point.has_settings(earlier, config, keys):
         return None
     if earlier.tokenizer_fingerprint and _has_edited_template(config):
         return None

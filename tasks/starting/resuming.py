@@ -37,11 +37,6 @@ from tpu_jobs.run_record import (
 log = logging.getLogger(__name__)
 
 
-def _curation_changes(folder: RunFolder, spec: JobSpec) -> list[str]:
-    changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), Role.DATA)
-    return [changes[name] for name in CurationOptions.model_fields if name in changes]
-
-
 def _has_another_template(folder: RunFolder, spec: JobSpec, data: PreparedData) -> bool:
     if not data.tokenizer or not spec.config.data.is_tuning or not storage.stat(folder.tokenizer_report):
         return False
@@ -51,8 +46,11 @@ def _has_another_template(folder: RunFolder, spec: JobSpec, data: PreparedData) 
 
 def _require_continuable(folder: RunFolder, spec: JobSpec, data: PreparedData, plan: Plan, roles: Role) -> None:
     action = f"{'resume' if folder.path == spec.config.run_folder.path else 'branch from'} {folder.path}"
-    require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action, _curation_changes(folder, spec))
-    changes = RunRecord.load(folder.record).differences(RunRecord.of(spec), roles, plan)
+    earlier, now = RunRecord.load(folder.record), RunRecord.of(spec)
+    of_data = earlier.differences(now, Role.DATA)
+    causes = [of_data[name] for name in CurationOptions.model_fields if name in of_data]
+    require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action, causes)
+    changes = earlier.differences(now, roles, plan)
     rows = objective_for(spec.config).rows
     if rows.one_row_a_record:  # then truncation cures a record that is too long, and changes no other
         changes.pop("use_truncation", None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from configs.groups import RATE_FOR_NEW_WEIGHTS
@@ -37,12 +37,16 @@ def record_to_resume(config: RunConfig) -> RunRecord | None:
     return RunRecord.load_if_present(config.run_folder.record)
 
 
+def has_settings(record: RunRecord, config: RunConfig, keys: Iterable[str]) -> bool:
+    settings = config.flat()
+    return all(record.settings[key] == settings[key] for key in keys)
+
+
 def _folder_as_begun(config: RunConfig) -> RunFolder | None:
     """The run's own if it has begun, or else that of the run that it branches from."""
     folder = config.run_folder
     earlier = RunRecord.load_if_present(folder.record) if config.output.run_name else None
-    settings = config.flat()
-    same_data = earlier and all(earlier.settings[key] == settings[key] for key in DataOptions.model_fields)
+    same_data = earlier and has_settings(earlier, config, DataOptions.model_fields)
     if earlier and (folder.checkpoint_steps() or (same_data and not earlier.settings["enable_checkpointing"])):
         return folder
     return sources.open_run(config.model.load_full_state_path).folder if config.model.load_full_state_path else None
@@ -171,7 +175,7 @@ def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
         record = None
         with contextlib.suppress(DamagedFileError):
             record = RunRecord.load_if_present(folder.record) if is_its_night else None
-        if record and all(record.settings[key] == config.flat()[key] for key in ("load_parameters_path", "use_dpo")):
+        if record and has_settings(record, config, ("load_parameters_path", "use_dpo")):
             yield record
 
 

@@ -29,7 +29,9 @@ def test_a_text_table_aligns_wide_characters_and_neither_wraps_nor_obeys_markup(
 
 def test_a_markdown_table_shows_its_cells_as_they_are():
     description = Description("", {}, tables=[Table(("", MARKUP), [(MARKUP, "two\nlines")])])
-    page = MarkdownIt("gfm-like", {"linkify": False}).render(to_markdown(description, {"fill": 0.123456}))
+    page = MarkdownIt("gfm-like", {"linkify": False}).render(
+        to_markdown(description._replace(counts={"fill": 0.123456}))
+    )
     text = html.escape(MARKUP)
     assert all(
         cell in page for cell in (f"<th>{text}</th>", f"<td>{text}</td>", "<td>two lines</td>", "<td>0.1235</td>")
@@ -54,5 +56,5 @@ def test_metrics_are_streamed_across_reads_without_an_unfinished_last_line(tmp_p
 def test_a_table_whose_paths_would_overprint_their_neighbours_becomes_a_list():
     path = "/data/" + "a_long_folder/" * 5 + "part-00002.jsonl"
     damage = Table(("Kind", "File", "Offset", "Message"), [("checksum", path, None, MARKUP)])
-    page = MarkdownIt("gfm-like", {"linkify": False}).render(to_markdown(Description("", {}, tables=[damage]), {}))
+    page = MarkdownIt("gfm-like", {"linkify": False}).render(to_markdown(Description("", {}, tables=[damage])))
     assert "<table" not in page and f"<strong>File</strong> {path}" in page and html.escape(MARKUP) in page
