@@ -167,7 +167,7 @@ class Split(Frozen):
         parts = [(each.format, each.weight, each.missing, [*map(of_shard, each.shards)]) for each in self.sources]
         side = [self.holdout_fraction, self.is_held_out] if self.holdout_fraction else []
         kind = ["conversations"] if self.holds_conversations else []
-        named = [] if self.named_columns is None else [self.named_columns]
+        named = [] if self.named_columns is None or self.rules < RULES else [self.named_columns]  # those stored none
         return [self.columns, parts, self.withheld, *side, *kind, *named]
 
     @property

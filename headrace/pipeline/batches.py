@@ -62,10 +62,10 @@ def rows_of(step: Step) -> Sequence[Row | None]:
 class StepIterator(grain.DatasetIterator[Step]):  # type: ignore[misc]
     def __init__(self, source: WindowSource, endless: bool) -> None:
         super().__init__()
+        self._cleanup = contextlib.ExitStack()  # first, since `close` follows a failed start too
         spec = source.rows.spec
         self._source, self._spec, self._endless = source, spec, endless
         self._data_marks = source.data_marks
-        self._cleanup = contextlib.ExitStack()
         self._rows_per_lane = spec.batch_size // source.lanes
         self._own = sorted({row // self._rows_per_lane for row in spec.host_rows})
         # To end before the first short batch, a host has to follow every lane.

@@ -222,8 +222,6 @@ def cached_result(job: ShardJob, full: bool, trust_damage: bool) -> ShardResult 
     result = job.entry.load(ShardResult)
     if not result or (result.damage and not (trust_damage and result.all_documents)):
         return None
-    if result.not_utf8 and job.reading.format == "jsonl":  # stored when such lines were not yet damage
-        return None
     hashes = storage.stat(job.entry.path(HASHES_FILE)) if full else None
     if full and (not hashes or hashes.size != 8 * result.documents):
         return None

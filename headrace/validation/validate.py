@@ -148,9 +148,9 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
 
 def _jobs(split: Split, full: bool, cache: Cache) -> list[ShardJob]:
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
-        return cache.entry(
-            "shard-checks", 1, reading.format, *shard.version, reading.columns, full, *reading.cache_marks
-        )
+        # Earlier releases stored as sound some lines of JSON that are now damage.
+        marks = [*reading.cache_marks, "strict"] if reading.format == "jsonl" else reading.cache_marks
+        return cache.entry("shard-checks", 1, reading.format, *shard.version, reading.columns, full, *marks)
 
     return shard_jobs(split, entry)
 
@@ -245,7 +245,10 @@ def validate_on(
     report = entry.load(ValidationReport)
     if report and _copies_are_intact(report.manifest, bool(manifest.eval and manifest.eval.is_held_out)):
         done = dict(report.manifest.splits())
-        splits = {name: done[name].replace(name=split.name, rules=split.rules) for name, split in manifest.splits()}
+        splits = {
+            name: done[name].replace(name=split.name, rules=split.rules, has_messages=split.has_messages)
+            for name, split in manifest.splits()
+        }
         renamed = report.manifest.with_splits(splits).replace(notes=manifest.notes)
         report = report.replace(manifest=renamed, shards_read=0)
         for _, split in manifest.splits() if is_watched() else ():  # the next delivery will need each shard's result

@@ -81,8 +81,8 @@ def settings_key(config: RunConfig) -> str:
 def had_settings(candidate: Candidate, config: RunConfig) -> bool:
     if candidate.settings_key:
         return candidate.settings_key == settings_key(config)
-    # A night takes its start and its tokenizer from the champion, but follows the template that it is given.
-    inherited = set(setting_names(Role.TOKENIZER)) - {"chat_template_path"}
+    # A night takes its start and its tokenizer from the champion.
+    inherited = {"load_parameters_path", "tokenizer_path", "tokenizer_type", "vocab_size"}
     then = added_settings() | candidate.lineage.settings
     now = config.flat()
     return all(then[key] == now[key] for key in setting_names(Role.TRAINED_MODEL) if key not in inherited)

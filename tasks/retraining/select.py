@@ -11,7 +11,6 @@ from headrace.cache import Cache
 from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import DataError, counted
-from headrace.formats.interface import is_labelled
 from headrace.registry import Candidate
 from headrace.schema import fingerprint
 from tasks.reports.description import Description, Table
@@ -44,8 +43,6 @@ def select_documents(
     config = night.config
     earlier = night.plan.selection
     if earlier and earlier.is_intact and not only_counts:
-        if is_labelled(curated.train.columns):  # the release that began the night may have ignored the labels
-            earlier = earlier.replace(train=earlier.train.replace(columns=curated.train.columns))
         return earlier, _describe(earlier, None, 0)._replace(cached=True)
     fan_out = current_runner().fan_out("select", config)
     workers = Workers(Cache(config.cache_dir), fan_out, config.checks.validation_workers)

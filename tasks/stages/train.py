@@ -30,7 +30,7 @@ def _warnings(config: RunConfig, data: PreparedData, result: JobResult, tally: T
     if config.training.steps and result.stopped_by == "end_of_data" and not is_night:
         ended = f"The data ended after {counted(result.steps, 'step')}, before steps={config.training.steps}."
         warnings.append(f"{ended} Raise num_epoch, or leave it unset.")
-    if tally.truncated_tokens and not config.data.use_sft:  # the stage `conversations` has told of those
+    if tally.truncated_tokens and data.checked.train.kind != "conversations":  # their own stage has told of those
         share = tally.truncated_tokens / (tally.tokens + tally.truncated_tokens)
         warnings.append(f"use_truncation=true cut off {tally.truncated_tokens:,} tokens, {share:.1%} of those read.")
     skipped = tally.skipped_records + sum(scores["skipped_records"] for scores in result.evaluations.values())
@@ -73,7 +73,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         ("Documents left out for being in an evaluation or gate set", tally.withheld_documents),
         ("Rows filled", f"{counts['fill']:.2%}"),
     ]
-    if config.data.use_sft:
+    if data.checked.train.kind == "conversations":
         counts["long_conversations"] = tally.cut_documents
         tokens = [(_FOR_CONVERSATIONS.get(label, label), count) for label, count in tokens]
     sources = mixture_figures(config)

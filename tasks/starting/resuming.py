@@ -7,11 +7,11 @@ import logging
 import math
 
 from configs.groups import TrainingOptions
-from configs.run_config import setting_names
+from configs.run_config import RunConfig, setting_names
 from headrace import storage
 from headrace.curation.options import CurationOptions
 from headrace.datasets.manifest import RULES, Manifest
-from headrace.errors import SettingsError
+from headrace.errors import DataError, SettingsError
 from headrace.registry import records_in
 from headrace.run_folder import RunFolder, damage_in
 from headrace.schema import Role
@@ -186,12 +186,18 @@ def _forget_rollbacks_from(folder: RunFolder, step: int) -> None:
         Rollbacks(made=tuple(begun)).save(folder.rollbacks)
 
 
-def _correction(folder: RunFolder, step: int, data: PreparedData) -> Correction | None:
+def _correction(config: RunConfig, folder: RunFolder, step: int, data: PreparedData) -> Correction | None:
     """For a job that goes on from this checkpoint, if an earlier release saved it."""
     position = Progress.of_checkpoint(folder, step).position
     if not position or position.get("rules", 1) == RULES:
         return None
     before = Manifest.load(folder.manifest).train
+    # A saved place counts windows over all epochs, and Parquet has more of them if more columns are read.
+    if before.data_bytes != data.checked.train.data_bytes and (config.training.epochs or 0) > 1:
+        raise DataError(
+            f"The release that began {folder.path} read other columns of its files, so its place does not tell how "
+            "many epochs are left. Give steps in place of num_epoch, or start a new run with load_parameters_path."
+        )
     differ = documents_differ(before, data.checked.train)
     if differ:
         log.warning(
@@ -206,12 +212,12 @@ def _record(spec: JobSpec, data: PreparedData, done: int) -> RunRecord:
     earlier, start = RunRecord.load_if_present(folder.record), config.model.starting_model
     if earlier and done:  # its start may be gone by now
         rate, for_chat = earlier.default_learning_rate, earlier.trained_on_conversations
-        correction = earlier.correction or _correction(folder, done, data)
+        correction = earlier.correction or _correction(config, folder, done, data)
     else:
         rate = default_learning_rate(config, is_night=folder.is_night())
         for_chat = data.checked.train.has_messages or bool(start and is_trained_on_conversations(start))
         parent = open_run(start) if config.model.load_full_state_path else None
-        correction = _correction(parent.folder, parent.step, data) if parent else None
+        correction = _correction(config, parent.folder, parent.step, data) if parent else None
     now = RunRecord.of(spec).replace(
         default_learning_rate=rate, trained_on_conversations=for_chat, correction=correction
     )

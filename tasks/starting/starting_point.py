@@ -70,7 +70,9 @@ def stored_splits(config: RunConfig) -> dict[str, Split]:
     """Of a run that an earlier release began, those that the settings still name. Today's discovery might find other
     files there, and the run's place in the data depends on its own."""
     folder = _folder_as_begun(config)
-    if not folder or folder.is_night() or config.curation.is_wanted:  # then its manifest names copies
+    if not folder or not folder.checkpoint_steps():
+        return {}
+    if folder.is_night() or config.curation.is_wanted:  # then its manifest names copies
         return {}
     begun = Manifest.load(folder.manifest)
     if begun.train.rules == RULES:

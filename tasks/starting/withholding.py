@@ -48,7 +48,7 @@ def evaluation_hashes(config: RunConfig, report: ValidationReport) -> tuple[int,
 
 def _holds_out_others(begun: Manifest, checked: Manifest) -> bool:
     """Documents are held out by their hash, which a corrected reading may have changed."""
-    if begun.train.rules == RULES or not begun.train.holdout_fraction or not checked.eval:
+    if begun.train.rules == RULES or not checked.eval:
         return False
     before = [shard.digest for shard in begun.eval.shards] if begun.eval else []
     return before != [shard.digest for shard in checked.eval.shards]
@@ -60,8 +60,7 @@ def require_same_holdout(config: RunConfig, to_score: Manifest) -> None:
     if not run or not to_score.eval:
         return
     begun = Manifest.load(run.folder.manifest)
-    is_its_own = all(run.record.settings[key] == value for key, value in config.data.model_dump(mode="json").items())
-    if begun.train.rules == RULES or not is_its_own:
+    if begun.train.rules == RULES or not run.record.settings["holdout_fraction"] or to_score.eval.kind == "text":
         return
     checked = validate(to_score.with_only([EVAL]), config.checks, cache_dir=config.cache_dir).require_ok()
     if _holds_out_others(begun, checked):
@@ -77,7 +76,7 @@ def without_evaluation_documents(config: RunConfig, report: ValidationReport) ->
     if withheld and len(report.overlapping) >= statistics.documents - (statistics.duplicates or 0) > 0:
         raise DataError("Every training document is in an evaluation set too. Give evaluation data that is held out.")
     manifest = report.manifest.replace(train=train.replace(withheld=withheld))
-    if begun and train.holdout_fraction and _holds_out_others(begun, manifest):
+    if begun and begun.train.holdout_fraction and train.holdout_fraction and _holds_out_others(begun, manifest):
         log.warning("%s", f"This run {_OTHER_HOLDOUT}, and they are not scored.")
         manifest = manifest.replace(eval=None)
     if trained_on := tuple(sorted({*report.overlapping} - {*withheld})):

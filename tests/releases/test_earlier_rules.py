@@ -85,6 +85,11 @@ def as_0_2_0():
         yield
 
 
+def unnamed(stored):
+    """0.2.0 did not store which columns were named."""
+    return {"named_columns": None} if "named_columns" in stored else {}
+
+
 def correction(run):
     return RunRecord.load(run / "run.json").correction
 
@@ -121,6 +126,8 @@ def test_a_run_of_0_2_0_obeys_its_labels_and_is_never_scored_on_what_it_trained_
         assert train(**data, steps=2).ok()["eval_loss"]
     assert train(**data, steps=2).ok()["stages"]["train"]["jobs"] == 0
     headrace_in_process("evaluate", run).refused(2, "holds out documents that it has trained on")
+    moved = chat.write_lines(tmp_path / "moved.jsonl", rows)
+    headrace_in_process("evaluate", run, grain_train_files=moved).refused(2, "holds out documents that it has")
     for steps in (3, 4):
         resumed = train(**data, steps=steps)
         assert resumed.ok()["eval_loss"] is None and "are not scored" in resumed.stderr
@@ -133,6 +140,27 @@ def test_a_run_of_0_2_0_obeys_its_labels_and_is_never_scored_on_what_it_trained_
 
 
 @pytest.mark.drill
+def test_its_epochs_are_not_guessed_once_more_columns_of_parquet_are_read(train, tmp_path):
+    rows = [{"input_ids": [at % 50, at // 50, 6, 7, 8], "labels": [-100] * 4 + [8]} for at in range(900)]
+    data = IDS | {"grain_train_files": corpus.write_shard(tmp_path / "a.parquet", rows, "parquet"), "packing": False}
+    with as_0_2_0():
+        train(**data, steps=2, num_epoch=3).ok()
+    train(**data, steps=4, num_epoch=3).refused(3, "does not tell how many epochs are left")
+    assert train(**data, steps=4).ok()["steps"] == 4
+
+
+@pytest.mark.drill
+def test_a_run_without_checkpoints_has_no_files_to_keep(train, tmp_path):
+    corpus.write_shard(tmp_path / "a.tfrecord", corpus.documents(50))
+    data = {"grain_train_files": tmp_path / "*.tfrecord", "enable_checkpointing": False, "steps": 1}
+    with as_0_2_0():
+        train(**data).ok()
+    corpus.write_shard(tmp_path / "b.tfrecord", corpus.documents(50, 1))
+    stages = train(**data).ok()["stages"]
+    assert (stages["discover"]["shards"], stages["train"]["jobs"]) == (2, 1)
+
+
+@pytest.mark.drill
 @pytest.mark.parametrize("beside", [{}, {"system": "Be brief."}], ids=["alone", "with a system column"])
 def test_a_chat_run_of_0_2_0_gets_the_columns_that_it_did_not_name(train, tmp_path, beside):
     rows = [{"messages": chat.turns(str(at), "b")} | beside for at in range(60)]
@@ -142,6 +170,10 @@ def test_a_chat_run_of_0_2_0_gets_the_columns_that_it_did_not_name(train, tmp_pa
     run = tmp_path / "run"
     with as_0_2_0():
         train(**data, steps=2).ok()
+    stored = json.loads((run / "manifest.json").read_text(), object_hook=lambda each: each | unnamed(each))
+    (run / "manifest.json").write_text(json.dumps(stored))
+    if not beside:
+        assert "evaluate" not in train(**data, steps=2).ok()["stages"]
     held_out = Manifest.load(run / "manifest.json").eval.records
     if not beside:
         assert headrace_in_process("evaluate", run).ok()["sets"]["eval"]["documents"] == held_out

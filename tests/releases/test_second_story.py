@@ -44,7 +44,8 @@ def test_its_registry_knows_what_was_seen_and_what_is_in_quarantine():
     )
     night = headrace_in_process("retrain", "tiny", **NIGHTS).ok()
     assert (night["new_documents"], night["waiting_documents"]) == (2, 1)  # four steps reach no further
-    assert night["stages"]["validate"]["shards_read"] == 1 and night["promotion"]
+    # Its JSON Lines are validated once more, since it let lines pass that are now damage.
+    assert night["stages"]["validate"]["shards_read"] == 4 and night["promotion"]
     assert f"{HOME}/feed/3.jsonl" in night["quarantined"]
     assert b"skipped" in storage.read(f"{RUNS}/.registry/nightly/history.html")
 

@@ -171,13 +171,15 @@ class Predictor:
     ) -> list[list[int]]:
         """Each ends with the first of `end_ids`, or with the token that makes `has_ended` true."""
         answers: list[list[int]] = [[] for _ in prompts]
+        if not how.max_tokens:
+            return answers
         meter = Meter("sampling", len(prompts) * how.max_tokens, "tokens")
 
         def goes_on_after(tokens: list[int], answer: list[int]) -> bool:
             for token in tokens:
                 answer.append(token)
                 meter.add(1)
-                if token in end_ids or len(answer) == how.max_tokens or has_ended(answer):
+                if token in end_ids or len(answer) >= how.max_tokens or has_ended(answer):
                     return False
             return True
 

@@ -170,6 +170,12 @@ def test_labels_decide_the_targets_of_a_run_on_ids(train, tmp_path):
     assert scored["tokens"] == 2 * scored["documents"] == 40 - trained["tokens"]
 
 
+def test_ids_that_are_cut_off_are_reported_also_under_use_sft(train, tmp_path):
+    data = chat.write_lines(tmp_path / "a.jsonl", [{"input_ids": [at % 99 + 3] * 100} for at in range(40)])
+    done = train(grain_train_files=data, use_sft=True, use_truncation=True, steps=1)
+    assert done.ok() and "use_truncation=true cut off" in done.stderr
+
+
 def test_rendered_text_gets_bos_and_eos_once(model, tmp_path):
     rows = [{"text": f"<s>{each}</s>{end}"} for each, end in zip(QUESTIONS, ["", "\n"])] + [{"text": "bare"}]
     settings = {"tokenizer_path": model, "special_tokens_in_text": "parse", "base_output_directory": tmp_path}

@@ -40,6 +40,7 @@ def test_each_row_ends_by_itself_on_an_end_token_or_by_the_caller_s_rule(predict
     end = greedy[0][11]
     ended = predictor.continuations(PROMPTS, Sampling(20), {end}, lambda new: new == greedy[1][:3])
     assert ended[0] == greedy[0][: greedy[0].index(end) + 1] and ended[1] == greedy[1][:3]
+    assert predictor.continuations(PROMPTS, Sampling(0), {end}) == [[], [], []]
     assert ended[2] == greedy[2][: [*greedy[2], end].index(end) + 1]
 
 
