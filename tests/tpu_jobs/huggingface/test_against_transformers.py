@@ -179,10 +179,8 @@ def test_so_does_the_chat_model_with_markers_and_examples_in_a_long_prompt(tmp_p
     marked = "<|im_start|>user\nSay yes.<|im_end|>\n<|im_start|>assistant\n"
     long = " ".join(" ".join(corpus.documents(80, 3)).split()[:1350])
     assert 2060 < len(load_tokenizer(SMOL).encode(long)) < 3000
-    shots = [
-        {"start": f"{each} is followed by what?", "choices": ["a", "b"], "label": 0, "answer": "so", "written": "so"}
-        for each in "123"
-    ]
+    answered = {"choices": ["a", "b"], "label": 0, "answer": "so"}
+    shots = [{"start": f"{each} + {each} =", "written": f"It is {2 * each}."} | answered for each in (1, 2, 3)]
     examples = {"num_fewshot": 2, "fewshot_config": {"samples": shots}, "description": "Be brief.\n"}
     assert_same_answers(
         f"{SMOL}-Instruct", [marked, long, "12 +   7 =", *lm_tasks.starts(2)], tmp_path, 0, template, **examples
