@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from configs.reference import with_current_tables
 from tests.releases.reference import reference
 
@@ -29,6 +31,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
+@pytest.mark.drill
 def test_the_pipeline_page_s_example_runs_and_exits_without_a_word():
     example = re.search(r"```python\n(.*?)```", (DOCS / "pipeline.md").read_text(), re.DOTALL)[1]
     done = subprocess.run(

@@ -82,7 +82,7 @@ class _Discovery:
         if role == TRAIN and split.startswith(TRAIN) and "+" not in split:
             paths = [each.file.path.removeprefix(f"{folder.path}/") for each in source.shards]
             self.notes += held_out_note(folder.path, paths)
-        if isinstance(folder, TfdsFolder):
+        if isinstance(folder, TfdsFolder) and folder.has_features:
             source = _with_raw_ids(source, columns, role, folder.path)
         return self._split(f"{split} of {folder.path}", [source], columns, role)
 

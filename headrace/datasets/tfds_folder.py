@@ -93,6 +93,7 @@ class TfdsFolder:
         metadata = next((file for file in listing.files if file.name == file_names.METADATA_FILE), None)
         info = self._read_info(metadata) if metadata else None
         self.has_metadata = info is not None
+        self.has_features = any(file.name == "features.json" for file in listing.files)
         self._info = info or _DatasetInfo()
 
     def _read_info(self, metadata: File) -> _DatasetInfo | None:

@@ -122,6 +122,7 @@ def test_a_run_that_no_runner_watches_is_paused_resumed_and_cancelled(server, se
     assert "preempted" not in (run_dir / "report.html").read_text()
 
 
+@pytest.mark.drill
 def test_an_absent_server_is_named(settings):
     headrace("run", "tiny", **settings, env={"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}).refused(
         1, "No Prefect server answers"

@@ -16,6 +16,7 @@ def by_rate(summary, key):
     return {trial["settings"]["learning_rate"]: trial[key] for trial in summary["trials"]}
 
 
+@pytest.mark.drill
 def test_trials_are_ranked_a_diverged_one_is_a_result_and_none_is_repeated(train, tmp_path):
     first = train("tune", "--vary", "learning_rate=1e-4,1e15,1e-2", run_name="", **HELD_OUT)
     ranked = first.ok()

@@ -13,6 +13,7 @@ CREATED_BY_USERS = [
 
 
 @pytest.mark.parametrize("name", CREATED_BY_USERS)
+@pytest.mark.drill
 def test_each_public_function_and_what_it_takes_has_an_example_that_runs(name):
     thing = getattr(headrace, name)
     example = doctest.DocTestParser().get_doctest(thing.__doc__, {"headrace": headrace, name: thing}, name, None, 0)

@@ -43,6 +43,7 @@ def test_checksums_hold_for_a_copy_in_a_bucket_where_no_array_is_read_to_check_t
     assert f"weights/up/{array.name} does not match" in damage_in(emulator.root)
 
 
+@pytest.mark.drill
 def test_a_checkpoint_whose_checksums_are_emptied_cut_or_removed_is_damaged(train, tmp_path):
     checksums = pathlib.Path(train().ok()["run_dir"], "checkpoints/12/checksums.txt")
     whole = checksums.read_text()
@@ -72,6 +73,7 @@ def test_checkpoints_are_saved_by_the_clock(train):
     assert checkpoint_steps(run_dir) == [2, 4, 6]  # the notice of a step is read while the next one runs
 
 
+@pytest.mark.drill
 def test_a_branch_goes_on_with_the_optimizer_and_the_data_and_can_cool_down(train, tmp_path):
     flat = {"lr_schedule_type": "wsd", "wsd_decay_steps_fraction": 0, "warmup_steps_fraction": 0}
     trunk = metrics(train(**flat, checkpoint_period=6).ok()["run_dir"])

@@ -14,6 +14,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.drill
 def test_from_loose_text_to_a_tokenizer(tmp_path):
     texts = [*corpus.documents(120), "naïve\u2028line"]
     (tmp_path / "a.jsonl.gz").write_bytes(

@@ -80,6 +80,7 @@ def test_what_lasts_for_many_nights_is_told_once_but_each_run_that_somebody_star
     assert sorted(message["subject"].split()[-1] for message in webhook.news()) == ["removed", "undecided"]
 
 
+@pytest.mark.drill
 def test_a_flow_links_to_its_run_and_tells_of_settings_that_it_cannot_use(model, webhook, server):
     model.deliver("a")
     with training_stood_in():

@@ -110,6 +110,7 @@ def test_a_value_that_only_our_validators_refuse_fails_with_its_event(server):
     wait_for(lambda: any(each["model_name"] == "refused" for each in server.events("headrace.run.failed")), 60, 0.5)
 
 
+@pytest.mark.drill
 def test_run_name_names_a_check_and_is_refused_or_warned_of_by_a_night(server, dataset, model):
     config = load_config([f"dataset_path={dataset}", f"base_output_directory={model.root}/runs", "run_name=mine"])
     with temporary_settings({PREFECT_API_URL: server.url}):

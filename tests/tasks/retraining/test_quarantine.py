@@ -273,6 +273,7 @@ def test_mistaken_paths_are_refused_by_name(model):
     model.command("quarantine", "--release", "part.jsonl").refused(2, "day=1", "day=2")
 
 
+@pytest.mark.drill
 def test_it_all_works_in_a_bucket(emulator, tokenizer_path):
     model = Model(emulator.root, tokenizer_path)
     model.settings |= {"keep_runs": 1, "max_data_age_hours": 1}

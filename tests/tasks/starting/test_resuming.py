@@ -102,6 +102,7 @@ def test_a_mixture_reports_each_source_and_batches_shows_the_run_s_own_epochs(tr
     assert shown["batch_digests"] == [lines[15]["batch_digest"]]
 
 
+@pytest.mark.drill
 def test_retraining_sees_a_replaced_tokenizer_or_shard_and_its_batches_can_be_shown(train, tmp_path, tokenizer_path):
     texts = corpus.documents(60)
     shard, held_out = corpus.write_shard(tmp_path / "a", texts), corpus.write_shard(tmp_path / "b", texts[:5])

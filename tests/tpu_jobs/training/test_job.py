@@ -187,6 +187,7 @@ def test_token_ids_train_without_a_tokenizer(micro, tmp_path):
     headrace_in_process("train", "tiny", **ids, vocab_size=100).refused(3, "holds the id 108")
 
 
+@pytest.mark.drill
 def test_continued_pretraining_and_dpo_start_from_an_earlier_run(first, micro, tmp_path):
     start = {key: micro[key] for key in ("dataset_path", "cache_dir", "base_output_directory", "max_target_length")}
     start["load_parameters_path"] = first.json["run_dir"]

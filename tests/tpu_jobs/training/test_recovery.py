@@ -121,11 +121,13 @@ def test_a_sound_checkpoint_outlives_ruined_ones_and_a_lower_rate_goes_on_from_i
     assert RunFolder(summary["run_dir"]).checkpoint_steps() == [30]
 
 
+@pytest.mark.drill
 def test_a_run_that_undoes_its_starting_model_fails(train):
     start = train(steps=150, learning_rate=0.02, run_name="start").ok()["run_dir"]
     train(load_parameters_path=start, learning_rate=0.5, steps=9).refused(1, "ruined the model", "starting weights")
 
 
+@pytest.mark.drill
 def test_a_first_candidate_that_is_worse_than_its_starting_model_is_not_promoted(train, tmp_path):
     start = train(steps=30).ok()["run_dir"]
     other = corpus.write_shard(tmp_path / "noise", corpus.noise(200))
@@ -137,6 +139,7 @@ def test_a_first_candidate_that_is_worse_than_its_starting_model_is_not_promoted
     assert "of guessing" in train("retrain", **data, steps=30).ok()["reason"]
 
 
+@pytest.mark.drill
 def test_a_run_that_skipped_most_of_its_steps_fails(train, tmp_path):
     data = corpus.write_shard(tmp_path / "data", [*(text[:80] for text in corpus.documents(120)), *corpus.noise(160)])
     in_order = {"grain_train_files": data, "enable_data_shuffling": False, "packing": False, "learning_rate": 0.02}

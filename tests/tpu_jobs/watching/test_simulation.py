@@ -30,6 +30,7 @@ def test_the_simulation_notices_a_watcher_that_is_wrong(fault, error, words):
             simulate("queued_resource", seed)
 
 
+@pytest.mark.drill
 def test_a_spot_run_of_the_8b_preset_keeps_most_of_what_it_pays_for():
     share, checkpoint_bytes = share_of_paid_time_in_kept_steps("queued_resource", hours=7)
     assert 0.85 <= share < 1 and checkpoint_bytes > 90e9

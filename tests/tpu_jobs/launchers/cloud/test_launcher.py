@@ -178,6 +178,7 @@ def test_a_slice_whose_hosts_never_report_is_not_bought_again(spec, cloud):
     assert len(cloud.created) == 1 and cloud.is_empty()
 
 
+@pytest.mark.drill
 def test_two_flows_go_through_the_zones_together_and_take_one_slice(spec, cloud):
     cloud.without_capacity, job = {"us-east5-a"}, spec(*KINDS[0], "zone_wait_seconds=1")
     with ThreadPoolExecutor(2) as pool:
@@ -284,6 +285,7 @@ def test_wrong_cloud_settings_are_named(overrides, words):
         check_settings(load_config([*ON_GS, "launcher=compute_engine", "accelerator_type=v6e-8", *overrides]))
 
 
+@pytest.mark.drill
 def test_a_dry_run_prints_the_requests_and_contacts_nothing(cloud, emulator):
     chosen = ["network=n", "subnetwork=s", "service_account=a@p.iam", "labels=team=ml", "external_ips=false"]
     queued = ["launcher=queued_resource", "accelerator_type=v5e-16", "provisioning_model=spot"]
