@@ -25,7 +25,7 @@ def _renew(lease_id: UUID) -> None:
         client.renew_concurrency_lease(lease_id, _LEASE_SECONDS)
 
 
-def outlast_server_outages(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+def outlast_server_outages(flow: Any, flow_run: FlowRun, state: "State[Any]") -> None:
     """An `on_running` hook. A deployment's concurrency limit is held by a lease of five minutes, and Prefect ends a run
     that cannot renew it. That is no reason to give up a slice.
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import prefect
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas import State
 from prefect.futures import as_completed
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
@@ -21,6 +22,15 @@ from tasks.runners.prefect_logs import say_endings_once
 
 # Enough that no worker idles for long at the end, and few enough for the UI to show.
 _GROUPS_A_PROCESS, _MOST_GROUPS = 4, 256
+
+
+def _make_state_class() -> object:
+    """Pydantic files this class under the first module that names it at its top level, where a Ray worker that has
+    made its own does not find it. Made inside a function, it travels by value."""
+    return State[Any]
+
+
+_STATE_CLASS = _make_state_class()
 
 
 def _work_through(function: Callable[[Any], Any], items: Sequence[Any], mark: str) -> list[Any]:

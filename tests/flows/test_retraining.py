@@ -104,4 +104,4 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     assert compared.ok()["settings"]["learning_rate"] == [0.003, 0.06]
     assert headrace_in_process("promote", worse.run_dir).ok()["champion"] == worse.run_name
     assert headrace_in_process("promote", "--rollback", **where, model_name="story").ok()["champion"] == third.run_name
-    assert refused.value.summary.run_name in announced("run.failed")
+    assert wait_for(lambda: refused.value.summary.run_name in announced("run.failed"), 60, 0.5)
