@@ -27,7 +27,7 @@ from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
 from headrace.formats.interface import Integers, Mask
 from headrace.tokenizers.conversion import as_huggingface
-from headrace.tokenizers.tokenizer import Tokenizer, chat_of
+from headrace.tokenizers.tokenizer import Tokenizer, chat_of, end_ids_of
 
 _QUESTION = {"role": "user", "content": "?"}
 
@@ -167,7 +167,7 @@ class ChatEncoder:
         self.bos_id = tokenizer.bos_id
         self.ending, marker = self._turns.ending, self._turns.end_marker
         self.end_id: int | None = self._parsing.token_to_id(marker) if marker else None
-        self.end_ids = {id for id in (self.end_id, tokenizer.eos_id, *chat.stop_ids) if id is not None}
+        self.end_ids = end_ids_of(tokenizer) | (set() if self.end_id is None else {self.end_id})
 
     @property
     def own_ids(self) -> list[int]:

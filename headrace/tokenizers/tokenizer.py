@@ -175,3 +175,8 @@ class LibraryTokenizer(Tokenizer):
     def encode_batch(self, texts: list[bytes]) -> list[TokenIds]:
         encode = self._parsed if self.special_tokens_in_text == "parse" else self._spelled
         return [*encode_in_pieces(encode, texts)]
+
+
+def end_ids_of(tokenizer: Tokenizer) -> set[int]:
+    """Its EOS, and the other tokens on which its makers end a generation."""
+    return {id for id in (tokenizer.eos_id, *chat_of(tokenizer).stop_ids) if id is not None}

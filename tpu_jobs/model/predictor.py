@@ -15,7 +15,7 @@ from headrace.chat.template import RefusedError
 from headrace.errors import SettingsError
 from headrace.formats.conversations import Message
 from headrace.meter import Meter
-from headrace.tokenizers.tokenizer import Tokenizer, chat_of
+from headrace.tokenizers.tokenizer import Tokenizer, end_ids_of
 from tpu_jobs.model.attention import Cache, cached_attention, xla_attention
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import replicated
@@ -201,17 +201,12 @@ class Predictor:
                 new, sampled = self._go_on(self._weights, rows, sampled, how.temperature, wanted)
         return answers
 
-    @property
-    def end_ids(self) -> set[int]:
-        """Of a document."""
-        return {id for id in (self.tokenizer.eos_id, *chat_of(self.tokenizer).stop_ids) if id is not None}
-
     def continue_text(self, prompt: str, how: Sampling, add_bos: bool) -> Continuation:
         bos = [self.tokenizer.bos_id] if add_bos and self.tokenizer.bos_id is not None else []
         prompt_ids = bos + self.tokenizer.encode(prompt)
         if not prompt_ids:
             raise SettingsError("This model was trained without BOS, so it needs a prompt that is not empty.")
-        (new_ids,) = self.continuations([prompt_ids], how, self.end_ids)
+        (new_ids,) = self.continuations([prompt_ids], how, end_ids_of(self.tokenizer))
         return Continuation(prompt_ids, new_ids, continuation_text(self.tokenizer, prompt_ids, new_ids))
 
     def answers(self, conversations: Sequence[list[Message]], how: Sampling) -> list[Continuation]:

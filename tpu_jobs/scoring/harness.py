@@ -21,6 +21,7 @@ from headrace.chat.encoder import ChatEncoder
 from headrace.chat.template import RefusedError
 from headrace.errors import HeadraceError, SettingsError, counted
 from headrace.formats.conversations import Message
+from headrace.tokenizers.tokenizer import end_ids_of
 from tpu_jobs.huggingface.sources import prompt_start
 from tpu_jobs.model.predictor import Predictor, Sampling, continuation_text
 from tpu_jobs.scoring.task_files import loaded_tasks
@@ -41,7 +42,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self._start = prompt_start(predictor.tokenizer, config)
         self._length = config.training.eval_task_length or config.pipeline.max_target_length
         self.encoder = ChatEncoder(self._tokenizer) if config.training.apply_chat_template else None
-        self._end_ids = self.encoder.end_ids if self.encoder else predictor.end_ids
+        self._end_ids = self.encoder.end_ids if self.encoder else end_ids_of(predictor.tokenizer)
         self.cut_prompts = 0
 
     @property

@@ -140,8 +140,8 @@ class Job:
         """And whether the model knows its chat template."""
         parent = open_run(self._config.model.load_parameters_path) if self._spec.keeps_optimizer else None
         if parent and parent.record.settings["opt_type"] == self._config.training.opt_type:
-            wanted = {item: self._steps.abstract_state()[item] for item in ("weights", "optimizer")}
-            state = restore(parent.checkpoint, wanted)
+            abstract = self._steps.abstract_state()
+            state = restore(parent.checkpoint, {item: abstract[item] for item in ("weights", "optimizer")})
             return state | self._steps.loss.extra_state(state["weights"]), False
         start = starting_weights(self._config, self._model, self._chat_tokenizer)
         if start.untrained_tokens and not self._done:
