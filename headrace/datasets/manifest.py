@@ -122,6 +122,10 @@ class Split(Frozen):
         return self.kind == "text"
 
     @property
+    def is_tuning_data(self) -> bool:
+        return self.kind in ("conversations", "pairs")
+
+    @property
     def shards(self) -> list[Shard]:
         return [shard for source in self.sources for shard in source.shards]
 

@@ -135,9 +135,9 @@ class Arrivals:
         measured = (self._screen and self._screen.profile(new)) or self._tokenizer_report
         bytes_per_token = measured.bytes_per_token if measured and not self.manifest.train.columns.token_ids else 1
         rows: NDArray[np.float64] = (lengths / bytes_per_token + 1) / config.pipeline.max_target_length
-        if config.data.use_dpo:
+        if self.manifest.train.kind == "pairs":
             rows = np.ones(len(lengths))
-        elif config.pipeline.use_truncation or config.data.use_sft:
+        elif config.pipeline.use_truncation or self.manifest.train.kind == "conversations":
             rows = np.minimum(rows, 1)
         return (rows if config.pipeline.packing else np.ceil(rows)) / self._batch_rows
 

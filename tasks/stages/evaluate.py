@@ -133,9 +133,10 @@ def _kept(config: RunConfig, manifest: Manifest, scores: ModelScores) -> Evaluat
     return Evaluation(sets, scores.tasks, recorded, files, scores.cached, data)
 
 
-def _beside(evaluation: Evaluation, mine: ModelScores, theirs: ModelScores, is_chat: bool) -> Evaluation:
+def _beside(evaluation: Evaluation, mine: ModelScores, theirs: ModelScores, manifest: Manifest) -> Evaluation:
     sets = {}
     for name, figures in evaluation.sets.items():
+        is_chat = manifest.eval_sets[name].kind == "conversations"
         found = compare(mine.sets[name].documents(), theirs.sets[name].documents(), only_shared=is_chat)
         against = {"against": set_figures(theirs.sets[name].figures)}
         sets[name] = figures | against | (found._asdict() if found else {"difference": None, "interval": None})
@@ -165,7 +166,7 @@ def evaluate_model(
     mine = scores_of(config, manifest)
     evaluation = _kept(config, manifest, mine)
     if against:
-        evaluation = _beside(evaluation, mine, scores_of(against, manifest), config.data.use_sft)
+        evaluation = _beside(evaluation, mine, scores_of(against, manifest), manifest)
     tables = [sets_table(evaluation.sets, evaluation.data), _tasks_table(evaluation.tasks)]
     tables = [table for table in tables if table.rows]
     counts = {"sets": len(evaluation.sets), "tasks": len(evaluation.tasks)}
@@ -173,7 +174,8 @@ def evaluate_model(
     headline = f"{config.model.load_parameters_path} on {scored_on}"
     skipped = {name: each.figures["skipped_records"] for name, each in mine.sets.items()}
     warnings = [f"Left out of {name}: {counted(count, 'damaged record')}." for name, count in skipped.items() if count]
-    for name, each in mine.sets.items() if config.data.use_sft else ():
-        if dropped := each.figures["dropped_tokens"]:
+    for name, each in mine.sets.items():
+        dropped = each.figures["dropped_tokens"]
+        if dropped and manifest.eval_sets[name].kind == "conversations":
             warnings.append(f"Left out of {name}: {dropped:,} tokens of conversations too long or without an answer.")
     return evaluation, Description(headline, counts | {"data": evaluation.data}, evaluation.cached, tables, warnings)

@@ -3,7 +3,7 @@
 from configs.run_config import RunConfig, setting_names
 from headrace import storage
 from headrace.cache import Cache
-from headrace.datasets.manifest import Manifest
+from headrace.datasets.manifest import DataKind, Manifest
 from headrace.errors import SettingsError, counted, listed
 from headrace.pipeline.pretokenize import pretokenize
 from headrace.pipeline.tally import Tally
@@ -85,11 +85,11 @@ def _typed_warning(report: TokenizerReport, rule: str) -> str:
     return f"{where} {counted(sum(typed.values()), 'special token')}: {found}. {effect}"
 
 
-def _describe(report: TokenizerReport, config: RunConfig) -> Description:
+def _describe(report: TokenizerReport, config: RunConfig, kind: DataKind) -> Description:
     tokenizer, options = load_tokenizer(report.path), config.pipeline
     warnings = []
     for name, wanted, id in (("bos", options.add_bos, tokenizer.bos_id), ("eos", options.add_eos, tokenizer.eos_id)):
-        if wanted and id is None and not config.data.use_sft:  # a template adds its own
+        if wanted and id is None and kind != "conversations":  # a template adds its own
             warnings.append(f"The tokenizer has no {name.upper()} token, so none is added. Set add_{name}=false.")
     if report.documents_with_u2581 and report.type == "sentencepiece":
         documents = counted(report.documents_with_u2581, "checked document")
@@ -127,7 +127,7 @@ def prepare_tokenizer(config: RunConfig, manifest: Manifest) -> tuple[TokenizerR
         _require_fit_for_model(config, report)
         if config.tokenizer.tokenizer_path and not starting_point.record_to_resume(config):
             require_text_survives(manifest, report, Cache(config.cache_dir))
-    return report, _describe(report, config)
+    return report, _describe(report, config, manifest.train.kind)
 
 
 @stage("pretokenize")

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 def _has_another_template(folder: RunFolder, spec: JobSpec, data: PreparedData) -> bool:
-    if not data.tokenizer or not spec.config.data.is_tuning or not storage.stat(folder.tokenizer_report):
+    if not data.tokenizer or not data.checked.train.is_tuning_data or not storage.stat(folder.tokenizer_report):
         return False
     before, now = (chat_of(load_tokenizer(path)) for path in (folder.tokenizer, data.tokenizer.path))
     return bool(before.template) and (before.template, before.tool_template) != (now.template, now.tool_template)
