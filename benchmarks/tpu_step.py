@@ -17,10 +17,10 @@ from benchmarks.data import Corpus
 from benchmarks.measuring import MAXTEXT_PYTHON, ROOT, Figure
 from configs.loader import PRESETS, load_config
 from tasks.starting.starting_point import architecture
-from tpu_jobs.accelerators import parse_slice
+from tpu_jobs.accelerators import parse_slice, slice_of
 from tpu_jobs.compiling.choosing import Candidates, compile_for_slice
+from tpu_jobs.compiling.compilers import compiler_environment, libtpu_version
 from tpu_jobs.compiling.cost import Cost, Instruction, Program, cost_of
-from tpu_jobs.compiling.libtpu import compiler_environment, has_libtpu
 from tpu_jobs.compiling.step import lower_plan
 from tpu_jobs.step_plan import StepPlan
 
@@ -73,16 +73,19 @@ def _maxtext(corpus: Corpus, preset: str) -> Side:
         "jax_cache_dir": f"{folder}/xla",
     }
     command = [MAXTEXT_PYTHON, "-m", "benchmarks.maxtext_runner", "compile", *(f"{k}={v}" for k, v in settings.items())]
-    if not has_libtpu():
+    if not libtpu_version():
         return Side.of(_partitioned(command, tpu.chips, folder))
     pathlib.Path(folder).mkdir(parents=True)
-    _run([*command, "attention=flash", "hardware=tpu"], compiler_environment(config) | {"STEP_TEXT": f"{folder}/step"})
+    _run(
+        [*command, "attention=flash", "hardware=tpu"],
+        compiler_environment(config, tpu) | {"STEP_TEXT": f"{folder}/step"},
+    )
     return Side.of(pathlib.Path(folder, "step").read_text())
 
 
 def _ours(corpus: Corpus, *settings: str) -> Side:
     config = load_config(settings)
-    if has_libtpu():
+    if libtpu_version():
         return Side.of(compile_for_slice(config, architecture(config)).text)
     chips, command = parse_slice(config.compute.accelerator_type).chips, [sys.executable, "-m", __name__, *settings]
     return Side.of(_partitioned(command, chips, corpus.empty_folder("step")))
@@ -95,7 +98,11 @@ def _compile_on_cpu_devices(settings: list[str]) -> None:
     config = load_config(settings)
     shape, plan = architecture(config), StepPlan.as_set(config)
     if config.model.remat_policy == "auto":
-        plan = next(plans[0] for plans in Candidates(config, shape).faster() if plans and plans[0].gathers_once)
+        plan = next(
+            plans[0]
+            for plans in Candidates(config, shape, slice_of(config)).faster()
+            if plans and plans[0].gathers_once
+        )
     lower_plan(config, shape, plan, jax.devices(), 1).compile()
 
 
@@ -103,7 +110,7 @@ def _compared(name: str, ours: Side, other: Side, most: tuple[float | None, floa
     def ratio(what: str, mine: int, theirs: int, unit: float, at_most: float | None) -> Figure:
         return Figure(f"{name}: {what}", mine / theirs, None, at_most, f"{mine / unit:.6g} against {theirs / unit:.6g}")
 
-    if has_libtpu():
+    if libtpu_version():
         yield ratio("billions of cycles", ours.cost.cycles.total(), other.cost.cycles.total(), 1e9, most[0])
     else:
         yield ratio("TFLOPs in products", ours.flops, other.flops, 1e12, None)
@@ -118,7 +125,7 @@ def _list_costliest(name: str, counter: collections.Counter[str]) -> None:
 
 
 def run(corpus: Corpus) -> Iterator[Figure]:
-    if not has_libtpu():
+    if not libtpu_version():
         print("  libtpu is not installed: CPU devices stand in for the chips, and there are no cycles.")
     for preset in (name for name in PRESETS if load_config([name]).compute.accelerator_type):
         peer, equal = _maxtext(corpus, preset), _ours(corpus, preset, "remat_policy=full")

@@ -20,6 +20,7 @@ def _minus_one_is_unset(value: Any) -> Any:
 Count = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 CountFromZero = Annotated[Annotated[int, Field(ge=0)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 Attention = Literal["autoselected", "dot_product", "flash"]
+RematPolicy = Literal["", "none", "minimal", "full", "auto"]
 LauncherName = Literal["local", "queued_resource", "compute_engine", "kubernetes"]
 TrackerName = Literal["mlflow", "wandb"]
 
@@ -106,9 +107,9 @@ class ModelOptions(Options):
     dtype: Annotated[Literal["bfloat16", "float32"], Role.OPTIMIZATION | Role.COMPILED | Role.SCORING] = "bfloat16"
     """Of the computation. Weights and optimizer state are always float32."""
     attention: Annotated[Attention, Role.OPTIMIZATION | Role.COMPILED] = "autoselected"
-    """`flash` is the splash kernel, `dot_product` is XLA. Automatic: splash on a TPU if 128 divides the row."""
-    remat_policy: Annotated[Literal["none", "minimal", "full", "auto"], Role.EXECUTION | Role.COMPILED] = "full"
-    """What is computed twice: nothing, all but the matrix products, or each layer. `auto` asks the TPU compiler."""
+    """`dot_product` is plain attention. The others take a [fused kernel](gpu.md#attention) wherever there is one."""
+    remat_policy: Annotated[RematPolicy, Role.EXECUTION | Role.COMPILED, ChangedDefault("full")] = ""
+    """What is computed twice: nothing, all but the products, or each layer. Unset: `auto` on a GPU, and else `full`."""
     init_weights_seed: Annotated[int, Role.MODEL] = Field(default=0, ge=0, lt=1 << 32)
     """Decides the starting weights."""
 
@@ -122,6 +123,9 @@ class ModelOptions(Options):
                 f"base_num_query_heads={self.base_num_query_heads}"
             )
         return self
+
+    def chooses_its_plan(self, on_gpus: bool) -> bool:
+        return self.remat_policy == "auto" or (on_gpus and not self.remat_policy)
 
     @property
     def starting_model(self) -> str:
@@ -239,7 +243,7 @@ class ComputeOptions(Options):
     hosts: Annotated[int, Role.EXECUTION | Role.PLACEMENT] = Field(default=1, ge=1, le=64)
     """Local processes under `jax.distributed`."""
     accelerator_type: Annotated[str, Role.EXECUTION | Role.COMPILED | Role.PLACEMENT] = ""
-    """A TPU slice, such as v5p-8, v5litepod-16 or v6e-256."""
+    """A TPU slice, such as v5p-8, v5litepod-16 or v6e-256; or for `compile`, GPUs by kind and count, such as h100-8."""
     ici_data_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = 1
     """Devices that hold a whole copy of the weights each. One of the three axes may be -1: all that are left."""
     ici_fsdp_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = -1

@@ -20,15 +20,17 @@ from tasks.stages.conversations import check_conversations, has_conversations
 from tasks.stages.curate import curate_documents
 from tasks.stages.discover import discover_dataset, discover_sets
 from tasks.stages.evaluate import evaluate_model, require_known_tasks
-from tasks.stages.preflight import check_cloud
+from tasks.stages.preflight import check_cloud, check_this_machine
 from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer, write_token_shards
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_shards
 from tasks.starting.starting_point import PreparedData, with_learning_rate
 from tasks.starting.withholding import without_evaluation_documents
 from tasks.tracking.services import require_trackers
+from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.huggingface.sources import open_run
 from tpu_jobs.launchers import launcher_for
+from tpu_jobs.local_devices import attached_gpus
 from tpu_jobs.step_plan import ChosenPlan
 
 log = logging.getLogger(__name__)
@@ -104,14 +106,23 @@ def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:
 def check_launcher(config: RunConfig, trains: bool = True) -> None:
     if launcher_for(config).remote:
         check_cloud(config, trains)
+    else:
+        check_this_machine(config)
+
+
+def _devices_to_plan_for(config: RunConfig) -> Slice | None:
+    named = slice_of(config) if config.compute.accelerator_type else None
+    if launcher_for(config).rents_slice:
+        return named
+    attached = attached_gpus(config)
+    if named and (not attached or attached.name != named.name):
+        log.warning(
+            f"launcher={config.compute.launcher} trains on this machine's own devices, and asks for no {named.name}."
+        )
+    return attached or named
 
 
 def plan_step(config: RunConfig) -> ChosenPlan | None:
-    """Refuses a step that does not fit the slice. Gives what `remat_policy=auto` has chosen, if it could choose."""
-    launcher, tpu = config.compute.launcher, config.compute.accelerator_type
-    if not tpu:
-        return None
-    if not launcher_for(config).rents_slice:
-        log.warning(f"launcher={launcher} trains on this machine's own devices, and asks for no {tpu}.")
-    _, chosen_plan = compile_step(config)
-    return chosen_plan
+    """Refuses a step that does not fit its devices. Gives what `remat_policy=auto` has chosen, if it could choose."""
+    target = _devices_to_plan_for(config)
+    return compile_step(config, target)[1] if target else None

@@ -9,7 +9,7 @@ from tasks.runners.stage import StageRunner
 from tasks.stages.discover import discover_dataset
 from tasks.stages.preflight import check_hosts, check_settings, require_writable
 from tasks.tracking.services import require_trackers
-from tpu_jobs.compiling.libtpu import has_libtpu
+from tpu_jobs.compiling.compilers import libtpu_version
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.cloud.slices import region_of
 from tpu_jobs.launchers.interface import Check, checked
@@ -56,7 +56,7 @@ def examine(config: RunConfig) -> Iterator[Check]:
     # Where the service is out of reach, this would only say so again.
     if launcher.remote and output.ok and checked("", launcher.check_access).ok:
         yield checked("the hosts can get the packages, the model and the buckets", lambda: check_hosts(config))
-    if launcher.rents_slice and not has_libtpu():
+    if launcher.rents_slice and not libtpu_version():
         yield Check(
             "libtpu", None, "Without it, a step that does not fit shows only on the slice.", how_to_install("tpu")
         )

@@ -1,9 +1,11 @@
-"""The kinds of device, the slices of them that `accelerator_type` names, and the flags that libtpu gets."""
+"""The kinds of device, the slices of them that `accelerator_type` names, and the variables that a job gets for them."""
 
 import dataclasses
 import os
 import re
 from typing import NamedTuple
+
+import psutil
 
 from configs.run_config import RunConfig
 from headrace.errors import SettingsError
@@ -27,6 +29,10 @@ _FUSED = (
 _UNFUSED = (*_OVERLAPPED, "--xla_tpu_enable_async_collective_fusion=false")
 _WITH_ROOM = (*_UNFUSED, "--xla_tpu_scoped_vmem_limit_kib=98304")
 
+_GPUS_A_HOST, _MOST_GPUS = 8, 4096
+_SHARE_OF_A_GPU = 0.92  # JAX's own is 0.75. The rest is for CUDA's libraries and NCCL's buffers.
+_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both at once
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Device:
@@ -36,6 +42,11 @@ class Device:
     jax_kind: str  # a part of JAX's `device_kind`
     jax_extra: str  # with which JAX is installed for it
     peak_tflops: int  # dense bfloat16, as its maker publishes it
+    memory_bytes: int
+
+    @property
+    def usable_bytes(self) -> int:
+        return self.memory_bytes
 
     def slice_name(self, chips: int) -> str:
         return f"{self.name}-{chips}"
@@ -46,7 +57,6 @@ class TpuGeneration(Device):
     """With what libtpu and Google's services need to know of it."""
 
     jax_extra: str = "tpu"
-    memory_bytes: int
     topologies: dict[int, str]  # by chips
     libtpu_flags: tuple[str, ...]
     api_name: str
@@ -57,6 +67,22 @@ class TpuGeneration(Device):
 
     def slice_name(self, chips: int) -> str:
         return f"{self.api_name}-{chips * self.cores_per_chip}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gpu(Device):
+    """One of NVIDIA's cards."""
+
+    jax_extra: str = "cuda13"
+    capability: str
+
+    @property
+    def usable_bytes(self) -> int:
+        name = next(filter(os.environ.get, _SHARE_VARIABLES), None)
+        try:
+            return int(self.memory_bytes * (float(os.environ[name]) if name else _SHARE_OF_A_GPU))
+        except ValueError as error:
+            raise SettingsError(f"{name} must be a share of the GPU's memory, such as 0.9.") from error
 
 
 # In both tables, the first whose `jax_kind` matches is the one.
@@ -83,16 +109,33 @@ _TPUS = (
     ),
 )  # fmt: skip
 _GPUS = (
-    Device(name="a100", jax_kind="A100", jax_extra="cuda13", peak_tflops=312),
-    Device(name="h100pcie", jax_kind="H100 PCIe", jax_extra="cuda13", peak_tflops=756),
-    Device(name="h100", jax_kind="H100", jax_extra="cuda13", peak_tflops=989),
-    Device(name="h200", jax_kind="H200", jax_extra="cuda13", peak_tflops=989),
+    Gpu(name="a100", jax_kind="A100", peak_tflops=312, memory_bytes=81_150 << 20, capability="8.0"),
+    Gpu(name="a100_40gb", jax_kind="A100", peak_tflops=312, memory_bytes=40_350 << 20, capability="8.0"),
+    Gpu(name="l40s", jax_kind="L40S", peak_tflops=362, memory_bytes=45_400 << 20, capability="8.9"),
+    Gpu(name="l4", jax_kind="L4", peak_tflops=121, memory_bytes=22_500 << 20, capability="8.9"),
+    Gpu(name="rtx4090", jax_kind="RTX 4090", peak_tflops=165, memory_bytes=24_000 << 20, capability="8.9"),
+    Gpu(name="h100pcie", jax_kind="H100 PCIe", peak_tflops=756, memory_bytes=80_990 << 20, capability="9.0"),
+    Gpu(name="h100", jax_kind="H100", peak_tflops=989, memory_bytes=80_990 << 20, capability="9.0"),
+    Gpu(name="h200", jax_kind="H200", peak_tflops=989, memory_bytes=143_100 << 20, capability="9.0"),
+    Gpu(name="b200", jax_kind="B200", peak_tflops=2250, memory_bytes=182_600 << 20, capability="10.0"),
 )
+
+
+def _known(device_kind: str) -> Device | None:
+    return next((each for each in (*_TPUS, *_GPUS) if re.search(rf"\b{each.jax_kind}(?!\d)", device_kind)), None)
 
 
 def peak_flops(device_kind: str) -> float | None:
     """What MFU is measured against."""
-    return next((each.peak_tflops * 1e12 for each in (*_TPUS, *_GPUS) if each.jax_kind in device_kind), None)
+    known = _known(device_kind)
+    return known.peak_tflops * 1e12 if known else None
+
+
+def attached_gpu(device_kind: str, capability: str, memory_bytes: int) -> Gpu:
+    """Any card, as JAX describes it."""
+    known = _known(device_kind)
+    name, peak = (known.name, known.peak_tflops) if known else (device_kind, 0)
+    return Gpu(name=name, jax_kind=device_kind, peak_tflops=peak, memory_bytes=memory_bytes, capability=capability)
 
 
 class Slice(NamedTuple):
@@ -111,10 +154,16 @@ class Slice(NamedTuple):
         return self.chips // self.chips_per_host
 
     @property
+    def has_gpus(self) -> bool:
+        return isinstance(self.device, Gpu)
+
+    @property
     def generation(self) -> TpuGeneration:
         """For what works only with TPUs."""
         if not isinstance(self.device, TpuGeneration):
-            raise SettingsError(f"{self.name} is no TPU slice.")
+            raise SettingsError(
+                f"{self.name} is no TPU slice. To train on GPUs, run on their machine with launcher=local."
+            )
         return self.device
 
     @property
@@ -122,13 +171,23 @@ class Slice(NamedTuple):
         return self.generation.topologies[self.chips]
 
 
+def _gpus(card: Gpu, count: int) -> Slice:
+    if not 0 < count <= _MOST_GPUS or (count > _GPUS_A_HOST and count % _GPUS_A_HOST):
+        raise SettingsError(f"accelerator_type={card.slice_name(count)}: give 1 to 8 cards, or whole hosts of 8.")
+    return Slice(card, count, min(count, _GPUS_A_HOST))
+
+
 def parse_slice(accelerator_type: str) -> Slice:
     match = re.fullmatch(r"(\w+)-(\d{1,6})", accelerator_type.lower())
+    card = next((each for each in _GPUS if match and match[1] == each.name), None)
+    if match and card:
+        return _gpus(card, int(match[2]))
     generation = next((each for each in _TPUS if match and match[1] in (each.name, each.api_name)), None)
     if not match or not generation:
         raise SettingsError(
-            f"accelerator_type={accelerator_type or '(unset)'} names no TPU slice. "
-            "Write it like v4-8, v5litepod-16 (or v5e-16), v5p-8 or v6e-256."
+            f"accelerator_type={accelerator_type or '(unset)'} names no TPU slice and no GPUs. "
+            "Write a slice like v4-8, v5litepod-16 (or v5e-16), v5p-8 or v6e-256, and GPUs by kind and count, like "
+            f"h100-1. The kinds are: {', '.join(each.name for each in _GPUS)}."
         )
     sizes = [chips * generation.cores_per_chip for chips in generation.topologies]
     if int(match[2]) not in sizes:
@@ -138,12 +197,12 @@ def parse_slice(accelerator_type: str) -> Slice:
 
 
 def slice_of(config: RunConfig) -> Slice:
-    tpu = parse_slice(config.compute.accelerator_type)
+    named = parse_slice(config.compute.accelerator_type)
     chosen = config.cloud.chips_per_host
-    offered = (4, 8) if tpu.topology == "2x4" else (tpu.chips_per_host,)
+    offered = (4, 8) if not named.has_gpus and named.topology == "2x4" else (named.chips_per_host,)
     if chosen is not None and chosen not in offered:
-        raise SettingsError(f"chips_per_host={chosen}: a host of {tpu.name} has {' or '.join(map(str, offered))}.")
-    return tpu._replace(chips_per_host=chosen or tpu.chips_per_host)
+        raise SettingsError(f"chips_per_host={chosen}: a host of {named.name} has {' or '.join(map(str, offered))}.")
+    return named._replace(chips_per_host=chosen or named.chips_per_host)
 
 
 def _default_flags(config: RunConfig) -> tuple[str, ...]:
@@ -164,3 +223,11 @@ def libtpu_environment(config: RunConfig) -> dict[str, str]:
     chosen = [flag for flag in config.cloud.libtpu_flags.split() if flag != "none"]
     flags = [*_default_flags(config), *os.environ.get("LIBTPU_INIT_ARGS", "").split(), *chosen]
     return {"LIBTPU_INIT_ARGS": " ".join({flag.partition("=")[0]: flag for flag in flags}.values())}
+
+
+def gpu_environment() -> dict[str, str]:
+    """What a job adds to its own, unless the user has said otherwise."""
+    share = {} if any(map(os.environ.get, _SHARE_VARIABLES)) else {_SHARE_VARIABLES[0]: str(_SHARE_OF_A_GPU)}
+    # A save copies the whole state into pinned memory, of which XLA would allow 64 GB.
+    limit = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+    return share | {limit: os.environ.get(limit) or str(max(psutil.virtual_memory().total >> 30, 64))}

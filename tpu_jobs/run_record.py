@@ -11,6 +11,7 @@ from headrace.errors import DataError, listed
 from headrace.schema import Added, Frozen, Role, Stored
 from tpu_jobs.bundle import code_version
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.kernels import KernelCheck
 from tpu_jobs.progress import Plan
 from tpu_jobs.protocol.spec import JobSpec
 from tpu_jobs.step_plan import ChosenPlan
@@ -50,6 +51,8 @@ class RunRecord(Stored):
     trained_on_conversations: Annotated[bool, Added(False)] = False
     """This run was, or one that it comes from."""
     correction: Annotated[Correction | None, Added(None)] = None
+    attention: Annotated[KernelCheck | None, Added(None)] = None
+    """Of its last job."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:

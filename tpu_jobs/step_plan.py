@@ -20,7 +20,7 @@ class StepPlan(Frozen):
     @classmethod
     def as_set(cls, config: RunConfig) -> Self:
         """For `auto`, the plan that needs the least memory."""
-        policy = SAFE_POLICY if config.model.remat_policy == "auto" else config.model.remat_policy
+        policy = SAFE_POLICY if config.model.remat_policy in ("", "auto") else config.model.remat_policy
         parts = config.training.gradient_accumulation_steps
         return cls(remat_policy=policy, gradient_accumulation_steps=parts, mesh=config.compute.mesh_axes)
 
@@ -56,6 +56,8 @@ class Verdict(Stored):
     device_kind: Annotated[str, Added("")] = ""
     devices: Annotated[int, Added(0)] = 0
     default_flags: Annotated[bool, Added(True)] = True
+    is_the_smallest: Annotated[bool, Added(False)] = False
+    """Of the plans of `remat_policy=auto`, where none has a margin."""
 
     def __str__(self) -> str:
         verdict = "fits" if self.fits else "does not fit"
@@ -66,7 +68,7 @@ class Verdict(Stored):
         if self.collective_bytes is None:
             return "Its cost could not be read from the compiler's output."
         cycles = f"an estimated {self.estimated_cycles / 1e9:.3g} billion cycles and " if self.estimated_cycles else ""
-        return f"For each chip it takes {cycles}{self.collective_bytes / 1e9:.3g} GB in collectives."
+        return f"For each chip it takes {cycles}{self.collective_bytes / 1e9:,.2f} GB in collectives."
 
     def as_chosen(self) -> ChosenPlan | None:
         if not self.plan:
@@ -76,8 +78,14 @@ class Verdict(Stored):
         )
 
     def require_fits(self) -> None:
-        if not self.fits:
+        if self.fits:
+            return
+        if self.is_the_smallest:
             raise SettingsError(
-                f"{self} Take a larger slice or a smaller batch, raise gradient_accumulation_steps, or set "
-                "remat_policy=full."
+                f"{self} No plan needs less. Take more or larger devices, a smaller model, or a shorter "
+                "max_target_length."
             )
+        raise SettingsError(
+            f"{self} Set remat_policy=auto, which cuts the batch into parts that fit; or take a smaller batch, or more "
+            "or larger devices."
+        )

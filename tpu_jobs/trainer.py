@@ -16,6 +16,7 @@ from typing import IO, Any, NoReturn
 
 from headrace import storage
 from headrace.errors import counted
+from tpu_jobs.accelerators import gpu_environment
 from tpu_jobs.host import parse_arguments
 from tpu_jobs.protocol.host import Activity, Host, quiet_tensorflow
 from tpu_jobs.protocol.job_folder import ERROR_LINE, JOB_OUTAGE_TIMEOUT_SECONDS, JobFolder
@@ -54,7 +55,7 @@ def _rendezvous(arguments: argparse.Namespace, status: IO[str]) -> str:
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
     spec = JobSpec.load(JobFolder(arguments.job).spec)
-    os.environ.update(spec.libtpu_environment())
+    os.environ.update(spec.libtpu_environment() | gpu_environment())
     import jax
 
     jax.config.update("jax_compilation_cache_dir", f"{spec.config.cache_dir}/xla")

@@ -11,7 +11,7 @@ from tasks.runners.progress import terminal_progress
 
 
 def compile(*settings: Settings, hlo: str = "") -> Output:
-    """Compile the training step for `accelerator_type`, without hardware or data: does it fit, and what will it cost?
+    """Compile the training step for `accelerator_type` or this machine's GPUs: does it fit, and what will it cost?
 
     Args:
         hlo: A file for the compiled step's text.
@@ -19,10 +19,12 @@ def compile(*settings: Settings, hlo: str = "") -> Output:
     from headrace import storage
     from tasks.starting.starting_point import architecture
     from tpu_jobs.compiling.choosing import compile_for_slice
+    from tpu_jobs.local_devices import attached_gpus
 
     config = load_config(settings)
     with terminal_progress("compile"):
-        verdict, text, _ = compile_for_slice(config, architecture(config))
+        attached = None if config.compute.accelerator_type else attached_gpus(config)
+        verdict, text, _ = compile_for_slice(config, architecture(config), target=attached)
     lines = [str(verdict), f"Its plan is {verdict.plan}.", verdict.cost_in_words()] if verdict.fits else []
     if hlo and text:
         storage.write(storage.absolute(hlo), text.encode())

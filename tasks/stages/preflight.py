@@ -1,5 +1,6 @@
 """Stage: what can be checked before a slice is paid for."""
 
+import logging
 import math
 import os
 
@@ -15,7 +16,10 @@ from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.bundle import bundle_for
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import hub_model_to_download
+from tpu_jobs.local_devices import attached_gpus, unused_gpu
 from tpu_jobs.model.weight_specs import weight_count
+
+log = logging.getLogger(__name__)
 
 _PACKAGES_GB = 5
 
@@ -91,6 +95,14 @@ def check_hosts(config: RunConfig) -> None:
         launcher.check_bucket(bucket)
     launcher.check_model()
     _require_disk(config)
+
+
+def check_this_machine(config: RunConfig) -> None:
+    unused = unused_gpu(config)
+    if unused:
+        log.warning("%s", f"{unused.problem} The job runs on the CPU. {unused.fix}")
+    if config.compute.hosts > 1 and attached_gpus(config):
+        raise SettingsError("One process drives all of this machine's GPUs, so leave hosts unset.")
 
 
 @stage("preflight")

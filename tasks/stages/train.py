@@ -15,6 +15,7 @@ from tasks.runners.stage import current_runner, stage
 from tasks.starting.resuming import finished_result, prepare_folder
 from tasks.starting.starting_point import PreparedData, job_spec
 from tpu_jobs.protocol.spec import JobResult
+from tpu_jobs.run_record import RunRecord
 from tpu_jobs.watching.attempts import Work, run_job
 
 _FOR_CONVERSATIONS = {
@@ -62,6 +63,11 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         "rehearsed_answers": result.rehearsed_answers,
         "learning_rate": config.training.peak_rate,
     }
+    attention = RunRecord.load(config.run_folder.record).attention
+    warnings = _warnings(config, data, result, tally)
+    if attention:
+        counts["attention"] = attention.kernel
+        warnings += [attention.problem] if attention.problem else []
     tokens = [
         ("Tokens trained on", trained_on),
         ("Tokens of skipped steps", result.skipped_tokens),
@@ -98,7 +104,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         tables.append(Table(("A sample of the model",), [(result.sample,)] if result.sample else []))
         tables.append(Table(("Samples of the training data",), [(text,) for text in excerpts(data.checked.train)]))
     tables = [table for table in (*tables, attempts_table(config)) if table.rows]
-    return Description(headline, counts, not jobs, tables, _warnings(config, data, result, tally), curves(config))
+    return Description(headline, counts, not jobs, tables, warnings, curves(config))
 
 
 @stage("train")

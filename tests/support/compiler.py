@@ -17,7 +17,7 @@ class Compiler:
         self.plans, self.percent_used, self.cycles, self.devices = [], lambda plan: 50, CYCLES, 1
         self.unknown_flags = ()
 
-    def __call__(self, config, shape, plan):
+    def __call__(self, config, shape, plan, target):
         flags = libtpu_environment(config)["LIBTPU_INIT_ARGS"]
         if complaint := libtpu.complaint(config.compute.accelerator_type, flags, self.unknown_flags):
             raise HeadraceError(f"The TPU compiler failed: {complaint}")
@@ -34,7 +34,7 @@ class Compiler:
 def compiler_stood_in():
     with (
         mock.patch("tpu_jobs.compiling.choosing.compile_apart", Compiler()) as compiler,
-        mock.patch("tasks.stages.compile.has_libtpu", lambda: True),
+        mock.patch("tasks.stages.compile.compiler_version", lambda target: "1"),
         mock.patch("importlib.metadata.version", lambda name: "1"),
     ):
         yield compiler

@@ -18,9 +18,23 @@ def test_slices_by_name():
             parse_slice(name)
 
 
+def test_gpus_by_kind_and_count():
+    found = [parse_slice(name) for name in ("H100-1", "a100_40gb-3", "h200-16")]
+    assert [(each.name, each.hosts) for each in found] == [("h100-1", 1), ("a100_40gb-3", 1), ("h200-16", 2)]
+    for name, message in [("h100-0", "1 to 8 cards"), ("h100-12", "whole hosts"), ("h99-1", "The kinds are: a100, ")]:
+        with pytest.raises(SettingsError, match=message):
+            parse_slice(name)
+
+
 def test_the_peak_rate_of_each_kind_of_device():
     kinds = ("TPU v5 lite", "TPU v5", "TPU v6 lite", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "cpu")
     assert [*map(peak_flops, kinds)] == [197e12, 459e12, 918e12, 756e12, 989e12, None]
+    assert [*map(peak_flops, ("NVIDIA L4", "NVIDIA L40S", "NVIDIA L40", "NVIDIA GH200"))] == [
+        121e12,
+        362e12,
+        None,
+        None,
+    ]
 
 
 def flags(*settings):

@@ -1,6 +1,7 @@
 """`remat_policy=auto`: compiles a few plans, and takes the cheapest that fits with a margin."""
 
 import contextlib
+import itertools
 import logging
 import math
 import time
@@ -14,11 +15,11 @@ from headrace.cache import Cache
 from headrace.errors import HeadraceError, SettingsError
 from headrace.meter import Meter
 from headrace.schema import Stored
-from tpu_jobs.accelerators import parse_slice, without_default_flags
-from tpu_jobs.compiling.libtpu import compile_apart
-from tpu_jobs.compiling.step import Compiled
+from tpu_jobs.accelerators import Slice, slice_of, without_default_flags
+from tpu_jobs.compiling.compilers import compile_apart
+from tpu_jobs.compiling.step import Compiled, kernel_scratch
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.weight_specs import weight_count
+from tpu_jobs.model.weight_specs import training_flops, weight_count
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import global_batch_size
 from tpu_jobs.step_plan import SAFE_POLICY, StepPlan, Verdict
@@ -33,6 +34,11 @@ _USABLE_SHARE = 0.9
 _BYTES_A_CYCLE = 100
 _TRIES_OF_A_KIND = 2
 _STATE_BYTES, _GATHERED_BYTES = 16, 6  # for each weight: with its gradient and moments; a copy and a gradient
+
+# The GPU compiler estimates no time, so there a plan is priced in FLOPs, by the ratios of an H100.
+_WORK = {"none": 1.0, "minimal": 1.03, "full": 1.33}
+_FLOPS_A_BYTE_IN_MEMORY, _FLOPS_A_BYTE_BETWEEN_CARDS = 200, 2000
+_BYTES_A_PART, _BYTES_AN_EXCHANGE = 12, 6  # for each weight: adding to its gradient; gathering it and summing that
 
 
 class _Timing(Stored):
@@ -80,13 +86,13 @@ def _price(verdict: Verdict) -> float:
 class Candidates:
     """Rough sizes decide which plans are worth compiling. Only the compiler decides what fits."""
 
-    def __init__(self, config: RunConfig, shape: Architecture) -> None:
-        tpu = parse_slice(config.compute.accelerator_type)
-        self._given, self._shape, self._chips = StepPlan.as_set(config), shape, tpu.chips
-        self._memory = _USABLE_SHARE * tpu.generation.memory_bytes
-        self._rows = math.ceil(global_batch_size(config.training, tpu.chips) / tpu.chips)
-        positions = objective_for(config).rows.sequences_per_row * config.pipeline.max_target_length
-        self._bytes_a_row_and_width = positions * (2 if config.model.dtype == "bfloat16" else 4)
+    def __init__(self, config: RunConfig, shape: Architecture, target: Slice) -> None:
+        self._config, self._shape, self._target = config, shape, target
+        self._given, self._chips = StepPlan.as_set(config), target.chips
+        self._memory = _USABLE_SHARE * target.device.usable_bytes
+        self._rows = math.ceil(global_batch_size(config.training, target.chips) / target.chips)
+        self._positions = objective_for(config).rows.sequences_per_row * config.pipeline.max_target_length
+        self._bytes_a_row_and_width = self._positions * (2 if config.model.dtype == "bfloat16" else 4)
 
     def _rough_bytes(self, plan: StepPlan) -> float:
         shape, layers = self._shape, self._shape.base_num_decoder_layers
@@ -96,7 +102,16 @@ class Candidates:
         width = layers * kept.get(plan.remat_policy, shape.base_emb_dim) + of_a_layer
         activations = self._rows / plan.gradient_accumulation_steps * self._bytes_a_row_and_width * width
         sharers = self._chips if plan.mesh[1] == -1 else plan.mesh[1]
-        return activations + weight_count(shape) * (_STATE_BYTES / sharers + _GATHERED_BYTES * plan.gathers_once)
+        weights = weight_count(shape) * (_STATE_BYTES / sharers + _GATHERED_BYTES * plan.gathers_once)
+        return activations + weights + kernel_scratch(self._config, shape, plan, self._target)
+
+    def _rough_flops(self, plan: StepPlan) -> float:
+        parts = plan.gradient_accumulation_steps
+        work = self._rows * self._positions * training_flops(self._shape, self._config.pipeline.max_target_length)
+        exchanges = 0 if self._chips == 1 else 1 if plan.gathers_once else parts
+        moving = parts * _BYTES_A_PART * _FLOPS_A_BYTE_IN_MEMORY
+        moving += exchanges * _BYTES_AN_EXCHANGE * _FLOPS_A_BYTE_BETWEEN_CARDS
+        return work * _WORK[plan.remat_policy] + moving * weight_count(self._shape)
 
     def _in_ever_more_parts(self, plan: StepPlan) -> list[StepPlan]:
         """Multiples of the given number that cut each chip's rows evenly."""
@@ -122,6 +137,15 @@ class Candidates:
         if can_gather and self._given.mesh == ComputeOptions().mesh_axes:  # a mesh that the user chose stays
             yield self._promising(remat_policy="none", gathers_once=True, mesh=(-1, 1, 1))
 
+    def likely_to_fit(self) -> StepPlan:
+        """For a step that could not be compiled beforehand."""
+        return (self._promising() or self.safe())[-1]
+
+    def fastest_first(self) -> list[StepPlan]:
+        """All that promise to fit, and then the one that needs the least memory."""
+        plans = [*itertools.chain(*self.faster()), *self._promising()]
+        return [*dict.fromkeys([*sorted(plans, key=self._rough_flops), self.safe()[-1]])]
+
 
 def _until_one_fits(plans: list[StepPlan], compile_one: Callable[[StepPlan], Compiled]) -> Iterator[Compiled]:
     for plan in plans:
@@ -133,14 +157,30 @@ def _until_one_fits(plans: list[StepPlan], compile_one: Callable[[StepPlan], Com
             return
 
 
-def _cheapest(config: RunConfig, shape: Architecture) -> Compiled:
-    candidates = Candidates(config, shape)
+def _smallest(tried: list[Compiled]) -> Compiled:
+    smallest = min(tried, key=lambda each: each.verdict.bytes_per_device)
+    return smallest._replace(verdict=smallest.verdict.replace(is_the_smallest=True))
+
+
+def _first_that_fits(config: RunConfig, shape: Architecture, target: Slice) -> Compiled:
+    meter = PlanMeter(target.name, shape, 1)
+
+    def compile_one(plan: StepPlan) -> Compiled:
+        with meter.one():
+            return compile_apart(config, shape, plan, target)
+
+    tried = list(_until_one_fits(Candidates(config, shape, target).fastest_first(), compile_one))
+    return tried[-1] if _has_margin(tried[-1].verdict) else _smallest(tried)
+
+
+def _cheapest(config: RunConfig, shape: Architecture, target: Slice) -> Compiled:
+    candidates = Candidates(config, shape, target)
     kinds = [*filter(None, candidates.faster())]  # those not yet begun, each expected to take one plan
-    meter = PlanMeter(config.compute.accelerator_type, shape, 1 + len(kinds))
+    meter = PlanMeter(target.name, shape, 1 + len(kinds))
 
     def compile_one(plan: StepPlan) -> Compiled:
         with meter.one(others_left=len(kinds)):
-            return compile_apart(config, shape, plan)
+            return compile_apart(config, shape, plan, target)
 
     tried: list[Compiled] = []
     is_settled = True
@@ -162,34 +202,38 @@ def _cheapest(config: RunConfig, shape: Architecture) -> Compiled:
     meter.expect(0)
     if roomy := [each for each in tried if _has_margin(each.verdict)]:
         return min(roomy, key=lambda each: _price(each.verdict))._replace(is_settled=is_settled)
-    return min(tried, key=lambda each: each.verdict.bytes_per_device)._replace(is_settled=is_settled)
+    return _smallest(tried)._replace(is_settled=is_settled)
 
 
-def _only(config: RunConfig, shape: Architecture, plan: StepPlan) -> Compiled:
-    with PlanMeter(config.compute.accelerator_type, shape, 1).one():
-        return compile_apart(config, shape, plan)
+def _only(config: RunConfig, shape: Architecture, plan: StepPlan, target: Slice) -> Compiled:
+    with PlanMeter(target.name, shape, 1).one():
+        return compile_apart(config, shape, plan, target)
 
 
-def _as_the_settings_say(config: RunConfig, shape: Architecture, kept: StepPlan | None) -> Compiled:
-    if config.model.remat_policy != "auto":
-        return _only(config, shape, StepPlan.as_set(config))
+def _as_the_settings_say(config: RunConfig, shape: Architecture, kept: StepPlan | None, target: Slice) -> Compiled:
+    if not config.model.chooses_its_plan(target.has_gpus):
+        return _only(config, shape, StepPlan.as_set(config), target)
     if kept:
         try:
-            compiled = _only(config, shape, kept)
+            compiled = _only(config, shape, kept, target)
             compiled.verdict.require_fits()
             return compiled
         except HeadraceError as error:
             log.warning("%s", f"The run's plan no longer serves, so remat_policy=auto chooses again. {error}")
-    return _cheapest(config, shape)
+    return (_first_that_fits if target.has_gpus else _cheapest)(config, shape, target)
 
 
-def compile_for_slice(config: RunConfig, shape: Architecture, kept: StepPlan | None = None) -> Compiled:
-    """`kept` is the plan of a run that is resumed. If the compiler fails, it gets another try without our flags."""
+def compile_for_slice(
+    config: RunConfig, shape: Architecture, kept: StepPlan | None = None, target: Slice | None = None
+) -> Compiled:
+    """`kept` is the plan of a run that is resumed, and `target` is by default what `accelerator_type` names.
+    If the TPU compiler fails, it gets another try without our flags."""
+    target = target or slice_of(config)
     try:
-        return _as_the_settings_say(config, shape, kept)
+        return _as_the_settings_say(config, shape, kept, target)
     except HeadraceError as error:
-        if isinstance(error, SettingsError) or without_default_flags(config) == config:
+        if isinstance(error, SettingsError) or target.has_gpus or without_default_flags(config) == config:
             raise
-        compiled = _as_the_settings_say(without_default_flags(config), shape, kept)
+        compiled = _as_the_settings_say(without_default_flags(config), shape, kept, target)
         log.warning("%s", f"The default flags are left out, as with libtpu_flags=none. {error}")
         return Compiled(compiled.verdict.replace(default_flags=False), compiled.text, is_settled=False)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from headrace.errors import HeadraceError
+from tpu_jobs.model.kernels import LATER_CALLS
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) (?:\(.*\) -> .* )?\{")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (\(.*?\)|\S+) ([a-z][\w-]*)\((.*)")
@@ -82,6 +83,8 @@ class Program:
     def _trips(self, loop: Instruction) -> int:
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
+        if LATER_CALLS in loop.rest:  # the data decides, and mostly there are none
+            return 0
         # Not every compiler notes it. JAX's loops count up from zero to a constant.
         for test in self._computations[loop.find(r"condition=%?([\w.-]+)") or ""].values():
             if test.opcode == "compare" and test.find(r"direction=(\w+)") == "LT":

@@ -1,17 +1,37 @@
-"""Compiles one plan for a slice's devices. It loads libtpu, so it runs only in the process that `libtpu.py` starts."""
+"""Compiles one plan for a slice's devices. It runs only in the process that `compilers.py` starts."""
 
+import math
 import re
 from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
-from tpu_jobs.accelerators import Slice, slice_of
+from tpu_jobs.accelerators import Gpu, Slice
 from tpu_jobs.compiling.cost import UnreadableProgramError, cost_of
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.kernels import kernel_for, scratch_bytes
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import global_batch_size
 from tpu_jobs.step_plan import StepPlan, Verdict
 
 _UNITS = {"B": 0, "K": 10, "M": 20, "G": 30, "T": 40}
+
+# XLA's description of a card. Beside the memory and the capability, these only steer how it tiles its own kernels.
+_CARD = """
+platform_name: "CUDA"
+device_description_str: "{kind}"
+dnn_version_info {{ major: 9 minor: 12 }}
+runtime_version {{ major: 13 }}
+gpu_device_info {{
+  device_memory_size: {memory}
+  cuda_compute_capability {{ major: {major} minor: {minor} }}
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 101376  shared_memory_per_core: 102400
+}}
+"""
 
 
 class Compiled(NamedTuple):
@@ -31,11 +51,35 @@ def _overflow(message: str) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _devices(tpu: Slice) -> Any:
+def _gpu_devices(card: Gpu, target: Slice) -> Any:
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
     from jax.experimental import topologies
 
-    one_chip = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
-    return topologies.get_topology_desc(f"{tpu.generation.name}:{tpu.topology}", "tpu", **one_chip).devices
+    # JAX would ask an attached card.
+    cudnn.check_compute_capability = lambda capability: float(card.capability) >= float(capability)
+    major, minor = card.capability.split(".")
+    described = _CARD.format(kind=card.jax_kind, memory=card.memory_bytes, major=major, minor=minor)
+    layout = f"1x{target.hosts}x{target.chips_per_host}"
+    return topologies.get_topology_desc(card.name, "cuda", target_config=described, topology=layout).devices
+
+
+def devices_of(target: Slice) -> Any:
+    """They can be compiled for, and run nothing."""
+    from jax.experimental import topologies
+
+    if isinstance(target.device, Gpu):
+        return _gpu_devices(target.device, target)
+    one_chip = {"chips_per_host_bounds": (1, 1, 1)} if target.chips == 1 else {}
+    return topologies.get_topology_desc(f"{target.generation.name}:{target.topology}", "tpu", **one_chip).devices
+
+
+def kernel_scratch(config: RunConfig, shape: Architecture, plan: StepPlan, target: Slice) -> int:
+    """For one device. Tensor parallelism gives it more rows and as many fewer heads."""
+    if not isinstance(target.device, Gpu):
+        return 0
+    rows = math.ceil(global_batch_size(config.training, target.chips) / target.chips / plan.gradient_accumulation_steps)
+    positions = rows * objective_for(config).rows.sequences_per_row * config.pipeline.max_target_length
+    return scratch_bytes(kernel_for(config, shape, "gpu", target.device.capability), shape, positions)
 
 
 def lower_plan(config: RunConfig, shape: Architecture, plan: StepPlan, devices: Any, hosts: int) -> Any:
@@ -49,14 +93,13 @@ def lower_plan(config: RunConfig, shape: Architecture, plan: StepPlan, devices: 
     return steps.lower_training(*placer.abstract())
 
 
-def compile_plan(config: RunConfig, shape: Architecture, plan: StepPlan) -> Compiled:
+def compile_plan(config: RunConfig, shape: Architecture, plan: StepPlan, target: Slice) -> Compiled:
     import jax
 
-    tpu = slice_of(config)
-    devices = _devices(tpu)
-    about: Any = {"accelerator_type": tpu.name, "device_kind": devices[0].device_kind, "devices": len(devices)}
+    devices = devices_of(target)
+    about: Any = {"accelerator_type": target.name, "device_kind": devices[0].device_kind, "devices": len(devices)}
     try:
-        compiled = lower_plan(config, shape, plan, devices, tpu.hosts).compile()
+        compiled = lower_plan(config, shape, plan, devices, target.hosts).compile()
     except jax.errors.JaxRuntimeError as error:
         if not (figures := _overflow(str(error))):
             raise
@@ -64,7 +107,10 @@ def compile_plan(config: RunConfig, shape: Architecture, plan: StepPlan) -> Comp
             Verdict(fits=False, bytes_per_device=figures[0], bytes_available=figures[1], plan=plan, **about)
         )
     memory, text = compiled.memory_analysis(), compiled.as_text()
-    need, have = memory.peak_memory_in_bytes + memory.generated_code_size_in_bytes, tpu.generation.memory_bytes
+    need, have = memory.peak_memory_in_bytes + memory.generated_code_size_in_bytes, target.device.usable_bytes
+    if target.has_gpus:  # the temporary arrays are one allocation there, gaps and all
+        need = max(need, memory.argument_size_in_bytes + memory.temp_size_in_bytes)
+        need += kernel_scratch(config, shape, plan, target)
     verdict = Verdict(fits=need <= have, bytes_per_device=need, bytes_available=have, plan=plan, **about)
     try:
         cost = cost_of(text)

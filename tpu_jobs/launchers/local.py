@@ -13,8 +13,8 @@ import psutil
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.schema import Stored
-from tpu_jobs.accelerators import libtpu_environment
 from tpu_jobs.launchers.interface import Check, Launcher, Status
+from tpu_jobs.local_devices import devices_that_jax_finds, unused_gpu
 from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitKind, ExitRecord
@@ -61,13 +61,16 @@ class LocalLauncher(Launcher):
         return self._config.compute.hosts
 
     def diagnose(self) -> list[Check]:
-        asking = "import jax; print(jax.device_count(), 'x', jax.devices()[0].device_kind)"
-        environment = os.environ | libtpu_environment(self._config)
-        done = subprocess.run([sys.executable, "-P", "-c", asking], env=environment, capture_output=True, text=True)
-        if done.returncode == 0:
-            return [Check("JAX finds its devices", True, done.stdout.strip())]
-        fix = "Install the `tpu` or `cuda` extra, end what else uses the devices, or set JAX_PLATFORMS=cpu."
-        return [Check("JAX finds its devices", False, done.stderr.strip().rpartition("\n")[2], fix)]
+        found = devices_that_jax_finds(self._config)
+        if found.devices:
+            checks = [Check("JAX finds its devices", True, f"{found.devices} x {found.kind}")]
+        else:
+            fix = "Install the `tpu` or `cuda` extra, end what else uses the devices, or set JAX_PLATFORMS=cpu."
+            checks = [Check("JAX finds its devices", False, found.complaint, fix)]
+        unused = unused_gpu(self._config)
+        if unused:
+            checks.append(Check("JAX sees the GPU", None if unused.is_meant else False, unused.problem, unused.fix))
+        return checks
 
     def submit(self, job: JobFolder) -> None:
         launch = _Launch(

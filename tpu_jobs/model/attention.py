@@ -6,19 +6,17 @@ B rows, L and S positions, H query heads, K key heads, E head width.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
-from jax.sharding import Mesh
 
 from tpu_jobs.model.architecture import RopeScaling
-from tpu_jobs.model.mesh import BATCH, sharding
 
-SPLASH_MULTIPLE = 128
-_SPLASH_BLOCK = 512
+# Past this many scores on a device, they are computed for a block of queries at a time.
+SCORES_AT_ONCE = 1 << 29
+_BLOCKS_PAST_THAT = 4  # going backward, a block needs several copies of its scores
 
 Rotation = tuple[jax.Array, jax.Array]  # cosines and sines
 Cache = tuple[jax.Array, jax.Array] | None  # keys and values, when sampling
@@ -92,40 +90,36 @@ def _is_seen(query_places_L: jax.Array, span: int, window: int | None) -> jax.Ar
     return (distances_LxS >= 0) & (distances_LxS < (window or span))
 
 
-def xla_attention(segments_BxL: jax.Array) -> Attend:
-    length = segments_BxL.shape[1]
-    together_BxLxL = segments_BxL[:, :, None] == segments_BxL[:, None, :]
+def _attention_within(
+    q_BxHxLxE: jax.Array, k: jax.Array, v: jax.Array, mask_at: Callable[[jax.Array], jax.Array], devices: int
+) -> jax.Array:
+    """`mask_at` gives the mask [B, L, S] for the queries with these numbers."""
+    length = q_BxHxLxE.shape[2]
+    scores = math.prod(q_BxHxLxE.shape[:3]) * k.shape[2] // devices
+    if scores <= SCORES_AT_ONCE:
+        return _masked_attention(q_BxHxLxE, k, v, mask_at(jnp.arange(length)))
+    block = max(length * SCORES_AT_ONCE // (scores * _BLOCKS_PAST_THAT), 1)
+    numbers = jnp.minimum(jnp.arange(math.ceil(length / block) * block), length - 1).reshape(-1, block)
+    # Unless the masks seem to depend on the layer, JAX computes all of them before the loop over the layers.
+    numbers, _ = jax.lax.optimization_barrier((numbers, jax.lax.stop_gradient(q_BxHxLxE)))
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_block(numbers: jax.Array) -> jax.Array:
+        return _masked_attention(q_BxHxLxE[:, :, numbers], k, v, mask_at(numbers))
+
+    return jax.lax.collapse(jnp.moveaxis(jax.lax.map(of_block, numbers), 0, 2), 2, 4)[:, :, :length]
+
+
+def xla_attention(segments_BxL: jax.Array, devices: int = 1) -> Attend:
+    """Plain attention, which is right on any device and in any precision."""
+    segments_BxL = jnp.asarray(segments_BxL)
 
     def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        return _masked_attention(q, k, v, together_BxLxL & _is_seen(jnp.arange(length), length, window)), cache
+        def mask_at(numbers: jax.Array) -> jax.Array:
+            together_BxLxS = segments_BxL[:, numbers, None] == segments_BxL[:, None, :]
+            return together_BxLxS & _is_seen(numbers, segments_BxL.shape[1], window)
 
-    return attend
-
-
-def splash_attention(segments_BxL: jax.Array, mesh: Mesh, interpret: bool) -> Attend:
-    """The TPU kernel. Elsewhere it is interpreted, which is slow and serves only to check it."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-    length = segments_BxL.shape[1]
-    block = math.gcd(length, _SPLASH_BLOCK)
-    dimensions = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-    sizes: dict[str, Any] = {f"block_{name}": block for name in dimensions}
-    blocks = splash.BlockSizes(**sizes)
-
-    def on_one_device(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
-        square = length, length
-        seen = splash.LocalMask(square, (window - 1, 0), 0) if window and window < length else splash.CausalMask(square)
-        mask = splash.MultiHeadMask([seen] * q.shape[1])
-        kernel = splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
-        return jax.vmap(kernel)(q, k, v, splash.SegmentIds(segments, segments))  # type: ignore[no-any-return]
-
-    def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        if mesh.size == 1:
-            return on_one_device(window, q, k, v, segments_BxL), cache
-        # The compiler cannot partition a kernel, so each device gets its rows and heads by hand.
-        heads, rows = sharding(mesh, k.shape, BATCH, "tensor").spec, sharding(mesh, segments_BxL.shape, BATCH).spec
-        sharded = functools.partial(jax.shard_map, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads)
-        return sharded(functools.partial(on_one_device, window), check_vma=False)(q, k, v, segments_BxL), cache
+        return _attention_within(q, k, v, mask_at, devices), cache
 
     return attend
 
@@ -138,8 +132,11 @@ def cached_attention(start: jax.Array, padding_B: jax.Array) -> Attend:
         assert cache
         keys = jax.lax.dynamic_update_slice_in_dim(cache[0], k, start, 2)
         values = jax.lax.dynamic_update_slice_in_dim(cache[1], v, start, 2)
-        mask_LxS = _is_seen(start + jnp.arange(q.shape[2]), keys.shape[2], window)
         is_text = jnp.arange(keys.shape[2]) >= padding_B[:, None, None]
-        return _masked_attention(q, keys, values, mask_LxS[None] & is_text), (keys, values)
+
+        def mask_at(numbers: jax.Array) -> jax.Array:
+            return _is_seen(start + numbers, keys.shape[2], window) & is_text
+
+        return _attention_within(q, keys, values, mask_at, devices=1), (keys, values)
 
     return attend

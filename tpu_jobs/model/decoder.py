@@ -10,26 +10,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_jobs.model.attention import (
-    SPLASH_MULTIPLE,
-    Attend,
-    Cache,
-    Rotation,
-    rotate,
-    rotation_at,
-    splash_attention,
-    xla_attention,
-)
+from tpu_jobs.model.attention import Attend, Cache, Rotation, rotate, rotation_at, xla_attention
+from tpu_jobs.model.fused_attention import fused_attention
 from tpu_jobs.model.mesh import BATCH, constrain, with_whole_weight
 from tpu_jobs.model.model import Model, Weights
 
 # A loop compiles in the same time for any depth; so few layers run faster written out.
 _MOST_UNROLLED_LAYERS = 4
-_REMAT_POLICIES = {"minimal": jax.checkpoint_policies.dots_with_no_batch_dims_saveable, "full": None}
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
 
 # Of a kind: the function from the stream and one layer's arrays to the stream and what that layer leaves.
 LayerOfKind = Callable[[Any], Callable[[jax.Array, Any], tuple[jax.Array, Any]]]
+
+
+def _is_a_product(primitive: Any, *arguments: Any, **parameters: Any) -> bool:
+    """With a weight, or the whole of cuDNN's attention."""
+    if primitive.name.startswith("dot_product_attention_fwd"):
+        return True
+    return bool(jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *arguments, **parameters))
+
+
+_REMAT_POLICIES = {"minimal": _is_a_product, "full": None}  # what each keeps
 
 
 def _period(kinds: Sequence[Hashable]) -> int | None:
@@ -80,10 +81,25 @@ def _backward(saved: tuple[jax.Array, jax.Array], gradient_NxO: jax.Array) -> tu
 _cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
 
 
+@jax.custom_vjp
+def _widening_matmul(x_BxLxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
+    """Of 16-bit arrays, into float32. JAX would go backward in float32, which takes a GPU twice as long."""
+    return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=jnp.float32)
+
+
+def _narrow_backward(saved: tuple[jax.Array, jax.Array], gradient_BxLxO: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.vjp(jnp.matmul, *saved)[1](gradient_BxLxO.astype(saved[0].dtype))  # type: ignore[no-any-return]
+
+
+_widening_matmul.defvjp(lambda x, weight: (_widening_matmul(x, weight), (x, weight)), _narrow_backward)
+
+
 def matmul(
     x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: jax.typing.DTypeLike | None = None
 ) -> jax.Array:
     weight_IxO = weight_IxO.astype(x_BxLxI.dtype)
+    if platform == "gpu" and dtype == jnp.float32:
+        return _widening_matmul(x_BxLxI, weight_IxO)
     if platform != "cpu" or x_BxLxI.dtype != jnp.float32:
         return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=dtype)
     return _cpu_matmul(x_BxLxI.reshape(-1, len(weight_IxO)), weight_IxO).reshape(*x_BxLxI.shape[:-1], -1)
@@ -99,10 +115,10 @@ class Decoder:
         self.output_layer = "embedding" if model.shape.logits_via_embedding else "unembedding"
 
     def attention_within(self, segments_BxL: jax.Array) -> Attend:
-        kind, is_tpu = self.model.attention, self.model.platform == "tpu"
-        if kind == "flash" or (kind == "autoselected" and is_tpu and segments_BxL.shape[1] % SPLASH_MULTIPLE == 0):
-            return splash_attention(segments_BxL, self.model.mesh, interpret=not is_tpu)
-        return xla_attention(segments_BxL)
+        model = self.model
+        if model.kernel == "plain":
+            return xla_attention(segments_BxL, model.mesh.size)
+        return fused_attention(model.kernel, segments_BxL, model.mesh, model.platform)
 
     def with_whole(self, name: str, function: Callable[..., Any], *by_row: jax.Array) -> Any:
         """`function(weight, *by_row)`, on each device for its own rows."""
@@ -159,7 +175,9 @@ class Decoder:
     ) -> tuple[jax.Array, Cache]:
         """The last hidden states, and the layers' new caches."""
         shape, policy = self.shape, self.model.remat_policy
-        unroll = shape.base_num_decoder_layers <= _MOST_UNROLLED_LAYERS
+        # In a loop, a GPU copies all that a layer keeps for going backward into a stack and out again.
+        keeps_much_on_a_gpu = self.model.platform == "gpu" and policy != "full" and caches is None
+        unroll = shape.base_num_decoder_layers <= _MOST_UNROLLED_LAYERS or keeps_much_on_a_gpu
         usual = sliding = rotation_at(positions_BxL, shape.head_dim, shape.rope_max_timescale, shape.rope_scaling)
         if shape.sliding_rope_timescale:
             sliding = rotation_at(positions_BxL, shape.head_dim, shape.sliding_rope_timescale, None)

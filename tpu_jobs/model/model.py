@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from configs.groups import ModelOptions
+from configs.run_config import RunConfig
 from headrace.permutation import seeded_hashes
 from tpu_jobs.model.architecture import Architecture
+from tpu_jobs.model.kernels import Kernel, kernel_for
 from tpu_jobs.model.mesh import create_mesh, replicated, sharding
 from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
 from tpu_jobs.step_plan import StepPlan
@@ -48,14 +49,15 @@ class Model:
     shape: Architecture
     mesh: Mesh
     dtype: str = "float32"  # of the computation
-    attention: str = "autoselected"
+    kernel: Kernel = "plain"  # of attention over packed rows
     remat_policy: str = "none"
     gathers_once: bool = False  # each device holds all weights during a step, and sums its own gradients
     frozen: frozenset[str] = frozenset()  # these weights have no gradient and no optimizer state
 
     @classmethod
-    def from_options(cls, options: ModelOptions, shape: Architecture, mesh: Mesh, plan: StepPlan) -> Self:
-        return cls(shape, mesh, options.dtype, options.attention, plan.remat_policy, plan.gathers_once)
+    def from_config(cls, config: RunConfig, shape: Architecture, mesh: Mesh, plan: StepPlan) -> Self:
+        model = cls(shape, mesh, config.model.dtype, "plain", plan.remat_policy, plan.gathers_once)
+        return dataclasses.replace(model, kernel=kernel_for(config, shape, model.platform, model.capability))
 
     @classmethod
     def on_all_devices(cls, shape: Architecture) -> Self:
@@ -67,6 +69,11 @@ class Model:
     @property
     def platform(self) -> str:
         return str(self.mesh.devices.flat[0].platform)
+
+    @property
+    def capability(self) -> str:
+        """A GPU's compute capability."""
+        return str(getattr(self.mesh.devices.flat[0], "compute_capability", ""))
 
     @functools.cached_property
     def specs(self) -> dict[str, WeightSpec]:

@@ -97,7 +97,8 @@ class Predictor:
     def _target_scores(self, weights: Weights, inputs_BxL: jax.Array, targets_BxL: jax.Array) -> list[jax.Array]:
         decoder = Decoder(self._model, weights)
         rows, length = inputs_BxL.shape
-        hidden_BxLxD, _ = decoder(inputs_BxL, jnp.indices((rows, length))[1], xla_attention(jnp.ones_like(inputs_BxL)))
+        attend = xla_attention(jnp.ones_like(inputs_BxL), self._model.mesh.size)
+        hidden_BxLxD, _ = decoder(inputs_BxL, jnp.indices((rows, length))[1], attend)
 
         def of_slice(part: list[jax.Array]) -> tuple[jax.Array, jax.Array]:  # all logits at once may not fit
             hidden, targets = part

@@ -1,5 +1,6 @@
 """One host's part of scoring a model."""
 
+import dataclasses
 import logging
 
 import jax
@@ -11,6 +12,7 @@ from tpu_jobs import document_scores
 from tpu_jobs.checkpoints import restore
 from tpu_jobs.huggingface.sources import run_at
 from tpu_jobs.huggingface.weight_loading import load_weights
+from tpu_jobs.model.kernel_check import with_proven_kernel
 from tpu_jobs.model.model import TrainState
 from tpu_jobs.model.predictor import Predictor
 from tpu_jobs.objectives import objective_for
@@ -44,9 +46,11 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     hosts, devices = (jax.process_index(), jax.process_count()), jax.devices()
     pipelines = Pipelines(config, objective.rows, manifest, tokenizer, spec.architecture.vocab_size, *hosts)
     steps = StepFunctions.from_config(config, objective, spec.architecture, StepPlan.as_set(config), devices)
+    steps = dataclasses.replace(steps, model=with_proven_kernel(steps.model)[0])
     state, options = _state(config.model.load_parameters_path, steps), config.training
     rows = global_batch_size(options, len(devices)) // options.gradient_accumulation_steps
-    if config.model.remat_policy == "auto":  # its batch may fit only in the parts that the plan cuts it into
+    # Its batch may fit only in the parts that the plan cuts it into.
+    if config.model.chooses_its_plan(steps.model.platform == "gpu"):
         rows = min(rows, len(devices))
     evaluator = Evaluator(steps, pipelines, rows, host.stop_requested, host.on_progress)
     host.on_activity("evaluating")

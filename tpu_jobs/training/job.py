@@ -1,6 +1,7 @@
 """Puts one host's part of a training job together, and runs it."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.checkpoints import Checkpoints, restore
 from tpu_jobs.huggingface.sources import open_run
+from tpu_jobs.model.kernel_check import with_proven_kernel
 from tpu_jobs.model.model import TrainState, Weights
 from tpu_jobs.model.predictor import Predictor, Sampling
 from tpu_jobs.model.weight_specs import training_flops, weight_count
@@ -26,6 +28,7 @@ from tpu_jobs.protocol.history import finished_steps
 from tpu_jobs.protocol.host import Host
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import JobResult, JobSpec
+from tpu_jobs.run_record import RunRecord
 from tpu_jobs.step_plan import StepPlan
 from tpu_jobs.training.device_batches import BatchPlacer
 from tpu_jobs.training.evaluation import Evaluator
@@ -44,15 +47,20 @@ log = logging.getLogger(__name__)
 _SAMPLE = Sampling(max_tokens=48, temperature=0.7)
 
 
-def _step_plan(spec: JobSpec) -> StepPlan:
-    chosen, as_set = spec.chosen_plan, StepPlan.as_set(spec.config)
-    if chosen and (chosen.device_kind, chosen.devices) == (jax.devices()[0].device_kind, len(jax.devices())):
-        if spec.config.model.remat_policy == "auto":
-            log.info(f"remat_policy=auto has chosen {chosen.plan}.")
-        return chosen.plan
-    if spec.config.model.remat_policy == "auto":
-        log.warning(f"No plan was compiled for these devices, so remat_policy=auto takes the safe one: {as_set}.")
-    return as_set
+def _step_plan(spec: JobSpec, batch_size: int) -> StepPlan:
+    chosen, as_set, devices = spec.chosen_plan, StepPlan.as_set(spec.config), jax.devices()
+    is_auto = spec.config.model.chooses_its_plan(devices[0].platform == "gpu")
+    if not chosen or (chosen.device_kind, chosen.devices) != (devices[0].device_kind, len(devices)):
+        if is_auto:
+            log.warning(f"No plan was compiled for these devices, so remat_policy=auto takes the safe one: {as_set}.")
+        return as_set
+    # It was chosen before the data was known. A small set gets a smaller batch, which would leave parts empty.
+    least = as_set.gradient_accumulation_steps
+    parts = min(chosen.plan.gradient_accumulation_steps, least * math.ceil(batch_size / len(devices) / least))
+    plan = chosen.plan.replace(gradient_accumulation_steps=parts)
+    if is_auto:
+        log.info(f"remat_policy=auto has chosen {plan}.")
+    return plan
 
 
 def _tokenizer_of(spec: JobSpec) -> Tokenizer | None:
@@ -93,10 +101,11 @@ class Job:
         self._builder = pipelines.training(plan.global_batch_size, plan.data_lanes)
 
         # The model on its mesh, its step, and where a batch's rows go.
-        step_plan = _step_plan(spec)
+        step_plan = _step_plan(spec, plan.global_batch_size)
         parts = step_plan.gradient_accumulation_steps
-        self._steps = StepFunctions.from_config(config, objective, spec.architecture, step_plan, jax.devices())
-        self._model = self._steps.model
+        steps = StepFunctions.from_config(config, objective, spec.architecture, step_plan, jax.devices())
+        self._model, kernel_check = with_proven_kernel(steps.model)
+        self._steps = dataclasses.replace(steps, model=self._model)
         sizes = plan.global_batch_size, parts, pipelines.training_length
         self._placer = BatchPlacer(self._model.mesh, *sizes, objective.rows, jax.process_count())
 
@@ -113,6 +122,7 @@ class Job:
         self._data_bytes = manifest.train.data_bytes
         if host.is_first:
             plan.save(self._folder.plan)
+            RunRecord.load(self._folder.record).replace(attention=kernel_check).save(self._folder.record)
 
     def run(self) -> JobResult | None:
         """None if the job was asked to stop, and has saved a checkpoint to resume from."""
@@ -185,7 +195,7 @@ class Job:
         log.info(
             f"Training {weight_count(self._model.shape):,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
             f"{counted(jax.process_count(), 'host')}: batches of {plan.global_batch_size} x "
-            f"{self._pipelines.training_length}, {counted(plan.data_lanes, 'lane')}."
+            f"{self._pipelines.training_length}, {counted(plan.data_lanes, 'lane')}, {self._model.kernel} attention."
         )
         if placer.padded_batch_size > plan.global_batch_size:
             log.warning(f"The devices do not divide the batch, so it is padded to {placer.padded_batch_size} rows.")

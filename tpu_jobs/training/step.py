@@ -23,6 +23,7 @@ from tpu_jobs.objectives import Objective
 from tpu_jobs.objectives.losses import BY_POSITION, Arrays, Loss
 from tpu_jobs.progress import Limits
 from tpu_jobs.step_plan import StepPlan
+from tpu_jobs.training.gpu_options import gpu_options
 from tpu_jobs.training.optimizer import as_named, from_named, optimizer_for
 
 # The gradients; the loss and its metrics; and each row's loss, if the objective tells it.
@@ -129,7 +130,7 @@ class StepFunctions:
     def from_config(
         cls, config: RunConfig, objective: Objective, shape: Architecture, plan: StepPlan, devices: Sequence[Any]
     ) -> Self:
-        model = Model.from_options(config.model, shape, create_mesh(plan.mesh, devices), plan)
+        model = Model.from_config(config, shape, create_mesh(plan.mesh, devices), plan)
         loss = pkgutil.resolve_name(objective.loss)(config.training)
         is_tuning = bool(config.model.starting_model) and config.data.is_tuning
         return cls(model, config.training, loss, dithers=is_tuning and model.dtype == "bfloat16")
@@ -183,9 +184,13 @@ class StepFunctions:
         by_position = jax.lax.collapse(sums.pop(BY_POSITION), 0, 2) if BY_POSITION in sums else None
         return Outputs(jax.tree.map(jnp.sum, sums), self.loss.count(batch), metadata, by_position)
 
+    @property
+    def _compiler_options(self) -> dict[str, Any] | None:
+        return gpu_options(self.model.mesh) if self.model.platform == "gpu" else None
+
     def training(self) -> jax.stages.Wrapped:
         shardings = shardings_of(self.abstract_state()), replicated(self.model.mesh)
-        return jax.jit(self._train, out_shardings=shardings, donate_argnums=0)
+        return jax.jit(self._train, out_shardings=shardings, donate_argnums=0, compiler_options=self._compiler_options)
 
     def lower_training(
         self, batch: dict[str, jax.ShapeDtypeStruct], metadata: jax.ShapeDtypeStruct
@@ -195,4 +200,6 @@ class StepFunctions:
         return self.training().lower(self.abstract_state(), batch, metadata, controls)
 
     def evaluation(self) -> Callable[[TrainState, Arrays, jax.Array], Outputs]:
-        return jax.jit(self._evaluate, out_shardings=replicated(self.model.mesh))
+        return jax.jit(
+            self._evaluate, out_shardings=replicated(self.model.mesh), compiler_options=self._compiler_options
+        )

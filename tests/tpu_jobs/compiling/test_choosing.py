@@ -14,6 +14,7 @@ from tests.support.commands import metrics
 from tests.support.compiler import CYCLES, compiler_stood_in
 from tests.support.meters import heard, moves_to_its_end
 from tests.support.slices import spec_for
+from tpu_jobs.accelerators import slice_of
 from tpu_jobs.compiling.choosing import compile_for_slice
 
 
@@ -71,7 +72,7 @@ def test_a_default_flag_that_the_compiler_refuses_is_left_out_of_the_check_and_o
     compiler.unknown_flags = ["xla_enable_async_all_gather"]
     for policy in ("auto", "full"):
         config = load_config(["1b-v5p-8", f"remat_policy={policy}", "libtpu_flags=--mine=1", f"cache_dir={tmp_path}"])
-        (verdict, plan), _ = compile_step.function(config)
+        (verdict, plan), _ = compile_step.function(config, slice_of(config))
         spec = spec_for("queued_resource", "v5p-8").replace(config=config, chosen_plan=plan)
         assert verdict.fits and spec.libtpu_environment() == {"LIBTPU_INIT_ARGS": "--mine=1"}
     compiler.unknown_flags = ["mine"]
@@ -104,9 +105,9 @@ def test_where_nothing_has_a_margin_the_smallest_is_taken_or_refused(compiler):
 
 def test_the_stage_s_verdict_is_cached_until_the_code_changes(compiler, monkeypatch, tmp_path):
     config = load_config(["tiny", "accelerator_type=v5p-8", f"cache_dir={tmp_path}"])
-    assert [compile_step.function(config)[1].cached for _ in range(2)] == [False, True]
+    assert [compile_step.function(config, slice_of(config))[1].cached for _ in range(2)] == [False, True]
     monkeypatch.setattr("tpu_jobs.bundle._source_files", lambda: {"tpu_jobs/model/decoder.py": b"edited"})
-    assert not compile_step.function(config)[1].cached
+    assert not compile_step.function(config, slice_of(config))[1].cached
 
 
 @pytest.mark.drill
@@ -122,7 +123,7 @@ def test_a_run_trains_by_its_plan_and_keeps_it_when_resumed(compiler, train, tmp
     compiler.cycles = CYCLES | {"minimal": 1}
     monkeypatch.setattr("importlib.metadata.version", lambda name: "2")
     assert train(steps=8, **auto).ok()["stages"]["compile"]["plan"] == plan
-    monkeypatch.setattr("tasks.stages.compile.has_libtpu", lambda: False)
+    monkeypatch.setattr("tasks.stages.compile.compiler_version", lambda target: None)
     resumed = train(**auto)
     assert "auto has chosen remat_policy=none" in resumed.stderr and "falls back" not in resumed.stderr
 

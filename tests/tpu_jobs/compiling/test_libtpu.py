@@ -8,12 +8,13 @@ from configs.loader import PRESETS, load_config
 from tests.support.commands import headrace
 from tests.support.in_process import headrace_in_process
 from tests.support.model import SHAPE
-from tpu_jobs.compiling import libtpu, step
-from tpu_jobs.compiling.libtpu import has_libtpu
+from tpu_jobs.accelerators import slice_of
+from tpu_jobs.compiling import compilers, step
+from tpu_jobs.compiling.compilers import libtpu_version
 from tpu_jobs.model.weight_specs import weight_count
 from tpu_jobs.step_plan import StepPlan, Verdict
 
-needs_libtpu = pytest.mark.skipif(not has_libtpu(), reason="libtpu is not installed")
+needs_libtpu = pytest.mark.skipif(not libtpu_version(), reason="libtpu is not installed")
 
 
 @needs_libtpu
@@ -28,7 +29,7 @@ def test_a_sharded_step_with_splash_attention_compiles_for_a_pod_slice():
 
 @needs_libtpu
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", [name for name in PRESETS if load_config([name]).compute.accelerator_type])
+@pytest.mark.parametrize("preset", [name for name in PRESETS if "-v" in name])
 def test_every_tpu_preset_compiles_for_its_slice(preset):
     fit = headrace("compile", preset, env={"XLA_FLAGS": ""}).ok()
     assert fit["fits"] and 1 << 30 < fit["bytes_per_device"] < fit["bytes_available"]
@@ -47,7 +48,7 @@ def test_the_check_builds_the_run_s_own_step(devices, monkeypatch, objective):
     """With CPU devices standing in for the slice, so that it runs without libtpu too."""
     monkeypatch.setattr(topologies, "get_topology_desc", lambda *_: types.SimpleNamespace(devices=devices))
     config = load_config(["tiny", "accelerator_type=v5p-8", *objective])
-    use = step.compile_plan(config, SHAPE, StepPlan.as_set(config)).verdict
+    use = step.compile_plan(config, SHAPE, StepPlan.as_set(config), slice_of(config)).verdict
     copies = 4 if objective else 3  # weights, two moments and a reference, as float32 on four devices
     assert use.fits and use.bytes_per_device > copies * weight_count(SHAPE)
 
@@ -55,7 +56,7 @@ def test_the_check_builds_the_run_s_own_step(devices, monkeypatch, objective):
 @pytest.fixture
 def compile_with(monkeypatch):
     """The command, with a function in place of the one that its child process runs."""
-    monkeypatch.setattr(libtpu, "has_libtpu", lambda: True)
+    monkeypatch.setattr(compilers, "libtpu_version", lambda: "1")
 
     def command(function, *flags, **settings):
         monkeypatch.setattr(step, "compile_plan", function)

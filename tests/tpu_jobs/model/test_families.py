@@ -30,7 +30,7 @@ def test_packed_documents_have_the_logits_that_transformers_gives_each(name, tmp
 
 def test_so_they_have_with_sliding_windows_in_the_splash_kernel_on_a_mesh(tmp_path):
     theirs = families.write_without_torch("qwen2", tmp_path)
-    ours = packed_logits(tmp_path, (1, 2, 2), attention="flash", remat_policy="full")
+    ours = packed_logits(tmp_path, (1, 2, 2), kernel="splash", remat_policy="full")
     np.testing.assert_allclose(families.sampled(ours), theirs, atol=1e-3)
 
 

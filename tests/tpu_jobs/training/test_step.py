@@ -71,9 +71,9 @@ def small(devices):
         {"axes": (2, 2, 1), "remat_policy": "minimal"},
         {"axes": (1, 2, 2), "parts": 3, "remat_policy": "full"},
         {"axes": (1, 1, 4)},
-        {"axes": (1, 4, 1), "parts": 2, "gathers_once": True, "attention": "flash"},
+        {"axes": (1, 4, 1), "parts": 2, "gathers_once": True, "kernel": "splash"},
         {"axes": (4, 1, 1), "gathers_once": True, "remat_policy": "minimal"},
-        {"axes": (1, 2, 2), "attention": "flash"},  # the splash kernel, interpreted
+        {"axes": (1, 2, 2), "kernel": "splash"},  # the splash kernel, interpreted
     ],
     ids=str,
 )

@@ -11,7 +11,7 @@ from headrace import storage
 from tests.support.cloud.service import TOKEN
 from tests.support.commands import Started, headrace, wait_for
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.compiling.libtpu import has_libtpu
+from tpu_jobs.compiling.compilers import libtpu_version
 
 pytestmark = pytest.mark.drill
 
@@ -44,7 +44,7 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
     assert sum(paid.values()) == pytest.approx(summary["chip_hours"] * 3600 / 8, abs=5)  # a heartbeat may be stale
     assert min(paid[name] for name in ("setup", "compiling", "training", "saving")) > 0
     assert paid["training"] == pytest.approx(sum(line["seconds"] for line in run.lines()))
-    assert summary["stages"]["compile"].get("fits") == (True if has_libtpu() else None)
+    assert summary["stages"]["compile"].get("fits") == (True if libtpu_version() else None)
     assert 0 < summary["chip_hours"] <= 8 * summary["stages"]["train"]["seconds"] / 3600
     logs = server.logs(server.last_flow_run(), until="train: 40 steps")
     assert "Stopped on request" in logs and "2 hosts" in logs and "completed step: 39" in logs
