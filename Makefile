@@ -37,7 +37,14 @@ test: install-dev
 	$(UV) pip install --quiet --python .tools/mlflow mlflow==3.19.0
 	touch $@
 
-test-drills: install-dev .tools/kubernetes .tools/mlflow/ready
+# The GPU compiler needs no GPU. Its 4 GB lie apart, or every test's process would load it.
+.tools/cuda/ready: uv.lock | install-dev
+	rm -rf .tools/cuda
+	$(UV) pip install --quiet --python $(BIN)/python --target .tools/cuda \
+		"jax-cuda13-plugin[with-cuda]==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')"
+	touch $@
+
+test-drills: install-dev .tools/kubernetes .tools/mlflow/ready .tools/cuda/ready
 	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
@@ -61,7 +68,7 @@ lint: install-dev
 	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers accelerate lm-eval trl==1.21.0
 	touch $@
 
-test-slow: install-dev .peers/torch/ready .peers/datatrove/ready
+test-slow: install-dev .tools/cuda/ready .peers/torch/ready .peers/datatrove/ready
 	DATATROVE_PYTHON=$(CURDIR)/.peers/datatrove/bin/python HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch/bin/python \
 		$(BIN)/pytest -m slow
 
@@ -77,5 +84,16 @@ PYTHON312 ?= python3.12
 	$(UV) pip install --python .peers/datatrove 'datatrove[processing]==0.10.1' orjson spacy
 	touch $@
 
+.peers/torch-cuda/ready: .tools/bin/uv
+	$(UV) venv --clear --python .tools/bin/python .peers/torch-cuda
+	$(UV) pip install --python .peers/torch-cuda torch==2.13.0 transformers
+	touch $@
+
+ifeq ($(filter gpu gpu-checks,$(ARGS)),)
 bench: install-dev .peers/torch/ready .peers/maxtext/ready .peers/datatrove/ready
 	$(BIN)/python -m benchmarks $(ARGS)
+else
+bench: .peers/torch-cuda/ready
+	$(MAKE) install EXTRAS=cuda
+	HEADRACE_TORCH_PYTHON=$(CURDIR)/.peers/torch-cuda/bin/python $(BIN)/python -m benchmarks $(ARGS)
+endif
