@@ -10,11 +10,13 @@ import time
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _WARM_STEPS, _STEPS = 2, 4
 _MOST_TOKENS_AT_ONCE = 1 << 16
 _SIZES_TRIED = 2
+_FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]  # so that a slower kernel is an error
 
 
 def _model(settings: dict) -> torch.nn.Module:
@@ -36,15 +38,18 @@ def _model(settings: dict) -> torch.nn.Module:
 
 def _tokens_per_second(settings: dict, rows: int) -> float:
     model = _model(settings)
-    compiled = torch.compile(model, dynamic=False)
+    # Compiled whole, transformers builds a dense mask, which rules out the flash kernel.
+    for part in (*model.model.layers, model.model.norm):
+        part.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     sizes = settings["global_batch_size"], settings["max_target_length"]
     tokens = torch.randint(settings["vocab_size"], sizes, device=_DEVICE)
     parts, ends = tokens.split(rows), []
     for _ in range(_WARM_STEPS + _STEPS):
         for part in parts:
-            with torch.autocast(_DEVICE, torch.bfloat16):
-                loss = compiled(input_ids=part, labels=part).loss / len(parts)
+            with torch.autocast(_DEVICE, torch.bfloat16), sdpa_kernel(_FUSED):
+                loss = model(input_ids=part, labels=part).loss / len(parts)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -127,7 +127,8 @@ def _list_costliest(name: str, counter: collections.Counter[str]) -> None:
 def run(corpus: Corpus) -> Iterator[Figure]:
     if not libtpu_version():
         print("  libtpu is not installed: CPU devices stand in for the chips, and there are no cycles.")
-    for preset in (name for name in PRESETS if load_config([name]).compute.accelerator_type):
+    slices = {name: load_config([name]).compute.accelerator_type for name in PRESETS}
+    for preset in (name for name, named in slices.items() if named and not parse_slice(named).has_gpus):
         peer, equal = _maxtext(corpus, preset), _ours(corpus, preset, "remat_policy=full")
         has_targets = preset == _WITH_TARGETS
         yield from _compared(f"{preset} over MaxText", equal, peer, (1, 1) if has_targets else (None, None))

@@ -122,7 +122,8 @@ _GPUS = (
 
 
 def _known(device_kind: str) -> Device | None:
-    return next((each for each in (*_TPUS, *_GPUS) if re.search(rf"\b{each.jax_kind}(?!\d)", device_kind)), None)
+    """A GH200 is an H200 beside a Grace CPU."""
+    return next((each for each in (*_TPUS, *_GPUS) if re.search(rf"\bG?{each.jax_kind}(?!\d)", device_kind)), None)
 
 
 def peak_flops(device_kind: str) -> float | None:

@@ -76,6 +76,8 @@ class RunRecord(Stored):
     def resumed_as(self, now: "RunRecord", step: int) -> "RunRecord":
         """What was changed at `step` or later never trained anything that is kept."""
         held, kept = self.settings_at(step - 1), [each for each in self.changes if each.from_step < step]
+        if (held["remat_policy"], now.settings["remat_policy"]) == ("full", ""):  # 0.2.0 stored its default so
+            held["remat_policy"] = ""
         keys = [key for key, value in now.settings.items() if value != held[key]]
         new = (Change(from_step=step, setting=key, before=held[key], after=now.settings[key]) for key in keys)
         return now.replace(changes=(*kept, *new))

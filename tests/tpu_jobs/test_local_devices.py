@@ -1,6 +1,7 @@
 """A machine with a GPU. The card and the compiler's verdicts are stood in for."""
 
 import json
+import types
 
 import jax
 import pytest
@@ -13,6 +14,7 @@ from tests.support.compiler import compiler_stood_in
 from tests.support.in_process import headrace_in_process
 from tpu_jobs.accelerators import gpu_environment, parse_slice
 from tpu_jobs.local_devices import unused_gpu
+from tpu_jobs.training import job
 
 
 @pytest.fixture
@@ -128,3 +130,12 @@ def test_a_launcher_that_rents_tpus_refuses_gpus(launcher):
     cloud = {"project": "p", "zones": "us-east5-a", "base_output_directory": "gs://b/r", "dataset_path": "gs://b/d"}
     answer = headrace_in_process("train", "1b-h100-1", "--dry-run", launcher=launcher, **cloud)
     answer.refused(2, "h100-1 is no TPU slice", "launcher=local")
+
+
+def test_a_job_with_no_plan_for_its_cards_takes_one_row_at_a_time(monkeypatch):
+    cards = [types.SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3")] * 2
+    monkeypatch.setattr(job.jax, "devices", lambda: cards)
+    for settings, parts in ([], 128), (["remat_policy=full"], 1):
+        spec = types.SimpleNamespace(config=load_config(["1b-h100-1", *settings]), chosen_plan=None)
+        plan = job._step_plan(spec, batch_size=256)
+        assert (plan.remat_policy, plan.gradient_accumulation_steps) == ("full", parts)

@@ -49,15 +49,17 @@ _SAMPLE = Sampling(max_tokens=48, temperature=0.7)
 
 def _step_plan(spec: JobSpec, batch_size: int) -> StepPlan:
     chosen, as_set, devices = spec.chosen_plan, StepPlan.as_set(spec.config), jax.devices()
-    is_auto = spec.config.model.chooses_its_plan(devices[0].platform == "gpu")
+    on_gpus, least = devices[0].platform == "gpu", as_set.gradient_accumulation_steps
+    is_auto = spec.config.model.chooses_its_plan(on_gpus)
+    most_parts = least * math.ceil(batch_size / len(devices) / least)
     if not chosen or (chosen.device_kind, chosen.devices) != (devices[0].device_kind, len(devices)):
+        if is_auto and on_gpus:  # a GPU's preset counts on accumulation to fit
+            as_set = as_set.replace(gradient_accumulation_steps=most_parts)
         if is_auto:
             log.warning(f"No plan was compiled for these devices, so remat_policy=auto takes the safe one: {as_set}.")
         return as_set
     # It was chosen before the data was known. A small set gets a smaller batch, which would leave parts empty.
-    least = as_set.gradient_accumulation_steps
-    parts = min(chosen.plan.gradient_accumulation_steps, least * math.ceil(batch_size / len(devices) / least))
-    plan = chosen.plan.replace(gradient_accumulation_steps=parts)
+    plan = chosen.plan.replace(gradient_accumulation_steps=min(chosen.plan.gradient_accumulation_steps, most_parts))
     if is_auto:
         log.info(f"remat_policy=auto has chosen {plan}.")
     return plan
