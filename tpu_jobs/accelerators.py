@@ -117,13 +117,13 @@ _GPUS = (
     Gpu(name="h100pcie", jax_kind="H100 PCIe", peak_tflops=756, memory_bytes=80_990 << 20, capability="9.0"),
     Gpu(name="h100", jax_kind="H100", peak_tflops=989, memory_bytes=80_990 << 20, capability="9.0"),
     Gpu(name="h200", jax_kind="H200", peak_tflops=989, memory_bytes=143_100 << 20, capability="9.0"),
+    Gpu(name="gh200", jax_kind="GH200", peak_tflops=989, memory_bytes=96_700 << 20, capability="9.0"),
     Gpu(name="b200", jax_kind="B200", peak_tflops=2250, memory_bytes=182_600 << 20, capability="10.0"),
 )
 
 
 def _known(device_kind: str) -> Device | None:
-    """A GH200 is an H200 beside a Grace CPU."""
-    return next((each for each in (*_TPUS, *_GPUS) if re.search(rf"\bG?{each.jax_kind}(?!\d)", device_kind)), None)
+    return next((each for each in (*_TPUS, *_GPUS) if re.search(rf"\b{each.jax_kind}(?!\d)", device_kind)), None)
 
 
 def peak_flops(device_kind: str) -> float | None:

@@ -33,7 +33,7 @@ def test_the_peak_rate_of_each_kind_of_device():
         121e12,
         362e12,
         None,
-        None,
+        989e12,
     ]
 
 
