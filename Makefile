@@ -31,6 +31,11 @@ test: install-dev
 	! command -v micromamba >/dev/null || \
 		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge kubernetes-server=1.34 etcd
 
+# Likewise for the drills that have llama.cpp read a GGUF export.
+.tools/llama.cpp: | .tools/bin/uv
+	! command -v micromamba >/dev/null || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+
 # MLflow's server would hold pyarrow back, so it has an environment of its own.
 .tools/mlflow/ready: | .tools/bin/uv
 	$(UV) venv --clear --python .tools/bin/python .tools/mlflow
@@ -44,7 +49,7 @@ test: install-dev
 		"jax-cuda13-plugin[with-cuda]==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 	touch $@
 
-test-drills: install-dev .tools/kubernetes .tools/mlflow/ready .tools/cuda/ready
+test-drills: install-dev .tools/kubernetes .tools/llama.cpp .tools/mlflow/ready .tools/cuda/ready
 	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
