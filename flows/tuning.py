@@ -24,6 +24,8 @@ from tasks.stages.train import train_model
 from tasks.starting.starting_point import PreparedData, with_learning_rate
 from tasks.tracking.services import require_trackers
 from tasks.trials import Trial, TrialList, TrialResult, earlier_result, require_comparable
+from tpu_jobs.launchers import launcher_for
+from tpu_jobs.local_devices import attached_gpus
 from tpu_jobs.step_plan import ChosenPlan
 from tpu_jobs.watching.attempts import Cancelled
 from tpu_jobs.watching.watcher import INTERRUPTED, Interruption, Stop
@@ -168,6 +170,8 @@ def _without_prefect(trial: Trial, train: Callable[[StageRunner], TrialResult]) 
 
 
 def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_prefect) -> SummaryFields:
+    if at_once > 1 and not launcher_for(trials[0].config).remote and attached_gpus(trials[0].config):
+        raise SettingsError("A trial takes all of this machine's GPUs, so the trials cannot run at once.")
     require_trackers(trials[0].config)
     chain.check_launcher(trials[0].config.replace(run_name=current_runner().fresh_name))
     data = _prepare_data(trials)

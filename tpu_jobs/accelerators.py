@@ -30,7 +30,8 @@ _UNFUSED = (*_OVERLAPPED, "--xla_tpu_enable_async_collective_fusion=false")
 _WITH_ROOM = (*_UNFUSED, "--xla_tpu_scoped_vmem_limit_kib=98304")
 
 _GPUS_A_HOST, _MOST_GPUS = 8, 4096
-_SHARE_OF_A_GPU = 0.92  # JAX's own is 0.75. The rest is for CUDA's libraries and NCCL's buffers.
+_SHARE_OF_A_GPU = 0.92  # JAX's own is 0.75
+_BYTES_FOR_CUDA = 3 << 29  # its libraries and NCCL's buffers need as much on a small card
 _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both at once
 
 
@@ -69,6 +70,11 @@ class TpuGeneration(Device):
         return f"{self.api_name}-{chips * self.cores_per_chip}"
 
 
+def _share_of_a_gpu(memory_bytes: int) -> float:
+    """The usual one if the card's memory is not known."""
+    return min(_SHARE_OF_A_GPU, max(round(1 - _BYTES_FOR_CUDA / memory_bytes, 2), 0.5) if memory_bytes else 1)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Gpu(Device):
     """One of NVIDIA's cards."""
@@ -80,7 +86,7 @@ class Gpu(Device):
     def usable_bytes(self) -> int:
         name = next(filter(os.environ.get, _SHARE_VARIABLES), None)
         try:
-            return int(self.memory_bytes * (float(os.environ[name]) if name else _SHARE_OF_A_GPU))
+            return int(self.memory_bytes * (float(os.environ[name]) if name else _share_of_a_gpu(self.memory_bytes)))
         except ValueError as error:
             raise SettingsError(f"{name} must be a share of the GPU's memory, such as 0.9.") from error
 
@@ -122,8 +128,11 @@ _GPUS = (
 )
 
 
-def _known(device_kind: str) -> Device | None:
-    return next((each for each in (*_TPUS, *_GPUS) if re.search(rf"\b{each.jax_kind}(?!\d)", device_kind)), None)
+def _known(device_kind: str, memory_bytes: int = 0) -> Device | None:
+    """One kind of card may come in several sizes."""
+    named = [each for each in (*_TPUS, *_GPUS) if re.search(rf"\b{each.jax_kind}(?!\d)", device_kind)]
+    sizes = (each for each in named if each.jax_kind == named[0].jax_kind)
+    return min(sizes, key=lambda each: abs(each.memory_bytes - memory_bytes), default=None)
 
 
 def peak_flops(device_kind: str) -> float | None:
@@ -134,7 +143,7 @@ def peak_flops(device_kind: str) -> float | None:
 
 def attached_gpu(device_kind: str, capability: str, memory_bytes: int) -> Gpu:
     """Any card, as JAX describes it."""
-    known = _known(device_kind)
+    known = _known(device_kind, memory_bytes)
     name, peak = (known.name, known.peak_tflops) if known else (device_kind, 0)
     return Gpu(name=name, jax_kind=device_kind, peak_tflops=peak, memory_bytes=memory_bytes, capability=capability)
 
@@ -226,9 +235,10 @@ def libtpu_environment(config: RunConfig) -> dict[str, str]:
     return {"LIBTPU_INIT_ARGS": " ".join({flag.partition("=")[0]: flag for flag in flags}.values())}
 
 
-def gpu_environment() -> dict[str, str]:
-    """What a job adds to its own, unless the user has said otherwise."""
-    share = {} if any(map(os.environ.get, _SHARE_VARIABLES)) else {_SHARE_VARIABLES[0]: str(_SHARE_OF_A_GPU)}
+def gpu_environment(memory_bytes: int) -> dict[str, str]:
+    """What a job on cards of this size adds to its own, unless the user has said otherwise."""
+    is_given = any(map(os.environ.get, _SHARE_VARIABLES))
+    share = {} if is_given else {_SHARE_VARIABLES[0]: str(_share_of_a_gpu(memory_bytes))}
     # A save copies the whole state into pinned memory, of which XLA would allow 64 GB.
     limit = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
     return share | {limit: os.environ.get(limit) or str(max(psutil.virtual_memory().total >> 30, 64))}

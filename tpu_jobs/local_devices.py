@@ -82,6 +82,12 @@ def attached_gpus(config: RunConfig) -> Slice | None:
     return Slice(attached_gpu(found.kind, found.capability, found.memory_bytes), found.devices, found.devices)
 
 
+def attached_gpu_bytes(config: RunConfig) -> int:
+    """Each card's memory, or 0 if there is none."""
+    gpus = attached_gpus(config)
+    return gpus.device.memory_bytes if gpus else 0
+
+
 class UnusedGpu(NamedTuple):
     problem: str
     fix: str

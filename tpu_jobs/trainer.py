@@ -55,7 +55,7 @@ def _rendezvous(arguments: argparse.Namespace, status: IO[str]) -> str:
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
     spec = JobSpec.load(JobFolder(arguments.job).spec)
-    os.environ.update(spec.libtpu_environment() | gpu_environment())
+    os.environ.update(spec.libtpu_environment() | gpu_environment(spec.gpu_bytes))
     import jax
 
     jax.config.update("jax_compilation_cache_dir", f"{spec.config.cache_dir}/xla")

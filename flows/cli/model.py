@@ -1,5 +1,6 @@
 """Commands about a model."""
 
+import os
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -78,6 +79,11 @@ def generate(
         raise SettingsError("--system needs --chat.")
     if chat and not prompt:
         raise SettingsError("--chat needs the user's message as --prompt.")
+    from tpu_jobs.accelerators import gpu_environment
+    from tpu_jobs.local_devices import attached_gpu_bytes
+
+    if memory_bytes := attached_gpu_bytes(load_config([])):
+        os.environ.update(gpu_environment(memory_bytes))
     from tpu_jobs.huggingface.weight_loading import load_predictor
     from tpu_jobs.model.predictor import Sampling
 
@@ -99,6 +105,9 @@ def export(run_dir: str, /, *, to: str) -> Output:
         run_dir: A run's folder, or one of its checkpoints.
         to: The folder to write, on disk or on gs://.
     """
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # a job may be using this machine's accelerators
     from headrace import storage
     from tasks.reports.model_card import model_card
     from tpu_jobs.huggingface.export import export

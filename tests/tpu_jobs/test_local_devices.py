@@ -12,7 +12,7 @@ from headrace import HeadraceError, SettingsError
 from tests.support import gpus
 from tests.support.compiler import compiler_stood_in
 from tests.support.in_process import headrace_in_process
-from tpu_jobs.accelerators import gpu_environment, parse_slice
+from tpu_jobs.accelerators import attached_gpu, gpu_environment, parse_slice
 from tpu_jobs.local_devices import unused_gpu
 from tpu_jobs.training import job
 
@@ -76,12 +76,14 @@ def test_the_attached_cards_count_whatever_a_preset_names(compiler, monkeypatch,
     assert headrace_in_process("compile", "tiny").ok()["fits"]
 
 
-def test_a_step_that_does_not_fit_the_attached_card_is_refused_before_discovery(compiler, monkeypatch, train):
+def test_a_step_that_does_not_fit_the_attached_card_is_refused_before_discovery(compiler, monkeypatch, train, tmp_path):
     gpus.attach(monkeypatch)
     compiler.percent_used = lambda plan: 200
     assert [*train().refused(2, "does not fit", "Set remat_policy=auto")["stages"]] == ["compile"]
     train(remat_policy="").refused(2, "No plan needs less")
     train(hosts=2).refused(2, "leave hosts unset")
+    trials = "--vary", "learning_rate=1e-3,1e-4", "--at-once", 2
+    headrace_in_process("tune", "tiny", *trials, base_output_directory=tmp_path).refused(2, "cannot run at once")
 
 
 def test_a_compiler_that_fails_without_the_card_does_not_end_the_run(compiler, monkeypatch, tmp_path):
@@ -115,11 +117,14 @@ def test_a_small_set_s_batch_is_not_cut_into_empty_parts_and_other_cards_get_a_n
 
 
 def test_the_job_takes_most_of_a_card_unless_the_user_has_chosen(monkeypatch):
-    card = parse_slice("h100-1").device
-    assert card.usable_bytes == int(float(gpu_environment()["XLA_CLIENT_MEM_FRACTION"]) * card.memory_bytes)
+    small, card = attached_gpu("NVIDIA GeForce RTX 4060", "8.9", 8 << 30), parse_slice("h100-1").device
+    for each in (small, card):
+        share = float(gpu_environment(each.memory_bytes)["XLA_CLIENT_MEM_FRACTION"])
+        assert each.usable_bytes == int(share * each.memory_bytes) < each.memory_bytes - (1 << 30)
+    assert attached_gpu("NVIDIA A100-SXM4-40GB", "8.0", 39 << 30).name == "a100_40gb"
     assert card.usable_bytes > 0.9 * card.memory_bytes
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".5")
-    assert "XLA_CLIENT_MEM_FRACTION" not in gpu_environment() and card.usable_bytes == card.memory_bytes // 2
+    assert "XLA_CLIENT_MEM_FRACTION" not in gpu_environment(0) and card.usable_bytes == card.memory_bytes // 2
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "50%")
     with pytest.raises(SettingsError, match="XLA_PYTHON_CLIENT_MEM_FRACTION must be a share"):
         assert card.usable_bytes

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
@@ -93,13 +94,36 @@ def lower_plan(config: RunConfig, shape: Architecture, plan: StepPlan, devices: 
     return steps.lower_training(*placer.abstract())
 
 
+def _without_asking_cudnn(lower: Callable[[], Any]) -> Any:
+    """Later compilers have cuDNN build its kernels, which takes a card. Under another name a call has the same arrays,
+    and the compiler can be told to leave it empty."""
+    import jax
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    own_name = cudnn.get_custom_call_name
+    cudnn.get_custom_call_name = lambda *kind, **more: f"unbuilt{own_name(*kind, **more)}"
+    jax.clear_caches()
+    return lower().compile({"xla_gpu_mock_custom_calls": True})
+
+
+def _compiled(lower: Callable[[], Any]) -> Any:
+    import jax
+
+    try:
+        return lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "__cudnn$fmha" not in str(error):
+            raise
+        return _without_asking_cudnn(lower)
+
+
 def compile_plan(config: RunConfig, shape: Architecture, plan: StepPlan, target: Slice) -> Compiled:
     import jax
 
     devices = devices_of(target)
     about: Any = {"accelerator_type": target.name, "device_kind": devices[0].device_kind, "devices": len(devices)}
     try:
-        compiled = lower_plan(config, shape, plan, devices, target.hosts).compile()
+        compiled = _compiled(lambda: lower_plan(config, shape, plan, devices, target.hosts))
     except jax.errors.JaxRuntimeError as error:
         if not (figures := _overflow(str(error))):
             raise

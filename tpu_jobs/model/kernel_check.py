@@ -83,11 +83,13 @@ def _fault_of(model: Model) -> str:
     return f"{name} is not finite" if worst > 1e30 else f"{name} differs from plain attention's by {worst:.0%}"
 
 
-def with_proven_kernel(model: Model) -> tuple[Model, KernelCheck]:
-    """The model as it is, or else with plain attention. All hosts decide alike."""
+def with_proven_kernel(model: Model, has_failed: bool = False) -> tuple[Model, KernelCheck]:
+    """The model as it is, or else with plain attention. All hosts decide alike.
+
+    `has_failed` says that an earlier attempt died with the kernel, which no check inside this process outlives."""
     if not model.kernel.startswith("cudnn"):
         return model, KernelCheck(kernel=model.kernel)
-    fault = _fault_of(model)
+    fault = "the job's last attempt died with it" if has_failed else _fault_of(model)
     if jax.process_count() > 1 and multihost_utils.process_allgather(np.bool_(bool(fault))).any():
         fault = fault or "it failed on another host"
     if not fault:

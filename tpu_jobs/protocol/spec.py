@@ -44,6 +44,9 @@ class JobSpec(Stored):
     only_scores: Annotated[bool, Added(False)] = False
     """It trains nothing, and scores the model at `load_parameters_path` on the sets and `eval_tasks`."""
     chosen_plan: Annotated[ChosenPlan | None, Added(None)] = None
+    gpu_bytes: Annotated[int, Added(0)] = 0
+    """The memory of each of its cards, if it is known to have any."""
+    avoids_cudnn: Annotated[bool, Added(False)] = False
 
     @property
     def work(self) -> str:
@@ -59,7 +62,15 @@ class JobSpec(Stored):
         return libtpu_environment(without_default_flags(self.config) if is_refused else self.config)
 
     def without_speedups(self) -> Self:
-        """The same work without what Headrace chose for speed: the default flags, and a faster plan than the safe."""
+        """The same work without what Headrace chose for speed."""
+        return self._with_safe_plan().replace(avoids_cudnn=self.gpu_bytes > 0)
+
+    def safer(self) -> Self:
+        """cuDNN goes last, since plain attention costs the most."""
+        return self.without_speedups() if self._with_safe_plan() == self else self._with_safe_plan()
+
+    def _with_safe_plan(self) -> Self:
+        """And without the default flags."""
         chosen = self.chosen_plan
         if not chosen:
             return self.replace(config=without_default_flags(self.config))

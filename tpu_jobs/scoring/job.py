@@ -46,7 +46,7 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
     hosts, devices = (jax.process_index(), jax.process_count()), jax.devices()
     pipelines = Pipelines(config, objective.rows, manifest, tokenizer, spec.architecture.vocab_size, *hosts)
     steps = StepFunctions.from_config(config, objective, spec.architecture, StepPlan.as_set(config), devices)
-    steps = dataclasses.replace(steps, model=with_proven_kernel(steps.model)[0])
+    steps = dataclasses.replace(steps, model=with_proven_kernel(steps.model, spec.avoids_cudnn)[0])
     state, options = _state(config.model.load_parameters_path, steps), config.training
     rows = global_batch_size(options, len(devices)) // options.gradient_accumulation_steps
     # Its batch may fit only in the parts that the plan cuts it into.

@@ -106,7 +106,7 @@ class Job:
         step_plan = _step_plan(spec, plan.global_batch_size)
         parts = step_plan.gradient_accumulation_steps
         steps = StepFunctions.from_config(config, objective, spec.architecture, step_plan, jax.devices())
-        self._model, kernel_check = with_proven_kernel(steps.model)
+        self._model, kernel_check = with_proven_kernel(steps.model, spec.avoids_cudnn)
         self._steps = dataclasses.replace(steps, model=self._model)
         sizes = plan.global_batch_size, parts, pipelines.training_length
         self._placer = BatchPlacer(self._model.mesh, *sizes, objective.rows, jax.process_count())

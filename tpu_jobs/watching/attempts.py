@@ -12,6 +12,7 @@ from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError, counted
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import Launcher
+from tpu_jobs.local_devices import attached_gpu_bytes
 from tpu_jobs.protocol.history import Outcome, last_job, require_chip_hours_left
 from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder, retry_through_outage
 from tpu_jobs.protocol.spec import ExitRecord, JobResult, JobSpec, placement_of
@@ -174,6 +175,8 @@ def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[Jo
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
     config = work.spec.config
+    if not launcher_for(config).remote:
+        work = work._replace(spec=work.spec.replace(gpu_bytes=attached_gpu_bytes(config)))
     steps_saved = config.run_folder.steps_saved
     attempts = losses = device_failures = 0
     while True:
@@ -196,9 +199,10 @@ def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[Jo
         may_resume = losses <= config.compute.max_preemptions
         # One such loss is likely the hardware's. What Headrace chose for speed must never be what ends a run.
         suspects_speedups = record.is_device_failure and (device_failures > 1 or not is_lost or not may_resume)
-        if suspects_speedups and work.spec.without_speedups() != work.spec:
-            work = work._replace(spec=work.spec.without_speedups())
-            log.warning("%s", f"{record.message}\nTrying again as with libtpu_flags=none and the safe plan.")
+        if suspects_speedups and work.spec.safer() != work.spec:
+            work = work._replace(spec=work.spec.safer())
+            also = "plain attention" if work.spec.avoids_cudnn else "" if work.spec.gpu_bytes else "libtpu_flags=none"
+            log.warning("%s", f"{record.message}\nTrying again with the safe plan{also and f' and {also}'}.")
             continue
         if not is_lost:
             raise record.error()

@@ -55,6 +55,27 @@ def test_the_1_1b_model_takes_a_row_of_32_768_in_under_30_gib_with_16_bit_produc
     assert {types[name] for operands in products for name in operands} == {"bf16"}
 
 
+REFUSING_CUDNN = """if True:
+    import jax
+    compile = jax.stages.Lowered.compile
+    def refusing(lowered, *options):
+        if "@__cudnn$fmha" in lowered.as_text():  # as JAX 0.12.2 words it
+            raise jax.errors.JaxRuntimeError("failed to resolve cuDNN support for custom call: __cudnn$fmhaSoftmax")
+        return compile(lowered, *options)
+    jax.stages.Lowered.compile = refusing
+"""
+
+
+def test_a_compiler_that_wants_a_card_for_cudnn_still_tells_the_same_size(tmp_path):
+    settings = {"accelerator_type": "h100-1", "dtype": "bfloat16", "max_target_length": 4096}
+    usual, _ = compiled(tmp_path, "tiny", **settings)
+    (tmp_path / "sitecustomize.py").write_text(REFUSING_CUDNN)
+    env = WITH_GPU_COMPILER | {"PYTHONPATH": f"{tmp_path}:{WITH_GPU_COMPILER['PYTHONPATH']}"}
+    fit = headrace("compile", "tiny", "--hlo", tmp_path / "step.txt", env=env, **settings).ok()
+    assert "unbuilt__cudnn$fmha" in (tmp_path / "step.txt").read_text()
+    assert fit["bytes_per_device"] == pytest.approx(usual["bytes_per_device"], rel=0.02)
+
+
 def test_an_older_card_gets_the_masked_kernel_and_float32_plain_attention_in_blocks(tmp_path):
     sharded = {"accelerator_type": "a100-4", "ici_tensor_parallelism": 2, "attention": "flash", "dtype": "bfloat16"}
     assert attention_calls(compiled(tmp_path, "tiny", **sharded)[1]) == {

@@ -191,6 +191,12 @@ def test_the_check_catches(gpu, devices, monkeypatch, fault):
     assert (model.kernel, check.kernel, model.remat_policy) == ("plain", "plain", "full") and words in check.problem
 
 
+def test_a_kernel_that_an_attempt_died_with_is_not_called_again(gpu, devices, monkeypatch):
+    monkeypatch.setattr("tpu_jobs.model.kernel_check.errors_of", lambda model: pytest.fail("It would die again."))
+    model, check = with_proven_kernel(on_one_device(devices), has_failed=True)
+    assert model.kernel == "plain" and "last attempt died" in check.problem
+
+
 @pytest.mark.drill
 def test_a_job_trains_with_its_proven_kernel_and_else_with_plain_attention_and_says_so(gpu, train, monkeypatch):
     def run(name, **settings):

@@ -97,6 +97,15 @@ def test_a_plan_of_auto_that_fails_on_the_slice_gives_way_to_the_safe_one(lucks,
     assert last == StepPlan(remat_policy="full", gradient_accumulation_steps=4, mesh=(1, -1, 1))
 
 
+def test_a_job_that_dies_on_a_gpu_gives_up_its_plan_and_only_then_cudnn():
+    world = CalmWorld("queued_resource", "v5p-8", "remat_policy=auto", "libtpu_flags=none")
+    world.spec = world.spec.replace(chosen_plan=ChosenPlan(plan=FAST, device_kind="H100", devices=4), gpu_bytes=1 << 36)
+    world.lucks = [Luck(fails_at_step=0)] * 2
+    assert world.run() == ["crashed", "crashed", "completed"]
+    tried = [(each.chosen_plan.plan.remat_policy, each.avoids_cudnn) for each in specs(world)]
+    assert tried == [("none", False), ("full", False), ("full", True)]
+
+
 def test_a_step_that_does_not_fit_with_any_flags_is_still_a_wrong_setting():
     world = CalmWorld("queued_resource", "v5p-8")
     world.lucks = [Luck(fails_at_step=0, failure=TOO_BIG)] * 20
