@@ -1,0 +1,1 @@
+"""Models as llama.cpp and Ollama load them."""
