@@ -31,10 +31,14 @@ test: install-dev
 	! command -v micromamba >/dev/null || \
 		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge kubernetes-server=1.34 etcd
 
-# Likewise for the drills that have llama.cpp read a GGUF export.
+# Likewise for the drills that have llama.cpp and Ollama read a GGUF export.
 .tools/llama.cpp: | .tools/bin/uv
 	! command -v micromamba >/dev/null || \
 		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+
+.tools/ollama: | .tools/bin/uv
+	! command -v micromamba >/dev/null || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'ollama=0.24.0=cpu*'
 
 # MLflow's server would hold pyarrow back, so it has an environment of its own.
 .tools/mlflow/ready: | .tools/bin/uv
@@ -49,7 +53,7 @@ test: install-dev
 		"jax-cuda13-plugin[with-cuda]==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 	touch $@
 
-test-drills: install-dev .tools/kubernetes .tools/llama.cpp .tools/mlflow/ready .tools/cuda/ready
+test-drills: install-dev .tools/kubernetes .tools/llama.cpp .tools/ollama .tools/mlflow/ready .tools/cuda/ready
 	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
@@ -70,7 +74,7 @@ lint: install-dev
 # The peers get environments of their own: torch stays out of the default install, and MaxText needs Python 3.12.
 .peers/torch/ready: .tools/bin/uv
 	$(PYTHON) -m venv .peers/torch
-	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers accelerate lm-eval trl==1.21.0
+	.peers/torch/bin/python -m pip install --quiet torch==2.13.0 transformers accelerate lm-eval trl==1.21.0 peft
 	touch $@
 
 test-slow: install-dev .tools/cuda/ready .peers/torch/ready .peers/datatrove/ready

@@ -21,6 +21,7 @@ _SYSTEM, _FIRST_MESSAGE = "\U0010fe00", 0x10FE01  # for private use
 _ANY_MESSAGE = re.compile("[\U0010fe01-\U0010feff]")
 _SAMPLING = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repeat_penalty"}
 _NO_TEMPLATE = "This model's chat template could not be put in Ollama's form. Add a TEMPLATE to the Modelfile."
+_OTHER_YARN = "Ollama 0.24 computes Qwen3 with YaRN differently from training. llama.cpp does not."
 
 
 class _Frame(NamedTuple):
@@ -125,6 +126,9 @@ def modelfile(model: Described, gguf_name: str) -> str:
     else:
         log.warning("%s", _NO_TEMPLATE)
         lines.append(f"# {_NO_TEMPLATE}")
+    if model.shape.family == "qwen3" and (rope := model.shape.rope_scaling) and rope.rope_type == "yarn":
+        log.warning("%s", _OTHER_YARN)
+        lines.append(f"# {_OTHER_YARN}")
     for stop in vocabulary.stops:
         if stop := stop.partition('"""')[0]:  # a Modelfile has no escapes
             quotes = '"""' if '"' in stop or "\n" in stop else '"'
