@@ -86,6 +86,10 @@ class ModelOptions(Options):
     """Start from an earlier run's folder, one of its checkpoints, or a Hugging Face folder or hub name."""
     load_full_state_path: Annotated[PathText, Role.MODEL | Role.TOKENIZER, Added("")] = ""
     """Branch from a run's checkpoint, with its optimizer, step and place in the data, such as for a cooldown."""
+    lora_rank: Annotated[int | None, Role.MODEL | Role.COMPILED, Added(None)] = Field(default=None, ge=1, le=1024)
+    """Freeze the starting model and train [LoRA adapters](lora.md) of this rank. Unset: all weights are trained."""
+    lora_alpha: Annotated[float | None, Role.MODEL, Added(None)] = Field(default=None, gt=0)
+    """An adapter is scaled by this over its rank. Unset: that of an adapter that is continued, or else 32."""
     base_emb_dim: Annotated[int, Role.MODEL] = Field(default=2048, ge=1)
     """The model's width."""
     base_num_decoder_layers: Annotated[int, Role.MODEL] = Field(default=16, ge=1)
@@ -105,7 +109,7 @@ class ModelOptions(Options):
     normalization_layer_epsilon: Annotated[float, Role.MODEL] = Field(default=1e-5, gt=0)
     """Of RMSNorm."""
     dtype: Annotated[Literal["bfloat16", "float32"], Role.OPTIMIZATION | Role.COMPILED | Role.SCORING] = "bfloat16"
-    """Of the computation. Weights and optimizer state are always float32."""
+    """Of the computation and of LoRA's frozen base. What is trained, and the optimizer's state, are float32."""
     attention: Annotated[Attention, Role.OPTIMIZATION | Role.COMPILED] = "autoselected"
     """`dot_product` is plain attention. The others take a [fused kernel](gpu.md#attention) wherever there is one."""
     remat_policy: Annotated[RematPolicy, Role.EXECUTION | Role.COMPILED, ChangedDefault("full")] = ""
@@ -117,6 +121,8 @@ class ModelOptions(Options):
     def _check_model(self) -> Self:
         if self.load_parameters_path and self.load_full_state_path:
             raise ValueError("load_parameters_path and load_full_state_path are both set; give one")
+        if self.lora_alpha and not self.lora_rank:
+            raise ValueError("lora_alpha needs lora_rank")
         if self.base_num_query_heads % (self.base_num_kv_heads or 1):
             raise ValueError(
                 f"base_num_kv_heads={self.base_num_kv_heads} does not divide "
@@ -152,7 +158,7 @@ class TrainingOptions(Options):
     learning_rate: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(RATE_FOR_NEW_WEIGHTS)] = Field(
         default=None, ge=0
     )
-    """The schedule's peak, on AdamW's scale. Unset: 3e-4, or from a trained model 2e-5, with DPO 1e-6."""
+    """The peak, on AdamW's scale. Unset: 3e-4, or from a trained model 2e-5, with DPO 1e-6; tenfold with LoRA."""
     lr_schedule_type: Annotated[Literal["cosine", "wsd"], Role.OPTIMIZATION] = "cosine"
     """After the warm-up: cosine decay, or constant and then linear decay."""
     learning_rate_schedule_steps: Annotated[Count, Role.OPTIMIZATION] = None

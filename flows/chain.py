@@ -24,7 +24,7 @@ from tasks.stages.preflight import check_cloud, check_this_machine
 from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer, write_token_shards
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_shards
-from tasks.starting.starting_point import PreparedData, with_learning_rate
+from tasks.starting.starting_point import PreparedData, require_base_for_adapters, with_learning_rate
 from tasks.starting.withholding import without_evaluation_documents
 from tasks.tracking.services import require_trackers
 from tpu_jobs.accelerators import Slice, slice_of
@@ -124,5 +124,6 @@ def _devices_to_plan_for(config: RunConfig) -> Slice | None:
 
 def plan_step(config: RunConfig) -> ChosenPlan | None:
     """Refuses a step that does not fit its devices. Gives what `remat_policy=auto` has chosen, if it could choose."""
+    require_base_for_adapters(config)
     target = _devices_to_plan_for(config)
     return compile_step(config, target)[1] if target else None

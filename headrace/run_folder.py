@@ -8,7 +8,7 @@ from typing import Any
 from headrace import storage
 from headrace.meter import Meter
 from headrace.parallel import map_in_threads
-from headrace.schema import DamagedFileError
+from headrace.schema import DamagedFileError, fingerprint
 
 # A bucket cannot rename a folder, so there Orbax marks a finished checkpoint with this file.
 _COMMIT_MARK = "commit_success.txt"
@@ -31,6 +31,8 @@ class RunFolder:
         self.plan = f"{path}/plan.json"
         self.checkpoints = f"{path}/checkpoints"
         self.pinned = f"{path}/pinned"
+        self.base = f"{path}/base.json"  # of a run that trains adapters
+        self.adapted = f"{path}/adapted"  # names the runs whose base is one of these checkpoints
         self.retraining = f"{path}/retraining.json"
         self.data = f"{path}/data"  # a night's new documents and its replay
         self.origin = f"{path}/origin"  # the small files of a model or tokenizer from Hugging Face
@@ -70,8 +72,8 @@ class RunFolder:
         storage.write(f"{self.checkpoint(step)}/{_DAMAGE_MARK}", reason.encode())
 
     def remove_checkpoints(self, steps: Iterable[int]) -> None:
-        """All but the pinned ones."""
-        for step in set(steps) - self.pinned_steps():
+        """All but those that must be kept."""
+        for step in set(steps) - self.kept_steps():
             storage.remove(f"{self.checkpoint(step)}/{PROGRESS_FILE}")  # first, so that a kill leaves none half whole
             storage.remove(self.checkpoint(step))
 
@@ -82,9 +84,26 @@ class RunFolder:
     def pinned_steps(self) -> set[int]:
         return {int(file.name) for file in storage.list_folder(self.pinned).files if file.name.isdecimal()}
 
+    def beside(self, other: "RunFolder") -> "RunFolder":
+        """Where the other is, if both were moved together."""
+        return RunFolder(f"{self.path.rpartition('/')[0]}/{other.path.rpartition('/')[2]}")
+
+    def mark_as_base(self, step: int, of: "RunFolder") -> None:
+        """Keeps a checkpoint for as long as that run is there."""
+        storage.write(f"{self.adapted}/{step}-{fingerprint(of.path)}", of.path.encode())
+
+    def base_steps(self) -> set[int]:
+        marks = (file for file in storage.list_folder(self.adapted).files if re.fullmatch(r"\d+-\w+", file.name))
+        runs = ((mark, RunFolder(storage.read(mark.path).decode())) for mark in marks)
+        needed = (mark for mark, run in runs if storage.stat(run.base) or storage.stat(self.beside(run).base))
+        return {int(mark.name.partition("-")[0]) for mark in needed}
+
+    def kept_steps(self) -> set[int]:
+        return self.pinned_steps() | self.base_steps()
+
     def remove_unfinished_checkpoints(self) -> None:
         """What a kill during a save left. Only safe while no job runs."""
-        whole = {str(step) for step in (*self.checkpoint_steps(), *self.pinned_steps())}
+        whole = {str(step) for step in (*self.checkpoint_steps(), *self.kept_steps())}
         for name in storage.list_folder(self.checkpoints).folders:
             kept = name in whole or storage.stat(f"{self.checkpoints}/{name}/{_DAMAGE_MARK}")
             if not kept and (name.isdecimal() or "orbax-checkpoint-tmp" in name):

@@ -2,13 +2,16 @@
 
 import contextlib
 import errno
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 import orbax.checkpoint as ocp
+import tensorstore
 from jax.experimental import multihost_utils
 
 from headrace import storage
@@ -22,6 +25,7 @@ from tpu_jobs.protocol.job_folder import WATCHER_OUTAGE_TIMEOUT_SECONDS
 
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
+_CHUNK_BYTES = 32 << 20
 _USUAL_BYTES_A_SECOND = 500e6  # a guess for the time left, since Orbax says nothing until it is done
 
 
@@ -75,6 +79,43 @@ def restore_weights(checkpoint: str, abstract: AbstractWeights) -> Weights:
     return weights
 
 
+def _in_chunks(array: jax.Array) -> Any:
+    """Whole layers, so that one can be read without the whole stack."""
+    of_a_layer = math.prod(array.sharding.shard_shape(array.shape)[1:]) * array.dtype.itemsize
+    return ocp.SaveArgs(chunk_byte_size=max(of_a_layer, _CHUNK_BYTES), shard_axes=(0,) if array.ndim == 3 else ())
+
+
+class SavedWeights:
+    """A checkpoint's weights on this host, a layer at a time."""
+
+    def __init__(self, checkpoint: str) -> None:
+        require_intact(checkpoint)
+        self._checkpoint = checkpoint
+        self._blocks: dict[str, tuple[range, npt.NDArray[np.float32]]] = {}
+
+    def _open(self, name: str) -> Any:
+        folder = f"{self._checkpoint}/weights/{name}/"
+        place = {"driver": "file", "path": folder} if storage.is_local(folder) else folder
+        return tensorstore.open({"driver": "zarr", "kvstore": place}, read=True).result()
+
+    def whole(self, name: str) -> npt.NDArray[np.float32]:
+        with _translating_errors("restore", self._checkpoint):
+            return np.asarray(self._open(name).read().result())
+
+    def layer(self, name: str, layer: int) -> npt.NDArray[np.float32]:
+        """Layers that were saved together are read together, and held until the last has been asked for."""
+        layers, values = self._blocks.pop(name, (range(0), np.empty(0, np.float32)))
+        if layer not in layers:
+            with _translating_errors("restore", self._checkpoint):
+                array = self._open(name)
+                together = array.chunk_layout.read_chunk.shape[0]
+                layers = range(array.shape[0])[layer - layer % together :][:together]
+                values = array[layers.start : layers.stop].read().result()
+        if layer != layers[-1]:
+            self._blocks[name] = layers, values
+        return np.asarray(values[layers.index(layer)])
+
+
 def _gathered(position: State, lanes: int, sources: int) -> State:
     """Each host knows only its own lanes' cursors."""
     if jax.process_count() == 1:
@@ -115,7 +156,7 @@ class Checkpoints:
             return
         self.wait()
         self._saving = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
-        items = {item: ocp.args.PyTreeSave(tree) for item, tree in state.items()}
+        items = {item: ocp.args.PyTreeSave(tree, jax.tree.map(_in_chunks, tree)) for item, tree in state.items()}
         with _translating_errors("write a checkpoint in", self._folder.checkpoints):
             self._writer = self._writer or ocp.AsyncCheckpointer(
                 ocp.CompositeCheckpointHandler(

@@ -82,8 +82,8 @@ class Verdict(Stored):
             return
         if self.is_the_smallest:
             raise SettingsError(
-                f"{self} No plan needs less. Take more or larger devices, a smaller model, or a shorter "
-                "max_target_length."
+                f"{self} No plan needs less. Take more or larger devices, a smaller model or a shorter "
+                "max_target_length, or tune a trained model with lora_rank."
             )
         raise SettingsError(
             f"{self} Set remat_policy=auto, which cuts the batch into parts that fit; or take a smaller batch, or more "

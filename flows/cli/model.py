@@ -1,7 +1,7 @@
 """Commands about a model."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 from cyclopts import Parameter, validators
 
@@ -98,22 +98,30 @@ def generate(
     return Output(answer._asdict(), answer.text)
 
 
-def export(run_dir: str, /, *, to: str) -> Output:
-    """Write a run's model and tokenizer as a folder that transformers loads.
+def export(
+    run_dir: str,
+    /,
+    *,
+    to: str,
+    format: Literal["safetensors", "adapter", "gguf"] = "safetensors",
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None,
+) -> Output:
+    """Write a run's model as a folder that a server loads, once it has scored a few rows as the run does.
 
     Args:
         run_dir: A run's folder, or one of its checkpoints.
         to: The folder to write, on disk or on gs://.
+        format: The whole model for transformers and vLLM, its LoRA adapter alone, or one file for llama.cpp and Ollama.
+        dtype: Unset: float16 for GGUF, and else the model's own precision if that keeps what was trained, or float32.
     """
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # a job may be using this machine's accelerators
-    from headrace import storage
     from tasks.reports.model_card import model_card
-    from tpu_jobs.huggingface.export import export
+    from tpu_jobs.exporting.export import export
     from tpu_jobs.huggingface.sources import open_run
 
     with terminal_progress("export"):
         run = open_run(run_dir)
-        files = export(run, to, model_card(run))
-    return Output({"path": storage.absolute(to), "files": files}, f"Wrote {', '.join(files)} to {storage.absolute(to)}")
+        done = export(run, to, model_card(run), format, dtype)
+    return Output(done._asdict(), f"Wrote {', '.join(done.files)} to {done.path}, in {done.dtype}.")

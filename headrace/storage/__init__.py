@@ -194,6 +194,13 @@ def writing(path: str) -> Iterator[str]:
             os.unlink(scratch)
 
 
+def publish(scratch: str, path: str) -> None:
+    """Makes a local file `path` atomically. On disk it is moved, so both must be on one file system."""
+    if is_local(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    _client(path).publish(scratch, path)
+
+
 def remove(path: str) -> None:
     """Removes a file or a whole folder, if it is there."""
     _client(path).remove(path)

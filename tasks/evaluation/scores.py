@@ -5,7 +5,6 @@ Models and tasks are known by their content, so that a copy has its scores and a
 
 import functools
 import logging
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +16,6 @@ from headrace.cache import Cache, CacheEntry, verified
 from headrace.chat.encoder import ChatEncoder
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError
-from headrace.meter import Meter
-from headrace.run_folder import require_intact
 from headrace.schema import Stored, fingerprint
 from headrace.tokenizers.loading import load_tokenizer, read_templates
 from headrace.tokenizers.tokenizer import Tokenizer, chat_of, with_chat
@@ -26,9 +23,9 @@ from tasks.runners.stage import current_runner
 from tasks.starting import starting_point
 from tasks.starting.ownership import owning
 from tpu_jobs import document_scores
+from tpu_jobs.huggingface.base_model import model_content
 from tpu_jobs.huggingface.origin import context_length
-from tpu_jobs.huggingface.sources import is_trained_on_conversations, prompt_start, run_at
-from tpu_jobs.huggingface.weight_files import weight_files
+from tpu_jobs.huggingface.sources import is_trained_on_conversations, prompt_start
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.protocol.history import last_job
 from tpu_jobs.protocol.spec import JobSpec
@@ -54,23 +51,6 @@ def file_checksum(file: storage.File, cache: Cache) -> str:
         known = _Checksum(value=storage.checksum(file))
         entry.save(known)
     return known.value
-
-
-def _of_each(files: list[storage.File], checksum: Callable[[storage.File], str]) -> list[str]:
-    meter = Meter("hashing the weights", sum(file.size for file in files))
-    return [*map(meter.counting(checksum, lambda file: file.size), files)]
-
-
-def model_content(location: str, cache: Cache) -> str:
-    run = run_at(location)
-    if run:
-        require_intact(run.checkpoint)
-        items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer", "progress"}
-        files = [file for item in sorted(items) for file in storage.files_under(f"{run.checkpoint}/{item}")]
-        names = (file.path.removeprefix(run.checkpoint) for file in files)
-        return fingerprint([*zip(names, _of_each(files, storage.checksum), strict=True)])
-    files = [*filter(None, map(storage.stat, weight_files(location)))]
-    return fingerprint(_of_each(files, lambda file: file_checksum(file, cache)))
 
 
 class _Result(Stored):
@@ -164,7 +144,7 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
     shape = starting_point.architecture(config, tokenizer.vocab_size if tokenizer else None)
     rows = tokenizer and tokenizer.fingerprint, options.max_target_length, options.add_bos, options.add_eos
     model = (
-        model_content(config.model.load_parameters_path, cache),
+        model_content(config.model.load_parameters_path, lambda file: file_checksum(file, cache)),
         shape,
         config.model.dtype,
         rows,

@@ -11,6 +11,7 @@ from headrace.schema import Role, names_with
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import chat_of
 from tpu_jobs.huggingface.sources import SavedRun, is_trained_on_conversations, read_architecture, run_at, tokenizer_of
+from tpu_jobs.model.architecture import ADAPTER_FIELDS
 
 
 def _names_what_to_score(settings: dict[str, Any]) -> bool:
@@ -42,6 +43,7 @@ def for_scoring(config: RunConfig, location: str) -> RunConfig:
     tokenizer = {"tokenizer_path": own, "tokenizer_type": None} if own else {}
     whole = {"eval_steps": None, "use_truncation": config.data.is_tuning and config.pipeline.use_truncation}
     model = {"load_parameters_path": location, "load_full_state_path": "", "vocab_size": None}
+    model |= read_architecture(location).model_dump(include=ADAPTER_FIELDS)
     return config.replace(run_name="", dataset_type="grain", pretokenize=False, **model, **whole, **tokenizer)
 
 

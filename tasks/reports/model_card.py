@@ -13,6 +13,7 @@ from headrace.run_folder import stream_lines
 from tasks.reports.overview import lineage_of
 from tasks.reports.summary import RunSummary
 from tpu_jobs.huggingface.sources import SavedRun, split_checkpoint
+from tpu_jobs.model.architecture import ADAPTER_FIELDS
 from tpu_jobs.model.weight_specs import weight_count
 from tpu_jobs.progress import Progress
 
@@ -108,7 +109,9 @@ def model_card(run: SavedRun) -> str:
     if start and model_files.on_hub(start):
         head["base_model"] = start
     tokens = Progress.of_checkpoint(run.folder, run.step).tally.get("tokens", 0)
-    settings = ", ".join(_code(f"{key}={run.record.settings[key]}") for key in _SETTINGS)
+    values = {key: run.record.settings[key] for key in _SETTINGS}
+    values |= shape.model_dump(include=ADAPTER_FIELDS, exclude_none=True)
+    settings = ", ".join(_code(f"{key}={value}") for key, value in values.items())
     origin = _code(_model_name(start)) if start else "new weights"
     blocks = [
         f"---\n{yaml.safe_dump(head, sort_keys=False)}---",

@@ -97,6 +97,7 @@ def _model(summary: RunSummary, record: RunRecord) -> str:
     shape, settings = record.architecture, record.settings
     start = settings["load_full_state_path"] or settings["load_parameters_path"]
     how = "tuned on preferences" if settings["use_dpo"] else "tuned for chat" if settings["use_sft"] else "trained"
+    how += f" with adapters of rank {shape.lora_rank}" if shape.lora_rank else ""
     size = f"{rounded(summary.weights or 0)} weights in {counted(shape.base_num_decoder_layers, 'layer')}"
     return f"{size} ({shape.family}), {how} from {start or 'new weights'}"
 

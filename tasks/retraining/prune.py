@@ -125,7 +125,8 @@ def old_runs(registry: Registry, keep: int | None, folders: list[RunFolder], in_
     with_model = [path for path in own if path in decided or RunFolder(path).checkpoint_steps()]
     without_model = [path for path in own if path not in with_model]
     beyond = with_model[keep:] + without_model[keep:]
-    return [path for path in beyond if path not in needed and not _is_in_use(path, in_use)]
+    unneeded = (path for path in beyond if path not in needed and not _is_in_use(path, in_use))
+    return [path for path in unneeded if not RunFolder(path).base_steps()]
 
 
 def remove_run(folder: RunFolder) -> None:

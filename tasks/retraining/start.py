@@ -15,6 +15,7 @@ from tasks.reports.summary import RunSummary
 from tasks.retraining.gate import choose_gate_sets
 from tasks.retraining.night import Night, NightPlan, Selection, plan_if_begun
 from tasks.runners.stage import current_runner, stage
+from tpu_jobs.model.architecture import ADAPTER_FIELDS
 from tpu_jobs.run_record import RunRecord
 
 # The optimizer's state is kept, so the warm-up can be short. A night has to end no worse than it began on every set,
@@ -63,7 +64,7 @@ def _changes_to_the_start(config: RunConfig, registry: Registry, line: list[Cand
     record = RunRecord.load(registry.run_folder(champion).record)
     known = [added_settings() | each.lineage.settings for each in line]
     settings = config.flat()
-    for key, value in record.architecture.model_dump().items():
+    for key, value in record.architecture.model_dump(exclude=ADAPTER_FIELDS).items():
         is_recorded = key != "vocab_size" or first.work  # later nights take it from their parent
         if is_recorded and settings.get(key) not in (None, value, *(each.get(key) for each in known)):
             yield key

@@ -18,6 +18,7 @@ from headrace.schema import Role
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import chat_of
 from tasks.starting.starting_point import PreparedData, default_learning_rate
+from tpu_jobs.huggingface.base_model import is_base_of
 from tpu_jobs.huggingface.origin import keep_origin
 from tpu_jobs.huggingface.sources import is_trained_on_conversations, open_run
 from tpu_jobs.objectives import objective_for
@@ -51,6 +52,8 @@ def _require_continuable(folder: RunFolder, spec: JobSpec, data: PreparedData, p
     causes = [of_data[name] for name in CurationOptions.model_fields if name in of_data]
     require_same_data(Manifest.load(folder.manifest).train, data.checked.train, action, causes)
     changes = earlier.differences(now, roles, plan)
+    if "load_parameters_path" in changes and is_base_of(folder, spec.config.model.load_parameters_path):
+        del changes["load_parameters_path"]
     rows = objective_for(spec.config).rows
     if rows.one_row_a_record:  # then truncation cures a record that is too long, and changes no other
         changes.pop("use_truncation", None)
@@ -235,7 +238,7 @@ def prepare_folder(spec: JobSpec, data: PreparedData) -> None:
     if not plan:
         plan = plan_of_branch(spec, data)
         results = folder.rollbacks, folder.metrics, folder.evaluations, folder.tracking
-        for of_another_start in (folder.plan, folder.rehearsal, *results):
+        for of_another_start in (folder.plan, folder.base, folder.rehearsal, *results):
             storage.remove(of_another_start)
     for stale in (folder.summary, folder.report):  # they must not say "completed" while a job changes the run
         storage.remove(stale)

@@ -27,6 +27,7 @@ from tpu_jobs.step_plan import ChosenPlan
 log = logging.getLogger(__name__)
 
 _TUNING_RATE, _DPO_RATE = 2e-5, 1e-6  # as in TRL
+_LORA_RATE, _LORA_DPO_RATE, _LORA_ALPHA = 2e-4, 1e-5, 32.0  # tenfold, which at this alpha suits any rank
 _MIN_WARMUP_STEPS = 20  # a shorter run never reaches the full rate
 
 
@@ -120,11 +121,31 @@ def _has_only_unused_tokens_past(config: RunConfig, size: int) -> bool:
     return is_spelled and unused.issuperset(range(size, tokenizer.vocab_size))
 
 
+def _with_adapters(config: RunConfig, inherited: Architecture) -> Architecture:
+    """Those of the starting model go on if the run has any, and are else merged into the weights that it trains."""
+    options = config.model
+    rank = options.lora_rank or (inherited.lora_rank if options.load_full_state_path else None)
+    if not rank:
+        return inherited.without_adapters
+    shape = inherited.replace(lora_rank=rank, lora_alpha=options.lora_alpha or inherited.lora_alpha or _LORA_ALPHA)
+    if inherited.lora_rank and shape != inherited and not record_to_resume(config):  # which has its own refusal
+        raise SettingsError(
+            f"{options.starting_model} has adapters with lora_rank={inherited.lora_rank} and "
+            f"lora_alpha={inherited.lora_alpha:g}. Go on with those values, or export it and start from that export."
+        )
+    return shape
+
+
+def require_base_for_adapters(config: RunConfig) -> None:
+    if config.model.lora_rank and not config.model.starting_model:
+        raise SettingsError("lora_rank needs a trained model to adapt. Give one as load_parameters_path.")
+
+
 def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Architecture:
     inherited = _inherited_architecture(config)
     if not inherited:
         size = (config.tokenizer.vocab_size or tokenizer_size) if tokenizer_size else vocab_size_for_ids(config)
-        return Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE)
+        return _with_adapters(config, Architecture.from_options(config.model, size or DEFAULT_VOCAB_SIZE))
     location = config.model.starting_model
     if (tokenizer_size or 0) > inherited.vocab_size and _has_only_unused_tokens_past(config, inherited.vocab_size):
         tokenizer_size = inherited.vocab_size
@@ -134,9 +155,10 @@ def architecture(config: RunConfig, tokenizer_size: int | None = None) -> Archit
             f"{config.tokenizer.vocab_size or tokenizer_size}. "
             "Leave vocab_size and tokenizer_path unset, and both follow the model."
         )
-    if config.output.run_name and inherited != Architecture.from_options(config.model, inherited.vocab_size):
+    as_set = Architecture.from_options(config.model, inherited.vocab_size)
+    if config.output.run_name and inherited.without_adapters != as_set:
         log.info("%s", f"The model's shape is that of {location}, whatever the settings say.")
-    return inherited
+    return _with_adapters(config, inherited)
 
 
 class PreparedData(NamedTuple):
@@ -183,9 +205,13 @@ def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
 
 def default_learning_rate(config: RunConfig, is_night: bool = False) -> float:
     """A run that has begun, its branches and a model's later nights keep the one that they had."""
-    earlier = next(_earlier_nights(config), None) if is_night else record_as_begun(config)
+    adapts = bool(config.model.lora_rank)
+    alike = (each for each in _earlier_nights(config) if bool(each.architecture.lora_rank) == adapts)
+    earlier = next(alike, None) if is_night else record_as_begun(config)
     if earlier:
         return earlier.default_learning_rate
+    if adapts:
+        return _LORA_DPO_RATE if config.data.use_dpo else _LORA_RATE
     if not config.model.starting_model:
         return RATE_FOR_NEW_WEIGHTS
     return _DPO_RATE if config.data.use_dpo else _TUNING_RATE
@@ -197,7 +223,7 @@ def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
     rate = default_learning_rate(config, is_night) if options.learning_rate is None else options.learning_rate
     is_chosen = options.learning_rate is None and rate != RATE_FOR_NEW_WEIGHTS
     if is_chosen:
-        kind = "DPO on" if config.data.use_dpo else "tuning"
+        kind = "DPO on" if config.data.use_dpo else "adapting" if config.model.lora_rank else "tuning"
         log.info(f"Chose learning_rate={rate:g}, which suits {kind} a trained model.")
     defaults = {
         "learning_rate": rate,

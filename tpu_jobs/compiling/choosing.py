@@ -19,7 +19,7 @@ from tpu_jobs.accelerators import Slice, slice_of, without_default_flags
 from tpu_jobs.compiling.compilers import compile_apart
 from tpu_jobs.compiling.step import Compiled, kernel_scratch
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.weight_specs import training_flops, weight_count
+from tpu_jobs.model.weight_specs import trained_count, training_flops, weight_count
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import global_batch_size
 from tpu_jobs.step_plan import SAFE_POLICY, StepPlan, Verdict
@@ -92,7 +92,9 @@ class Candidates:
         self._memory = _USABLE_SHARE * target.device.usable_bytes
         self._rows = math.ceil(global_batch_size(config.training, target.chips) / target.chips)
         self._positions = objective_for(config).rows.sequences_per_row * config.pipeline.max_target_length
-        self._bytes_a_row_and_width = self._positions * (2 if config.model.dtype == "bfloat16" else 4)
+        itemsize = 2 if config.model.dtype == "bfloat16" else 4
+        self._bytes_a_row_and_width = self._positions * itemsize
+        self._frozen_bytes = weight_count(shape) * itemsize if shape.lora_rank else 0
 
     def _rough_bytes(self, plan: StepPlan) -> float:
         shape, layers = self._shape, self._shape.base_num_decoder_layers
@@ -102,7 +104,8 @@ class Candidates:
         width = layers * kept.get(plan.remat_policy, shape.base_emb_dim) + of_a_layer
         activations = self._rows / plan.gradient_accumulation_steps * self._bytes_a_row_and_width * width
         sharers = self._chips if plan.mesh[1] == -1 else plan.mesh[1]
-        weights = weight_count(shape) * (_STATE_BYTES / sharers + _GATHERED_BYTES * plan.gathers_once)
+        weights = trained_count(shape) * (_STATE_BYTES / sharers + _GATHERED_BYTES * plan.gathers_once)
+        weights += self._frozen_bytes * (1 / sharers + (plan.gathers_once and sharers > 1))
         return activations + weights + kernel_scratch(self._config, shape, plan, self._target)
 
     def _rough_flops(self, plan: StepPlan) -> float:
@@ -111,7 +114,8 @@ class Candidates:
         exchanges = 0 if self._chips == 1 else 1 if plan.gathers_once else parts
         moving = parts * _BYTES_A_PART * _FLOPS_A_BYTE_IN_MEMORY
         moving += exchanges * _BYTES_AN_EXCHANGE * _FLOPS_A_BYTE_BETWEEN_CARDS
-        return work * _WORK[plan.remat_policy] + moving * weight_count(self._shape)
+        gathering = exchanges * self._frozen_bytes * _FLOPS_A_BYTE_BETWEEN_CARDS
+        return work * _WORK[plan.remat_policy] + moving * trained_count(self._shape) + gathering
 
     def _in_ever_more_parts(self, plan: StepPlan) -> list[StepPlan]:
         """Multiples of the given number that cut each chip's rows evenly."""

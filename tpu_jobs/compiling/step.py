@@ -100,7 +100,7 @@ def _without_asking_cudnn(lower: Callable[[], Any]) -> Any:
     import jax
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    own_name = cudnn.get_custom_call_name
+    own_name: Any = cudnn.get_custom_call_name
     cudnn.get_custom_call_name = lambda *kind, **more: f"unbuilt{own_name(*kind, **more)}"
     jax.clear_caches()
     return lower().compile({"xla_gpu_mock_custom_calls": True})

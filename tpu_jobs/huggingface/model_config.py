@@ -98,7 +98,7 @@ def is_same_model(source: Architecture, trained: Architecture) -> bool:
     return source.replace(family=trained.family, logits_via_embedding=trained.logits_via_embedding) == trained
 
 
-def llama_config(shape: Architecture, length: int) -> Config:
+def llama_config(shape: Architecture, length: int, dtype: str) -> Config:
     """For a model that Headrace made. `length` is that of the rows which it was trained on."""
     if shape.family != "llama" or shape.biases or (shape.rope_scaling and shape.rope_scaling.rope_type != "llama3"):
         raise SettingsError("The run has lost its folder `origin`, without which this model cannot be exported.")
@@ -122,7 +122,7 @@ def llama_config(shape: Architecture, length: int) -> Config:
         "rope_theta": shape.rope_max_timescale,
         "rope_scaling": scaling and scaling.model_dump(include={*of_llama_3, "original_max_position_embeddings"}),
         "tie_word_embeddings": shape.logits_via_embedding,
-        "torch_dtype": "float32",
+        "torch_dtype": dtype,
     }
 
 
@@ -130,10 +130,10 @@ def longest_context(config: Config) -> int:
     return int((families()[config["model_type"]].defaults | config)["max_position_embeddings"])
 
 
-def after_training(config: Config, shape: Architecture, length: int) -> Config:
+def after_training(config: Config, shape: Architecture, length: int, dtype: str) -> Config:
     """A model's own config, changed only where training has changed the model."""
     read = _DEFAULTS | families()[config["model_type"]].defaults | config
-    changes: Config = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    changes: Config = {key: dtype for key in ("dtype", "torch_dtype") if key in config}
     if read["tie_word_embeddings"] != shape.logits_via_embedding:
         changes["tie_word_embeddings"] = shape.logits_via_embedding
     # Under a scaled RoPE, the context is part of the mathematics.

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.run_folder import RunFolder
+from tpu_jobs.huggingface.adapters import adapter_at
 from tpu_jobs.huggingface.model_config import longest_context
 from tpu_jobs.huggingface.sources import split_checkpoint
 from tpu_jobs.run_record import RunRecord
@@ -74,7 +75,11 @@ def _inherited(location: str, names: tuple[str, ...]) -> Files:
             break
         if not (run := _run_at(location)):
             is_file = not model_files.on_hub(location) and storage.stat(location)
-            return _read(location.rpartition("/")[0] if is_file else location, names)
+            files = _read(location.rpartition("/")[0] if is_file else location, names)
+            if files or is_file or not (adapter := adapter_at(location)):
+                return files
+            location = adapter.base
+            continue
         folder, record = run
         if storage.stat(f"{folder.origin}/{_COMPLETE}"):
             return _read(folder.origin, names)

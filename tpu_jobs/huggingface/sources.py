@@ -11,6 +11,7 @@ from headrace.errors import SettingsError, TransientError, listed
 from headrace.run_folder import RunFolder
 from headrace.tokenizers.conversion import starts_texts_with_bos
 from headrace.tokenizers.tokenizer import Tokenizer
+from tpu_jobs.huggingface.adapters import ADAPTER_CONFIG, Adapter, adapter_at, adapter_tensors
 from tpu_jobs.huggingface.model_config import architecture_of
 from tpu_jobs.huggingface.weight_files import MALFORMED, checked_tensors, has_head_of_its_own, has_weights_at_hand
 from tpu_jobs.model.architecture import Architecture
@@ -57,9 +58,27 @@ def run_at(location: str) -> SavedRun | None:
     return open_run(location) if is_run else None
 
 
+def _adapted_architecture(adapter: Adapter) -> Architecture:
+    try:
+        base = run.record.architecture if (run := run_at(adapter.base)) else _whole_architecture(adapter.base)
+        if base.lora_rank:
+            raise SettingsError(f"{adapter.base} has adapters itself.")
+    except SettingsError as error:
+        fix = f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+        raise SettingsError(f"The base of the adapter {adapter.location} cannot be loaded. {error} {fix}") from error
+    shape = base.replace(lora_rank=adapter.rank, lora_alpha=adapter.alpha)
+    adapter_tensors(adapter.location, shape)  # for its refusals
+    return shape
+
+
 def read_architecture(location: str) -> Architecture:
     if run := run_at(location):
         return run.record.architecture
+    adapter = adapter_at(location)
+    return _adapted_architecture(adapter) if adapter else _whole_architecture(location)
+
+
+def _whole_architecture(location: str) -> Architecture:
     content = model_files.read(location, "config.json")
     if content is None:
         raise SettingsError(
@@ -97,6 +116,8 @@ def prompt_start(tokenizer: Tokenizer, config: RunConfig) -> list[int]:
 
 def tokenizer_of(location: str) -> str:
     """Where the model's own tokenizer is; nothing for a run that trained on bare token ids."""
-    if not (run := run_at(location)):
-        return location
-    return run.folder.tokenizer if run.record.tokenizer_fingerprint else ""
+    if run := run_at(location):
+        return run.folder.tokenizer if run.record.tokenizer_fingerprint else ""
+    adapter = adapter_at(location)
+    lacks_its_own = adapter and model_files.read(location, "tokenizer_config.json") is None
+    return tokenizer_of(adapter.base) if adapter and lacks_its_own else location

@@ -6,7 +6,8 @@ It imports no JAX, since a model's shape is read before any job starts.
 import functools
 import json
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -14,13 +15,8 @@ import numpy.typing as npt
 
 from headrace import model_files, storage
 from headrace.errors import SettingsError, TransientError, listed
-from headrace.meter import Meter, part_of_piece, share_listener
 from tpu_jobs.model.architecture import Architecture
-from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
-
-if TYPE_CHECKING:
-    from tpu_jobs.model.model import Weights
-
+from tpu_jobs.model.weight_specs import base_specs, huggingface_sizes
 
 INDEX_FILE, ONLY_FILE = "model.safetensors.index.json", "model.safetensors"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -30,7 +26,6 @@ _FIX = "Download or save the model again."
 # What JSON of the wrong form raises in the code that reads it.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 FILE_BYTES = 5_000_000_000
-_SHARE_BEFORE_UPLOAD = 0.3  # of the time that a file takes on its way into a bucket
 
 
 class Tensor(NamedTuple):
@@ -100,7 +95,7 @@ def _size_of(name: str, entry: dict[str, Any]) -> int:
     return size
 
 
-def _tensors_in(file: storage.File) -> dict[str, Tensor]:
+def tensors_in(file: storage.File) -> dict[str, Tensor]:
     """The library can only map a local file, so the header is read and checked here: its length, and then JSON."""
     read, tensors = storage.range_reader(file), {}
     try:
@@ -123,10 +118,10 @@ def _tensors_in(file: storage.File) -> dict[str, Tensor]:
 
 def tensors_of(location: str) -> dict[str, Tensor]:
     if whole := _only_file(location):
-        return _tensors_in(whole)
+        return tensors_in(whole)
     names, tensors = _file_names(location), {}
     for file_name in sorted({*names.values()} or {ONLY_FILE}):
-        for name, tensor in _tensors_in(_part(location, file_name)).items():
+        for name, tensor in tensors_in(_part(location, file_name)).items():
             if names.get(name, file_name) == file_name:  # of two copies, the index says which counts
                 tensors[name] = tensor
     return tensors
@@ -135,14 +130,11 @@ def tensors_of(location: str) -> dict[str, Tensor]:
 def checked_tensors(location: str, shape: Architecture) -> dict[str, Tensor]:
     """The files must hold the model that config.json describes, and no larger one."""
     tensors = tensors_of(location)
-    wanted: dict[str, tuple[int, ...]] = {}
+    wanted = huggingface_sizes(base_specs(shape))
     if shape.logits_via_embedding and _has_other_head(tensors):
         raise SettingsError(f"{location} has an output layer of its own, but was taken for tied. Start the run anew.")
     if shape.logits_via_embedding and _HEAD in tensors:  # of two that are tied, a file may hold either
         tensors.setdefault(_EMBEDDING, tensors.pop(_HEAD))
-    for spec in weight_specs(shape).values():
-        sizes = spec.sizes[spec.is_stacked :]
-        wanted |= dict.fromkeys(spec.huggingface_tensors, sizes[::-1] if spec.transposed else sizes)
     for name, sizes in wanted.items():
         if name not in tensors:
             raise SettingsError(f"{location} lacks the tensor {name}.")
@@ -187,80 +179,54 @@ def _has_other_head(tensors: dict[str, Tensor]) -> bool:
     return _HEAD in tensors and _EMBEDDING in tensors and _differ(tensors[_EMBEDDING], tensors[_HEAD])
 
 
-class _Outgoing(NamedTuple):
-    weight: str
-    spec: WeightSpec
-    layer: int
-
-    @property
-    def name(self) -> str:
-        return self.spec.huggingface_tensors[self.layer]
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        sizes = self.spec.sizes[self.spec.is_stacked :]
-        return sizes[::-1] if self.spec.transposed else sizes
-
-    @property
-    def size(self) -> int:
-        return 4 * math.prod(self.sizes)
-
-    def values(self, weights: "Weights") -> npt.NDArray[np.float32]:
-        values = np.asarray(weights[self.weight][self.layer] if self.spec.is_stacked else weights[self.weight])
-        return np.ascontiguousarray(values.T if self.spec.transposed else values, "<f4")
+# A tensor's values, by its name and in the layout of Hugging Face's files.
+Tensors = Callable[[str], npt.NDArray[np.float32]]
+Sizes = dict[str, tuple[int, ...]]
 
 
-def _by_file(shape: Architecture) -> tuple[list[list[_Outgoing]], int]:
-    """Each file's tensors, and the bytes of all."""
-    files: list[list[_Outgoing]] = []
-    in_last = total = 0
-    for name, spec in weight_specs(shape).items():
-        for tensor in (_Outgoing(name, spec, layer) for layer in range(len(spec.huggingface_tensors))):
-            if not files or in_last + tensor.size > FILE_BYTES:
-                files.append([])
-                in_last = 0
-            files[-1].append(tensor)
-            in_last, total = in_last + tensor.size, total + tensor.size
-    return files, total
-
-
-def _header(tensors: list[_Outgoing]) -> bytes:
-    """Its length, and then JSON that is padded so that the numbers are aligned."""
+def _header(sizes: Sizes, dtype: str) -> tuple[bytes, dict[str, int]]:
+    """Its length, and then JSON that is padded so that the numbers are aligned. With where each tensor starts."""
+    kind = next(name for name, each in _TYPES.items() if np.dtype(each).name == dtype)
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for each in tensors:
-        entries[each.name] = {"dtype": "F32", "shape": each.sizes, "data_offsets": [start, start + each.size]}
-        start += each.size
+    for name in sorted(sizes):
+        stop = start + math.prod(sizes[name]) * np.dtype(dtype).itemsize
+        entries[name] = {"dtype": kind, "shape": sizes[name], "data_offsets": [start, stop]}
+        start = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    starts = {name: 8 + len(text) + entries[name]["data_offsets"][0] for name in sizes}
+    return len(text).to_bytes(8, "little") + text, starts
 
 
-def _write_file(path: str, tensors: list[_Outgoing], weights: "Weights") -> None:
-    """The library's writer wants all tensors in memory at once, and says nothing until it is done."""
-    tensors = sorted(tensors, key=lambda each: each.name)
-    size, share = sum(each.size for each in tensors), 1 if storage.is_local(path) else _SHARE_BEFORE_UPLOAD
-    note = share_listener()
-    with part_of_piece(share, 1), storage.writing(path) as scratch, open(scratch, "wb") as out:
-        out.write(_header(tensors))
-        for each in tensors:
-            out.write(each.values(weights).data)
-            note(share * out.tell() / size)
+def write_tensors(path: str, sizes: Sizes, tensors: Tensors, dtype: str) -> None:
+    """Into a local file. The library's writer wants all tensors in memory at once."""
+    header, starts = _header(sizes, dtype)
+    with open(path, "wb") as out:
+        out.write(header)
+        for name in sizes:
+            out.seek(starts[name])
+            out.write(np.ascontiguousarray(tensors(name), dtype).view(np.uint8).data)
 
 
-def write_weights(weights: "Weights", shape: Architecture, target: str) -> list[str]:
-    """Returns the names written."""
-    files, total = _by_file(shape)
-    weight_map: dict[str, str] = {}
-    names = [f"model-{number:05d}-of-{len(files):05d}.safetensors" for number in range(1, len(files) + 1)]
-    names = names if len(files) > 1 else [ONLY_FILE]
-    meter = Meter("writing", total)
-    for file, tensors in zip(names, files, strict=True):
-        with meter.piece(sum(each.size for each in tensors)):
-            _write_file(f"{target}/{file}", tensors, weights)
-        weight_map |= {each.name: file for each in tensors}
+def write_model(folder: str, sizes: Sizes, tensors: Tensors, dtype: str) -> None:
+    """In one file, or in several with an index."""
+    files: list[Sizes] = []
+    in_last = total = 0
+    for name in sizes:
+        size = math.prod(sizes[name]) * np.dtype(dtype).itemsize
+        if not files or in_last + size > FILE_BYTES:
+            files.append({})
+            in_last = 0
+        files[-1][name] = sizes[name]
+        in_last, total = in_last + size, total + size
     if len(files) == 1:
-        return names
+        write_tensors(f"{folder}/{ONLY_FILE}", sizes, tensors, dtype)
+        return
+    weight_map: dict[str, str] = {}
+    for number, own in enumerate(files, 1):
+        file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        write_tensors(f"{folder}/{file}", own, tensors, dtype)
+        weight_map |= dict.fromkeys(own, file)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    storage.write(f"{target}/{INDEX_FILE}", json.dumps(index, indent=2).encode())
-    return [*names, INDEX_FILE]
+    storage.write(f"{folder}/{INDEX_FILE}", json.dumps(index, indent=2).encode())

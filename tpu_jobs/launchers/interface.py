@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, SettingsError
+from tpu_jobs.huggingface.base_model import base_to_load
 from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitRecord
@@ -82,9 +83,9 @@ class Launcher(abc.ABC):
         """Raises if the hosts could not read the model that the job starts from."""
         if self.shares_disk:
             return
-        location = self._config.model.starting_model
-        if location and not model_files.on_hub(location) and not self.can_reach(location):
-            raise SettingsError(f"A TPU host cannot reach the model {location}. Put it on gs://.")
+        for location in (self._config.model.starting_model, base_to_load(self._config)):
+            if location and not model_files.on_hub(location) and not self.can_reach(location):
+                raise SettingsError(f"A TPU host cannot reach the model {location}. Put it on gs://.")
         model = hub_model_to_download(self._config)
         if model and model_files.needs_token(model):
             raise SettingsError(
@@ -118,10 +119,10 @@ class Launcher(abc.ABC):
 
 
 def hub_model_to_download(config: RunConfig) -> str | None:
-    """None also for a run that resumes from its own checkpoint."""
-    model = config.model.starting_model
+    """A run that resumes from its own checkpoint needs only a base."""
     is_resumed = config.output.run_name and config.run_folder.checkpoint_steps()
-    return model if model and model_files.on_hub(model) and not is_resumed else None
+    model = base_to_load(config) or ("" if is_resumed else config.model.starting_model)
+    return model if model and model_files.on_hub(model) else None
 
 
 def never_reported(job: JobFolder, may_be_chance: bool = False) -> ExitRecord:

@@ -5,6 +5,8 @@ from typing import Annotated, Literal, Self
 from configs.groups import ModelOptions
 from headrace.schema import Added, Frozen
 
+ADAPTER_FIELDS = {"lora_rank", "lora_alpha"}
+
 
 class RopeScaling(Frozen):
     """How RoPE's frequencies are stretched for a longer context. The names are those of transformers."""
@@ -49,9 +51,26 @@ class Architecture(Frozen):
     sliding_layers: Annotated[tuple[int, ...], Added(())] = ()
     sliding_rope_timescale: Annotated[float | None, Added(None)] = None
     """If the sliding layers have a RoPE of their own, which is never scaled."""
+    lora_rank: Annotated[int | None, Added(None)] = None
+    """Of the adapter beside each of the layers' matrices, if they have any."""
+    lora_alpha: Annotated[float | None, Added(None)] = None
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Each layer's sliding window."""
+        layers = range(self.base_num_decoder_layers)
+        return [self.sliding_window if at in self.sliding_layers else None for at in layers]
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_rank and self.lora_alpha else 0.0
+
+    @property
+    def without_adapters(self) -> Self:
+        return self.replace(lora_rank=None, lora_alpha=None)
 
     @classmethod
     def from_options(cls, options: ModelOptions, vocab_size: int) -> Self:
-        shape = options.model_dump(include=set(cls.model_fields))
+        shape = options.model_dump(include=set(cls.model_fields) - ADAPTER_FIELDS)
         heads = options.base_num_kv_heads or options.base_num_query_heads
         return cls.model_validate(shape | {"vocab_size": vocab_size, "base_num_kv_heads": heads})

@@ -14,23 +14,22 @@ from tpu_jobs.model.attention import Attend, Cache, Rotation, rotate, rotation_a
 from tpu_jobs.model.fused_attention import fused_attention
 from tpu_jobs.model.mesh import BATCH, constrain, with_whole_weight
 from tpu_jobs.model.model import Model, Weights
+from tpu_jobs.model.weight_specs import adapter_of
 
 # A loop compiles in the same time for any depth; so few layers run faster written out.
 _MOST_UNROLLED_LAYERS = 4
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "gelu_pytorch_tanh": jax.nn.gelu}
 
-# Of a kind: the function from the stream and one layer's arrays to the stream and what that layer leaves.
-LayerOfKind = Callable[[Any], Callable[[jax.Array, Any], tuple[jax.Array, Any]]]
+# From the stream and one layer's arrays to the stream and what that layer leaves.
+Layer = Callable[[jax.Array, Any], tuple[jax.Array, Any]]
 
 
-def _is_a_product(primitive: Any, *arguments: Any, **parameters: Any) -> bool:
-    """With a weight, or the whole of cuDNN's attention."""
+def _is_a_costly_product(lora_rank: int | None, primitive: Any, *arguments: Any, **parameters: Any) -> bool:
+    """With a weight, or the whole of cuDNN's attention. That with an adapter's B is as large, but cheap to repeat."""
     if primitive.name.startswith("dot_product_attention_fwd"):
         return True
-    return bool(jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *arguments, **parameters))
-
-
-_REMAT_POLICIES = {"minimal": _is_a_product, "full": None}  # what each keeps
+    with_a_weight = jax.checkpoint_policies.dots_with_no_batch_dims_saveable(primitive, *arguments, **parameters)
+    return bool(with_a_weight and arguments[0].shape[-1] != lora_rank)
 
 
 def _period(kinds: Sequence[Hashable]) -> int | None:
@@ -39,7 +38,7 @@ def _period(kinds: Sequence[Hashable]) -> int | None:
 
 
 def run_layers(
-    layer_of: LayerOfKind, x: jax.Array, stacked: Any, kinds: Sequence[Hashable], unroll: bool
+    layer_of: Callable[[Any], Layer], x: jax.Array, stacked: Any, kinds: Sequence[Hashable], unroll: bool
 ) -> tuple[jax.Array, Any]:
     """Like `jax.lax.scan`, for layers of several kinds. It has no conditional, which the TPU compiler cannot estimate.
 
@@ -125,20 +124,23 @@ class Decoder:
         model = self.model
         return with_whole_weight(function, self.weights[name], model.specs[name], model.dtype, model.mesh, *by_row)
 
-    def _look_up(self, embedding_VxD: jax.Array, tokens_BxL: jax.Array) -> jax.Array:
+    def look_up(self, embedding_VxD: jax.Array, tokens_BxL: jax.Array) -> jax.Array:
         # Cast after the look-up, or the gradient of a frequent token would be summed in bfloat16.
-        return (embedding_VxD[tokens_BxL] * self.shape.embedding_scale).astype(self.model.dtype)
+        return (embedding_VxD[tokens_BxL].astype(jnp.float32) * self.shape.embedding_scale).astype(self.model.dtype)
 
-    def _norm(self, x: jax.Array, scale: jax.Array) -> jax.Array:
+    def norm(self, x: jax.Array, scale: jax.Array) -> jax.Array:
         wide, epsilon = x.astype(jnp.float32), self.shape.normalization_layer_epsilon
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
         return (normed * (scale + self.shape.norm_offset)).astype(x.dtype)
 
     def _norm_if_any(self, x: jax.Array, layer: Weights, name: str) -> jax.Array:
-        return self._norm(x, layer[name]) if name in layer else x
+        return self.norm(x, layer[name]) if name in layer else x
 
     def _project(self, x: jax.Array, layer: Weights, name: str, axis: str | None) -> jax.Array:
         result = matmul(x, layer[name], self.model.platform)
+        if self.shape.lora_rank:
+            a_IxR, b_RxO = (layer[each].astype(x.dtype) for each in adapter_of(name))
+            result += (x @ a_IxR * self.shape.lora_scale) @ b_RxO
         if name in self.shape.biases:
             result += layer[f"{name}_bias"].astype(result.dtype)
         return constrain(result, self.model.mesh, BATCH, None, axis)
@@ -165,36 +167,37 @@ class Decoder:
         self, rotation: Rotation, attend: Any, x_BxLxD: jax.Array, weights_and_cache: tuple[Weights, Cache]
     ) -> tuple[jax.Array, Cache]:
         layer, cache = weights_and_cache
-        mixed, cache = self._attention(self._norm(x_BxLxD, layer["attention_norm"]), layer, rotation, attend, cache)
+        mixed, cache = self._attention(self.norm(x_BxLxD, layer["attention_norm"]), layer, rotation, attend, cache)
         x_BxLxD += self._norm_if_any(mixed, layer, "attention_output_norm")
-        changed = self._mlp(self._norm(x_BxLxD, layer["mlp_norm"]), layer)
+        changed = self._mlp(self.norm(x_BxLxD, layer["mlp_norm"]), layer)
         return x_BxLxD + self._norm_if_any(changed, layer, "mlp_output_norm"), cache
+
+    def layer_with(self, window: int | None, positions_BxL: jax.Array, attend: Attend) -> Layer:
+        shape = self.shape
+        timescale, scaling = shape.rope_max_timescale, shape.rope_scaling
+        if window and shape.sliding_rope_timescale:
+            timescale, scaling = shape.sliding_rope_timescale, None
+        rotation = rotation_at(positions_BxL, shape.head_dim, timescale, scaling)
+        return functools.partial(self._layer, rotation, functools.partial(attend, window))
 
     def __call__(
         self, tokens_BxL: jax.Array, positions_BxL: jax.Array, attend: Attend, caches: Cache = None
     ) -> tuple[jax.Array, Cache]:
         """The last hidden states, and the layers' new caches."""
-        shape, policy = self.shape, self.model.remat_policy
+        shape, policy, windows = self.shape, self.model.remat_policy, self.shape.windows
         # In a loop, a GPU copies all that a layer keeps for going backward into a stack and out again.
         keeps_much_on_a_gpu = self.model.platform == "gpu" and policy != "full" and caches is None
         unroll = shape.base_num_decoder_layers <= _MOST_UNROLLED_LAYERS or keeps_much_on_a_gpu
-        usual = sliding = rotation_at(positions_BxL, shape.head_dim, shape.rope_max_timescale, shape.rope_scaling)
-        if shape.sliding_rope_timescale:
-            sliding = rotation_at(positions_BxL, shape.head_dim, shape.sliding_rope_timescale, None)
-
-        def layer_with(window: int | None) -> Any:
-            layer = functools.partial(self._layer, sliding if window else usual, functools.partial(attend, window))
-            if policy in _REMAT_POLICIES:
-                # Inside a loop, the compiler cannot merge a recomputation with the first one.
-                return jax.checkpoint(layer, policy=_REMAT_POLICIES[policy], prevent_cse=unroll or len({*windows}) > 1)
-            return layer
-
-        layers = range(shape.base_num_decoder_layers)
-        windows = [shape.sliding_window if at in shape.sliding_layers else None for at in layers]
+        layers = {window: self.layer_with(window, positions_BxL, attend) for window in dict.fromkeys(windows)}
+        if policy != "none":
+            kept = functools.partial(_is_a_costly_product, shape.lora_rank) if policy == "minimal" else None
+            # Inside a loop, the compiler cannot merge a recomputation with the first one.
+            recomputed = functools.partial(jax.checkpoint, policy=kept, prevent_cse=unroll or len(layers) > 1)
+            layers = {window: recomputed(layer) for window, layer in layers.items()}
         stacked = {name: self.weights[name] for name, spec in self.model.specs.items() if spec.is_stacked}
-        x_BxLxD = constrain(self.with_whole("embedding", self._look_up, tokens_BxL), self.model.mesh, BATCH)
-        x_BxLxD, caches = run_layers(layer_with, x_BxLxD, (stacked, caches), windows, unroll)
-        return self._norm(x_BxLxD, self.weights["final_norm"]), caches
+        x_BxLxD = constrain(self.with_whole("embedding", self.look_up, tokens_BxL), self.model.mesh, BATCH)
+        x_BxLxD, caches = run_layers(layers.__getitem__, x_BxLxD, (stacked, caches), windows, unroll)
+        return self.norm(x_BxLxD, self.weights["final_norm"]), caches
 
     def logits_by(self, output_weight: jax.Array, hidden_BxLxD: jax.Array) -> jax.Array:
         weight_DxV = output_weight.T if self.shape.logits_via_embedding else output_weight

@@ -14,7 +14,7 @@ from headrace.permutation import seeded_hashes
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.kernels import Kernel, kernel_for
 from tpu_jobs.model.mesh import create_mesh, replicated, sharding
-from tpu_jobs.model.weight_specs import WeightSpec, weight_specs
+from tpu_jobs.model.weight_specs import WeightSpec, base_specs, weight_specs
 from tpu_jobs.step_plan import StepPlan
 
 Weights = dict[str, jax.Array]
@@ -52,7 +52,6 @@ class Model:
     kernel: Kernel = "plain"  # of attention over packed rows
     remat_policy: str = "none"
     gathers_once: bool = False  # each device holds all weights during a step, and sums its own gradients
-    frozen: frozenset[str] = frozenset()  # these weights have no gradient and no optimizer state
 
     @classmethod
     def from_config(cls, config: RunConfig, shape: Architecture, mesh: Mesh, plan: StepPlan) -> Self:
@@ -60,8 +59,8 @@ class Model:
         return dataclasses.replace(model, kernel=kernel_for(config, shape, model.platform, model.capability))
 
     @classmethod
-    def on_all_devices(cls, shape: Architecture) -> Self:
-        return cls(shape, create_mesh((1, -1, 1), jax.devices()))
+    def on_all_devices(cls, shape: Architecture, dtype: str = "float32") -> Self:
+        return cls(shape, create_mesh((1, -1, 1), jax.devices()), dtype)
 
     def on_one_device(self) -> Self:
         return dataclasses.replace(self, mesh=create_mesh((1, 1, 1), [self.mesh.devices.flat[0]]), gathers_once=False)
@@ -79,13 +78,21 @@ class Model:
     def specs(self) -> dict[str, WeightSpec]:
         return weight_specs(self.shape)
 
+    @functools.cached_property
+    def frozen(self) -> frozenset[str]:
+        """The base of adapters. These weights have no gradient and no optimizer state, and are in no checkpoint."""
+        return frozenset(base_specs(self.shape) if self.shape.lora_rank else ())
+
+    def as_saved(self, state: TrainState) -> TrainState:
+        return state | {"weights": self.trained(state["weights"])}
+
     def trained(self, by_weight: dict[str, Any]) -> dict[str, Any]:
         """The entries of the weights that are trained."""
         return {name: each for name, each in by_weight.items() if name not in self.frozen}
 
     def stored_dtype(self, name: str) -> str:
-        """Only a weight that is trained needs float32, to hold its small updates."""
-        return self.dtype if name in self.frozen else "float32"
+        """A matrix needs float32 only to hold its small updates. Norms are computed in it."""
+        return self.dtype if name in self.frozen and self.specs[name].is_matrix else "float32"
 
     def abstract_weights(self) -> AbstractWeights:
         return {
@@ -107,16 +114,17 @@ class Model:
         return dict(jax.tree.map_with_path(with_place, state))
 
     def initial_weights(self, seed: int) -> Weights:
-        """The same for a seed on any mesh, and never whole on one device."""
+        """Those that are trained. The same for a seed on any mesh, and never whole on one device."""
+        specs = self.trained(self.specs)
 
         def draw(keys: jax.Array) -> Weights:
             weights = {}
-            for key, (name, spec) in zip(keys, self.specs.items(), strict=True):
+            for key, (name, spec) in zip(keys, specs.items(), strict=True):
                 if spec.deviation is None:
-                    weights[name] = jnp.full(spec.sizes, spec.start, self.stored_dtype(name))
+                    weights[name] = jnp.full(spec.sizes, spec.start, jnp.float32)
                 else:
-                    weights[name] = (spec.deviation * _uniform(key, spec.sizes)).astype(self.stored_dtype(name))
+                    weights[name] = spec.deviation * _uniform(key, spec.sizes)
             return weights
 
-        keys = seeded_hashes(range(len(self.specs)), seed).astype("uint32")
-        return dict(jax.jit(draw, out_shardings=shardings_of(self.abstract_weights()))(keys))
+        keys = seeded_hashes(range(len(specs)), seed).astype("uint32")
+        return dict(jax.jit(draw, out_shardings=shardings_of(self.trained(self.abstract_weights())))(keys))

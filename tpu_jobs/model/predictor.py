@@ -94,11 +94,13 @@ class Predictor:
             del order[:rows]
             self._on_progress(len(lengths) - len(order), len(lengths))
 
-    def _target_scores(self, weights: Weights, inputs_BxL: jax.Array, targets_BxL: jax.Array) -> list[jax.Array]:
-        decoder = Decoder(self._model, weights)
+    def _target_scores(self, weights: Weights, tokens: jax.Array, lengths_B: jax.Array) -> list[jax.Array]:
+        decoder, inputs_BxL, targets_BxL = Decoder(self._model, weights), tokens[:, :-1], tokens[:, 1:]
         rows, length = inputs_BxL.shape
         attend = xla_attention(jnp.ones_like(inputs_BxL), self._model.mesh.size)
-        hidden_BxLxD, _ = decoder(inputs_BxL, jnp.indices((rows, length))[1], attend)
+        # A dynamic RoPE goes by a text's length, to which padding must not add.
+        positions_BxL = jnp.where(jnp.arange(length) < lengths_B[:, None], jnp.arange(length), 0)
+        hidden_BxLxD, _ = decoder(inputs_BxL, positions_BxL, attend)
 
         def of_slice(part: list[jax.Array]) -> tuple[jax.Array, jax.Array]:  # all logits at once may not fit
             hidden, targets = part
@@ -112,10 +114,10 @@ class Predictor:
         """The log-probability of each sequence's last `scored` tokens, and whether each of them is the likeliest."""
         answers = {}
         for members, rows, length in self._batches([len(each) - 1 for each in sequences]):
-            tokens = np.zeros((rows, length + 1), np.int32)
+            tokens, lengths = np.zeros((rows, length + 1), np.int32), np.zeros(rows, np.int32)
             for row, at in enumerate(members):
-                tokens[row, : len(sequences[at])] = sequences[at]
-            log_p, greedy = jax.device_get(self._score(self._weights, tokens[:, :-1], tokens[:, 1:]))
+                tokens[row, : len(sequences[at])], lengths[row] = sequences[at], len(sequences[at]) - 1
+            log_p, greedy = jax.device_get(self._score(self._weights, tokens, lengths))
             for row, at in enumerate(members):
                 place = row, slice(len(sequences[at]) - 1 - scored[at], len(sequences[at]) - 1)
                 answers[at] = float(log_p[place].sum(dtype=np.float64)), bool(greedy[place].all())

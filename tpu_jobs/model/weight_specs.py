@@ -4,6 +4,7 @@ Imports no JAX.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tpu_jobs.model.architecture import Architecture
@@ -34,7 +35,7 @@ class WeightSpec(NamedTuple):
         return [self.huggingface_name.format(layer) for layer in range(self.sizes[0] if self.is_stacked else 1)]
 
 
-def weight_specs(shape: Architecture) -> dict[str, WeightSpec]:
+def base_specs(shape: Architecture) -> dict[str, WeightSpec]:
     """Checkpoints depend on the names and sizes, and a seed's starting values on the order."""
     layers, width, hidden = shape.base_num_decoder_layers, shape.base_emb_dim, shape.base_mlp_dim
     queries, keys = shape.base_num_query_heads * shape.head_dim, shape.base_num_kv_heads * shape.head_dim
@@ -80,13 +81,52 @@ def weight_specs(shape: Architecture) -> dict[str, WeightSpec]:
     return weights
 
 
+def adapter_of(name: str) -> tuple[str, str]:
+    """The names of LoRA's A and B for a matrix, which then acts as `matrix + scale * A @ B`."""
+    return f"{name}_lora_a", f"{name}_lora_b"
+
+
+def adapter_specs(shape: Architecture) -> dict[str, WeightSpec]:
+    """They start as in PEFT. B is zero, so the model is at first its base."""
+    specs = {}
+    for name, matrix in base_specs(shape).items():
+        if shape.lora_rank and matrix.is_stacked and matrix.is_matrix:
+            (layers, inputs, outputs), (_, of_inputs, of_outputs) = matrix.sizes, matrix.mesh_axes
+            module, (a, b) = matrix.huggingface_name.removesuffix(".weight"), adapter_of(name)
+            sizes, deviation = (layers, inputs, shape.lora_rank), 1 / math.sqrt(3 * inputs)
+            specs[a] = WeightSpec(f"{module}.lora_A.weight", sizes, (None, of_inputs, None), deviation)
+            sizes = layers, shape.lora_rank, outputs
+            specs[b] = WeightSpec(f"{module}.lora_B.weight", sizes, (None, None, of_outputs))
+    return specs
+
+
+def weight_specs(shape: Architecture) -> dict[str, WeightSpec]:
+    return base_specs(shape) | adapter_specs(shape)
+
+
+def huggingface_sizes(specs: dict[str, WeightSpec]) -> dict[str, tuple[int, ...]]:
+    """Of each tensor in their files."""
+    sizes = ((spec, spec.sizes[spec.is_stacked :]) for spec in specs.values())
+    return {name: own[::-1] if spec.transposed else own for spec, own in sizes for name in spec.huggingface_tensors}
+
+
+def _count(specs: Iterable[WeightSpec]) -> int:
+    return sum(math.prod(spec.sizes) for spec in specs)
+
+
 def weight_count(shape: Architecture) -> int:
-    return sum(math.prod(spec.sizes) for spec in weight_specs(shape).values())
+    """Without any adapters."""
+    return _count(base_specs(shape).values())
+
+
+def trained_count(shape: Architecture) -> int:
+    return _count(adapter_specs(shape).values()) or weight_count(shape)
 
 
 def training_flops(shape: Architecture, length: int) -> int:
     """For one position of a row, forward and backward, with causal attention counted as half."""
-    layers = sum(math.prod(spec.sizes) for spec in weight_specs(shape).values() if spec.is_stacked and spec.is_matrix)
+    layers = _count(spec for spec in base_specs(shape).values() if spec.is_stacked and spec.is_matrix)
     window, sliding = min(shape.sliding_window or length, length), len(shape.sliding_layers)
     spans = (shape.base_num_decoder_layers - sliding) * length + sliding * (2 * window - window * window // length)
-    return 6 * (layers + shape.vocab_size * shape.base_emb_dim + shape.base_num_query_heads * shape.head_dim * spans)
+    of_base = (4 if shape.lora_rank else 6) * (layers + shape.vocab_size * shape.base_emb_dim)
+    return of_base + 6 * (_count(adapter_specs(shape).values()) + shape.base_num_query_heads * shape.head_dim * spans)

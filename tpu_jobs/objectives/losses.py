@@ -39,7 +39,7 @@ class Loss(abc.ABC):
         return math.log(shape.vocab_size)
 
     def extra_state(self, weights: Weights) -> TrainState:
-        """What it keeps from the starting weights. Each entry becomes an item of the checkpoints."""
+        """What it keeps from the trained weights as they start. Each entry becomes an item of the checkpoints."""
         return {}
 
     @abc.abstractmethod
@@ -183,7 +183,7 @@ class PreferenceLoss(Loss):
         return jnp.sum(batch["chosen_segmentation"][..., 0] > 0)
 
     def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
-        reference = Decoder(decoder.model, state["reference"])
+        reference = Decoder(decoder.model, decoder.weights | state["reference"])  # adapters share their base
         margins = _response_log_odds(decoder, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
         losses = -jax.nn.log_sigmoid(self.options.dpo_beta * margins)
         losses = jnp.where(batch["chosen_segmentation"][:, 0] > 0, losses, 0)

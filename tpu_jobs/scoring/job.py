@@ -30,12 +30,12 @@ log = logging.getLogger(__name__)
 
 def _state(location: str, steps: StepFunctions) -> TrainState:
     """What the loss keeps beside the weights comes from the checkpoint if it is there, as DPO's reference does."""
-    if run := run_at(location):
-        items = {*storage.list_folder(run.checkpoint).folders} - {"optimizer"}
-        state = restore(run.checkpoint, {item: tree for item, tree in steps.abstract_state().items() if item in items})
-    else:
-        state = {"weights": load_weights(location, steps.model)}
-    return steps.loss.extra_state(state["weights"]) | state
+    model, run = steps.model, run_at(location)
+    weights = load_weights(location, model)
+    items = {*storage.list_folder(run.checkpoint).folders} - {"weights", "optimizer"} if run else set()
+    kept = {item: tree for item, tree in steps.abstract_state().items() if item in items}
+    extra = restore(run.checkpoint, kept) if run and kept else steps.loss.extra_state(model.trained(weights))
+    return {"weights": weights} | extra
 
 
 def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:

@@ -20,7 +20,7 @@ _MOST_HALVINGS = 2  # with more, too little of the night would be left
 
 
 def _halfway(start: Weights, end: Weights) -> Weights:
-    return {name: (start[name] + end[name]) / 2 for name in end}
+    return {name: (start[name] + end[name]) / 2 for name in start}
 
 
 class GateScorer:
@@ -68,7 +68,8 @@ class GateScorer:
         for _ in range(_MOST_HALVINGS):
             if not 0 < so_far <= _LARGEST_NEAR_MISS:
                 break
-            state = loop.state | {"weights": jax.jit(_halfway, donate_argnums=0)(start(), loop.state["weights"])}
+            weights = loop.state["weights"]
+            state = loop.state | {"weights": weights | jax.jit(_halfway, donate_argnums=0)(start(), weights)}
             if (averaged := self._excess(state, bars)) is None:
                 return False
             if averaged >= so_far:

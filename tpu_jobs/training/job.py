@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -17,11 +18,13 @@ from headrace.run_folder import require_intact
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.checkpoints import Checkpoints, restore
+from tpu_jobs.huggingface.base_model import base_of, base_to_go_on_with, keep
 from tpu_jobs.huggingface.sources import open_run
+from tpu_jobs.huggingface.weight_loading import load_base
 from tpu_jobs.model.kernel_check import with_proven_kernel
 from tpu_jobs.model.model import TrainState, Weights
 from tpu_jobs.model.predictor import Predictor, Sampling
-from tpu_jobs.model.weight_specs import training_flops, weight_count
+from tpu_jobs.model.weight_specs import trained_count, training_flops, weight_count
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import Health, Plan, Progress, Rollbacks, global_batch_size
 from tpu_jobs.protocol.history import finished_steps
@@ -145,20 +148,36 @@ class Job:
                 log.warning(rollbacks.made[-1].describe())
                 del loop  # its weights make room for the checkpoint's
 
-    def _starting_weights(self) -> Weights:
-        return starting_weights(self._config, self._model, self._chat_tokenizer).weights
+    def _starting_weights(self, loop: Loop) -> Weights:
+        frozen = {name: loop.state["weights"][name] for name in self._model.frozen}
+        return starting_weights(self._config, self._model, self._chat_tokenizer, frozen).weights
 
-    def _starting_state(self) -> tuple[TrainState, bool]:
+    def _frozen_weights(self, has_a_checkpoint: bool) -> Weights:
+        if not self._model.frozen:
+            return {}
+        config = self._config
+        base = base_to_go_on_with(config) if has_a_checkpoint else base_of(config.model.starting_model)
+        if self._host.is_first:
+            keep(base, self._folder)
+        return load_base(base, self._model)
+
+    def _restored(self, checkpoint: str, frozen: Weights, items: Iterable[str] = ()) -> TrainState:
+        """All items, unless some are named."""
+        saved = self._model.as_saved(self._steps.abstract_state())
+        state = restore(checkpoint, {item: saved[item] for item in items or saved})
+        return state | {"weights": frozen | state["weights"]}
+
+    def _starting_state(self, frozen: Weights) -> tuple[TrainState, bool]:
         """And whether the model knows its chat template."""
         parent = open_run(self._config.model.load_parameters_path) if self._spec.keeps_optimizer else None
-        if parent and parent.record.settings["opt_type"] == self._config.training.opt_type:
-            abstract = self._steps.abstract_state()
-            state = restore(parent.checkpoint, {item: abstract[item] for item in ("weights", "optimizer")})
-            return state | self._steps.loss.extra_state(state["weights"]), False
-        start = starting_weights(self._config, self._model, self._chat_tokenizer)
+        mine = self._config.training.opt_type, self._model.shape.lora_rank
+        if parent and (parent.record.settings["opt_type"], parent.record.architecture.lora_rank) == mine:
+            state = self._restored(parent.checkpoint, frozen, ("weights", "optimizer"))
+            return state | self._steps.loss.extra_state(self._model.trained(state["weights"])), False
+        start = starting_weights(self._config, self._model, self._chat_tokenizer, frozen)
         if start.untrained_tokens and not self._done:
             log.info("%s", f"The model has not learnt {start.untrained_tokens}, so those start from the others' mean.")
-        return self._steps.initial_state(start.weights), start.knows_the_template
+        return self._steps.initial_state(frozen | start.weights), start.knows_the_template
 
     def _rehearsal(self, state: TrainState, knows_the_template: bool) -> Rehearsal | None:
         """A resumed run finds the answers that it began with."""
@@ -194,8 +213,10 @@ class Job:
 
     def _announce(self) -> None:
         plan, mesh, placer = self._plan, self._model.mesh, self._placer
+        beside = f" of adapters beside {weight_count(self._model.shape):,} frozen ones" if self._model.frozen else ""
         log.info(
-            f"Training {weight_count(self._model.shape):,} weights on {mesh.size} x {jax.devices()[0].device_kind}, "
+            f"Training {trained_count(self._model.shape):,} weights{beside} on "
+            f"{mesh.size} x {jax.devices()[0].device_kind}, "
             f"{counted(jax.process_count(), 'host')}: batches of {plan.global_batch_size} x "
             f"{self._pipelines.training_length}, {counted(plan.data_lanes, 'lane')}, {self._model.kernel} attention."
         )
@@ -221,10 +242,11 @@ class Job:
         if progress.position:
             batches.set_state(progress.position)
         batches.start_prefetch()
+        frozen = self._frozen_weights(has_a_checkpoint=checkpoints.latest > 0)
         if checkpoint:
-            state, knows_the_template = restore(checkpoint, steps.abstract_state()), False
+            state, knows_the_template = self._restored(checkpoint, frozen), False
         else:
-            state, knows_the_template = self._starting_state()
+            state, knows_the_template = self._starting_state(frozen)
         rehearsal = self._rehearsal(state, knows_the_template)
         flops = training_flops(self._model.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
         self._host.on_activity("compiling")  # whatever is left of it
@@ -260,9 +282,9 @@ class Job:
         reason = loop.run()
         if reason in ("steps", "end_of_data"):
             self._judge(loop)
-            bars = self._spec.gate_bars
+            bars, start = self._spec.gate_bars, functools.partial(self._starting_weights, loop)
             is_saved = loop.checkpoints.latest == loop.progress.steps  # and so may not change
-            if bars and not is_saved and not self._gate_scorer.average_if_better(loop, self._starting_weights, bars):
+            if bars and not is_saved and not self._gate_scorer.average_if_better(loop, start, bars):
                 reason = "stop_request"
         if reason != "lasting_spike":
             loop.save()
@@ -281,7 +303,8 @@ class Job:
         if not batches:  # this attempt had no step left to do
             with contextlib.closing(iter(self._builder.build_steps(endless=True))) as from_the_start:
                 batches = [self._placer.put(next(from_the_start))]
-        require_sound_model(loop, self._folder, batches, self._starting_weights, has_gate=bool(self._spec.gate))
+        start = functools.partial(self._starting_weights, loop)
+        require_sound_model(loop, self._folder, batches, start, has_gate=bool(self._spec.gate))
 
     def _sample(self, weights: Weights) -> str | None:
         prompt = self._config.training.sample_prompt

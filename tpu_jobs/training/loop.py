@@ -243,6 +243,6 @@ class Loop:
         if self.metrics:
             self.metrics.publish()  # before the checkpoint, so that a resume finds every earlier step
         if self.options.enable_checkpointing and self.progress.steps > self.progress.first_step:
-            self.checkpoints.save(self.state, self.progress)
+            self.checkpoints.save(self.steps.model.as_saved(self.state), self.progress)
         self._save_due = False
         self.save_timer.note_save(time.perf_counter())

@@ -26,10 +26,10 @@ def _wait_for_all_hosts() -> None:
 
 
 def _sound_checkpoints(loop: Loop, folder: RunFolder) -> list[int]:
-    """The run never goes back behind a model that it has finished with, or that was promoted."""
+    """The run never goes back behind a model that it has finished with, that was promoted, or that is a base."""
     loop.checkpoints.wait()
     _wait_for_all_hosts()
-    steps, finished = folder.checkpoint_steps(), finished_steps(folder) | folder.pinned_steps()
+    steps, finished = folder.checkpoint_steps(), finished_steps(folder) | folder.kept_steps()
     floor = max(finished & {*steps}, default=0)
     return [step for step in steps if floor <= step <= max(loop.progress.health.sound_until, floor)]
 
@@ -106,9 +106,10 @@ def require_sound_model(
 
     if has_learned(loss, guessing) and not is_unsound(health.first_loss or loss):
         return  # without loading the starting weights again
-    trained, loop.state = loop.state["weights"], loop.state | {"weights": start()}
+    trained = loop.steps.model.trained(loop.state["weights"])
+    loop.state = loop.state | {"weights": loop.state["weights"] | start()}
     starting = _loss_on(loop, batches)
-    loop.state = loop.state | {"weights": trained}
+    loop.state = loop.state | {"weights": loop.state["weights"] | trained}
     if is_unsound(starting):
         figures = f"its loss is {loss:.4g}, where guessing gives {guessing:.4g} and its starting weights {starting:.4g}"
         _fail(loop, folder, f"Training diverged, and ruined the model: {figures}.")

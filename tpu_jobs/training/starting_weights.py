@@ -14,9 +14,10 @@ from jax.sharding import Mesh
 
 from configs.run_config import RunConfig
 from headrace.chat.encoder import ChatEncoder
+from headrace.errors import SettingsError
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.huggingface.sources import is_trained_on_conversations
-from tpu_jobs.huggingface.weight_loading import load_weights
+from tpu_jobs.huggingface.weight_loading import load_trained
 from tpu_jobs.model.mesh import replicated
 from tpu_jobs.model.model import Model, Weights
 
@@ -33,7 +34,7 @@ def _near(table_VxD: jax.Array, ids_T: jax.Array) -> tuple[jax.Array, jax.Array]
 
 
 def _from_the_mean(table_VxD: jax.Array, ids_T: jax.Array) -> tuple[jax.Array, jax.Array]:
-    near_TxV, untrained_T = _near(table_VxD, ids_T)
+    near_TxV, untrained_T = _near(table_VxD.astype(jnp.float32), ids_T)
     mean_D = table_VxD.mean(0, where=~(near_TxV & untrained_T[:, None]).any(0)[:, None])
     return table_VxD.at[ids_T].set(jnp.where(untrained_T[:, None], mean_D, table_VxD[ids_T])), untrained_T
 
@@ -60,17 +61,23 @@ class Start(NamedTuple):
     untrained_tokens: str = ""
 
 
-def starting_weights(config: RunConfig, model: Model, chat_tokenizer: Tokenizer | None) -> Start:
-    """`chat_tokenizer` is given if the run's data goes through its template."""
-    location = config.model.starting_model
+def starting_weights(config: RunConfig, model: Model, chat_tokenizer: Tokenizer | None, frozen: Weights) -> Start:
+    """Those that are trained. `chat_tokenizer` is given if the run's data goes through its template."""
+    location, seed = config.model.starting_model, config.model.init_weights_seed
     if not location:
-        return Start(model.initial_weights(config.model.init_weights_seed))
-    weights = load_weights(location, model)
+        return Start(model.initial_weights(seed))
+    weights = load_trained(location, model, seed)
     if not chat_tokenizer:
         return Start(weights)
     if is_trained_on_conversations(location):
         return Start(weights, knows_the_template=True)
     encoder = ChatEncoder(chat_tokenizer)
     written = [id for id in encoder.own_ids if id < model.shape.vocab_size]
-    weights, untrained = _with_trainable_tokens(weights, written, model.mesh)
-    return Start(weights, not untrained and not config.tokenizer.chat_template_path, encoder.decode(untrained))
+    changed, untrained = _with_trainable_tokens(frozen | weights, written, model.mesh)
+    if frozen and encoder.end_id in untrained:
+        raise SettingsError(
+            f"{location} has not learnt {encoder.decode([encoder.end_id])}, which ends a turn, and adapters cannot "
+            "teach it a token, so it would never stop. Start from its chat version, or leave lora_rank unset."
+        )
+    knows_the_template = not untrained and not config.tokenizer.chat_template_path
+    return Start(model.trained(changed), knows_the_template, "" if frozen else encoder.decode(untrained))

@@ -18,6 +18,7 @@ from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import AXES, constrain, create_mesh, gathered, replicated
 from tpu_jobs.model.model import Model, TrainState, Weights, shardings_of
+from tpu_jobs.model.rounding import dithered
 from tpu_jobs.model.weight_specs import WeightSpec
 from tpu_jobs.objectives import Objective
 from tpu_jobs.objectives.losses import BY_POSITION, Arrays, Loss
@@ -85,21 +86,6 @@ def _with_one_exchange(model: Model, loss: Loss, state: TrainState, batch: Array
     return optax.tree.cast(own_part, jnp.float32), sums, by_row
 
 
-def dithered(weight: jax.Array) -> jax.Array:
-    """Rounded to bfloat16's values, each entry by its own threshold, so that a matrix is right on average.
-
-    An open model's weights are whole bfloat16 values, and a short tuning moves most by far less than the gap to the
-    next one. Rounded to the nearest, they would not move at all, so training would push on blindly and the float32
-    weights would overshoot. A threshold follows from the entry's place, so it is the same on any mesh and in any step.
-    """
-    place = jnp.uint32(0)
-    for axis in range(weight.ndim):
-        place = (place + jax.lax.broadcasted_iota(jnp.uint32, weight.shape, axis)) * jnp.uint32(0x9E3779B1)
-        place = (place ^ (place >> 15)) * jnp.uint32(0x85EBCA6B)
-    bits = jax.lax.bitcast_convert_type(weight, jnp.uint32) + (place >> 16)
-    return jax.lax.bitcast_convert_type(bits & jnp.uint32(0xFFFF0000), jnp.float32)
-
-
 def _dithered_matrix(weight: jax.Array, spec: WeightSpec) -> jax.Array:
     rounded = dithered(weight.astype(jnp.float32))
     return rounded.astype(jnp.bfloat16) if spec.is_stacked else rounded  # see `_with_one_exchange`
@@ -132,7 +118,7 @@ class StepFunctions:
     ) -> Self:
         model = Model.from_config(config, shape, create_mesh(plan.mesh, devices), plan)
         loss = pkgutil.resolve_name(objective.loss)(config.training)
-        is_tuning = bool(config.model.starting_model) and config.data.is_tuning
+        is_tuning = bool(config.model.starting_model) and config.data.is_tuning and not shape.lora_rank
         return cls(model, config.training, loss, dithers=is_tuning and model.dtype == "bfloat16")
 
     def as_computed(self, state: TrainState) -> TrainState:
@@ -141,8 +127,9 @@ class StepFunctions:
         return _map_matrices(_dithered_matrix, self.model, models) if self.dithers else models
 
     def _state_around(self, weights: Weights) -> TrainState:
-        optimizer = optimizer_for(self.options, self.model, 0.0).init(self.model.trained(weights))
-        return {"weights": weights, "optimizer": as_named(optimizer)} | self.loss.extra_state(weights)
+        trained = self.model.trained(weights)
+        optimizer = optimizer_for(self.options, self.model, 0.0).init(trained)
+        return {"weights": weights, "optimizer": as_named(optimizer)} | self.loss.extra_state(trained)
 
     def abstract_state(self) -> TrainState:
         return self.model.placed(jax.eval_shape(self._state_around, self.model.abstract_weights()))

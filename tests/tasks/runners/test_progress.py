@@ -124,7 +124,8 @@ def test_export_and_generate_show_a_rate_and_the_time_left_and_give_the_same_as_
 ):
     run_dir = headrace_in_process("train", "tiny", **micro, steps=1).ok()["run_dir"]
     exported, labels = with_time_left("export", run_dir, "--to", tmp_path / "out")
-    assert labels == {"export: checking the checkpoint", "export: loading the weights", "export: writing"}
+    steps = "checking the checkpoint", "writing", "scoring the run", "checking the export", "publishing"
+    assert labels == {f"export: {step}" for step in steps}
     assert "model.safetensors" in exported["files"]
     predictor, add_bos = load_predictor(run_dir)
     unheard = predictor.continue_text("The", Sampling(8), add_bos).new_ids

@@ -1,26 +1,27 @@
-import jax
+import numpy as np
 import pytest
 import safetensors.numpy
 
 from headrace import storage
 from headrace.meter import Piece, listening
-from tests.support.meters import heard, moves_to_its_end
+from tests.support.families import random_tensor
 from tests.support.model import SHAPE
-from tpu_jobs.huggingface.weight_files import write_weights
-from tpu_jobs.model.mesh import create_mesh
-from tpu_jobs.model.model import Model
+from tpu_jobs.huggingface.weight_files import write_model
+from tpu_jobs.model.weight_specs import huggingface_sizes, weight_specs
 
 
-@pytest.mark.parametrize("file_bytes", [10**9, 20_000])
-def test_each_file_is_what_the_library_writes_on_disk_and_in_a_bucket(tmp_path, emulator, monkeypatch, file_bytes):
+@pytest.mark.parametrize(("file_bytes", "dtype"), [(10**9, "float32"), (20_000, "float16"), (10**9, "bfloat16")])
+def test_each_file_is_what_the_library_writes(tmp_path, monkeypatch, file_bytes, dtype):
     monkeypatch.setattr("tpu_jobs.huggingface.weight_files.FILE_BYTES", file_bytes)
-    weights = Model(SHAPE, create_mesh((1, 1, 1), jax.devices()[:1])).initial_weights(0)
-    for target in (str(tmp_path), f"{emulator.root}/model"):
-        with heard() as steps:
-            names = [name for name in write_weights(weights, SHAPE, target) if name.endswith(".safetensors")]
-        assert moves_to_its_end(steps["writing"]) and (len(names) > 1) == (file_bytes == 20_000)
-        for content in (storage.read(f"{target}/{name}") for name in names):
-            assert content == safetensors.numpy.save(safetensors.numpy.load(content), {"format": "pt"})
+    sizes = huggingface_sizes(weight_specs(SHAPE))
+    write_model(str(tmp_path), sizes, lambda name: np.asfortranarray(random_tensor(name, sizes[name])), dtype)
+    files = [*tmp_path.glob("*.safetensors")]
+    assert (len(files) > 1) == (file_bytes == 20_000)
+    for file in files:
+        with safetensors.safe_open(file, "np") as opened:
+            expected = {name: random_tensor(name, sizes.pop(name)).astype(dtype) for name in opened.keys()}  # noqa: SIM118
+        assert file.read_bytes() == safetensors.numpy.save(expected, {"format": "pt"})
+    assert not sizes
 
 
 def test_an_upload_notes_how_much_is_sent(emulator):

@@ -3,7 +3,11 @@ import numpy as np
 import pytest
 
 import headrace
+from tests.support import families
+from tests.support.logits import packed_logits
 from tests.support.model import SHAPE
+from tpu_jobs.huggingface.sources import read_architecture
+from tpu_jobs.huggingface.weight_loading import load_weights
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import create_mesh
 from tpu_jobs.model.model import Model
@@ -47,3 +51,12 @@ def test_each_row_ends_by_itself_on_an_end_token_or_by_the_caller_s_rule(predict
 def test_a_seed_gives_its_sample_in_any_row_and_equal_prompts_get_different_ones(predictor):
     first, second = predictor.continuations(PROMPTS[:1] * 2, Sampling(12, 5.0, seed=0), {-1})
     assert first != second == predictor.continuations(PROMPTS[:1] * 2, Sampling(12, 5.0, seed=1), {-1})[0]
+
+
+def test_padding_does_not_stretch_a_dynamic_rope(tmp_path, tokenizer_path):
+    families.write_without_torch("llama-dynamic", tmp_path)
+    model, document = Model.on_all_devices(read_architecture(str(tmp_path))), families.DOCUMENTS[1]
+    predictor = Predictor(model, load_weights(str(tmp_path), model), headrace.load_tokenizer(tokenizer_path))
+    last = len(families.DOCUMENTS[0]) + len(document) - 1
+    expected = jax.nn.log_softmax(packed_logits(tmp_path)[last])[7]
+    assert predictor.likelihoods([[*document, 7]], [1])[0][0] == pytest.approx(float(expected), abs=1e-3)

@@ -2,7 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_jobs.training.step import dithered
+from tpu_jobs.model.rounding import dithered
 
 
 def test_whole_bfloat16_values_stay_and_a_change_too_small_for_them_shows_on_average():

@@ -47,7 +47,9 @@ def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, options=OPTION
     steps = StepFunctions(Model(shape, mesh, **how), options, loss)
     placer = BatchPlacer(mesh, ROWS, parts, LENGTH, rows, 1)
     step = steps.lower_training(*placer.abstract()).compile()
-    state, seen = steps.initial_state(steps.model.initial_weights(0)), []
+    base = Model(shape.without_adapters, mesh).initial_weights(0) if shape.lora_rank else {}
+    base = {name: each.astype(steps.model.stored_dtype(name)) for name, each in base.items()}
+    state, seen = steps.initial_state(base | steps.model.initial_weights(0)), []
     for batch in batches:
         state, outputs = step(state, *placer.put(batch), step_controls(RATE))
         assert read_metadata(outputs.metadata)[:3] == (batch.tally, batch_digest(batch.batch, rows), False)
@@ -183,14 +185,42 @@ def test_muon_gives_the_same_losses_with_its_layers_spread_over_a_mesh(batches, 
     np.testing.assert_allclose(sharded[1]["weights"]["down"], alone[1]["weights"]["down"], atol=1e-4)
 
 
-@pytest.mark.parametrize("plan", [{}, {"axes": (1, 2, 1), "parts": 2, "gathers_once": True}], ids=str)
-def test_a_frozen_weight_keeps_its_values_in_the_model_s_precision_and_has_no_optimizer_state(batches, devices, plan):
-    frozen = frozenset({"embedding", "gate", "final_norm"})
-    seen, state = train(batches, devices, dtype="bfloat16", frozen=frozen, **plan)
-    start = Model(SHAPE, create_mesh((1, 1, 1), devices[:1]), "bfloat16", frozen=frozen).initial_weights(0)
-    assert {name for name, each in state["weights"].items() if (each == start[name]).all()} == frozen
-    assert {name for name, each in state["weights"].items() if each.dtype == "bfloat16"} == frozen
-    assert state["optimizer"]["mu"].keys() == start.keys() - frozen and seen[-1, 0] < seen[0, 0]
+ADAPTED = SHAPE.replace(lora_rank=4, lora_alpha=8.0)
+
+
+@pytest.fixture(scope="module")
+def adapted(batches, devices):
+    return train(batches, devices, shape=ADAPTED)
+
+
+def test_adapters_start_as_their_base_and_only_they_change_or_have_optimizer_state(adapted, baseline, small):
+    (seen, state), base = adapted, small.initial_weights(0)
+    assert seen[0, 0] == pytest.approx(baseline[0][0, 0], rel=1e-6) and seen[-1, 0] < seen[0, 0]
+    assert all((state["weights"][name] == each).all() for name, each in base.items())
+    assert state["optimizer"]["mu"].keys() == state["weights"].keys() - base.keys()
+    assert sum(bool(each.any()) for name, each in state["weights"].items() if name.endswith("lora_b")) == 7
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"axes": (2, 2, 1), "remat_policy": "minimal"},
+        {"axes": (1, 2, 2), "parts": 3, "remat_policy": "full"},
+        {"axes": (1, 4, 1), "parts": 2, "gathers_once": True},
+        {"axes": (1, 2, 1), "dtype": "bfloat16"},
+    ],
+    ids=str,
+)
+def test_adapters_train_alike_on_any_mesh_and_their_base_is_kept_in_the_model_s_precision(
+    batches, devices, adapted, variant, monkeypatch
+):
+    monkeypatch.setattr("tpu_jobs.objectives.losses.LOGITS_AT_ONCE", 100_000)
+    monkeypatch.setattr("tpu_jobs.model.decoder._MOST_UNROLLED_LAYERS", 0)
+    seen, state = train(batches, devices, shape=ADAPTED, **variant)
+    np.testing.assert_allclose(seen, adapted[0], rtol=3e-2 if "dtype" in variant else 2e-4)
+    assert state["weights"]["gate"].dtype == variant.get("dtype", "float32")
+    assert state["weights"]["gate_lora_a"].dtype == "float32"
 
 
 def test_optimizer_state_lies_where_its_weight_does(devices):

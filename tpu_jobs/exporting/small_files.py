@@ -1,4 +1,4 @@
-"""Writes a run's model as a folder that transformers loads. What came from Hugging Face keeps its own files."""
+"""The small files of an export: its config and its tokenizer. What came from Hugging Face keeps its own."""
 
 import contextlib
 import json
@@ -10,9 +10,8 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import processors
 
-from headrace import storage
 from headrace.chat.encoder import ChatEncoder
-from headrace.errors import HeadraceError, SettingsError
+from headrace.errors import HeadraceError
 from headrace.tokenizers.chat_files import chat_settings_beside
 from headrace.tokenizers.conversion import as_huggingface
 from headrace.tokenizers.loading import load_tokenizer
@@ -20,9 +19,6 @@ from headrace.tokenizers.tokenizer import Tokenizer, chat_of
 from tpu_jobs.huggingface.model_config import after_training, architecture_of, is_same_model, llama_config
 from tpu_jobs.huggingface.origin import MODEL_FILES, Files, origin_files
 from tpu_jobs.huggingface.sources import CHAT_MARK, SavedRun
-from tpu_jobs.huggingface.weight_files import ONLY_FILE, write_weights
-from tpu_jobs.huggingface.weight_loading import load_weights
-from tpu_jobs.model.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +61,7 @@ def tokenizer_files(tokenizer: Tokenizer, add_bos: bool, for_chat: bool = False)
     return {"tokenizer.json": converted.to_str(), "tokenizer_config.json": json.dumps(config, indent=2)}
 
 
-def _as_json(content: dict[str, Any]) -> bytes:
+def as_json(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode()
 
 
@@ -73,7 +69,8 @@ def _origin(run: SavedRun) -> Files:
     """For a run of the first release they are read from its source, which may have changed or gone since."""
     try:
         files = origin_files(run.folder.path, "")
-        if files and is_same_model(architecture_of(json.loads(files[_CONFIG]), "the source"), run.record.architecture):
+        trained = run.record.architecture.without_adapters
+        if files and is_same_model(architecture_of(json.loads(files[_CONFIG]), "the source"), trained):
             return files
     except HeadraceError as error:
         log.warning("%s", f"The starting model's own files cannot be read, so the export gets new ones. {error}")
@@ -87,7 +84,7 @@ def _with_templates(files: Files, tokenizer: Tokenizer) -> Files:
         return files
     config = json.loads(files["tokenizer_config.json"])
     if config.pop("chat_template", None):
-        files = files | {"tokenizer_config.json": _as_json(config)}
+        files = files | {"tokenizer_config.json": as_json(config)}
     files = {name: content for name, content in files.items() if "chat_template" not in name}
     return files | {name: text.encode() for key, name in _TEMPLATE_FILES.items() if (text := getattr(chat, key))}
 
@@ -121,16 +118,16 @@ def _generation(run: SavedRun, tokenizer: Tokenizer | None, origin: Files) -> by
         ends = [] if ends is None else [ends]
     end = ChatEncoder(tokenizer).end_id if tokenizer and _is_for_chat(run, tokenizer) else None
     if end is not None and end not in ends:
-        return _as_json(before | {"eos_token_id": [*ends, end]})
-    return origin.get(_GENERATION) or _as_json(before)
+        return as_json(before | {"eos_token_id": [*ends, end]})
+    return origin.get(_GENERATION) or as_json(before)
 
 
-def _config(run: SavedRun, tokenizer: Tokenizer | None, origin: Files) -> bytes:
+def _config(run: SavedRun, tokenizer: Tokenizer | None, origin: Files, dtype: str) -> bytes:
     shape, length = run.record.architecture, run.record.settings["max_target_length"]
     if origin:
-        return _as_json(after_training(json.loads(origin[_CONFIG]), shape, length))
+        return as_json(after_training(json.loads(origin[_CONFIG]), shape, length, dtype))
     marks = {"bos_token_id": tokenizer and tokenizer.bos_id, "eos_token_id": tokenizer and tokenizer.eos_id}
-    return _as_json(llama_config(shape, length) | marks)
+    return as_json(llama_config(shape, length, dtype) | marks)
 
 
 def _without_paths(name: str, content: bytes) -> bytes:
@@ -138,7 +135,7 @@ def _without_paths(name: str, content: bytes) -> bytes:
     if name.endswith("config.json"):
         config = json.loads(content)
         paths = {key for key, value in config.items() if _PATH_KEY.search(key) and isinstance(value, str)}
-        return _as_json({key: value for key, value in config.items() if key not in paths}) if paths else content
+        return as_json({key: value for key, value in config.items() if key not in paths}) if paths else content
     if name == "tokenizer.model":
         with contextlib.suppress(DecodeError):  # Llama 3's is a ranks file
             model = sentencepiece_model_pb2.ModelProto.FromString(content)
@@ -149,22 +146,23 @@ def _without_paths(name: str, content: bytes) -> bytes:
     return content
 
 
-def export(run: SavedRun, target: str, card: str) -> list[str]:
-    """Returns the names written. `config.json` comes last, so an unfinished folder does not load."""
-    target, shape, origin = storage.absolute(target), run.record.architecture, _origin(run)
-    if storage.stat(f"{target}/{_CONFIG}"):
-        raise SettingsError(f"{target} already holds a model. Remove it, or export to another folder.")
-    tokenizer = load_tokenizer(run.folder.tokenizer) if run.record.tokenizer_fingerprint else None
-    files = _of_tokenizer(run, tokenizer, origin) if tokenizer else {}
-    has_a_readme = storage.read_from(f"{target}/README.md", 0) not in (b"", card.encode())
-    files["MODEL_CARD.md" if has_a_readme else "README.md"] = card.encode()
-    if run.record.trained_on_conversations:
-        files[CHAT_MARK] = _as_json({"trained_on_conversations": True})
-    files |= {_GENERATION: _generation(run, tokenizer, origin), _CONFIG: _config(run, tokenizer, origin)}
-    weights = load_weights(run.checkpoint, Model.on_all_devices(shape))
-    written = write_weights(weights, shape, target)
-    if ONLY_FILE not in written and storage.stat(f"{target}/{ONLY_FILE}"):
-        raise SettingsError(f"{target} holds a {ONLY_FILE}, which transformers would prefer. Remove it.")
-    for name, content in files.items():
-        storage.write(f"{target}/{name}", _without_paths(name, content))
-    return [*written, *files]
+class ExportFiles:
+    def __init__(self, run: SavedRun) -> None:
+        self._run, self._origin = run, _origin(run)
+        self.tokenizer = load_tokenizer(run.folder.tokenizer) if run.record.tokenizer_fingerprint else None
+        self.is_for_chat = bool(self.tokenizer and _is_for_chat(run, self.tokenizer))
+
+    @property
+    def own_dtype(self) -> str:
+        """The precision in which the model came."""
+        config = json.loads(self._origin.get(_CONFIG, b"{}"))
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        return dtype if dtype in ("bfloat16", "float16") else "float32"
+
+    def for_weights_in(self, dtype: str) -> Files:
+        run, tokenizer, origin = self._run, self.tokenizer, self._origin
+        files = _of_tokenizer(run, tokenizer, origin) if tokenizer else {}
+        if run.record.trained_on_conversations:
+            files[CHAT_MARK] = as_json({"trained_on_conversations": True})
+        files |= {_GENERATION: _generation(run, tokenizer, origin), _CONFIG: _config(run, tokenizer, origin, dtype)}
+        return {name: _without_paths(name, content) for name, content in files.items()}

@@ -13,7 +13,7 @@ import headrace as library
 from tests.support import chat, corpus, families
 from tests.support.in_process import headrace_in_process
 from tests.support.tokenizers import from_hub, write_tiktoken
-from tpu_jobs.huggingface.export import tokenizer_files
+from tpu_jobs.exporting.small_files import tokenizer_files
 from tpu_jobs.huggingface.sources import read_architecture
 
 CODE = pathlib.Path(textwrap.__file__).read_text()

@@ -1,0 +1,1 @@
+"""Hands a trained model to a server."""
