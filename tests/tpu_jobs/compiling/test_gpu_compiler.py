@@ -55,6 +55,12 @@ def test_the_1_1b_model_takes_a_row_of_32_768_in_under_30_gib_with_16_bit_produc
     assert {types[name] for operands in products for name in operands} == {"bf16"}
 
 
+def test_adapters_of_rank_16_on_llama_3_8b_fit_in_24_gib(tmp_path):
+    settings = {"accelerator_type": "h100-1", "global_batch_size": 1, "max_target_length": 4096, "vocab_size": 128256}
+    fit, _ = compiled(tmp_path, "8b-h100-8", lora_rank=16, remat_policy="full", **settings)
+    assert 15 * GIB < fit["bytes_per_device"] < 24 * GIB
+
+
 REFUSING_CUDNN = """if True:
     import jax
     compile = jax.stages.Lowered.compile
