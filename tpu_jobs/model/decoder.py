@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from tpu_jobs.model.attention import Attend, Cache, Rotation, rotate, rotation_at, xla_attention
 from tpu_jobs.model.fused_attention import fused_attention
+from tpu_jobs.model.matmul import matmul
 from tpu_jobs.model.mesh import BATCH, constrain, with_whole_weight
 from tpu_jobs.model.model import Model, Weights
 from tpu_jobs.model.weight_specs import adapter_of
@@ -61,49 +62,6 @@ def run_layers(
     return x, jax.tree.map(lambda *parts: jnp.concatenate(parts), left, more)
 
 
-@jax.custom_vjp
-def _cpu_matmul(x_NxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
-    return x_NxI @ weight_IxO
-
-
-def _backward(saved: tuple[jax.Array, jax.Array], gradient_NxO: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x_NxI, weight_IxO = saved
-    # Left alone, XLA's CPU backend transposes the output's gradient, often the largest array of the step.
-    transposed: Any = jax.lax.optimization_barrier
-    if x_NxI.shape[1] <= gradient_NxO.shape[1]:
-        weight_gradient = transposed(x_NxI.T) @ gradient_NxO
-    else:
-        weight_gradient = (transposed(gradient_NxO.T) @ x_NxI).T
-    return gradient_NxO @ transposed(weight_IxO.T), weight_gradient
-
-
-_cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _backward)
-
-
-@jax.custom_vjp
-def _widening_matmul(x_BxLxI: jax.Array, weight_IxO: jax.Array) -> jax.Array:
-    """Of 16-bit arrays, into float32. JAX would go backward in float32, which takes a GPU twice as long."""
-    return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=jnp.float32)
-
-
-def _narrow_backward(saved: tuple[jax.Array, jax.Array], gradient_BxLxO: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jax.vjp(jnp.matmul, *saved)[1](gradient_BxLxO.astype(saved[0].dtype))  # type: ignore[no-any-return]
-
-
-_widening_matmul.defvjp(lambda x, weight: (_widening_matmul(x, weight), (x, weight)), _narrow_backward)
-
-
-def matmul(
-    x_BxLxI: jax.Array, weight_IxO: jax.Array, platform: str, dtype: jax.typing.DTypeLike | None = None
-) -> jax.Array:
-    weight_IxO = weight_IxO.astype(x_BxLxI.dtype)
-    if platform == "gpu" and dtype == jnp.float32:
-        return _widening_matmul(x_BxLxI, weight_IxO)
-    if platform != "cpu" or x_BxLxI.dtype != jnp.float32:
-        return jnp.matmul(x_BxLxI, weight_IxO, preferred_element_type=dtype)
-    return _cpu_matmul(x_BxLxI.reshape(-1, len(weight_IxO)), weight_IxO).reshape(*x_BxLxI.shape[:-1], -1)
-
-
 class Decoder:
     """A model with its weights."""
 
@@ -137,10 +95,11 @@ class Decoder:
         return self.norm(x, layer[name]) if name in layer else x
 
     def _project(self, x: jax.Array, layer: Weights, name: str, axis: str | None) -> jax.Array:
-        result = matmul(x, layer[name], self.model.platform)
+        platform = self.model.platform
+        result = matmul(x, layer[name], platform)
         if self.shape.lora_rank:
-            a_IxR, b_RxO = (layer[each].astype(x.dtype) for each in adapter_of(name))
-            result += (x @ a_IxR * self.shape.lora_scale) @ b_RxO
+            a_IxR, b_RxO = (layer[each] for each in adapter_of(name))
+            result += matmul(matmul(x, a_IxR, platform) * self.shape.lora_scale, b_RxO, platform)
         if name in self.shape.biases:
             result += layer[f"{name}_bias"].astype(result.dtype)
         return constrain(result, self.model.mesh, BATCH, None, axis)

@@ -99,7 +99,7 @@ def test_bfloat16_computes_nearly_the_same_with_float32_state(batches, devices, 
 
 
 def test_the_update_is_optax_s_clipped_adamw_on_plain_autodiff(batches, baseline, small, monkeypatch):
-    monkeypatch.setattr("tpu_jobs.model.decoder._cpu_matmul", jax.numpy.matmul)
+    monkeypatch.setattr("tpu_jobs.model.matmul._cpu_matmul", jax.numpy.matmul)
     weights = small.initial_weights(0)
     adamw = optax.adamw(RATE, b2=0.95, weight_decay=0.1, mask={name: not name.endswith("_norm") for name in weights})
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), adamw)
