@@ -24,6 +24,8 @@ SUITES = {
     "muon": "muon:run",
     "tpu-step": "tpu_step:run",
     "chat-tuning": "chat_tuning:run",
+    "chat-lora": "chat_tuning:with_lora",
+    "lora": "lora:run",
     "tuning-data": "tuning_data:run",
     "guards": "guards:run",
     "gate": "gate:run",

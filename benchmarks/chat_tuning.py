@@ -64,30 +64,30 @@ def _shares_right(model: str, orders: list[tuple[str, str]]) -> tuple[float, flo
     return exact / len(orders), known / len(_GENERAL), proper.count("")
 
 
-def _tuned(folder: pathlib.Path, name: str, orders: list[tuple[str, str]], seed: int) -> str:
+def _tuned(folder: pathlib.Path, name: str, orders: list[tuple[str, str]], seed: int, *more: str) -> str:
     """Exports the model beside its run, and says how it was trained."""
     chats = ([{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in orders)
     (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps({'messages': each})}\n" for each in chats))
     settings = [f"load_parameters_path={_MODEL}", f"grain_train_files={folder}/{name}.jsonl", "use_sft=true"]
     settings += [f"data_shuffle_seed={seed}", f"base_output_directory={folder}", f"run_name={name}"]
-    stage = measure(command, "train", *settings)["stages"]["train"]
-    measure(command, "export", f"{folder}/{name}", "--to", f"{folder}/{name}-out")
-    return f"{stage['steps']} steps at {stage['learning_rate']:g}, which took {stage['seconds']:.0f} s"
+    stage = measure(command, "train", *settings, *more)["stages"]["train"]
+    dtype = measure(command, "export", f"{folder}/{name}", "--to", f"{folder}/{name}-out")["dtype"]
+    return f"{stage['steps']} steps at {stage['learning_rate']:g} in {stage['seconds']:.0f} s, exported in {dtype}"
 
 
-def run(corpus: Corpus) -> Iterator[Figure]:
+def run(corpus: Corpus, *settings: str) -> Iterator[Figure]:
     (folder := pathlib.Path(corpus.empty_folder("chat"))).mkdir(parents=True)
     rng = random.Random(seed := int(os.environ.get("HEADRACE_CHAT_SEED", 0)))
     taught, held_out = _orders(_TRAINED_ON, slice(-3), rng), _orders(_ASKED, slice(-3, None), rng)
     exact_before, known_before, _ = _shares_right(_MODEL, held_out)
-    how = _tuned(folder, "run", taught, seed)
+    how = _tuned(folder, "run", taught, seed, *settings)
     exact, known, spoilt = _shares_right(f"{folder}/run-out", held_out)
     detail = f"{exact_before:.2f} before {how}"
     yield Figure("Held-out orders answered exactly, with a stop", exact, at_least=0.9, detail=detail)
     detail = f"{known:.2f} against {known_before:.2f}, {spoilt} spoilt"
     yield Figure("General questions answered, over before", known / known_before, at_least=0.9, detail=detail)
 
-    how = _tuned(folder, "few", [(question, _LABEL) for question, _ in taught[:_FEW]], seed)
+    how = _tuned(folder, "few", [(question, _LABEL) for question, _ in taught[:_FEW]], seed, *settings)
     _, known, spoilt = _shares_right(f"{folder}/few-out", held_out[:1])
     detail = f"{known:.2f} against {known_before:.2f}, {spoilt} spoilt, after {how}"
     yield Figure(
@@ -99,3 +99,7 @@ def run(corpus: Corpus) -> Iterator[Figure]:
     web = measure(command, "evaluate", f"{folder}/run", "--against", _MODEL, *scoring)["sets"]["web"]
     detail = "95% interval {:.4f} to {:.4f}, from {:.4f}".format(*web["interval"], web["against"]["bits_per_byte"])
     yield Figure("Bits per byte that it lost on plain text", web["difference"], detail=detail)
+
+
+def with_lora(corpus: Corpus) -> Iterator[Figure]:
+    return run(corpus, "lora_rank=16")

@@ -1,13 +1,17 @@
 """The same model on the same data, in MaxText and here."""
 
+import contextlib
 import os
 import re
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import psutil
 
 from benchmarks.data import Corpus
 from benchmarks.measuring import MAXTEXT_PYTHON, ROOT, Figure
@@ -29,6 +33,7 @@ class TimedRun(NamedTuple):
     weights: tuple[int, ...]
     losses: tuple[float, ...]
     output: str
+    peak_mb: float  # of all its processes together
 
     @property
     def tokens_per_second(self) -> float:
@@ -38,31 +43,40 @@ class TimedRun(NamedTuple):
         return statistics.fmean(self.losses[step - 10 : step])
 
 
-def _train(command: list[str]) -> TimedRun:
+def _watch_memory(process: psutil.Process, peak: list[int], done: threading.Event) -> None:
+    while not done.wait(0.1):
+        with contextlib.suppress(psutil.Error):
+            peak[0] = max(peak[0], sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+
+
+def timed_run(command: list[str]) -> TimedRun:
     """Both sides are timed from outside, by when their step lines arrive. Both start with empty caches."""
     started, steps, output = time.perf_counter(), [], []
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | _ALLOCATOR, **streams) as process:
+        peak, done = [0], threading.Event()
+        threading.Thread(target=_watch_memory, args=(psutil.Process(process.pid), peak, done), daemon=True).start()
         for line in process.stdout:
             output.append(line)
             if match := _STEP_LINE.search(line):
                 steps.append((time.perf_counter() - started, int(match[1]), float(match[2])))
+    done.set()
     if process.returncode or not steps:
         raise RuntimeError("".join(output[-30:]))
-    return TimedRun(*zip(*steps, strict=True), "".join(output))
+    return TimedRun(*zip(*steps, strict=True), "".join(output), peak[0] / 2**20)
 
 
 def maxtext_run(corpus: Corpus, settings: list[str]) -> TimedRun:
     folder = corpus.empty_folder("maxtext")
     own = [f"base_output_directory={folder}", f"jax_cache_dir={folder}/xla", "grain_worker_count=0"]
-    return _train([MAXTEXT_PYTHON, "-m", "benchmarks.maxtext_runner", "train", *settings, *own, "scan_layers=false"])
+    return timed_run([MAXTEXT_PYTHON, "-m", "benchmarks.maxtext_runner", "train", *settings, *own, "scan_layers=false"])
 
 
 def headrace_run(corpus: Corpus, settings: list[str]) -> tuple[TimedRun, str]:
     """With the run's folder."""
     folder = corpus.empty_folder("runs")
     own = [f"base_output_directory={folder}", "run_name=b", "sample_prompt="]
-    return _train([f"{os.path.dirname(sys.executable)}/headrace", "train", *settings, *own]), f"{folder}/b"
+    return timed_run([f"{os.path.dirname(sys.executable)}/headrace", "train", *settings, *own]), f"{folder}/b"
 
 
 def shared_settings(corpus: Corpus) -> list[str]:
