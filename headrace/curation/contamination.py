@@ -24,6 +24,7 @@ from headrace.curation.scratch import (
 )
 from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import counted
+from headrace.formats.conversations import spoken
 from headrace.meter import Meter, metered
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.schema import Stored, fingerprint
@@ -96,7 +97,7 @@ def match_shard(job: RemainderJob, index: File) -> Matches:
     path = job.entry.unused_path("matches", "rows")
     with new_file(path) as out:
         for rows, texts in job.remainder.passed.texts_without(job.remainder.removed):
-            out.writelines(found.tobytes() for found in matcher.matches(rows, texts))
+            out.writelines(found.tobytes() for found in matcher.matches(rows, [*map(spoken, texts)]))
     matches = Matches(file=written(path))
     job.entry.save(matches)
     return matches

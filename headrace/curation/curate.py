@@ -17,7 +17,7 @@ from headrace.curation.report import CurationReport, by_rule, refusal_of, warnin
 from headrace.curation.scratch import Workers
 from headrace.curation.writing import Holdout, write_kept
 from headrace.datasets.blocks import laid_out
-from headrace.datasets.manifest import Manifest, Shard, Source, Split
+from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.datasets.shard_mapper import ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import Reading
 from headrace.errors import SettingsError, counted
@@ -31,18 +31,19 @@ _BYTES_A_SECOND = 25e6  # less than the filters do, as a process takes long to l
 
 def require_curatable(manifest: Manifest, options: CurationOptions, has_own_rules: bool = False) -> None:
     """What can be refused before any data is read."""
-    of_text = {
-        "quality_filters": options.quality_filters,
-        "languages": options.languages,
-        "deduplicate=near": options.deduplicate == "near",
-        "decontaminate": options.decontaminate,
-        "A rule of your own": has_own_rules,
+    train = manifest.train
+    has_words = train.kind in ("text", "conversations")
+    impossible = {
+        "quality_filters": options.quality_filters and not train.has_text,
+        "languages": options.languages and not train.has_text,
+        "deduplicate=near": options.deduplicate == "near" and not has_words,
+        "decontaminate": options.decontaminate and not has_words,
+        "A rule of your own": has_own_rules and not train.is_plain_text,
     }
-    asked = [name for name, value in of_text.items() if value]
-    if asked and not manifest.train.is_plain_text:
-        held = "conversations" if manifest.train.holds_conversations else "preference pairs"
-        held = "token ids" if manifest.train.columns.token_ids else held
-        raise SettingsError(f"{asked[0]} needs one column of text. On {held}, keep_where and deduplicate=exact work.")
+    if asked := [name for name, value in impossible.items() if value]:
+        held = "token ids" if train.columns.token_ids else "conversations" if has_words else "preference pairs"
+        working = "keep_where, deduplicate and decontaminate" if has_words else "keep_where and deduplicate=exact"
+        raise SettingsError(f"{asked[0]} needs one column of text. On {held}, {working} work.")
     if options.languages:
         filtering.require_known(options.languages)
     if options.decontaminate and not manifest.eval_sets:
@@ -86,7 +87,7 @@ def _kept_split(split: Split, shards: list[Shard | None]) -> Split:
     for source in split.sources:
         pairs = [(shard, next(in_order)) for shard in source.shards]
         own = tuple(kept.replace(origin=shard.file.path) for shard, kept in pairs if kept)
-        sources.append(Source(format="tfrecord", weight=source.weight, part=source.part, shards=own))
+        sources.append(source.copied_to(own))
     return split.replace(sources=tuple(sources), holdout_fraction=0.0)
 
 

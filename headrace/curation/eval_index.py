@@ -14,6 +14,7 @@ from headrace.curation.scratch import Ints, are_intact, new_file, written
 from headrace.datasets.blocks import laid_out
 from headrace.datasets.manifest import Split
 from headrace.datasets.shard_reading import OpenShard, Reading
+from headrace.formats.conversations import spoken
 from headrace.meter import Meter
 from headrace.schema import Frozen, Stored
 from headrace.storage import File
@@ -70,8 +71,8 @@ def _texts(split: Split, also_edited: bool) -> Iterator[list[bytes]]:
     for source in split.sources:
         for shard in source.shards:
             for documents in meter.through(OpenShard(shard, Reading.of(source, split)).read_all(), shard.data_bytes):
-                yield from documents.columns
-                if also_edited:
+                yield from ([*map(spoken, column)] for column in documents.columns)
+                if also_edited and split.is_plain_text:
                     from headrace.curation.quality.measuring import as_c4_leaves_them
 
                     yield from map(as_c4_leaves_them, documents.columns)

@@ -19,6 +19,7 @@ from headrace.datasets.shard_mapper import ShardJob
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.errors import DataError, SettingsError
 from headrace.formats import FORMATS
+from headrace.formats.conversations import spoken
 from headrace.formats.examples import serialize, serialize_ids, serialize_text
 from headrace.formats.frames import FRAME_BYTES, find_header, frame
 from headrace.formats.hashing import are_held_out, document_hashes
@@ -120,7 +121,8 @@ def _lengths(documents: Documents) -> Ints:
 
 class _Judge:
     def __init__(self, job: ShardJob, filters: Filters) -> None:
-        self._filters = filters
+        # Beside documents, conversations pass the filters that are made for text.
+        self._filters = filters if job.reading.kind == "text" else filters._replace(languages=(), quality_filters=())
         self.figures = collections.Counter[str]()
         self.selector = Selector(job.shard, job.reading.format, filters.conditions) if filters.conditions else None
 
@@ -188,7 +190,7 @@ class _PassedWriter:
         if self.bands:
             from headrace.curation.shingles import band_keys
 
-            for band, keys in enumerate(band_keys(documents.columns[0]).T):
+            for band, keys in enumerate(band_keys([*map(spoken, documents.columns[0])]).T):
                 rows[f"band_{band}"] = keys
         for payload, record in zip(payloads, numbers.tolist(), strict=True):
             if b"\0\0\0\0" in payload and find_header(payload, 0, len(payload)) is not None:
@@ -251,6 +253,7 @@ def filter_shard(job: ShardJob, filters: Filters, is_in_mixture: bool) -> Passed
         ),
         figures=dict(judge.figures),
         absent_columns=absent,
+        holds_conversations=job.reading.kind == "conversations",
     )
     job.entry.save(result)
     return result

@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from headrace.curation.eval_index import Prefilter
 from headrace.curation.scratch import Ints, Rows
-from headrace.datasets.gate import texts_of
-from headrace.datasets.manifest import Split
+from headrace.datasets.gate import hashes_of, texts_of
+from headrace.datasets.manifest import DataKind, Split
+from headrace.formats.conversations import spoken
+from headrace.formats.interface import Documents
 from headrace.schema import fingerprint
 
 RUN_WORDS = 8  # two thirds of these runs survive a change of every twentieth word
@@ -36,13 +38,19 @@ _WORDS_OF_A_RUN = np.arange(RUN_WORDS)
 class GateSets(NamedTuple):
     splits: tuple[Split, ...]
     also_edited: bool  # as the filter `c4` would leave them
+    task_examples: tuple[Split, ...] = ()
 
     @property
     def digest(self) -> str:
-        return fingerprint(sorted(split.content_fingerprint for split in self.splits), self.also_edited)
+        splits = *self.splits, *self.task_examples
+        return fingerprint(sorted(split.content_fingerprint for split in splits), self.also_edited)
+
+    @property
+    def of_text(self) -> "GateSets":
+        return GateSets(tuple(split for split in self.splits if split.is_plain_text), self.also_edited)
 
     def texts(self) -> list[bytes]:
-        texts = [text for split in self.splits for text in texts_of(split)]
+        texts = [text for split in (*self.splits, *self.task_examples) for text in texts_of(split)]
         if self.also_edited:
             from headrace.curation.quality.measuring import as_c4_leaves_them
 
@@ -188,4 +196,23 @@ class PieceIndex:
 
 @functools.lru_cache(1)
 def piece_index_of(sets: GateSets) -> PieceIndex:
-    return PieceIndex(sets.texts())
+    """Of documents only. Conversations of one task share most of their words, and each would pass for a piece."""
+    return PieceIndex(sets.of_text.texts())
+
+
+@functools.lru_cache(1)
+def _exact_hashes(sets: GateSets) -> NDArray[np.uint64]:
+    return np.array([hash for split in sets.splits if not split.is_plain_text for hash in hashes_of(split)], np.uint64)
+
+
+def compare_with_gates(
+    sets: GateSets, documents: Documents, hashes: NDArray[np.uint64], kind: DataKind
+) -> tuple[NDArray[np.int32], Rows]:
+    """What each record is to the gate, and the gate's words that pieces among them hold."""
+    kinships, words = np.full(len(documents), UNRELATED, np.int32), np.empty(0, HELD_WORD)
+    if (sets.splits or sets.task_examples) and kind in ("text", "conversations"):
+        texts = [*map(spoken, documents.columns[0])]
+        kinships = index_of(sets).kinships(texts)
+        words = piece_index_of(sets).held_words(texts, hashes) if sets.of_text.splits else words
+    kinships[np.isin(hashes, _exact_hashes(sets))] = COPY
+    return kinships, words

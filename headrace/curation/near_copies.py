@@ -21,6 +21,7 @@ from headrace.curation.passed import Remainder
 from headrace.curation.quality.characters import ACCENT, DIGIT, MARK, SYMBOL, UNSPACED_ALPHABET, decoded, packed
 from headrace.curation.scratch import Ints, shard_and_record
 from headrace.curation.shingles import SHINGLE_WORDS, runs_of, runs_with_signs
+from headrace.formats.conversations import spoken
 from headrace.formats.intrinsics import compiled, compiled_without_arrays
 from headrace.parallel import map_in_threads
 
@@ -147,7 +148,7 @@ def _shared_runs(text: bytes, original: bytes, kinds: int) -> npt.NDArray[np.boo
     return np.isin(runs_with_signs(text, SHINGLE_WORDS, kinds), runs_with_signs(original, SHINGLE_WORDS, kinds))
 
 
-def differ_in_signs(text: bytes, original: bytes) -> bool:
+def differ_in_signs(text: bytes, original: bytes, numbers_count: bool = False) -> bool:
     """Whether, in the runs of words that both have, more than a few signs differ."""
     both = _prepared(text), _prepared(original)
     characters = [*map(_characters, both)]
@@ -160,7 +161,7 @@ def differ_in_signs(text: bytes, original: bytes) -> bool:
         kinds |= ACCENT
     if all(re.search(rb"[!-/:-@\[-`{-~]", each) for each in (text, original)):
         kinds |= SYMBOL
-    if _share_of_numbers(both[0]) > _MOST_NUMBERS:
+    if numbers_count or _share_of_numbers(both[0]) > _MOST_NUMBERS:
         kinds |= DIGIT
     shared = _shared_runs(*both, kinds=0)
     shared = shared[:-1] & shared[1:]  # a symbol after the last shared word belongs to what only one text has
@@ -169,11 +170,24 @@ def differ_in_signs(text: bytes, original: bytes) -> bool:
     return bool(differences * _WORDS_A_DIFFERENCE > np.count_nonzero(shared))
 
 
+def is_same_conversation(conversation: bytes, original: bytes) -> bool:
+    """Many ask different things of one long passage, or differ in a number. So only single words may differ."""
+    for only_answers in (False, True):
+        texts = spoken(conversation, only_answers), spoken(original, only_answers)
+        mine, theirs = map(Shingles.of, texts)
+        if not is_near_copy(mine, theirs) or differ_in_signs(*texts, numbers_count=True):
+            return False
+        if max(_own_words(mine, theirs), _own_words(theirs, mine)) > SHINGLE_WORDS:
+            return False
+    return True
+
+
 class Verifier:
     """Compares each candidate, in order, with earlier ones that were kept. So no chain of resemblances removes one."""
 
     def __init__(self, remainders: Sequence[Remainder], folder: str, signs_count: bool) -> None:
         self._shards = [each.passed for each in remainders]
+        self._holds_conversations = [each.holds_conversations for each in self._shards]
         self._signs_count = signs_count
         self._has_latency = storage.has_latency(self._shards[0].shard.file.path)
         self._fetched: dict[Place, bytes] = {}
@@ -195,6 +209,9 @@ class Verifier:
         return self._fetched.get(place) or self._shards[shard_and_record(place[0])[0]].document_at(*place[1:])
 
     def _is_copy(self, place: Place, original: Place) -> bool:
+        are_conversations = [self._holds_conversations[shard_and_record(each[0])[0]] for each in (place, original)]
+        if any(are_conversations):
+            return all(are_conversations) and is_same_conversation(self._text(place), self._text(original))
         if not is_near_copy(self._shingles(place), self._shingles(original)):
             return False
         return not (self._signs_count and differ_in_signs(self._text(place), self._text(original)))

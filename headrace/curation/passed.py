@@ -50,6 +50,7 @@ class Passed(Stored):
     removals: Removals
     figures: dict[str, int]  # as `CurationReport` names them
     absent_columns: Annotated[tuple[str, ...], Added(())] = ()  # of those that `keep_where` names
+    holds_conversations: Annotated[bool, Added(False)] = False
 
     def is_intact(self) -> bool:
         return are_intact(self.shard.file, self.rows) and self.removals.is_intact()

@@ -16,7 +16,7 @@ from headrace.datasets.manifest import EVAL, Lengths, Manifest, Shard, Split
 from headrace.datasets.shard_mapper import ShardMapper
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.datasets.writing import DatasetWriter, Record
-from headrace.errors import DataError
+from headrace.errors import DataError, SettingsError
 from headrace.meter import Meter
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.schema import Stored
@@ -92,11 +92,13 @@ def _records(
 
 def write_splits(writer: DatasetWriter, manifest: Manifest, holdout: Holdout | None = None) -> None:
     columns = manifest.train.columns
+    if manifest.train.has_text and not manifest.train.is_plain_text:
+        raise SettingsError("Text and conversations cannot be written as one dataset. Curate each on its own.")
     if len(manifest.train.sources) > 1:
         log.warning("The mixture's sources are written as one split, so their weights are lost.")
     writer.add_split("train", _records(manifest.train, columns.names, skip_damage=False))
     for name, split in manifest.eval_sets.items():
-        if (len(split.columns.names), split.columns.token_ids) != (len(columns.names), columns.token_ids):
+        if (len(split.columns.names), split.kind) != (len(columns.names), manifest.train.kind):
             log.warning(
                 "%s", f"The set {name} is not written: its columns are of another kind than the training data's."
             )

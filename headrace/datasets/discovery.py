@@ -42,6 +42,19 @@ def _as_it_is_now(stored: Source) -> Source:
     return stored.replace(shards=tuple(shards), missing=tuple(missing))
 
 
+def _of_one_kind_each(sets: dict[str, Split]) -> dict[str, Split]:
+    """One score for text and conversations together would let either hide a loss on the other."""
+    parted = {}
+    for name, split in sets.items():
+        if split.is_plain_text or not split.has_text:
+            parted[name] = split
+        elif (other := f"{name}-conversations") in sets:
+            raise SettingsError(f"The conversations of the set {name} need the name {other}. Rename that set.")
+        else:
+            parted |= {name: split.only_text(), other: split.without_text()}
+    return parted
+
+
 class _Discovery:
     def __init__(self, options: DataOptions, cache: Cache, stored: Mapping[str, Split]) -> None:
         self.options, self._cache, self._stored = options, cache, stored
@@ -68,8 +81,7 @@ class _Discovery:
 
     def _split(self, name: str, sources: list[Source], columns: Columns, role: str) -> Split:
         split = Split(name=name, sources=tuple(sources), columns=columns)
-        may_be_text = role == EVAL and bool(self.options.eval_data_columns)
-        split = with_kind(split, self.options, self._cache, may_be_text)
+        split = with_kind(split, self.options, self._cache, is_for_training=role == TRAIN)
         return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
 
     def _from_stored(self, columns: Columns, role: str) -> Split:
@@ -121,7 +133,7 @@ class _Discovery:
         elif options.holdout_fraction:
             whole, fraction = self._all_training_data, options.holdout_fraction
             first = whole.replace(name=f"{fraction:.3g} of {whole.name}", holdout_fraction=fraction, is_held_out=True)
-        return {EVAL: first} | named if first else named
+        return _of_one_kind_each({EVAL: first} | named if first else named)
 
     def _evaluation(self, columns: Columns) -> Split | None:
         options, split = self.options, self.options.eval_split

@@ -82,6 +82,12 @@ class Source(Frozen):
     raw_ids: Annotated[tuple[RawIds, ...], Added(())] = ()
     part: Annotated[int | None, Added(None)] = None
     """Its place in the mixture, if an earlier part may have been left out."""
+    text_column: Annotated[str, Added("")] = ""
+    """In a mixture with conversations: this source is plain text, in this column."""
+
+    def copied_to(self, shards: Iterable[Shard]) -> "Source":
+        """The same part of a mixture, in Headrace's own files."""
+        return self.replace(format="tfrecord", shards=tuple(shards), missing=(), raw_ids=())
 
 
 class Split(Frozen):
@@ -107,10 +113,12 @@ class Split(Frozen):
     """Of tuning data: what the first records of its sources hold, and in which columns."""
     has_messages: Annotated[bool, Added(False)] = False
     """Whether those records go through a chat template, as ready strings do not."""
+    is_scored_alone: Annotated[bool, Added(False)] = False
+    """Of pairs in a gate: they are scored without DPO's reference, which differs from night to night."""
 
     @property
     def kind(self) -> DataKind:
-        """What its records are. Pairs may be made of token ids too."""
+        """What its records are. Pairs may be made of token ids too, and conversations may have text beside them."""
         if self.holds_conversations:
             return "conversations"
         if len(self.columns.names) > 1 and not is_labelled(self.columns):
@@ -120,6 +128,30 @@ class Split(Frozen):
     @property
     def is_plain_text(self) -> bool:
         return self.kind == "text"
+
+    @property
+    def has_text(self) -> bool:
+        return self.is_plain_text or any(each.text_column for each in self.sources)
+
+    def kind_of(self, source: Source) -> DataKind:
+        return "text" if source.text_column else self.kind
+
+    def only_text(self) -> "Split":
+        """Its sources of plain text, as a split of that kind. It may have none."""
+        if self.is_plain_text:
+            return self
+        sources = [each for each in self.sources if each.text_column]
+        return self.replace(
+            sources=tuple(each.replace(text_column="") for each in sources),
+            columns=Columns((sources[0].text_column if sources else "text",), token_ids=False),
+            holds_conversations=False,
+            named_columns=None,
+            shapes=(),
+            has_messages=False,
+        )
+
+    def without_text(self) -> "Split":
+        return self.replace(sources=tuple(each for each in self.sources if self.kind_of(each) != "text"))
 
     @property
     def is_tuning_data(self) -> bool:
@@ -172,7 +204,9 @@ class Split(Frozen):
         side = [self.holdout_fraction, self.is_held_out] if self.holdout_fraction else []
         kind = ["conversations"] if self.holds_conversations else []
         named = [] if self.named_columns is None or self.rules < RULES else [self.named_columns]  # those stored none
-        return [self.columns, parts, self.withheld, *side, *kind, *named]
+        texts = [(at, each.text_column) for at, each in enumerate(self.sources) if each.text_column]
+        gate = ["without a reference"] if self.is_scored_alone else []
+        return [self.columns, parts, self.withheld, *side, *kind, *named, *texts, *gate]
 
     @property
     def content_fingerprint(self) -> str:

@@ -76,6 +76,7 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, split: Split) -> "Reading":
+        split = split.only_text() if source.text_column else split
         return cls(
             format=source.format,
             kind=split.kind,

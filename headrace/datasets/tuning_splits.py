@@ -3,6 +3,10 @@
 It refuses nothing: validation names the records that cannot be read, with the columns that they have.
 """
 
+import contextlib
+import itertools
+from collections.abc import Iterator
+
 from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.datasets.options import UNNAMED, DataOptions
@@ -11,36 +15,37 @@ from headrace.datasets.tuning_columns import MEANINGS, PAIR, QUESTIONS, in_pair_
 from headrace.datasets.tuning_records import TEXT, Record
 from headrace.errors import DataError
 from headrace.formats import format_for
+from headrace.formats.conversations import MESSAGES
 from headrace.formats.interface import TARGET_MASK, Columns, label_names
 
 ColumnTypes = dict[str, str]
 
 _IDS = "input_ids"
+_MOST_SHARDS_TRIED = 8
 _NO_COLUMNS = Columns(("",), token_ids=False)  # so that Parquet is not copied
 
 
-def _first_shard(source: Source, columns: Columns, cache: Cache) -> Shard | None:
-    shard = next((each for each in source.shards if each.file.size), None)
-    try:
-        return shard and shard.replace(layout=lay_out(shard.file, source.format, cache, columns))
-    except DataError:
-        return None
+def _first_shards(source: Source, columns: Columns, cache: Cache) -> Iterator[Shard]:
+    """The next is for when one is damaged, which must not change the kind of a source."""
+    for shard in itertools.islice((each for each in source.shards if each.file.size), _MOST_SHARDS_TRIED):
+        with contextlib.suppress(DataError):
+            yield shard.replace(layout=lay_out(shard.file, source.format, cache, columns))
 
 
 def _column_types(source: Source, cache: Cache) -> ColumnTypes:
-    shard = _first_shard(source, _NO_COLUMNS, cache)
-    if not shard or not shard.layout:
-        return {}
-    types = format_for(source.format).open(shard.layout).column_types(shard.span)
-    return types | {each.column: "token ids" for each in source.raw_ids}
+    for shard in _first_shards(source, _NO_COLUMNS, cache):
+        with contextlib.suppress(DataError):
+            if shard.layout and (types := format_for(source.format).open(shard.layout).column_types(shard.span)):
+                return types | {each.column: "token ids" for each in source.raw_ids}
+    return {}
 
 
 def _with_shapes(split: Split, cache: Cache) -> Split:
     examples: list[Record] = []
-    for source in split.sources:
+    for source in split.without_text().sources:
         reading = Reading.of(source, split)
-        shard = _first_shard(source, reading.stored_columns, cache)
-        records = OpenShard(shard, reading).records_at_ends() if shard else []
+        shards = _first_shards(source, reading.stored_columns, cache)
+        records = next(filter(None, (OpenShard(each, reading).records_at_ends() for each in shards)), [])
         if records:
             examples.append(max(records, key=lambda record: len(record.shape)))  # the one with the most columns
     shapes = tuple(dict.fromkeys(each.shape for each in examples))
@@ -86,15 +91,35 @@ def _as_conversations(split: Split, cache: Cache) -> Split:
     return read_as("+".join(parts), named=parts)
 
 
-def with_kind(split: Split, options: DataOptions, cache: Cache, may_be_text: bool) -> Split:
-    """`split` has the columns of the settings. With `may_be_text`, one column that holds plain text stays that."""
+def _by_their_own_columns(split: Split, types: list[ColumnTypes], cache: Cache, is_named_for_it: bool) -> Split:
+    """A source that lacks the column of text holds conversations, if its records read as such."""
+    (column,) = split.columns.names
+    names_messages = any(each.get(column) == MESSAGES for each in types)
+    text_column = UNNAMED[0] if names_messages else column
+    # One that cannot be read is left to validation.
+    are_text = [not each or (text_column in each and each.get(column) != MESSAGES) for each in types]
+    is_mistyped = is_named_for_it and (text_column,) != UNNAMED and not any(are_text)
+    if all(are_text) or is_mistyped or any("chosen" in each for each in types if text_column not in each):
+        return split
+    by_name = split if names_messages else split.replace(columns=Columns(UNNAMED, token_ids=False))
+    found = [*zip(split.sources, are_text, strict=True)]
+    alone = (by_name.replace(sources=(each,)) for each, is_text in found if not is_text)
+    if not all({*_as_conversations(each, cache).shapes} - {TEXT} for each in alone):
+        return split
+    sources = tuple(each.replace(text_column=text_column) if is_text else each for each, is_text in found)
+    return _as_conversations(by_name.replace(sources=sources), cache)
+
+
+def with_kind(split: Split, options: DataOptions, cache: Cache, is_for_training: bool) -> Split:
+    """`split` has the columns of the settings."""
     if options.use_dpo:
         return _as_pairs(split, cache)
-    if not options.use_sft and not split.columns.token_ids:
-        return split
     types = [_column_types(source, cache) for source in split.sources]
-    if not options.use_sft:
+    has_own_columns = not is_for_training and bool(options.eval_data_columns)
+    if not options.use_sft and split.columns.token_ids:
         return _with_labels(split, types)
+    if not options.use_sft:
+        return _by_their_own_columns(split, types, cache, is_named_for_it=is_for_training or has_own_columns)
     names = split.columns.names
     column = _IDS if names == UNNAMED else names[0]
     has_ids = all(each.get(column) == "token ids" for each in types)
@@ -104,4 +129,4 @@ def with_kind(split: Split, options: DataOptions, cache: Cache, may_be_text: boo
         return _with_labels(ids, types)
     conversations = _as_conversations(split, cache)
     is_text = len(names) == 1 and all(each.get(names[0]) == "text" for each in types)
-    return split if may_be_text and is_text and {*conversations.shapes} <= {TEXT} else conversations
+    return split if has_own_columns and is_text and {*conversations.shapes} <= {TEXT} else conversations

@@ -154,3 +154,23 @@ def readable(document: bytes) -> bytes:
             messages = held["messages"] if isinstance(held, dict) else held
             return "\n".join(each.get("content", "") for each in messages).encode()
     return document
+
+
+def _said(message: Message) -> str:
+    calls = message.get("tool_calls")
+    return str(message.get("content", "")) + (json.dumps(calls, ensure_ascii=False, sort_keys=True) if calls else "")
+
+
+def spoken(document: bytes, only_answers: bool = False) -> bytes:
+    """What copies of a conversation are found by. The system message is left out, since most share theirs.
+    Any other document is returned as it is."""
+    if not is_structure(document):
+        return document
+    with contextlib.suppress(MalformedError, AttributeError, TypeError, KeyError):  # a text may have the mark too
+        held = structure_of(document)
+        if isinstance(held, dict) and "messages" not in held:
+            return str(held["completion"] if only_answers else f"{held['prompt']}\n{held['completion']}").encode()
+        roles = {"assistant"} if only_answers else {*_ROLES.values()} - {"system", "developer"}
+        messages = held["messages"] if isinstance(held, dict) else held
+        return "\n".join(_said(each) for each in messages if each["role"] in roles).encode()
+    return document

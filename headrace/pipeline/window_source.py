@@ -1,6 +1,7 @@
 """Computes the windows of a manifest's split, ahead of need and on several threads."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import math
@@ -19,6 +20,7 @@ from headrace.pipeline.batches import OpenLane
 from headrace.pipeline.lanes import Cursor, WindowStream
 from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.tally import Tally
+from headrace.pipeline.text_rows import TextRows
 from headrace.pipeline.windows import (
     RepeatingPlan,
     WindowPlan,
@@ -82,6 +84,8 @@ class ManifestWindows:
         spec = rows.spec
         self.rows, self._spec, self._split, self._max_bad_fraction = rows, spec, split, max_bad_fraction
         self._sources = block_sources(split, skip_damage=max_bad_fraction is not None)
+        of_text = dataclasses.replace(spec, columns=split.only_text().columns)
+        self._rows_of = [TextRows(of_text) if each.text_column else rows for each in split.sources]
         self._data_bytes = sum(source.data_bytes for source in self._sources)
         # With no tokenizer and no bucket to wait for, more threads would only contend.
         self._holds_gil = split.columns.token_ids and not any(each.has_latency for each in self._sources)
@@ -135,7 +139,7 @@ class ManifestWindows:
 
         def compute(number: int, parts: list[Documents]) -> Window:
             with computing:
-                window = self.rows.window_of(parts)
+                window = self._rows_of[source].window_of(parts)
             left_out = map(Tally.left_out_of, parts[: plan.in_first_epoch(lane, number, len(parts))])
             window.outside_rows = functools.reduce(Tally.plus, left_out, window.outside_rows)
             return window.reordered(shuffled_order(len(window.rows), *key, lane, number)) if key else window
@@ -176,10 +180,10 @@ class ManifestWindows:
     def rows_per_epoch(self) -> float:
         """An estimate, from the first window of each source."""
         rows = 0.0
-        for source, plan in zip(self._sources, self._plans, strict=True):
+        for source, plan, maker in zip(self._sources, self._plans, self._rows_of, strict=True):
             blocks = plan.blocks(0, plan.to_begin(0, 1) or 0)
             parts = source.read(blocks)
-            found = len(self.rows.window_of(parts).rows)
+            found = len(maker.window_of(parts).rows)
             by_blocks = found * len(source) / max(len(blocks), 1)
             rows += self._rows_by_length(source, parts, found) or by_blocks
         return rows

@@ -34,9 +34,10 @@ class CheckedShard(NamedTuple):
         return FORMATS[self.file_format].positions == "bytes"
 
 
-def require_columns(role: str, split: Split, checked: list[CheckedShard]) -> None:
+def require_columns(role: str, whole: Split, checked: list[CheckedShard]) -> None:
     """If no record at all has the columns, it is the setting that is wrong, not the data."""
-    for source in split.sources:
+    for source in whole.sources:
+        split = whole.only_text() if source.text_column else whole
         shards = set(source.shards)
         results = [each.result for each in checked if each.shard in shards]
         wrong = [result for result in results if _WRONG_COLUMN & {*result.damage_kinds}]

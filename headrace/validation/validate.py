@@ -226,8 +226,10 @@ def validate(
     return validate_on(FanOut(), manifest, options or CheckOptions(), vocab_size, Cache(cache_dir))
 
 
-def _copies_are_intact(manifest: Manifest, has_holdout: bool) -> bool:
-    held_out = manifest.eval.shards if has_holdout and manifest.eval else []
+def _copies_are_intact(manifest: Manifest, asked: Manifest) -> bool:
+    held_out = (
+        shard for name, split in asked.splits() if split.is_held_out for shard in manifest.eval_sets[name].shards
+    )
     if any(shard.file != storage.stat(shard.file.path) for shard in held_out):
         return False
     return all(copy_is_intact(shard, shard.layout) for _, split in manifest.splits() for shard in split.shards)
@@ -243,7 +245,7 @@ def validate_on(
     policy = fields_with(Role.DATA, options)
     entry = cache.entry("validation", 1, manifest.fingerprint, promised, policy, vocab_size, *rules)
     report = entry.load(ValidationReport)
-    if report and _copies_are_intact(report.manifest, bool(manifest.eval and manifest.eval.is_held_out)):
+    if report and _copies_are_intact(report.manifest, manifest):
         done = dict(report.manifest.splits())
         splits = {
             name: done[name].replace(name=split.name, rules=split.rules, has_messages=split.has_messages)

@@ -14,7 +14,7 @@ from headrace.tokenizers.report import TokenizerReport
 from headrace.tokenizers.tokenizer import Tokenizer
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import current_runner, stage
-from tpu_jobs.objectives import objective_for
+from tpu_jobs.objectives import OBJECTIVES
 
 _SAMPLED_BLOCKS = 16
 
@@ -33,7 +33,7 @@ def has_conversations(config: RunConfig, manifest: Manifest) -> bool:
 def _count(
     config: RunConfig, split: Split, report: TokenizerReport, tokenizer: Tokenizer
 ) -> tuple[ConversationCounts, bool]:
-    rows, options = objective_for(config).rows, config.pipeline
+    rows, options = OBJECTIVES[split.kind].rows, config.pipeline
     bos, eos = bos_and_eos(tokenizer, options.add_bos, options.add_eos)
     spec = PipelineSpec(
         split.columns,
@@ -93,8 +93,10 @@ def _ending_warnings(tokenizer: Tokenizer) -> list[str]:
 
 @stage("conversations")
 def check_conversations(config: RunConfig, manifest: Manifest, report: TokenizerReport) -> tuple[None, Description]:
-    if config.pipeline.pretokenize:
+    if config.pipeline.pretokenize and not manifest.train.is_plain_text:
         raise SettingsError("Conversations cannot be pretokenized. Set pretokenize=false.")
+    if config.pipeline.dataset_type == "tfds" and manifest.train.kind == "conversations":
+        raise SettingsError("Conversations need dataset_type=grain.")
     tokenizer = load_tokenizer(report.path)
     warnings = []
     is_cached = True
@@ -104,6 +106,8 @@ def check_conversations(config: RunConfig, manifest: Manifest, report: Tokenizer
             continue
         counts = ConversationCounts()
         for number, source in enumerate(split.sources, 1):
+            if source.text_column:
+                continue
             of_source, was_cached = _count(config, split.replace(sources=(source,)), report, tokenizer)
             _require_usable(config, f"source {number} of {name}" if len(split.sources) > 1 else name, of_source)
             counts = counts.plus(of_source)

@@ -224,7 +224,7 @@ def test_labels_are_obeyed_without_use_sft_also_with_padding_and_across_rows(che
         ({"a": "b"}, SFT | {"train_data_columns": ["question", "answer", "why"]}, "not one question and one answer"),
         (PAIR, SFT, "set use_dpo=true"),
         ({"messages": EARLIER}, DPO, "no chosen and rejected answer"),
-        (TUNING["Dolly"][0], {}, "use_sft=true"),
+        (TUNING["Dolly"][0], {"train_data_columns": ["mistyped"]}, "use_sft=true"),
         (PAIR, {}, "use_dpo=true"),
     ],
 )
