@@ -182,7 +182,7 @@ class TrainingOptions(Options):
     gradient_clipping_threshold: Annotated[float, Role.OPTIMIZATION] = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 turns clipping off."""
     rehearse_chat: Annotated[bool | Literal["auto"] | None, Role.OPTIMIZATION, Added(False)] = None
-    """Also train on the model's own general answers; `auto` if it is a chat model. Unset: `auto` if no rate is set."""
+    """[Rehearse](chat.md#rehearsal) the model's own answers; `auto` if it is a chat model. Unset: mostly `auto`."""
     dpo_beta: Annotated[float, Role.OPTIMIZATION | Role.SCORING] = Field(default=0.1, gt=0)
     """How strongly DPO holds to the starting model."""
     eval_interval: Annotated[CountFromZero, Role.OUTPUTS] = None

@@ -44,6 +44,16 @@ def paired_difference(extra_bits: Numbers, sizes: Numbers, seed: int = 0) -> Dif
     return Difference(ratio, (ratio - reach, ratio + reach))
 
 
+def plain_difference(extra: Numbers, sizes: Numbers) -> Difference:
+    """With a normal interval. Where nearly all items are alike, as right answers are, a resample without the few
+    others has no error of its own, and the bootstrap's interval no end."""
+    ratio, error = map(float, _ratio_and_error(extra, sizes))
+    if len(sizes) < 2:
+        return Difference(ratio, None)
+    reach = (1.96 + 3 / (len(sizes) - 1)) * error * (len(sizes) / (len(sizes) - 1)) ** 0.5  # about Student's t
+    return Difference(ratio, (ratio - reach, ratio + reach))
+
+
 def compare(mine: npt.NDArray[np.void], theirs: npt.NDArray[np.void], only_shared: bool = False) -> Difference | None:
     """Takes each model's document scores. None for a set without text.
 

@@ -5,6 +5,8 @@ Models and tasks are known by their content, so that a copy has its scores and a
 
 import functools
 import logging
+import statistics
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +26,11 @@ from tasks.starting import starting_point
 from tasks.starting.ownership import owning
 from tpu_jobs import document_scores
 from tpu_jobs.huggingface.base_model import model_content
-from tpu_jobs.huggingface.origin import context_length
-from tpu_jobs.huggingface.sources import is_trained_on_conversations, prompt_start
+from tpu_jobs.huggingface.sources import prompt_start
 from tpu_jobs.launchers import launcher_for
+from tpu_jobs.lm_eval.task_files import as_tasks_see_it, task_keys
 from tpu_jobs.protocol.history import last_job
-from tpu_jobs.protocol.spec import JobSpec
-from tpu_jobs.scoring.task_files import own_task_files, require_lm_eval
+from tpu_jobs.protocol.spec import JobSpec, TaskResult
 from tpu_jobs.watching.attempts import Work, run_job
 
 log = logging.getLogger(__name__)
@@ -68,8 +69,18 @@ class SetScores(NamedTuple):
 
 class ModelScores(NamedTuple):
     sets: dict[str, SetScores]
-    tasks: dict[str, dict[str, float]]
+    results: dict[str, TaskResult]  # by the names in `eval_tasks`
     cached: bool
+
+    @property
+    def tasks(self) -> dict[str, dict[str, float]]:
+        return {task: metrics for result in self.results.values() for task, metrics in result.figures.items()}
+
+    @property
+    def task_score(self) -> float | None:
+        """The mean of each task's main metric, with the sign by which more is better."""
+        main = [each for result in self.results.values() for each in [*result.metrics.values()][:1]]
+        return statistics.fmean(each.value if each.higher_is_better else -each.value for each in main) if main else None
 
 
 def _tokenizer(config: RunConfig, manifest: Manifest) -> Tokenizer | None:
@@ -105,37 +116,17 @@ def _run(
         parts = (document_scores.load(job.document_scores(number, host)) for host in hosts)
         document_scores.save(document_scores.merged(parts), entries["sets"][name].path(_DOCUMENTS))
         entries["sets"][name].save(_Result(figures=result.evaluations[name]))
-    for name, figures in result.tasks.items():
-        entries["tasks"][name].save(_Result(figures=figures))
+    for name, of_task in result.task_results.items():
+        entries["tasks"][name].save(of_task)
 
 
 def _figures(entry: CacheEntry) -> dict[str, Any]:
     return _Result.load(entry.path("result.json")).figures
 
 
-def require_template_for_tasks(tokenizer: Tokenizer) -> None:
-    if not chat_of(tokenizer).template:
-        raise SettingsError(
-            "apply_chat_template=true needs a template, which this model lacks. Give chat_template_path."
-        )
-    ChatEncoder(tokenizer)  # for its refusals
-
-
-def _as_tasks_see_it(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
-    options = config.training
-    location = config.model.load_parameters_path
-    applies = options.apply_chat_template
-    if applies is None:
-        applies = is_trained_on_conversations(location)
-    if applies:
-        require_template_for_tasks(tokenizer)
-    length = options.eval_task_length or context_length(location)
-    log.info(f"Tasks are run {'with' if applies else 'without'} the chat template, on up to {length:,} tokens.")
-    return config.replace(apply_chat_template=applies, eval_task_length=length)
-
-
-def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
-    """Of the model at `load_parameters_path`. The batch, the packing and the machines do not change a score."""
+def scores_of(config: RunConfig, manifest: Manifest, known: Mapping[str, TaskResult] = {}) -> ModelScores:
+    """Of the model at `load_parameters_path`. The batch, the packing and the machines do not change a score.
+    `known` are the results of its training job, which count if the tasks are still the same."""
     cache = Cache(config.cache_dir)
     tokenizer = _tokenizer(config, manifest)
     options = config.pipeline
@@ -151,26 +142,25 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
         tokenizer and tokenizer.cache_marks,
     )
     pairs = config.training.dpo_beta, options.use_truncation
-    chat = [chat_of(tokenizer), options.use_truncation, "checked"] if tokenizer and config.data.is_tuning else []
-    sets = {
-        name: cache.entry("scores", 1, model, pairs if each.kind == "pairs" else None, each.content_fingerprint, *chat)
-        for name, each in manifest.eval_sets.items()
-    }
+    chat = [chat_of(tokenizer), options.use_truncation, "exact_match"] if tokenizer else []
+    sets = {}
+    for name, each in manifest.eval_sets.items():
+        data = pairs if each.kind == "pairs" else None, each.content_fingerprint
+        sets[name] = cache.entry("scores", 1, model, *data, *(chat if each.is_tuning_data else []))
     tasks = {}
     if config.training.eval_tasks and tokenizer:
-        config = _as_tasks_see_it(config, tokenizer)
-        files = own_task_files(config.training.eval_task_path)
-        own = fingerprint(require_lm_eval(), [(file.name, storage.checksum(file)) for file in files])
-        prompts = config.training.apply_chat_template, config.training.eval_task_length, chat_of(tokenizer)
-        start = prompt_start(tokenizer, config)
-        tasks = {
-            name: cache.entry("scores", 1, model, name, own, prompts, start) for name in config.training.eval_tasks
-        }
+        config = as_tasks_see_it(config, tokenizer)
+        how = "with" if config.training.apply_chat_template else "without"
+        log.info(f"Tasks are run {how} the chat template, on up to {config.training.eval_task_length:,} tokens.")
+        for name, key in task_keys(config).items():
+            tasks[name] = cache.entry("scores", 2, model, key, chat_of(tokenizer), prompt_start(tokenizer, config))
+            if name in known and known[name].key == key:
+                tasks[name].save(known[name])
 
     new_sets = [
         name for name, entry in sets.items() if not (entry.load(_Result) and storage.stat(entry.path(_DOCUMENTS)))
     ]
-    new_tasks = [name for name, entry in tasks.items() if not entry.load(_Result)]
+    new_tasks = [name for name, entry in tasks.items() if not entry.load(TaskResult)]
     if new_sets or new_tasks:
         wanted = [*(sets[name] for name in new_sets), *(tasks[name] for name in new_tasks)]
         left = manifest.with_only(new_sets)
@@ -187,8 +177,8 @@ def scores_of(config: RunConfig, manifest: Manifest) -> ModelScores:
             only_scores=True,
         )
         with owning(config.run_folder.path) as earlier:
-            if not (earlier and all(entry.load(_Result) for entry in wanted)):
+            if not (earlier and all(storage.stat(entry.path("result.json")) for entry in wanted)):
                 _run(spec, left, tokenizer, {"sets": sets, "tasks": tasks})
-    by_task = {task: metrics for entry in tasks.values() for task, metrics in _figures(entry).items()}
+    by_task = {name: TaskResult.load(entry.path("result.json")) for name, entry in tasks.items()}
     by_set = {name: SetScores(_figures(entry), entry) for name, entry in sets.items()}
     return ModelScores(by_set, by_task, not new_sets and not new_tasks)

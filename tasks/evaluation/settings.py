@@ -82,6 +82,12 @@ def _lacks_a_template(config: RunConfig) -> bool:
     return bool(path) and not chat_of(load_tokenizer(path)).template
 
 
+def with_template_of(mine: RunConfig, theirs: RunConfig) -> RunConfig:
+    """A model without a chat template borrows that of the one which it is compared with."""
+    borrows = not _lacks_a_template(mine) and not theirs.tokenizer.chat_template_path and _lacks_a_template(theirs)
+    return theirs.replace(chat_template_path=mine.tokenizer.tokenizer_path) if borrows else theirs
+
+
 def scoring_configs(
     model: str, against: str, config: RunConfig, given: Collection[str]
 ) -> tuple[RunConfig, RunConfig | None]:
@@ -98,12 +104,4 @@ def scoring_configs(
         mine, theirs = (each.replace(apply_chat_template=applies) for each in (mine, theirs))
     if mine.training.apply_chat_template and not mine.tokenizer.chat_template_path and _lacks_a_template(mine):
         mine = mine.replace(chat_template_path="" if _lacks_a_template(theirs) else theirs.tokenizer.tokenizer_path)
-    needs_one = mine.data.use_sft or mine.training.apply_chat_template
-    if (
-        needs_one
-        and not _lacks_a_template(mine)
-        and not theirs.tokenizer.chat_template_path
-        and _lacks_a_template(theirs)
-    ):
-        theirs = theirs.replace(chat_template_path=mine.tokenizer.tokenizer_path)
-    return mine, theirs.replace(use_truncation=mine.pipeline.use_truncation)
+    return mine, with_template_of(mine, theirs).replace(use_truncation=mine.pipeline.use_truncation)

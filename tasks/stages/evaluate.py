@@ -8,6 +8,7 @@ import itertools
 import json
 import logging
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from configs.run_config import RunConfig
@@ -24,7 +25,8 @@ from tasks.reports.summary import RunSummary, data_names, set_figures
 from tasks.reports.training import sets_table
 from tasks.runners.stage import stage
 from tpu_jobs.huggingface.sources import SavedRun, run_at
-from tpu_jobs.scoring.task_files import loaded_tasks, own_task_files
+from tpu_jobs.lm_eval.task_files import loaded_tasks, own_task_files
+from tpu_jobs.protocol.spec import TaskResult
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +106,7 @@ class Evaluation(NamedTuple):
     document_scores: dict[str, str]  # each set's file
     cached: bool
     data: dict[str, str]  # what each set is, with a fingerprint of its content
+    task_score: float | None
 
 
 def require_known_tasks(config: RunConfig) -> None:
@@ -130,7 +133,7 @@ def _kept(config: RunConfig, manifest: Manifest, scores: ModelScores) -> Evaluat
     for name, path in files.items():
         if not storage.stat(path):
             write_documents(scores.sets[name], manifest.eval_sets[name], path)
-    return Evaluation(sets, scores.tasks, recorded, files, scores.cached, data)
+    return Evaluation(sets, scores.tasks, recorded, files, scores.cached, data, scores.task_score)
 
 
 def _beside(evaluation: Evaluation, mine: ModelScores, theirs: ModelScores, manifest: Manifest) -> Evaluation:
@@ -156,14 +159,14 @@ def _tasks_table(tasks: Figures) -> Table:
 
 @stage("evaluate")
 def evaluate_model(
-    config: RunConfig, manifest: Manifest, against: RunConfig | None = None
+    config: RunConfig, manifest: Manifest, against: RunConfig | None = None, known: Mapping[str, TaskResult] = {}
 ) -> tuple[Evaluation, Description]:
-    """Each config names its model as `load_parameters_path`."""
+    """Each config names its model as `load_parameters_path`. `known` is what its training job has scored."""
     if not manifest.eval_sets and not config.training.eval_tasks:
         raise SettingsError(
             "There is nothing to score on. Give 'eval_sets=name=pattern', grain_eval_files or eval_tasks."
         )
-    mine = scores_of(config, manifest)
+    mine = scores_of(config, manifest, known)
     evaluation = _kept(config, manifest, mine)
     if against:
         evaluation = _beside(evaluation, mine, scores_of(against, manifest), manifest)

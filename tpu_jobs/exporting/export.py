@@ -7,14 +7,16 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from configs.retraining import ExportFormat
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, listed
 from headrace.meter import Meter
+from tpu_jobs.exporting import GGUF_FILE, HIDDEN_PREFIX, LAST_FILE
 from tpu_jobs.exporting.self_check import Difference, difference, logits_of, rows_to_score
 from tpu_jobs.exporting.small_files import ExportFiles, as_json
 from tpu_jobs.exporting.stored_tensors import Values, merged, own_tensors, places_of, with_base
@@ -30,11 +32,7 @@ from tpu_jobs.model.weight_specs import adapter_specs, base_specs, huggingface_s
 
 log = logging.getLogger(__name__)
 
-Format = Literal["safetensors", "adapter", "gguf"]
-
-_GGUF_FILE, _MODELFILE = "model.gguf", "Modelfile"
-# Without it a folder does not load, so it comes last.
-_LAST_FILE: dict[Format, str] = {"safetensors": "config.json", "adapter": ADAPTER_CONFIG, "gguf": _GGUF_FILE}
+_MODELFILE = "Modelfile"
 _FLOATS = ("float32", "bfloat16", "float16")
 _EXACT, _ROUNDED = Difference(1e-4, 1e-3), Difference(0.05, 0.15)  # the most that an export may differ from its run
 _MOST_UNDONE = 0.1  # of the divergence that training has made
@@ -44,7 +42,7 @@ _dithered = jax.jit(dithered, static_argnums=1)
 
 class Exported(NamedTuple):
     path: str
-    format: Format
+    format: ExportFormat
     dtype: str
     files: list[str]
     divergence: float  # from the run, in nats a token
@@ -74,7 +72,7 @@ def _metered(tensors: Tensors, sizes: Sizes, dtype: str) -> Tensors:
 
 
 class _Exporter:
-    def __init__(self, run: SavedRun, format: Format) -> None:
+    def __init__(self, run: SavedRun, format: ExportFormat) -> None:
         self._run, self._format, self._shape = run, format, run.record.architecture
         self._files = ExportFiles(run)
         self._base = proven_base(run.folder).location if self._shape.lora_rank else ""
@@ -148,10 +146,10 @@ class _Exporter:
         name, shape = self._run.folder.path.rpartition("/")[2], self._shape.without_adapters
         model = gguf_file.Described(name, shape, self._files.tokenizer, self._files.for_weights_in("float32"))
         gguf_file.require_writable(model, dtype)
-        _write_all(folder, {_MODELFILE: modelfile(model, _GGUF_FILE).encode()})
+        _write_all(folder, {_MODELFILE: modelfile(model, GGUF_FILE).encode()})
         tensors = _metered(self._whole(dtype), huggingface_sizes(base_specs(shape)), dtype)
-        gguf_file.write_gguf(f"{folder}/{_GGUF_FILE}", model, tensors, dtype)
-        return shape, gguf_file.read_gguf(f"{folder}/{_GGUF_FILE}", shape)
+        gguf_file.write_gguf(f"{folder}/{GGUF_FILE}", model, tensors, dtype)
+        return shape, gguf_file.read_gguf(f"{folder}/{GGUF_FILE}", shape)
 
     def write_and_check(self, folder: str, dtype: str) -> Difference:
         writers = {"safetensors": self._write_safetensors, "adapter": self._write_adapter, "gguf": self._write_gguf}
@@ -176,11 +174,11 @@ def _hidden_folder(target: str) -> Iterator[str]:
     """On the target's own file system if it is on disk, so that publishing moves the files."""
     near = next((each for each in (target, *storage.parents(target)) if os.path.isdir(each)), "/")
     parent = near if storage.is_local(target) else tempfile.gettempdir()
-    with storage.named_if_full(parent), tempfile.TemporaryDirectory(prefix=".export-", dir=parent) as folder:
+    with storage.named_if_full(parent), tempfile.TemporaryDirectory(prefix=HIDDEN_PREFIX, dir=parent) as folder:
         yield folder
 
 
-def _require_possible(run: SavedRun, target: str, format: Format, dtype: str | None) -> None:
+def _require_possible(run: SavedRun, target: str, format: ExportFormat, dtype: str | None) -> None:
     if format == "adapter" and not run.record.architecture.lora_rank:
         raise SettingsError(f"{run.folder.path} has no adapter, since it was trained without lora_rank.")
     offered = [*(gguf_file.DTYPES if format == "gguf" else _FLOATS)]
@@ -188,7 +186,7 @@ def _require_possible(run: SavedRun, target: str, format: Format, dtype: str | N
         raise SettingsError(f"--format {format} takes --dtype {listed(offered)}, and not {dtype}.")
     if storage.stat(target):
         raise SettingsError(f"{target} is a file. --to names a folder.")
-    if any(storage.stat(f"{target}/{name}") for name in _LAST_FILE.values()):
+    if any(storage.stat(f"{target}/{name}") for name in LAST_FILE.values()):
         raise SettingsError(f"{target} already holds a model. Remove it, or export to another folder.")
 
 
@@ -203,7 +201,9 @@ def _publish(folder: str, target: str, last: str) -> list[str]:
     return names
 
 
-def export(run: SavedRun, target: str, card: str, format: Format = "safetensors", dtype: str | None = None) -> Exported:
+def export(
+    run: SavedRun, target: str, card: str, format: ExportFormat = "safetensors", dtype: str | None = None
+) -> Exported:
     target = storage.absolute(target)
     _require_possible(run, target, format, dtype)
     with _hidden_folder(target) as folder:
@@ -212,4 +212,4 @@ def export(run: SavedRun, target: str, card: str, format: Format = "safetensors"
         found = exporter.write_and_check(folder, dtype)
         has_a_readme = storage.read_from(f"{target}/README.md", 0) not in (b"", card.encode())
         _write_all(folder, {"MODEL_CARD.md" if has_a_readme else "README.md": card.encode()})
-        return Exported(target, format, dtype, _publish(folder, target, _LAST_FILE[format]), found.divergence)
+        return Exported(target, format, dtype, _publish(folder, target, LAST_FILE[format]), found.divergence)

@@ -7,6 +7,7 @@ import json
 import logging
 from collections.abc import Iterable
 
+from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.run_folder import RunFolder
@@ -91,6 +92,14 @@ def origin_files(model: str, tokenizer: str) -> Files:
     """Each is a run, or a Hugging Face folder or hub name. Only a model from there gets its tokenizer's files back."""
     of_model = _inherited(model, MODEL_FILES)
     return of_model | _inherited(tokenizer or model, TOKENIZER_FILES) if of_model else {}
+
+
+def began_as_an_open_model(config: RunConfig) -> bool:
+    """A run that has begun knows it, whatever has become of its starting model."""
+    if not config.model.starting_model:
+        return False
+    run = _run_at(config.run_folder.path) or _run_at(config.model.starting_model)
+    return not run or storage.stat(f"{run[0].origin}/{MODEL_FILES[0]}") is not None
 
 
 def context_length(location: str) -> int:

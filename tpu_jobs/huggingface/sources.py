@@ -8,6 +8,7 @@ from typing import NamedTuple
 from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.errors import SettingsError, TransientError, listed
+from headrace.registry import resolved
 from headrace.run_folder import RunFolder
 from headrace.tokenizers.conversion import starts_texts_with_bos
 from headrace.tokenizers.tokenizer import Tokenizer
@@ -31,6 +32,7 @@ class SavedRun(NamedTuple):
 
 
 def split_checkpoint(path: str) -> tuple[RunFolder, int | None]:
+    path = resolved(path)
     # MaxText's users write `<run>/checkpoints/<step>/items`.
     match = re.fullmatch(r"(.*)/checkpoints(?:/(\d+)(?:/(?:items|weights))?)?", path)
     return (RunFolder(match[1]), int(match[2]) if match[2] else None) if match else (RunFolder(path), None)

@@ -20,6 +20,8 @@ from tpu_jobs.model.model import TrainState, Weights
 # Past this many logits on a device, they are computed a slice of the row at a time.
 LOGITS_AT_ONCE = 1 << 27
 BY_POSITION = "by_position"
+ANSWERED, EXACT = "answered", "exact"  # counts of conversations
+_GATE_BETA = 0.1
 
 Arrays = dict[str, jax.Array]
 
@@ -73,6 +75,9 @@ class _OutputLayer:
         logits_BxLxV = self._decoder.logits_by(weight, hidden_BxLxD)
         if not self._is_by_device:
             logits_BxLxV = constrain(logits_BxLxV, self._mesh, BATCH, None, "tensor")
+        return self._of_logits(logits_BxLxV, targets_BxL)
+
+    def _of_logits(self, logits_BxLxV: jax.Array, targets_BxL: jax.Array) -> jax.Array:
         is_target = jnp.arange(logits_BxLxV.shape[-1]) == targets_BxL[..., None]  # no gather, so it shards over V
         return jax.nn.logsumexp(logits_BxLxV, axis=-1) - jnp.where(is_target, logits_BxLxV, 0).sum(axis=-1)
 
@@ -107,6 +112,13 @@ class _OutputLayer:
             whole.defvjp(forward, backward)
         total, losses_BxL = whole(weight, *by_row)
         return total[None], losses_BxL
+
+
+class _OutputLayerWithMisses(_OutputLayer):
+    """Beside each loss, whether another token is likelier than the target."""
+
+    def _of_logits(self, logits_BxLxV: jax.Array, targets_BxL: jax.Array) -> jax.Array:
+        return jnp.stack([super()._of_logits(logits_BxLxV, targets_BxL), logits_BxLxV.argmax(-1) != targets_BxL], -1)
 
 
 def _hidden(decoder: Decoder, inputs_BxL: jax.Array, segments_BxL: jax.Array, positions_BxL: jax.Array) -> jax.Array:
@@ -155,6 +167,21 @@ class NextTokenLoss(Loss):
         return {"loss": total, BY_POSITION: losses}
 
 
+class AnswerLoss(NextTokenLoss):
+    """For scoring conversations. It also counts those whose answers greedy decoding would give, to the last token."""
+
+    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        segments_BxL, counts_BxL = batch["inputs_segmentation"], _counts(batch)
+        hidden_BxLxD = _hidden(decoder, batch["inputs"], segments_BxL, batch["inputs_position"])
+        layer = _OutputLayerWithMisses(decoder, *segments_BxL.shape)
+        both_BxLx2 = decoder.with_whole(decoder.output_layer, layer.losses, hidden_BxLxD, batch["targets"])
+        losses_BxL, misses_BxL = (jnp.where(counts_BxL, both_BxLx2[..., at], 0) for at in (0, 1))
+        by_segment = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=segments_BxL.shape[1] + 1))
+        is_answered = by_segment(counts_BxL.astype(jnp.float32), segments_BxL) > 0
+        is_exact = is_answered & (by_segment(misses_BxL, segments_BxL) == 0)
+        return {"loss": losses_BxL.sum(), BY_POSITION: losses_BxL, ANSWERED: is_answered.sum(), EXACT: is_exact.sum()}
+
+
 def _response_log_odds(decoder: Decoder, batch: Arrays) -> jax.Array:
     """For each pair, log p(chosen response) - log p(rejected response)."""
 
@@ -182,9 +209,19 @@ class PreferenceLoss(Loss):
     def count(self, batch: Arrays) -> jax.Array:
         return jnp.sum(batch["chosen_segmentation"][..., 0] > 0)
 
-    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+    def _rewards(self, decoder: Decoder, state: TrainState, batch: Arrays) -> jax.Array:
         reference = Decoder(decoder.model, decoder.weights | state["reference"])  # adapters share their base
         margins = _response_log_odds(decoder, batch) - jax.lax.stop_gradient(_response_log_odds(reference, batch))
-        losses = -jax.nn.log_sigmoid(self.options.dpo_beta * margins)
+        return self.options.dpo_beta * margins
+
+    def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> dict[str, jax.Array]:
+        losses = -jax.nn.log_sigmoid(self._rewards(decoder, state, batch))
         losses = jnp.where(batch["chosen_segmentation"][:, 0] > 0, losses, 0)
         return {"loss": losses.sum(), BY_POSITION: losses[:, None]}
+
+
+class UnreferencedPreferenceLoss(PreferenceLoss):
+    """For the gate. With no reference and one beta, it compares between any two models."""
+
+    def _rewards(self, decoder: Decoder, state: TrainState, batch: Arrays) -> jax.Array:
+        return _GATE_BETA * _response_log_odds(decoder, batch)

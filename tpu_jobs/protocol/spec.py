@@ -9,7 +9,7 @@ from configs.run_config import RunConfig, added_settings, setting_names
 from headrace import storage
 from headrace.datasets.manifest import EVAL, Split
 from headrace.errors import DataError, HeadraceError, SettingsError, TransientError, in_words
-from headrace.schema import Added, DamagedFileError, Role, Stored, fingerprint
+from headrace.schema import Added, DamagedFileError, Frozen, Role, Stored, fingerprint
 from tpu_jobs.accelerators import libtpu_environment, without_default_flags
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.protocol.job_folder import JobFolder
@@ -39,6 +39,8 @@ class JobSpec(Stored):
     other_gates: Annotated[tuple[Split, ...], Added(())] = ()
     keeps_optimizer: Annotated[bool, Added(False)] = False
     """It takes the optimizer's state from the checkpoint at `load_parameters_path` too."""
+    keeps_answers: Annotated[bool, Added(False)] = False
+    """It rehearses the answers that this checkpoint's run did, which are those of their line's starting model."""
     gate_bars: Annotated[tuple[float, ...], Added(())] = ()
     """For each gate set, the bits per byte above which the model is tried averaged with the one it started from."""
     only_scores: Annotated[bool, Added(False)] = False
@@ -92,6 +94,26 @@ def placement_of(job: JobFolder) -> RunConfig:
         raise DamagedFileError(f"{job.spec} is damaged or was not written by Headrace: {error}") from error
 
 
+class ExampleScores(Frozen):
+    """One metric of a task."""
+
+    value: float
+    higher_is_better: bool
+    examples: tuple[float, ...]
+    """Each one's value. None are given if the metric is not their mean."""
+
+
+class TaskResult(Stored):
+    """What a name in `eval_tasks` gives."""
+
+    key: str
+    """Of the task and how it was asked. Results compare only if this is equal."""
+    figures: dict[str, dict[str, float]]
+    """The metrics of the tasks and groups that it stands for."""
+    metrics: dict[str, ExampleScores]
+    """Those by which models are compared, the main one first."""
+
+
 class JobResult(Stored):
     steps: int
     stopped_by: Literal["steps", "end_of_data"]
@@ -110,8 +132,9 @@ class JobResult(Stored):
     averaged: Annotated[bool, Added(False)] = False
     skipped_steps: Annotated[int, Added(0)] = 0
     skipped_tokens: Annotated[int, Added(0)] = 0
-    tasks: Annotated[dict[str, dict[str, Any]], Added({})] = {}
-    """For each name in `eval_tasks`, the metrics of the tasks and groups that it stands for."""
+    task_results: Annotated[dict[str, TaskResult], Added({})] = {}
+    chat: Annotated[TaskResult | None, Added(None)] = None
+    """How far a chat model that read documents has moved from the answers that it did not rehearse."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:

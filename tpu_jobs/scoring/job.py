@@ -63,10 +63,9 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
         log.info(f"evaluated {name}, total_weights: {scores['total_weights']}, loss: {scores['loss']:.3f}")
         evaluations[name] = scores
     if options.eval_tasks and tokenizer:
-        from tpu_jobs.scoring.harness import HarnessModel, run_tasks
+        from tpu_jobs.lm_eval.harness import run_tasks
 
-        predictor = Predictor(steps.model, state["weights"], tokenizer, host.on_progress)
-        tasks = run_tasks(HarnessModel(predictor, config), options.eval_tasks, options.eval_task_path)
+        tasks = run_tasks(Predictor(steps.model, steps.computed_weights(state), tokenizer, host.on_progress), config)
     return JobResult(
         steps=0,
         stopped_by="end_of_data",
@@ -75,5 +74,5 @@ def score(spec: JobSpec, job: JobFolder, host: Host) -> JobResult | None:
         positions=0,
         sample=None,
         evaluations=evaluations,
-        tasks=tasks,
+        task_results=tasks,
     )

@@ -30,7 +30,7 @@ from tpu_jobs.progress import Health, Plan, Progress, Rollbacks, global_batch_si
 from tpu_jobs.protocol.history import finished_steps
 from tpu_jobs.protocol.host import Host
 from tpu_jobs.protocol.job_folder import JobFolder
-from tpu_jobs.protocol.spec import JobResult, JobSpec
+from tpu_jobs.protocol.spec import JobResult, JobSpec, TaskResult
 from tpu_jobs.run_record import RunRecord
 from tpu_jobs.step_plan import StepPlan
 from tpu_jobs.training.device_batches import BatchPlacer
@@ -41,8 +41,8 @@ from tpu_jobs.training.metrics import MetricsWriter
 from tpu_jobs.training.pipelines import TFDS_ADVICE, Pipelines
 from tpu_jobs.training.profiler import Profiler
 from tpu_jobs.training.recovery import require_sound_model, roll_back
-from tpu_jobs.training.rehearsal import Answers, Rehearsal, own_answers
-from tpu_jobs.training.starting_weights import starting_weights
+from tpu_jobs.training.rehearsal import Answers, Rehearsal, divergence_from, own_answers
+from tpu_jobs.training.starting_weights import is_chat_model, starting_weights
 from tpu_jobs.training.step import StepFunctions
 
 log = logging.getLogger(__name__)
@@ -168,7 +168,7 @@ class Job:
         return state | {"weights": frozen | state["weights"]}
 
     def _starting_state(self, frozen: Weights) -> tuple[TrainState, bool]:
-        """And whether the model knows its chat template."""
+        """And whether it has new rows for tokens of its chat template."""
         parent = open_run(self._config.model.load_parameters_path) if self._spec.keeps_optimizer else None
         mine = self._config.training.opt_type, self._model.shape.lora_rank
         if parent and (parent.record.settings["opt_type"], parent.record.architecture.lora_rank) == mine:
@@ -177,20 +177,38 @@ class Job:
         start = starting_weights(self._config, self._model, self._chat_tokenizer, frozen)
         if start.untrained_tokens and not self._done:
             log.info("%s", f"The model has not learnt {start.untrained_tokens}, so those start from the others' mean.")
-        return self._steps.initial_state(frozen | start.weights), start.knows_the_template
+        return self._steps.initial_state(frozen | start.weights), bool(start.untrained_tokens)
 
-    def _rehearsal(self, state: TrainState, knows_the_template: bool) -> Rehearsal | None:
+    def _first_answers(self, state: TrainState, tokenizer: Tokenizer, is_as_it_came: bool) -> Answers | None:
+        """A model answers once. One that learns to chat from a line's own conversations is not held to its start."""
+        config, train = self._config, self._manifest.train
+        parent = open_run(config.model.load_parameters_path).folder if self._spec.keeps_answers else None
+        if parent and (kept := Answers.load_if_present(parent.rehearsal)):
+            return kept
+        may_be_one = is_as_it_came and not (parent and train.has_messages)
+        if config.training.rehearse_chat is not True and not (
+            may_be_one and is_chat_model(config, self._model, tokenizer, state["weights"])
+        ):
+            return None
+        log.info("The model first answers general prompts, to rehearse them. rehearse_chat=false turns that off.")
+        return own_answers(self._steps, state, tokenizer)
+
+    def _rehearsal(self, state: TrainState, is_as_it_came: bool) -> Rehearsal | None:
         """A resumed run finds the answers that it began with."""
-        wanted = self._config.training.rehearse_chat
-        if not wanted or not self._chat_tokenizer or self._manifest.train.kind != "conversations":
+        wanted, train = self._config.training.rehearse_chat, self._manifest.train
+        is_all_text = train.is_plain_text or (train.kind == "ids" and bool(train.tokenized_by))
+        has_text = is_all_text or train.has_text
+        is_wanted = is_all_text if wanted is None else wanted
+        is_possible = has_text or (train.kind == "conversations" and train.has_messages)
+        if not is_wanted or not is_possible or not self._tokenizer:
             return None
         answers = Answers.load_if_present(self._folder.rehearsal)
-        if not answers and (wanted != "auto" or knows_the_template):
-            log.info("The model first answers general prompts, to rehearse them. rehearse_chat=false turns that off.")
-            answers = own_answers(self._steps, state, self._chat_tokenizer)
-            if self._host.is_first:
+        if not answers:
+            answers = self._first_answers(state, self._tokenizer, is_as_it_came)
+            if answers and self._host.is_first:
                 answers.save(self._folder.rehearsal)
-        return Rehearsal(self._steps, answers, self._plan.learning_rate_schedule_steps) if answers else None
+        schedule_steps = self._plan.learning_rate_schedule_steps
+        return Rehearsal(self._steps, answers, schedule_steps, has_text) if answers else None
 
     def _where_to_start(self, latest: int) -> tuple[str | None, Progress]:
         """The checkpoint to restore, if any: the run's own, or else the one that it branches from."""
@@ -244,10 +262,10 @@ class Job:
         batches.start_prefetch()
         frozen = self._frozen_weights(has_a_checkpoint=checkpoints.latest > 0)
         if checkpoint:
-            state, knows_the_template = self._restored(checkpoint, frozen), False
+            state, is_changed = self._restored(checkpoint, frozen), True
         else:
-            state, knows_the_template = self._starting_state(frozen)
-        rehearsal = self._rehearsal(state, knows_the_template)
+            state, is_changed = self._starting_state(frozen)
+        rehearsal = self._rehearsal(state, is_as_it_came=not is_changed)
         flops = training_flops(self._model.shape, length) * length * plan.global_batch_size * steps.loss.flops_factor
         self._host.on_activity("compiling")  # whatever is left of it
         return Loop(
@@ -306,15 +324,27 @@ class Job:
         start = functools.partial(self._starting_weights, loop)
         require_sound_model(loop, self._folder, batches, start, has_gate=bool(self._spec.gate))
 
-    def _sample(self, weights: Weights) -> str | None:
+    def _sample(self, state: TrainState) -> str | None:
         prompt = self._config.training.sample_prompt
         if not prompt or not self._tokenizer:
             return None
-        predictor = Predictor(self._model, weights, self._tokenizer)
+        predictor = Predictor(self._model, self._steps.computed_weights(state), self._tokenizer)
         if self._chat_tokenizer and self._manifest.train.kind == "conversations":
             (answer,) = predictor.answers([[{"role": "user", "content": prompt}]], _SAMPLE)
             return f"{prompt}\n\n{answer.text}"
         return prompt + predictor.continue_text(prompt, _SAMPLE, self._config.pipeline.add_bos).text
+
+    def _tasks(self, loop: Loop) -> dict[str, TaskResult]:
+        """Now, while the job has its machines and the weights are on them."""
+        if not self._config.training.eval_tasks or not self._tokenizer:
+            return {}
+        from tpu_jobs.lm_eval.harness import run_tasks
+
+        weights = self._steps.computed_weights(loop.state)
+        predictor = Predictor(self._model, weights, self._tokenizer, lambda *_: self._report())
+        return run_tasks(
+            predictor, self._config.replace(load_parameters_path=self._folder.checkpoint(loop.progress.steps))
+        )
 
     def _result(self, loop: Loop, reason: StopReason) -> JobResult | None:
         scored = reason != "stop_request" and loop.evaluate() is not None
@@ -330,6 +360,7 @@ class Job:
         last = loop.metrics.last if loop.metrics else {}
         gate = gates[0] if gates else {}
         rows = (progress.steps - progress.first_step) * self._plan.global_batch_size
+        held_out = loop.rehearsal.held_out if loop.rehearsal else []
         return JobResult(
             steps=progress.steps,
             stopped_by=reason,
@@ -341,8 +372,10 @@ class Job:
             skipped_steps=progress.health.skipped_steps,
             skipped_tokens=progress.health.skipped_tokens,
             positions=rows * self._pipelines.rows.sequences_per_row * self._pipelines.training_length,
-            sample=self._sample(loop.state["weights"]),
+            sample=self._sample(loop.state),
             rehearsed_answers=len(loop.rehearsal.answers) if loop.rehearsal else 0,
+            task_results=self._tasks(loop),
+            chat=divergence_from(held_out, self._steps, loop.state) if held_out else None,
             gate_bits_per_byte=gate.get("bits_per_byte"),
             gate_tokens_per_byte=gate["total_weights"] / gate["text_bytes"] if gate.get("text_bytes") else None,
         )

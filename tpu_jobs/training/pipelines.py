@@ -15,6 +15,7 @@ from headrace.pipeline.rows import RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION, bos_and_eos
 from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
+from tpu_jobs.objectives import objective_to_score
 from tpu_jobs.progress import Plan, global_batch_size
 
 _ENOUGH_STEPS = 50  # in an epoch
@@ -68,7 +69,8 @@ class Pipelines:
         else:
             builder = PipelineBuilder(manifest, **shared)
         # Their batches have the same arrays, so one step takes both.
-        rows = TextRows if self.rows is ChatRows and split.kind != "conversations" else self.rows
+        rows = objective_to_score(split).rows if scoring else self.rows
+        rows = TextRows if rows is ChatRows and split.kind != "conversations" else rows
         builder = for_job(builder, rows, self.order_version, scoring, 0 if scoring else self.fill_to)
         builder = builder.with_prefetch(2, workers=options.grain_worker_count)
         if self.tokenizer and (split.tokenized_by or not split.columns.token_ids):
@@ -77,7 +79,7 @@ class Pipelines:
             builder = builder.with_tokenization(self.tokenizer, add_bos=bool(bos), add_eos=bool(eos))
         if truncate:
             builder = builder.with_truncation()
-        if self.rows.one_row_a_record:
+        if rows.one_row_a_record:
             return builder.with_batching(size, length, lanes=lanes)
         return builder.with_shift().with_batching(size, length, pack=options.packing, lanes=lanes)
 
@@ -91,7 +93,8 @@ class Pipelines:
 
     def evaluation(self, chosen: EvalSet, batch_size: int) -> Any:
         alone = Manifest(train=chosen.split, max_bad_fraction=chosen.max_bad_fraction)
-        return self._builder(alone, self.config.pipeline.dataset_type, chosen.truncate, batch_size, None)
+        reader = "grain" if chosen.split.kind == "conversations" else self.config.pipeline.dataset_type
+        return self._builder(alone, reader, chosen.truncate, batch_size, None)
 
     @property
     def eval_sets(self) -> dict[str, EvalSet]:
@@ -131,7 +134,7 @@ class Pipelines:
         """The global batch size of a new run, and the pipelines with its rows."""
         config, options = self.config, self.config.training
         size = global_batch_size(options, devices)
-        is_tuning = config.model.starting_model or config.data.is_tuning
+        is_tuning = config.model.starting_model or config.data.is_tuning or self.manifest.train.is_tuning_data
         if not is_tuning or options.global_batch_size or options.per_device_batch_size:
             return size, self
         # A night keeps its model's batch, whatever the size of its delivery.

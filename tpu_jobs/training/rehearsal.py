@@ -1,14 +1,16 @@
-"""Keeps a chat model's general answers while it is tuned on a narrow task.
+"""Keeps a chat model's general answers while it is tuned on a narrow task, or reads documents.
 
-A few hundred conversations of one kind teach a small model to answer everything in that way, at any rate that teaches
-it the task. So it first answers a varied set of prompts, and between its steps it is drawn back to the probabilities
-that it gave then. Training on the answers' tokens alone would change it too, by making it ever surer of them.
+A few hundred conversations of one kind teach a small model to answer everything in that way, and documents teach it
+not to answer at all. So it first answers a varied set of prompts, and between its steps it is drawn back to the
+probabilities that it gave then.
+Training on the answers' tokens alone would change it too, by making it ever surer of them.
 
 B rows, L positions, A positions of an answer, K likeliest tokens, V vocabulary.
 """
 
 import dataclasses
 import pathlib
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ import numpy as np
 import numpy.typing as npt
 import yaml
 
-from headrace.schema import Stored
+from headrace.schema import Added, Stored, fingerprint
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.model.attention import xla_attention
 from tpu_jobs.model.decoder import Decoder
@@ -24,13 +26,15 @@ from tpu_jobs.model.mesh import replicated
 from tpu_jobs.model.model import TrainState
 from tpu_jobs.model.predictor import Predictor, Sampling
 from tpu_jobs.objectives.losses import Arrays, Loss
+from tpu_jobs.protocol.spec import ExampleScores, TaskResult
 from tpu_jobs.training.step import StepFunctions, step_controls
 
 _PROMPTS = pathlib.Path(__file__).with_name("rehearsal_prompts.yaml")
 _ANSWER_TOKENS = 24  # the start of an answer decides its kind
 _LIKELIEST = 16
 _LEAST_ROWS = 8
-_STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100
+_STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100  # documents go on wearing a model down, so with them there is no most
+_HELD_OUT = 48  # the last prompts
 
 
 class Answer(Stored):
@@ -42,6 +46,7 @@ class Answer(Stored):
 
 class Answers(Stored):
     answers: list[Answer]
+    held_out: Annotated[list[Answer], Added([])] = []
 
 
 def _rows(answers: list[Answer], prompt_length: int) -> dict[str, npt.NDArray[np.generic]]:
@@ -66,18 +71,21 @@ def _log_probabilities(decoder: Decoder, rows: Arrays) -> jax.Array:
     return jax.nn.log_softmax(decoder.logits(hidden_BxLxD[:, -_ANSWER_TOKENS:]))
 
 
-class _DistillationLoss(Loss):
-    """The cross-entropy to the stored probabilities, with all other tokens as one. Its gradient starts at zero."""
+def _cross_entropies(decoder: Decoder, rows: Arrays) -> jax.Array:
+    """To the stored probabilities, with all other tokens as one. Their gradient starts at zero."""
+    log_p_BxAxV, wanted_BxAxK = _log_probabilities(decoder, rows), rows["probabilities"]
+    is_likely = (rows["likeliest"][..., None] == jnp.arange(log_p_BxAxV.shape[-1])).any(-2)
+    of_likely = (wanted_BxAxK * jnp.take_along_axis(log_p_BxAxV, rows["likeliest"], -1)).sum(-1)
+    of_others = jnp.maximum(1 - wanted_BxAxK.sum(-1), 0) * jax.nn.logsumexp(log_p_BxAxV, -1, where=~is_likely)
+    return -jnp.where(wanted_BxAxK[..., 0] > 0, of_likely + of_others, 0)
 
+
+class _DistillationLoss(Loss):
     def count(self, batch: Arrays) -> jax.Array:
         return jnp.sum(batch["probabilities"][..., 0] > 0)
 
     def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> Arrays:
-        log_p_BxAxV, wanted_BxAxK = _log_probabilities(decoder, batch), batch["probabilities"]
-        is_likely = (batch["likeliest"][..., None] == jnp.arange(log_p_BxAxV.shape[-1])).any(-2)
-        of_likely = (wanted_BxAxK * jnp.take_along_axis(log_p_BxAxV, batch["likeliest"], -1)).sum(-1)
-        of_others = jnp.maximum(1 - wanted_BxAxK.sum(-1), 0) * jax.nn.logsumexp(log_p_BxAxV, -1, where=~is_likely)
-        return {"loss": -jnp.where(wanted_BxAxK[..., 0] > 0, of_likely + of_others, 0).sum()}
+        return {"loss": _cross_entropies(decoder, batch).sum()}
 
 
 def _batch_size(steps: StepFunctions) -> int:
@@ -85,8 +93,10 @@ def _batch_size(steps: StepFunctions) -> int:
 
 
 def own_answers(steps: StepFunctions, state: TrainState, tokenizer: Tokenizer) -> Answers:
-    questions = [[{"role": "user", "content": each}] for each in yaml.safe_load(_PROMPTS.read_text())]
-    said = Predictor(steps.model, state["weights"], tokenizer).answers(questions, Sampling(_ANSWER_TOKENS))
+    prompts = yaml.safe_load(_PROMPTS.read_text())
+    rehearsed = len(prompts) - _HELD_OUT
+    questions = [[{"role": "user", "content": each}] for each in prompts]
+    said = Predictor(steps.model, steps.computed_weights(state), tokenizer).answers(questions, Sampling(_ANSWER_TOKENS))
     answers = [Answer(prompt_ids=each.prompt_ids, new_ids=each.new_ids) for each in said]
 
     def likeliest_in(state: TrainState, rows: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -103,17 +113,36 @@ def own_answers(steps: StepFunctions, state: TrainState, tokenizer: Tokenizer) -
             answers[first + row] = answer.replace(
                 likeliest=ids[own].tolist(), probabilities=probabilities[own].tolist()
             )
-    return Answers(answers=answers)
+    return Answers(answers=answers[:rehearsed], held_out=answers[rehearsed:])
+
+
+def divergence_from(answers: list[Answer], steps: StepFunctions, state: TrainState) -> TaskResult:
+    """For each answer, Kullback and Leibler's from the probabilities that the model once gave, in nats a token."""
+
+    def of_rows(state: TrainState, rows: Arrays) -> jax.Array:
+        wanted_BxAxK = rows["probabilities"]
+        rest_BxA = jnp.maximum(1 - wanted_BxAxK.sum(-1), 0)
+        entropies_BxA = jax.scipy.special.entr(wanted_BxAxK).sum(-1) + jax.scipy.special.entr(rest_BxA)
+        decoder = Decoder(steps.model, steps.as_computed(state)["weights"])
+        return (_cross_entropies(decoder, rows) - entropies_BxA).sum(-1) / (wanted_BxAxK[..., 0] > 0).sum(-1)
+
+    compiled = jax.jit(of_rows, out_shardings=replicated(steps.model.mesh))
+    length, size = max(len(each.prompt_ids) for each in answers), _batch_size(steps)
+    batches = (_rows(answers[first : first + size], length) for first in range(0, len(answers), size))
+    values = np.concatenate([compiled(state, rows) for rows in batches])
+    scores = ExampleScores(value=values.mean(), higher_is_better=False, examples=tuple(values.tolist()))
+    return TaskResult(key=fingerprint([each.new_ids for each in answers]), figures={}, metrics={"divergence": scores})
 
 
 class Rehearsal:
     """Extra steps between a run's own, with its optimizer and its rate."""
 
-    def __init__(self, steps: StepFunctions, stored: Answers, schedule_steps: int) -> None:
+    def __init__(self, steps: StepFunctions, stored: Answers, schedule_steps: int, has_text: bool) -> None:
         self.answers = stored.answers
+        self.held_out = stored.held_out if has_text else []
         self._size = _batch_size(steps)
         self._prompt_length = max(len(each.prompt_ids) for each in self.answers)
-        self._interval = max(schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL)
+        self._interval = max(0 if has_text else schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL)
         self._step = dataclasses.replace(steps, loss=_DistillationLoss(steps.options)).training()
 
     def follows(self, step: int) -> bool:

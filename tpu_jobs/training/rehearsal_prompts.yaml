@@ -95,3 +95,52 @@
 - "Turn this into a question: You like music."
 - Which desert covers much of Mongolia?
 - Sorry, I did not understand. Could you say that again?
+# The last 48 are never rehearsed. The gate set `chat` is made of them.
+- Who painted the ceiling of the Sistine Chapel?
+- List three fruits that grow on trees.
+- "Answer yes or no: is a whale a fish?"
+- Write one sentence about a lighthouse.
+- How do I open a file in Python?
+- What is 7 times 8?
+- Thanks for your help!
+- Give me a name for a small bakery.
+- Why do leaves change colour?
+- "Rewrite this politely: give me the report now."
+- What does HTTP stand for?
+- Describe a tiger in five words.
+- Translate "thank you" into German.
+- I feel nervous about my exam tomorrow.
+- What is the opposite of "narrow"?
+- Write a SQL query that counts the rows of a table.
+- How long should I boil an egg?
+- Tell me a joke about cats.
+- Which is larger, the Moon or the Earth?
+- Explain what a variable is, in simple words.
+- Suggest a hobby for a rainy weekend.
+- "Fix the grammar: she go to school every day."
+- What language do people speak in Brazil?
+- Write a two-line poem about the sea.
+- Who are you?
+- Give me two tips for sleeping better.
+- What is the difference between a list and a tuple?
+- Count from one to five.
+- Where is the Sahara?
+- Write a subject line for an email about a late delivery.
+- Can you help me plan a trip to Italy?
+- What does a dentist do?
+- "Summarize this: the meeting was moved to Friday because the room was booked."
+- Name a bird that cannot fly.
+- How does a bicycle stay upright?
+- What should I give my mother for her birthday?
+- Write a JavaScript function that returns the larger of two numbers.
+- "Is this review happy or unhappy: the soup was cold and the waiter was rude."
+- When did the Second World War end?
+- Make a short shopping list for pancakes.
+- What is a synonym for "quick"?
+- Tell me about the planet Saturn.
+- How can I save money each month?
+- Start a story about a lost dog.
+- What is the chemical symbol for gold?
+- Good afternoon, how are you?
+- Explain the rules of chess briefly.
+- Why is exercise good for you?

@@ -15,7 +15,8 @@ from jax.sharding import Mesh
 from configs.run_config import RunConfig
 from headrace.chat.encoder import ChatEncoder
 from headrace.errors import SettingsError
-from headrace.tokenizers.tokenizer import Tokenizer
+from headrace.tokenizers.tokenizer import Tokenizer, chat_of
+from tpu_jobs.huggingface.origin import began_as_an_open_model
 from tpu_jobs.huggingface.sources import is_trained_on_conversations
 from tpu_jobs.huggingface.weight_loading import load_trained
 from tpu_jobs.model.mesh import replicated
@@ -55,9 +56,24 @@ def _with_trainable_tokens(weights: Weights, ids: Sequence[int], mesh: Mesh) -> 
     return changed, [id for id, is_untrained in zip(ids, found, strict=True) if is_untrained]
 
 
+def is_chat_model(config: RunConfig, model: Model, tokenizer: Tokenizer, weights: Weights) -> bool:
+    """Whether the starting model has learnt its own template. `weights` are its own, with no token made learnable."""
+    location = config.model.starting_model
+    if not location or not chat_of(tokenizer).template:
+        return False
+    if is_trained_on_conversations(location):
+        return True
+    if not began_as_an_open_model(config):  # new weights have no unused token, whatever their tokenizer
+        return False
+    try:
+        written = [id for id in ChatEncoder(tokenizer).own_ids if id < model.shape.vocab_size]
+    except SettingsError:  # a run on documents needs no usable template
+        return False
+    return not config.tokenizer.chat_template_path and not _with_trainable_tokens(weights, written, model.mesh)[1]
+
+
 class Start(NamedTuple):
     weights: Weights
-    knows_the_template: bool = False
     untrained_tokens: str = ""
 
 
@@ -67,10 +83,8 @@ def starting_weights(config: RunConfig, model: Model, chat_tokenizer: Tokenizer 
     if not location:
         return Start(model.initial_weights(seed))
     weights = load_trained(location, model, seed)
-    if not chat_tokenizer:
+    if not chat_tokenizer or is_trained_on_conversations(location):
         return Start(weights)
-    if is_trained_on_conversations(location):
-        return Start(weights, knows_the_template=True)
     encoder = ChatEncoder(chat_tokenizer)
     written = [id for id in encoder.own_ids if id < model.shape.vocab_size]
     changed, untrained = _with_trainable_tokens(frozen | weights, written, model.mesh)
@@ -79,5 +93,4 @@ def starting_weights(config: RunConfig, model: Model, chat_tokenizer: Tokenizer 
             f"{location} has not learnt {encoder.decode([encoder.end_id])}, which ends a turn, and adapters cannot "
             "teach it a token, so it would never stop. Start from its chat version, or leave lora_rank unset."
         )
-    knows_the_template = not untrained and not config.tokenizer.chat_template_path
-    return Start(model.trained(changed), knows_the_template, "" if frozen else encoder.decode(untrained))
+    return Start(model.trained(changed), "" if frozen else encoder.decode(untrained))

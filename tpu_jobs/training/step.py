@@ -14,13 +14,14 @@ from jax.sharding import PartitionSpec
 
 from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
+from tpu_jobs.huggingface.origin import began_as_an_open_model
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.model.decoder import Decoder
 from tpu_jobs.model.mesh import AXES, constrain, create_mesh, gathered, replicated
 from tpu_jobs.model.model import Model, TrainState, Weights, shardings_of
 from tpu_jobs.model.rounding import dithered
 from tpu_jobs.model.weight_specs import WeightSpec
-from tpu_jobs.objectives import Objective
+from tpu_jobs.objectives import OBJECTIVES, Objective
 from tpu_jobs.objectives.losses import BY_POSITION, Arrays, Loss
 from tpu_jobs.progress import Limits
 from tpu_jobs.step_plan import StepPlan
@@ -118,13 +119,22 @@ class StepFunctions:
     ) -> Self:
         model = Model.from_config(config, shape, create_mesh(plan.mesh, devices), plan)
         loss = pkgutil.resolve_name(objective.loss)(config.training)
-        is_tuning = bool(config.model.starting_model) and config.data.is_tuning and not shape.lora_rank
-        return cls(model, config.training, loss, dithers=is_tuning and model.dtype == "bfloat16")
+        is_tuning = bool(config.model.starting_model) and objective != OBJECTIVES["text"]
+        dithers = model.dtype == "bfloat16" and not shape.lora_rank and (is_tuning or began_as_an_open_model(config))
+        return cls(model, config.training, loss, dithers)
 
     def as_computed(self, state: TrainState) -> TrainState:
         """What the loss sees. DPO's reference is dithered too, or it would differ from the model that it starts as."""
         models = {item: tree for item, tree in state.items() if item != "optimizer"}
         return _map_matrices(_dithered_matrix, self.model, models) if self.dithers else models
+
+    def computed_weights(self, state: TrainState) -> Weights:
+        """For a `Predictor`, which has to ask the very model that is trained, scored and exported."""
+        weights: Weights = state["weights"]
+        if not self.dithers:
+            return weights
+        rounded = jax.jit(self.as_computed, out_shardings={"weights": shardings_of(self.model.abstract_weights())})
+        return dict(rounded({"weights": weights})["weights"])
 
     def _state_around(self, weights: Weights) -> TrainState:
         trained = self.model.trained(weights)

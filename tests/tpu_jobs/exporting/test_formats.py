@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from headrace import storage
-from tests.support import chat, corpus, families, llama_cpp
+from tests.support import chat, corpus, families, llama_cpp, lm_tasks
 from tests.support.checkpoints import weights
 from tests.support.in_process import headrace_in_process
 from tests.support.logits import packed_logits
@@ -54,6 +54,30 @@ def test_a_model_goes_back_in_its_own_precision_unless_that_would_undo_its_train
     assert (done.ok()["dtype"], types_in(out)) == ("float32", {"F32"}) and "--dtype bfloat16 rounds it" in done.stderr
     np.testing.assert_allclose(packed_logits(out), packed_logits(run), atol=1e-4)
     assert export(run, out := tmp_path / "asked", "--dtype", "float16").ok() and types_in(out) == {"F16"}
+
+
+@pytest.mark.drill
+def test_sets_and_tasks_score_the_very_model_that_a_16_bit_export_holds(train, base, tmp_path):
+    """Its steps are far smaller than the gaps between bfloat16's values."""
+    texts = corpus.documents(8)
+    scored = {"eval_task_path": lm_tasks.write_tasks(tmp_path / "tasks", texts, texts), "eval_tasks": "read"}
+    scored |= {
+        "eval_sets": f"a={corpus.write_shard(tmp_path / 'a', texts)}",
+        "dtype": "bfloat16",
+        "eval_task_length": 64,
+    }
+    own = {"load_parameters_path": base, "tokenizer_path": "", "learning_rate": 2e-5, "rehearse_chat": False}
+    run = train(**own | scored, steps=8).ok()
+    export(run["run_dir"], tmp_path / "out", "--dtype", "bfloat16").ok()
+
+    def scores(model):
+        found = headrace_in_process("evaluate", model, **scored, max_target_length=64).ok()
+        return np.array([found["sets"]["a"]["bits_per_byte"], found["tasks"]["read"]["bits_per_byte"]])
+
+    in_the_job = [run["evaluations"]["a"]["bits_per_byte"], run["tasks"]["read"]["bits_per_byte"]]
+    served, start = scores(tmp_path / "out"), scores(base)
+    for found in (in_the_job, scores(run["run_dir"])):
+        assert (np.abs(found - served) < 0.2 * (start - served)).all()
 
 
 def test_what_a_writer_has_spoilt_is_never_published(adapted, tmp_path, monkeypatch):

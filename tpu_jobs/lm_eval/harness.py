@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import random
+import statistics
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +20,13 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from configs.run_config import RunConfig
 from headrace.chat.encoder import ChatEncoder
 from headrace.chat.template import RefusedError
-from headrace.errors import HeadraceError, SettingsError, counted
+from headrace.errors import SettingsError, counted
 from headrace.formats.conversations import Message
 from headrace.tokenizers.tokenizer import end_ids_of
 from tpu_jobs.huggingface.sources import prompt_start
+from tpu_jobs.lm_eval.task_files import as_tasks_see_it, loaded_tasks, naming_the_task, task_keys
 from tpu_jobs.model.predictor import Predictor, Sampling, continuation_text
-from tpu_jobs.scoring.task_files import loaded_tasks
+from tpu_jobs.protocol.spec import ExampleScores, TaskResult
 
 log = logging.getLogger(__name__)
 
@@ -157,26 +159,49 @@ def _results(model: HarnessModel, manager: Any, name: str) -> dict[str, Any]:
         task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0)
         task.set_fewshot_seed(seed=1234)
     chat = {"apply_chat_template": bool(model.encoder), "fewshot_as_multiturn": True}
-    return dict(lm_eval.evaluate(model, loaded, log_samples=False, bootstrap_iters=1000, **chat)["results"])
+    return dict(lm_eval.evaluate(model, loaded, log_samples=True, bootstrap_iters=1000, **chat))
 
 
-def run_tasks(model: HarnessModel, names: Sequence[str], own_folder: str) -> dict[str, dict[str, Any]]:
-    found = {}
-    with loaded_tasks(names, own_folder) as manager, contextlib.redirect_stdout(sys.stderr):
-        for name in names:
+def _by_example(results: dict[str, Any]) -> dict[str, ExampleScores]:
+    """The metrics that are means over examples, pooled over a group's tasks, and then each task's others."""
+    means: dict[str, ExampleScores] = {}
+    others: dict[str, ExampleScores] = {}
+    for task, samples in results["samples"].items():
+        columns: dict[tuple[str, str], list[Any]] = {}
+        for sample in samples:
+            for metric in sample["metrics"]:
+                columns.setdefault((metric, sample["filter"]), []).append(sample[metric])
+        figures = _metrics(results["results"][task])
+        for (metric, filter), values in columns.items():
+            name = f"{metric},{filter}".removesuffix(",none")
+            if name not in figures:
+                continue
+            is_higher = results["higher_is_better"][task].get(metric) is not False
+            are_numbers = all(isinstance(each, int | float | np.number | np.bool_) for each in values)
+            if are_numbers and math.isclose(statistics.fmean(values), figures[name], abs_tol=1e-9):
+                pooled = (*(means[name].examples if name in means else ()), *map(float, values))
+                means[name] = ExampleScores(value=statistics.fmean(pooled), higher_is_better=is_higher, examples=pooled)
+            else:
+                label = f"{name} of {task}" if len(results["samples"]) > 1 else name
+                others[label] = ExampleScores(value=figures[name], higher_is_better=is_higher, examples=())
+    return means | others
+
+
+def run_tasks(predictor: Predictor, config: RunConfig) -> dict[str, TaskResult]:
+    """On the model at `load_parameters_path`, whose weights the predictor has."""
+    config = as_tasks_see_it(config, predictor.tokenizer)
+    model, options, found = HarnessModel(predictor, config), config.training, {}
+    keys = task_keys(config)
+    with loaded_tasks(options.eval_tasks, options.eval_task_path) as manager, contextlib.redirect_stdout(sys.stderr):
+        for name in options.eval_tasks:
             model.cut_prompts = 0
-            try:
+            with naming_the_task(name):
                 results = _results(model, manager, name)
-            except HeadraceError:
-                raise
-            except Exception as error:  # a task is somebody's templates and code, and can raise anything
-                raise HeadraceError(
-                    f"lm-eval could not run the task {name}: {type(error).__name__}: {error}"
-                ) from error
             if model.cut_prompts:
                 log.warning(
                     "%s",
                     f"In {name}, {counted(model.cut_prompts, 'prompt')} lost the start that the context cannot hold.",
                 )
-            found[name] = {task: _metrics(result) for task, result in results.items()}
+            figures = {task: _metrics(result) for task, result in results["results"].items()}
+            found[name] = TaskResult(key=keys[name], figures=figures, metrics=_by_example(results))
     return found

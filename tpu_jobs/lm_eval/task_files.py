@@ -1,19 +1,26 @@
-"""lm-eval's tasks, and a team's own beside them. Imports lm-eval only when one is used."""
+"""lm-eval's tasks, a team's own beside them, and how a model is asked. Imports lm-eval only when one is used."""
 
 import contextlib
 import difflib
 import importlib.metadata
 import importlib.util
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import yaml
 
+from configs.run_config import RunConfig
 from headrace import storage
-from headrace.errors import SettingsError, how_to_install
+from headrace.chat.encoder import ChatEncoder
+from headrace.errors import HeadraceError, SettingsError, how_to_install
+from headrace.schema import fingerprint
 from headrace.storage.patterns import expand
+from headrace.tokenizers.tokenizer import Tokenizer, chat_of
+from tpu_jobs.huggingface.origin import context_length
+from tpu_jobs.huggingface.sources import is_trained_on_conversations
 
 
 def require_lm_eval() -> str:
@@ -73,3 +80,58 @@ def loaded_tasks(names: Sequence[str], folder: str) -> Iterator[Any]:
                 raise SettingsError(f"lm-eval has no task {name!r}. {hint}")
         with contextlib.chdir(local):
             yield manager
+
+
+def files_key(folder: str) -> str:
+    return fingerprint(require_lm_eval(), [(file.name, storage.checksum(file)) for file in own_task_files(folder)])
+
+
+def require_template_for_tasks(tokenizer: Tokenizer) -> None:
+    if not chat_of(tokenizer).template:
+        raise SettingsError(
+            "apply_chat_template=true needs a template, which this model lacks. Give chat_template_path."
+        )
+    ChatEncoder(tokenizer)  # for its refusals
+
+
+def as_tasks_see_it(config: RunConfig, tokenizer: Tokenizer) -> RunConfig:
+    """Fills in how the model at `load_parameters_path` is asked."""
+    options, location = config.training, config.model.load_parameters_path
+    applies = options.apply_chat_template
+    if applies is None:
+        applies = is_trained_on_conversations(location)
+    if applies:
+        require_template_for_tasks(tokenizer)
+    return config.replace(
+        apply_chat_template=applies, eval_task_length=options.eval_task_length or context_length(location)
+    )
+
+
+def task_keys(config: RunConfig) -> dict[str, str]:
+    """For settings that `as_tasks_see_it` has filled in."""
+    options = config.training
+    asked = files_key(options.eval_task_path), options.apply_chat_template, options.eval_task_length
+    return {name: fingerprint(name, *asked) for name in options.eval_tasks}
+
+
+@contextlib.contextmanager
+def naming_the_task(name: str) -> Iterator[None]:
+    try:
+        yield
+    except HeadraceError:
+        raise
+    except Exception as error:  # a task is somebody's templates and code, and can raise anything
+        raise HeadraceError(f"lm-eval could not run the task {name}: {type(error).__name__}: {error}") from error
+
+
+def example_texts(names: Sequence[str], folder: str) -> list[str]:
+    """Each example as it is asked, with its answer, and as its file has it."""
+    texts: list[str] = []
+    with loaded_tasks(names, folder) as manager, contextlib.redirect_stdout(sys.stderr):
+        for name in names:
+            with naming_the_task(name):
+                for task in manager.load([name])["tasks"].values():
+                    for example in task.eval_docs:
+                        asked, answer = (_texts_in(each(example)) for each in (task.doc_to_text, task.doc_to_target))
+                        texts += map("\n".join, (asked, asked + answer[:1], _texts_in(dict(example))))
+    return [*filter(None, dict.fromkeys(texts))]
