@@ -68,6 +68,7 @@ class Arrivals:
         self.line = line
         self.surveyor = surveyor
         self.manifest = manifest  # less the junk, once that is known
+        self._kinds = {shard: manifest.train.kind_of(each) for each in manifest.train.sources for shard in each.shards}
 
         unknown = line.not_wholly_seen(manifest.train)
         surveys = surveyor.survey(unknown)
@@ -83,10 +84,10 @@ class Arrivals:
 
     @functools.cached_property
     def _screen(self) -> Screen | None:
-        if not self.manifest.train.is_plain_text or not self._tokenizer_report:
+        if not self.manifest.train.has_text or not self._tokenizer_report:
             return None
-        tokenizer = load_tokenizer(self.line.folder.tokenizer)
-        return Screen(self.manifest.train, self.seen, self.unseen, self.surveyor.gates, tokenizer)
+        texts, tokenizer = self.manifest.train.only_text(), load_tokenizer(self.line.folder.tokenizer)
+        return Screen(texts, self.seen.only_text(), self.unseen, self.surveyor.gates.of_text, tokenizer)
 
     def _entries(self, file_name: str, cause: Cause, reasons: Sequence[tuple[Novelty, str]]) -> list[Quarantined]:
         """For shards whose new hashes will stand in this order in that file."""
@@ -135,9 +136,9 @@ class Arrivals:
         measured = (self._screen and self._screen.profile(new)) or self._tokenizer_report
         bytes_per_token = measured.bytes_per_token if measured and not self.manifest.train.columns.token_ids else 1
         rows: NDArray[np.float64] = (lengths / bytes_per_token + 1) / config.pipeline.max_target_length
-        if self.manifest.train.kind == "pairs":
+        if self._kinds[new.shard] == "pairs":
             rows = np.ones(len(lengths))
-        elif config.pipeline.use_truncation or self.manifest.train.kind == "conversations":
+        elif config.pipeline.use_truncation or self._kinds[new.shard] == "conversations":
             rows = np.minimum(rows, 1)
         return (rows if config.pipeline.packing else np.ceil(rows)) / self._batch_rows
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from headrace.cache import Cache, CacheEntry
 from headrace.curation.filtering import payloads_of
-from headrace.curation.gate_copies import GateSets, are_gate_copies, index_of, piece_index_of
+from headrace.curation.gate_copies import GateSets, are_gate_copies, compare_with_gates
 from headrace.curation.passed import as_shard, with_lengths
 from headrace.curation.scratch import are_intact, new_file, written
 from headrace.datasets.blocks import BlockSource
@@ -111,19 +111,18 @@ def _cut(document: bytes | NDArray[np.int32], size: int) -> bytes | NDArray[np.i
     return document[:size].decode(errors="ignore").encode() if isinstance(document, bytes) else document[:size]
 
 
-def _up_to(parts: Iterator[Documents], size: int, gates: GateSets) -> Iterator[Documents]:
+def _up_to(parts: Iterator[Documents], size: int, gates: GateSets, reading: Reading) -> Iterator[Documents]:
     left = size
     may_read = _MOST_READ * size
     meter = Meter("drawing the replay", size)
     for documents in filter(None, parts):
         lengths = lengths_of(documents)
         may_read -= int(lengths.sum())
-        is_taken = lengths > 0
-        if gates.splits:
-            texts, hashes = documents.columns[0], document_hashes(documents, False)
-            is_taken &= ~are_gate_copies(index_of(gates).kinships(texts), hashes)
-            is_taken &= ~np.isin(hashes, piece_index_of(gates).held_words(texts, hashes)["hash"])
-        if len(documents.columns) == 1 and lengths.max() > size:  # a book must not be many times the replay
+        hashes = document_hashes(documents, reading.columns.token_ids)
+        kinships, held = compare_with_gates(gates, documents, hashes, reading.kind)
+        is_taken = (lengths > 0) & ~are_gate_copies(kinships, hashes) & ~np.isin(hashes, held["hash"])
+        may_be_cut = len(documents.columns) == 1 and reading.kind != "conversations"
+        if may_be_cut and lengths.max() > size:  # a book must not be many times the replay
             documents.columns[0] = [_cut(each, size) if len(each) > size else each for each in documents.columns[0]]
         taken = lengths_of(documents) * is_taken
         yield documents.only(is_taken & (np.cumsum(taken) - taken / 2 <= left))
@@ -140,4 +139,5 @@ def copy_replay(
     inputs = split.replace(sources=(source,)).content_fingerprint, size, _digest(unseen), gates.digest, seed
     entry = Cache(folder).entry("replay", 1, *inputs)
     parts = drawn(source, split, lambda hashes: ~are_among(hashes, unseen), seed)
-    return (_cached(entry) or _write(entry, _up_to(parts, size, gates), split.columns)).shard
+    reading = Reading.of(source, split)
+    return (_cached(entry) or _write(entry, _up_to(parts, size, gates, reading), reading.columns)).shard

@@ -158,6 +158,9 @@ class Screen:
         return Profile.of(parts, self._tokenizer, self._familiar)
 
     def profile(self, new: Novelty) -> Profile | None:
+        """None for a shard of conversations, whose harm no such statistic shows."""
+        if new.shard not in self._sources:
+            return None
         if new.shard not in self._new:
             self._new[new.shard] = self._of(new.shard, np.unique(new.to_train["hash"]), are_wanted=True)
         return self._new[new.shard]

@@ -1,7 +1,6 @@
 """What the champion's line has seen, and what waits for it, from the registry's files."""
 
 import collections
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -106,7 +105,7 @@ class Line:
         delivered = {shard.digest for shard in data.shards if shard.digest}
         again = data.only(lambda shard: shard.digest in its_digests)
         still_there = then.train.only(lambda shard: shard.digest not in delivered and _is_unchanged(shard))
-        is_same_kind = still_there.is_plain_text == data.is_plain_text
+        is_same_kind = still_there.columns.token_ids == data.columns.token_ids
         return surveyor.survey(again) + (surveyor.survey(still_there) if is_same_kind else [])
 
     def write_missing_hashes(self, data: Split, surveyor: Surveyor) -> None:
@@ -168,13 +167,12 @@ class Line:
         tried = (each for each in since if each.decision in ("promoted", "rolled_back") or would_end_alike(each))
         return self.files.read(part for each in tried for part in self.files.queue_of(each.run_name))
 
-    def unseen_texts(self, texts: list[bytes]) -> list[bytes]:
-        hashes = document_hashes(Documents([texts], [0] * len(texts), []), False)
-        distinct, places = np.unique(hashes, return_inverse=True)
+    def unseen_among(self, documents: Documents, token_ids: bool) -> Documents:
+        distinct, places = np.unique(document_hashes(documents, token_ids), return_inverse=True)
         seen = self.files.whole(self._run_names)
         with metered("comparing with earlier nights", sum(each.documents for each in seen), "documents"):
             is_seen = found_in(distinct, self.files.read(seen))
-        return list(itertools.compress(texts, ~is_seen[places]))
+        return documents.only(~is_seen[places])
 
 
 # Which documents a run's steps reached, from the place in the data that its checkpoint holds.

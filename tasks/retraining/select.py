@@ -13,9 +13,11 @@ from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import DataError, counted
 from headrace.registry import Candidate
 from headrace.schema import fingerprint
+from headrace.tokenizers.loading import load_tokenizer
 from tasks.reports.description import Description, Table
 from tasks.retraining import quarantine
 from tasks.retraining.arrivals import Arrivals, Delivered, newest_first
+from tasks.retraining.conversation_share import ConversationShare, size_of
 from tasks.retraining.copying import copy_documents, copy_replay
 from tasks.retraining.earlier_work import had_settings, look_up_work
 from tasks.retraining.feed import note_small_delivery, require_fresh
@@ -23,7 +25,10 @@ from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD, Hashes
 from tasks.retraining.night import Night, Selection, plan_if_begun
 from tasks.retraining.seen import Line
 from tasks.retraining.survey import SURVEY_STEP, Survey, Surveyor, content_ids
+from tasks.retraining.task_examples import task_examples
 from tasks.runners.stage import current_runner, stage
+from tasks.starting.starting_point import tokenizer_path
+from tpu_jobs.huggingface.sources import tokenizer_of
 
 _LISTED_SHARDS = 50
 _MOST_OVERWEIGHT = 4
@@ -46,7 +51,8 @@ def select_documents(
         return earlier, _describe(earlier, None, 0)._replace(cached=True)
     fan_out = current_runner().fan_out("select", config)
     workers = Workers(Cache(config.cache_dir), fan_out, config.checks.validation_workers)
-    surveyor = Surveyor(night.gates_to_withhold(), curated.max_bad_fraction is not None, workers)
+    gates = night.gates_to_withhold()._replace(task_examples=task_examples(config))
+    surveyor = Surveyor(gates, curated.max_bad_fraction is not None, workers)
     delivered = {shard.file.path: shard.file for shard in checked.train.shards}
     arrivals = None
     found: Selection | NothingToTrain
@@ -160,7 +166,7 @@ def _first_night(night: Night, data: Manifest, delivered: Delivered, surveyor: S
         raise DataError("Every training document is a copy of a gate document. Give evaluation data that is held out.")
     return Selection(
         trained_on="all",
-        train=_withholding(data.train, withheld),
+        train=_withholding(_all_with_conversations_kept(night, data.train, surveyor), withheld),
         new_documents=documents,
         replayed_documents=0,
         unseen_documents=documents,
@@ -171,6 +177,36 @@ def _first_night(night: Night, data: Manifest, delivered: Delivered, surveyor: S
     )
 
 
+def _share_of_conversations(night: Night, train: Split) -> ConversationShare:
+    if train.is_plain_text or not train.has_text:
+        return ConversationShare(train, None)
+    path = tokenizer_of(night.plan.parent) if night.plan.parent else tokenizer_path(night.config)
+    return ConversationShare(train, load_tokenizer(path) if path else None)
+
+
+def _with_conversations_kept(night: Night, train: Split, sources: list[Source], surveyor: Surveyor) -> Split:
+    """`sources` are tonight's copies, one for each of `train`."""
+    folder, seed = night.config.run_folder.data, night.config.pipeline.data_shuffle_seed
+
+    def draw(source: Source, size: int) -> list[Shard]:
+        copy = copy_replay(source, train, size, joined([]), surveyor.gates, folder, seed) if size else None
+        return [copy] if copy and copy.records else []
+
+    return train.with_sources(_share_of_conversations(night, train).kept(sources, draw))
+
+
+def _all_with_conversations_kept(night: Night, train: Split, surveyor: Surveyor) -> Split:
+    """Under `steps`, the mixture repeats them by itself."""
+    if train.is_plain_text or not train.has_text or not night.config.training.epochs:
+        return train
+    conversations = dict.fromkeys(train.without_text().shards, joined([]))
+    copies = copy_documents(train, conversations, night.config.run_folder.data, surveyor, are_wanted=False)
+    sources = [
+        each if each.text_column else each.copied_to(own) for each, own in zip(train.sources, copies, strict=True)
+    ]
+    return _with_conversations_kept(night, train, sources, surveyor)
+
+
 def _all_of_it(night: Night, arrivals: Arrivals) -> Selection:
     train, surveyor = arrivals.manifest.train, arrivals.surveyor
     surveys = surveyor.survey(train)
@@ -179,11 +215,12 @@ def _all_of_it(night: Night, arrivals: Arrivals) -> Selection:
     if len(held):  # they lie among other documents, and a reader takes whole shards
         left_out = dict.fromkeys(train.shards, held)
         copies = copy_documents(train, left_out, night.config.run_folder.data, surveyor, are_wanted=False)
-        train = _of_copies(train, copies, [source.weight for source in train.sources])
+        train = train.with_sources(map(Source.copied_to, train.sources, copies)).replace(holdout_fraction=0.0)
     not_seen = np.union1d(withheld, arrivals.unseen)
     replayed = sum(map(len, _trainable(surveys, not_seen)))
     others = joined(_trainable(surveys, not_seen) if night.config.retraining.from_scratch else ())
     is_taken = np.ones(len(arrivals.queue.hashes), bool)
+    train = _all_with_conversations_kept(night, train, surveyor)
     return _selection(night, arrivals, _withholding(train, withheld), is_taken, replayed, others)
 
 
@@ -222,20 +259,29 @@ def _within_reach(weights: list[float], parts: list[list[Shard]]) -> list[float]
     return [weight / sum(held) for weight in held]
 
 
-def _replay(night: Night, arrivals: Arrivals, size: float) -> list[list[Shard]]:
-    """For each source, a copy of its share of `size` bytes or ids of seen documents."""
+def _replay(night: Night, arrivals: Arrivals, size: float, new: list[list[Shard]]) -> list[list[Shard]]:
+    """For each source, a copy of its share of `size` bytes or ids of seen documents. A source of conversations beside
+    documents gets what it lacks to its weight, if that is more."""
     train, seen = arrivals.manifest.train, set(arrivals.seen.shards)
     old = [[shard for shard in source.shards if shard in seen] for source in train.sources]
     digest = fingerprint(night.config.pipeline.data_shuffle_seed, arrivals.line.champion.lineage.data_fingerprint)
     seed = int(digest[:15], 16)
     folder = night.config.run_folder.data
     gates = arrivals.surveyor.gates
-    replay: list[list[Shard]] = []
-    for source, shards, share in zip(train.sources, old, _shares(train, old), strict=True):
-        of_seen = source.replace(shards=tuple(shards))
-        wanted = round(size * share)
-        copy = copy_replay(of_seen, train, wanted, arrivals.unseen, gates, folder, seed) if wanted else None
-        replay.append([copy] if copy and copy.records else [])
+
+    def draw(at: int, wanted: float) -> list[Shard]:
+        if not old[at] or not round(wanted):
+            return []
+        of_seen = train.sources[at].replace(shards=tuple(old[at]))
+        copy = copy_replay(of_seen, train, round(wanted), arrivals.unseen, gates, folder, seed)
+        return [copy] if copy.records else []
+
+    sizes = [size * share for share in _shares(train, old)]
+    replay = [draw(at, wanted) for at, wanted in enumerate(sizes)]
+    parts = [first + second for first, second in zip(new, replay, strict=True)]
+    for at, wanted in _share_of_conversations(night, train).sizes_wanted(parts).items():
+        if (lacking := wanted - size_of(new[at])) > sizes[at]:
+            replay[at] = draw(at, lacking)
     return replay
 
 
@@ -251,30 +297,25 @@ def _new_with_replay(night: Night, arrivals: Arrivals) -> Selection:
 
     rows = (each.to_train[~are_among(each.to_train["hash"], left)] for each in arrivals.shards)
     new_size = sum(int(each["length"].sum(dtype=np.int64)) for each in rows)
-    replay = _replay(night, arrivals, new_size * fraction / (1 - fraction))
+    replay = _replay(night, arrivals, new_size * fraction / (1 - fraction), new)
 
     parts = [first + second for first, second in zip(new, replay, strict=True)]
     shares = zip(_shares(train, new), _shares(train, replay), strict=True)
     weights = [(1 - fraction) * of_new + fraction * of_replay for of_new, of_replay in shares]
-    tonight = _withholding(_of_copies(train, parts, _within_reach(weights, parts)), arrivals.gate_copies)
+    weighted = zip(train.sources, parts, _within_reach(weights, parts), strict=True)
+    copies = [source.copied_to(shards).replace(weight=weight) for source, shards, weight in weighted]
+    tonight = _with_conversations_kept(night, train, copies, arrivals.surveyor).replace(holdout_fraction=0.0)
+    tonight = _withholding(tonight, arrivals.gate_copies)
 
     replayed = [shard for shards in replay for shard in shards]
     replayed_documents = sum(shard.records or 0 for shard in replayed)
-    replayed_size = sum(shard.lengths.total for shard in replayed if shard.lengths)
-    batches = float(queue.batches[is_taken].sum()) * (1 + replayed_size / new_size)
+    beside_the_new = size_of(tonight.shards) - size_of([shard for shards in new for shard in shards])
+    batches = float(queue.batches[is_taken].sum()) * (1 + beside_the_new / new_size)
     selection = _selection(night, arrivals, tonight, is_taken, replayed_documents, joined([]))
     return selection.replace(trained_on="new", batches=batches)
 
 
 # What both kinds of night leave behind.
-
-
-def _of_copies(train: Split, parts: list[list[Shard]], weights: list[float]) -> Split:
-    sources = (
-        Source(format="tfrecord", shards=tuple(shards), weight=weight, part=source.part)
-        for source, shards, weight in zip(train.sources, parts, weights, strict=True)
-    )
-    return train.with_sources(sources).replace(holdout_fraction=0.0)
 
 
 def _write_hashes(night: Night, queue: Iterable[Hashes], withheld: Hashes, gate_runs: Hashes) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from headrace import storage
 from headrace.cache import CacheEntry, verified
 from headrace.curation.filtering import numbered_documents
-from headrace.curation.gate_copies import HELD_WORD, UNRELATED, GateSets, are_gate_copies, index_of, piece_index_of
+from headrace.curation.gate_copies import HELD_WORD, GateSets, are_gate_copies, compare_with_gates, piece_index_of
 from headrace.curation.scratch import Workers, are_intact, written
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
@@ -67,11 +67,9 @@ def _survey(job: ShardJob, gates: GateSets, skip_damage: bool) -> Survey:
         part["hash"] = document_hashes(documents, job.reading.columns.token_ids)
         part["length"] = lengths_of(documents)
         parts.append(part)
-        if gates.splits:
-            kinships.append(index_of(gates).kinships(documents.columns[0]))
-            words.append(piece_index_of(gates).held_words(documents.columns[0], part["hash"]))
-        else:
-            kinships.append(np.full(len(documents), UNRELATED))
+        of_part, held = compare_with_gates(gates, documents, part["hash"], job.reading.kind)
+        kinships.append(of_part)
+        words.append(held)
     rows, held = np.concatenate(parts), np.concatenate(words)
     rows["is_gate_copy"] = are_gate_copies(np.concatenate(kinships), rows["hash"])
 
