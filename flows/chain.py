@@ -11,9 +11,9 @@ from headrace.curation.curate import require_curatable
 from headrace.datasets.manifest import Manifest, Split
 from headrace.errors import SettingsError
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.evaluation.scores import require_template_for_tasks
 from tasks.evaluation.settings import for_scoring
 from tasks.reports.summary import SummaryFields, of_result
+from tasks.retraining.task_examples import without_task_examples
 from tasks.runners.stage import current_runner, named
 from tasks.stages.compile import compile_step
 from tasks.stages.conversations import check_conversations, has_conversations
@@ -24,27 +24,29 @@ from tasks.stages.preflight import check_cloud, check_this_machine
 from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer, write_token_shards
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_shards
-from tasks.starting.starting_point import PreparedData, require_base_for_adapters, with_learning_rate
+from tasks.starting.starting_point import PreparedData, require_base_for_adapters, with_champions, with_learning_rate
 from tasks.starting.withholding import without_evaluation_documents
 from tasks.tracking.services import require_trackers
 from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.huggingface.sources import open_run
 from tpu_jobs.launchers import launcher_for
+from tpu_jobs.lm_eval.task_files import require_template_for_tasks
 from tpu_jobs.local_devices import attached_gpus
+from tpu_jobs.protocol.spec import JobResult
 from tpu_jobs.step_plan import ChosenPlan
 
 log = logging.getLogger(__name__)
 
 
 def train(config: RunConfig) -> SummaryFields:
-    config = with_learning_rate(named(config, config.output.run_name))
+    config = with_learning_rate(with_champions(named(config, config.output.run_name)))
     require_trackers(config)
     check_tasks(config)
     check_launcher(config)
     chosen_plan = plan_step(config)
     checked = checked_manifest(config)
     data = prepare_tokens(config, curated(config, checked))._replace(chosen_plan=chosen_plan)
-    return with_further_scores(config, checked, of_result(train_model(config, data)))
+    return with_further_scores(config, checked, train_model(config, data))
 
 
 def check(config: RunConfig) -> SummaryFields:
@@ -71,15 +73,17 @@ def sets_to_score(config: RunConfig) -> Manifest:
     return validate_shards(config, discover_sets(config)).manifest
 
 
-def with_further_scores(config: RunConfig, checked: Manifest, fields: SummaryFields) -> SummaryFields:
-    """The job scores its own sets. Left are the tasks, and sets that a finished run was given only now."""
-    folder = config.run_folder
+def with_further_scores(config: RunConfig, checked: Manifest, result: JobResult) -> SummaryFields:
+    """Records the job's scores on the tasks, and scores what a finished run was given only now."""
+    folder, fields = config.run_folder, of_result(result)
     scored = {name: split.content_fingerprint for name, split in Manifest.load(folder.manifest).eval_sets.items()}
     new = {name: split for name, split in checked.eval_sets.items() if split.content_fingerprint != scored.get(name)}
     if not new and not config.training.eval_tasks:
         return fields
-    added = evaluate_model(for_scoring(config, open_run(folder.path).checkpoint), checked.with_only(new)).recorded
-    return fields | {"evaluations": added["evaluations"] | fields["evaluations"], "tasks": added["tasks"]}
+    scoring = for_scoring(config, open_run(folder.path).checkpoint)
+    added = evaluate_model(scoring, checked.with_only(new), known=result.task_results)
+    evaluations = added.recorded["evaluations"] | fields["evaluations"]
+    return fields | {"evaluations": evaluations, "tasks": added.recorded["tasks"], "task_score": added.task_score}
 
 
 def check_tasks(config: RunConfig) -> None:
@@ -89,7 +93,8 @@ def check_tasks(config: RunConfig) -> None:
 
 
 def curated(config: RunConfig, checked: Manifest, gates: Mapping[str, Split] = {}) -> Manifest:
-    return curate_documents(config, checked, gates).manifest if config.curation.is_wanted else checked
+    kept = curate_documents(config, checked, gates).manifest if config.curation.is_wanted else checked
+    return without_task_examples(config, kept)
 
 
 def prepare_tokens(config: RunConfig, checked: Manifest) -> PreparedData:

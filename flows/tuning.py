@@ -16,12 +16,12 @@ from headrace.datasets.manifest import Manifest
 from headrace.datasets.options import DataOptions
 from headrace.errors import HeadraceError, SettingsError
 from headrace.schema import Role, fingerprint
-from tasks.reports.summary import RunSummary, SummaryFields, of_result
+from tasks.reports.summary import RunSummary, SummaryFields
 from tasks.runners.progress import CURRENT_NAME
 from tasks.runners.stage import StageRunner, current_runner, named
 from tasks.stages.rank import rank_trials
 from tasks.stages.train import train_model
-from tasks.starting.starting_point import PreparedData, with_learning_rate
+from tasks.starting.starting_point import PreparedData, with_champions, with_learning_rate
 from tasks.tracking.services import require_trackers
 from tasks.trials import Trial, TrialList, TrialResult, earlier_result, require_comparable
 from tpu_jobs.launchers import launcher_for
@@ -154,7 +154,7 @@ def _train(trial: Trial, data: _Data, plan: ChosenPlan | HeadraceError | None, r
         if isinstance(plan, HeadraceError):
             raise plan
         result = train_model(config, data.prepared._replace(chosen_plan=plan))
-        return chain.with_further_scores(config, data.checked, of_result(result))
+        return chain.with_further_scores(config, data.checked, result)
 
     log.info("%s", f"Starting the trial {trial.label}.")
     try:
@@ -172,6 +172,7 @@ def _without_prefect(trial: Trial, train: Callable[[StageRunner], TrialResult]) 
 def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_prefect) -> SummaryFields:
     if at_once > 1 and not launcher_for(trials[0].config).remote and attached_gpus(trials[0].config):
         raise SettingsError("A trial takes all of this machine's GPUs, so the trials cannot run at once.")
+    trials = [each._replace(config=with_champions(each.config)) for each in trials]
     require_trackers(trials[0].config)
     chain.check_launcher(trials[0].config.replace(run_name=current_runner().fresh_name))
     data = _prepare_data(trials)

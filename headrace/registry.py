@@ -18,6 +18,7 @@ RetrainOn = Literal["new", "all"]
 Cause = Literal["damaged", "junk", "rejected", "by_hand"]
 
 BY_HAND = "promoted by hand"
+CHAMPION = "@champion"
 _DECISION_FIELDS = {"decision", "reason", "decided_at", "trained_at", "blamed_shards"}
 
 
@@ -48,6 +49,21 @@ class Effort(Frozen):
     chip_hours: float
 
 
+class TaskScore(Frozen):
+    """One metric of a task, or of the gate set `chat`."""
+
+    task: str
+    metric: str
+    key: str
+    """Scores compare only if this is equal."""
+    value: float
+    higher_is_better: bool
+
+    @property
+    def label(self) -> str:
+        return f"{self.task} ({self.metric})"
+
+
 class Candidate(Frozen):
     """What the registry knows of one trained model."""
 
@@ -68,7 +84,8 @@ class Candidate(Frozen):
     """Hashes of its data and settings, by which retraining knows that they need no run."""
     data_profile: dict[str, float] = {}
     gate_scores: Annotated[dict[str, float], Added({})] = {}
-    """Bits per byte, by the gate set's digest."""
+    """In bits per the gate set's unit, by its digest."""
+    task_scores: Annotated[tuple[TaskScore, ...], Added(())] = ()
     settings_key: Annotated[str, Added("")] = ""
     """A hash of the settings as they were given, before its start and its schedule were chosen."""
     effort: Annotated[Effort | None, Added(None)] = None
@@ -92,6 +109,9 @@ class Candidate(Frozen):
 
     def score_on(self, gate: Gate) -> float | None:
         return self.gate_scores.get(gate.digest, self.gate_bits_per_byte if gate == self.gate else None)
+
+    def task_score(self, key: str, metric: str) -> TaskScore | None:
+        return next((each for each in self.task_scores if (each.key, each.metric) == (key, metric)), None)
 
     def decided(self, decision: Decision, reason: str) -> "Candidate":
         trained_at = self.trained_at or self.decided_at or now()
@@ -215,13 +235,30 @@ class Records(Stored):
         parent = self.find(candidate.parent_id)
         return parent is not None and parent.decision == "rolled_back"
 
-    def best_on(self, gate: Gate, scoring: str) -> Candidate | None:
-        """The promoted model that a candidate has to match. Promoting one by hand accepts what it has lost."""
+    def _rivals(self) -> list[Candidate]:
+        """The promoted models that a candidate has to match. Promoting one by hand accepts what it has lost."""
         by_id = {each.id: each for each in self.candidates}
         promoted = [by_id[id] for id in self.promotions]
-        last_by_hand = max((at for at, each in enumerate(promoted) if each.reason == BY_HAND), default=0)
-        rivals = (each for each in promoted[last_by_hand:] if each.scoring == scoring and each.score_on(gate))
+        return promoted[max((at for at, each in enumerate(promoted) if each.reason == BY_HAND), default=0) :]
+
+    def best_on(self, gate: Gate, scoring: str) -> Candidate | None:
+        rivals = (each for each in self._rivals() if each.scoring == scoring and each.score_on(gate))
         return min(rivals, key=lambda each: each.score_on(gate) or 0, default=None)
+
+    def best_on_task(self, key: str, metric: str) -> Candidate | None:
+        """Of several that are equally good, the latest."""
+        found = ((each, each.task_score(key, metric)) for each in reversed(self._rivals()))
+        signed = [(each, score.value if score.higher_is_better else -score.value) for each, score in found if score]
+        return max(signed, key=lambda each: each[1])[0] if signed else None
+
+    def with_task_scores(self, id: str, scores: Sequence[TaskScore]) -> "Records":
+        """They take the place of earlier ones with their labels."""
+
+        def with_them(candidate: Candidate) -> Candidate:
+            by_label = {each.label: each for each in (*candidate.task_scores, *scores)}
+            return candidate.replace(task_scores=tuple(by_label.values()))
+
+        return self.replace(candidates=tuple(with_them(each) if each.id == id else each for each in self.candidates))
 
     def with_scores(self, id: str, gate_scores: dict[str, float], scoring: str) -> "Records":
         scores = {"gate_scores": gate_scores, "scoring": scoring}
@@ -303,11 +340,21 @@ class Registry:
         self.scores = f"{self.folder}/scores"  # on each document of the gate sets
         self.nights = f"{self.folder}/nights.json"  # those without a candidate
         self.alerts = f"{self.folder}/alerts.json"
+        self.publishing = f"{self.folder}/publishing.json"  # where its last night published to
         self.history = f"{self.folder}/history.html"
 
     @classmethod
     def of(cls, output: ModelLocation) -> "Registry":
         return cls(output.base_output_directory, output.model_name)
+
+    @classmethod
+    def named_by(cls, name: str) -> "Registry | None":
+        """If the name is like `runs/news@champion`."""
+        name = name.strip().rstrip("/")
+        if not name.endswith(CHAMPION):
+            return None
+        base, _, model_name = storage.absolute(name).removesuffix(CHAMPION).rpartition("/")
+        return cls(base, model_name)
 
     def read(self) -> Records:
         try:
@@ -320,6 +367,9 @@ class Registry:
 
     def scores_path(self, candidate: Candidate, gate: Gate) -> str:
         return f"{self.scores}/{candidate.run_name}-{candidate.step}-{gate.digest}.npy"
+
+    def task_result_path(self, candidate: Candidate, key: str) -> str:
+        return f"{self.scores}/{candidate.run_name}-{candidate.step}-{key}.json"
 
     def run_folder(self, candidate: Candidate) -> RunFolder:
         return RunFolder(f"{self.base}/{candidate.run_name}")
@@ -335,7 +385,9 @@ class Registry:
     def champion_checkpoint(self) -> str:
         champion = self.read().champion
         if not champion:
-            raise SettingsError(f"The model {self.model_name} has no champion yet. Name the model that you mean.")
+            raise SettingsError(
+                f"The model {self.model_name} has no champion yet in {self.base}. Name the model that you mean."
+            )
         return self.checkpoint(champion)
 
     def change(self, change: Callable[[Records], Records]) -> Records:
@@ -406,3 +458,9 @@ def records_in(base_output_directory: str) -> dict[str, Records]:
     """Of every model there, by its name."""
     models = storage.list_folder(f"{base_output_directory}/.registry").folders
     return {model: Registry(base_output_directory, model).read() for model in models}
+
+
+def resolved(name: str) -> str:
+    """The present checkpoint of a name like `runs/news@champion`. Any other is returned as it is."""
+    registry = Registry.named_by(name)
+    return registry.champion_checkpoint() if registry else name

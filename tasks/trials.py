@@ -17,7 +17,7 @@ from tasks.starting.starting_point import PreparedData, has_settings, job_spec
 from tpu_jobs.run_record import RunRecord
 
 Resolve = Callable[[list[str]], RunConfig]  # the user's settings, with these overrides after them
-Measure = Literal["bits_per_byte", "loss", "train_loss"]
+Measure = Literal["tasks", "bits_per_byte", "loss", "train_loss"]
 
 _LONGEST_NAME_BYTES = 200
 
@@ -105,6 +105,8 @@ class TrialResult(NamedTuple):
         """The mean over the evaluation sets, or over the last tenth of the steps."""
         if self.status != "completed":
             return None
+        if measure == "tasks":
+            return self.summary.task_score
         if measure == "train_loss":
             lines = stream_lines(self.trial.config.run_folder.metrics)
             late = (line for line in lines if line["step"] + 1 > 0.9 * self.summary.steps and not line.get("skipped"))
@@ -115,21 +117,26 @@ class TrialResult(NamedTuple):
 
     def fields(self, measure: Measure) -> dict[str, Any]:
         told = {"run_name", "run_dir", "steps", "train_loss", "eval_loss", "eval_bits_per_byte", "chip_hours", "error"}
+        told |= {"tasks"}
         own = {"settings": self.trial.values, "status": self.status, "score": self.score(measure)}
         return own | self.summary.model_dump(include=told) | {"cached": self.cached}
 
 
-def common_measure(results: list[TrialResult]) -> Measure:
-    """Bits per byte first, since losses under two tokenizers cannot be compared."""
+def common_measure(results: list[TrialResult], with_tasks: bool = True) -> Measure:
+    """The team's own tasks first. Then bits per byte, since losses under two tokenizers cannot be compared."""
     completed = [each for each in results if each.status == "completed"]
-    measures: tuple[Measure, ...] = ("bits_per_byte", "loss")
+    has_tasks = with_tasks and all(each.trial.config.training.eval_tasks for each in results)
+    measures: tuple[Measure, ...] = ("tasks", "bits_per_byte", "loss") if has_tasks else ("bits_per_byte", "loss")
     return next((one for one in measures if all(each.score(one) is not None for each in completed)), "train_loss")
 
 
 def ranked(results: list[TrialResult], measure: Measure) -> list[TrialResult]:
-    def place(result: TrialResult) -> tuple[bool, float]:
-        score = result.score(measure)
-        return score is None, score or 0
+    """Trials that do equally well on the tasks are ranked by their loss."""
+    of_loss = common_measure(results, with_tasks=False)
+
+    def place(result: TrialResult) -> tuple[bool, float, float]:
+        on_tasks = result.score("tasks") if measure == "tasks" else 0
+        return result.score(measure) is None, -(on_tasks or 0), result.score(of_loss) or 0
 
     return sorted(results, key=place)
 
@@ -161,7 +168,9 @@ def require_comparable(trials: Sequence[Trial], manifests: Sequence[Manifest]) -
     held_out = {tuple(each.content_fingerprint for each in manifest.eval_sets.values()) for manifest in manifests}
     if len(held_out) > 1 or varied.intersection(setting_names(Role.SCORED_TOKENS)):
         raise SettingsError("The trials would be scored on different held-out data. Vary nothing that changes it.")
-    if "dpo_beta" in varied:
+    if varied & {"eval_tasks", "eval_task_path"}:
+        raise SettingsError("The trials would be scored on different tasks. Give all of them the same.")
+    if "dpo_beta" in varied and not trials[0].config.training.eval_tasks:
         raise SettingsError("dpo_beta scales the loss, so its values cannot be ranked by it. Train each on its own.")
     if len(manifests) > 1 and not manifests[0].eval_sets:
         raise SettingsError(
@@ -193,4 +202,6 @@ def earlier_result(trial: Trial, data: PreparedData) -> TrialResult | None:
     if result.status == "diverged":
         may_recover_now = not has_settings(record, trial.config, setting_names(Role.RECOVERY))
         return None if may_recover_now else result
-    return result if result.status == "completed" and record.work == now.work else None
+    # The tasks' files may have changed. If they have not, their scores come from the cache.
+    is_done = result.status == "completed" and record.work == now.work and not trial.config.training.eval_tasks
+    return result if is_done else None

@@ -51,6 +51,13 @@ def of_pruning(config: RunConfig, problem: str) -> Alert:
     return Alert((f"{LASTING}pruning",), f"Headrace: old runs of {model} cannot be removed", body)
 
 
+def of_publishing(config: RunConfig, problem: str) -> Alert:
+    body = f"{problem}\n{_history_line(config)}"
+    return Alert(
+        (f"{LASTING}publishing",), f"Headrace: the champion of {config.output.model_name} is not published", body
+    )
+
+
 def _key(shard: Quarantined) -> str:
     return f"quarantined:{fingerprint(shard.path, shard.since)}"
 

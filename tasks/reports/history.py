@@ -86,8 +86,13 @@ def _score(candidate: Candidate, records: Records, name: str) -> str | None:
     return f"{candidate.score_on(earlier[-1]):.4f} (on {earlier[-1].documents:,})" if earlier else None
 
 
-def _row(candidate: Candidate, records: Records) -> _Row:
+def _task_labels(records: Records) -> list[str]:
+    return [*dict.fromkeys(score.label for each in records.candidates for score in each.task_scores)]
+
+
+def _row(candidate: Candidate, records: Records, labels: list[str]) -> _Row:
     figures: list[object] = [_score(candidate, records, name) for name in records.gate_sets]
+    figures += map({each.label: f"{each.value:.4f}" for each in candidate.task_scores}.get, labels)
     if effort := candidate.effort:
         figures += [effort.new_documents, effort.replayed_documents, effort.tokens]
         figures += [f"{effort.seconds / 60:,.1f}", f"{effort.chip_hours:,.2f}"]
@@ -99,9 +104,10 @@ def _row(candidate: Candidate, records: Records) -> _Row:
 
 def _rows(records: Records, others: tuple[_OtherNight, ...]) -> list[_Row]:
     """The latest first."""
-    placed = [((at, 1), _row(each, records)) for at, each in enumerate(records.candidates)]
+    labels = _task_labels(records)
+    placed = [((at, 1), _row(each, records, labels)) for at, each in enumerate(records.candidates)]
     for each in others:
-        figures: list[object] = [None] * (len(records.gate_sets) + 4) + [
+        figures: list[object] = [None] * (len(records.gate_sets) + len(labels) + 4) + [
             f"{sum(each.chip_hours.values()):,.2f}" if each.chip_hours else None
         ]
         reason = each.reason if each.count == 1 else f"{each.count:,} times in a row: {each.reason}"
@@ -120,7 +126,11 @@ def _charts(records: Records) -> list[str]:
             (at, score) for at, each in numbered if each.decision == "promoted" and (score := each.score_on(gate))
         ]
         if promoted:
-            charts.append(line_chart(f"Bits per byte on {name}", {"promoted": promoted}, unit="candidate"))
+            charts.append(line_chart(f"Bits per {gate.unit} on {name}", {"promoted": promoted}, unit="candidate"))
+    on_tasks = [(at, score) for at, each in numbered if each.decision == "promoted" for score in each.task_scores]
+    for label in _task_labels(records):
+        if promoted := [(at, score.value) for at, score in on_tasks if score.label == label]:
+            charts.append(line_chart(label, {"promoted": promoted}, unit="candidate"))
     if tokens := [(at, each.effort.tokens / 1e6) for at, each in numbered if each.effort]:
         charts.append(line_chart("Millions of tokens", {"trained on": tokens}, from_zero=True, unit="candidate"))
     return charts
@@ -142,7 +152,8 @@ def _write_page(registry: Registry, records: Records) -> Description:
     )
     if records.backlog and records.backlog.documents:
         headline += f" Waiting after the last night: {counted(records.backlog.documents, 'document')}."
-    header = ("UTC", "Run", "Outcome", *records.gate_sets, "New", "Replayed", "Tokens", "Minutes", "Chip-hours", "Why")
+    scored_on = *records.gate_sets, *_task_labels(records)
+    header = ("UTC", "Run", "Outcome", *scored_on, "New", "Replayed", "Tokens", "Minutes", "Chip-hours", "Why")
     kept = {*storage.list_folder(registry.base).folders}
     page = {"headline": headline, "charts": charts, "held": held, "header": header, "rows": rows, "kept": kept}
     storage.write(registry.history, render_page("history", **page, model=registry.model_name).encode())

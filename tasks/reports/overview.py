@@ -60,6 +60,8 @@ def _score(figures: dict[str, Any]) -> str:
         text += f", {abs(change):.1%} {'worse' if change > 0 else 'better'} than its starting model's {start:.3f}"
     elif figures.get("difference") is not None:
         text += f", {figures['difference']:+.4f} against the other model"
+    if "exact_match" in figures:
+        text += f"; {figures['exact_match']:.1%} answered exactly"
     return text + (f"; loss {figures['loss']:.3f}" if key != "loss" else "")
 
 
@@ -94,9 +96,10 @@ def in_short(summary: RunSummary) -> str:
 
 
 def _model(summary: RunSummary, record: RunRecord) -> str:
+    is_chat = record.settings["use_sft"] or "long_conversations" in summary.stages["train"]
     shape, settings = record.architecture, record.settings
     start = settings["load_full_state_path"] or settings["load_parameters_path"]
-    how = "tuned on preferences" if settings["use_dpo"] else "tuned for chat" if settings["use_sft"] else "trained"
+    how = "tuned on preferences" if settings["use_dpo"] else "tuned for chat" if is_chat else "trained"
     how += f" with adapters of rank {shape.lora_rank}" if shape.lora_rank else ""
     size = f"{rounded(summary.weights or 0)} weights in {counted(shape.base_num_decoder_layers, 'layer')}"
     return f"{size} ({shape.family}), {how} from {start or 'new weights'}"

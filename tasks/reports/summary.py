@@ -32,6 +32,8 @@ class RunSummary(Stored):
     gate_bits_per_byte: float | None = None
     evaluations: Annotated[dict[str, dict[str, Any]], Added({})] = {}
     tasks: Annotated[dict[str, dict[str, Any]], Added({})] = {}
+    task_score: Annotated[float | None, Added(None)] = None
+    """The mean of each task's main metric, negated where lower is better."""
     weights: Annotated[int | None, Added(None)] = None
     rollbacks: Annotated[tuple[Rollback, ...], Added(())] = ()
     promotion: str | None = None
@@ -45,6 +47,8 @@ class RunSummary(Stored):
     replayed_documents: Annotated[int | None, Added(None)] = None
     quarantined: Annotated[tuple[str, ...], Added(())] = ()
     """Every path that was in the model's quarantine when a retraining run ended."""
+    published: Annotated[str | None, Added(None)] = None
+    """The folder under `publish_to` that `current` named when a retraining run ended, if that is the champion's."""
     trials: Annotated[tuple[dict[str, Any], ...], Added(())] = ()
     """Of `tune`, the best first."""
     best: Annotated[dict[str, Any] | None, Added(None)] = None
@@ -90,6 +94,8 @@ def eval_data_of(folder: RunFolder) -> dict[str, str]:
 def set_figures(scores: dict[str, Any], start: dict[str, Any] | None = None) -> dict[str, Any]:
     """`start` are the starting model's scores on the same set."""
     figures = {key: scores[key] for key in ("loss", "bits_per_byte", "documents")} | {"tokens": scores["total_weights"]}
+    if "exact_match" in scores:
+        figures["exact_match"] = scores["exact_match"]
     if start:
         figures |= {"start_loss": start["loss"], "start_bits_per_byte": start["bits_per_byte"]}
         figures["loss_change"] = scores["loss"] - start["loss"]

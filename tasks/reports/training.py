@@ -20,6 +20,7 @@ from tpu_jobs.protocol.job_folder import JobFolder
 _SET_COLUMNS = {
     "loss": "Loss",
     "bits_per_byte": "Bits per byte",
+    "exact_match": "Exact match",
     "start_loss": "Loss before training",
     "loss_change": "Change",
     "difference": "Difference",

@@ -83,7 +83,8 @@ def why_stuck(night: Night) -> str | None:
         problem += f" The last candidate was {last.decision}: {last.reason}."
         choices += [
             f"If that loss is the price of the new data, accept it: `headrace promote {night.registry.base}/"
-            f"{last.run_name}`, or raise promotion_tolerance or replay_fraction and run with force_retraining=true.",
+            f"{last.run_name}`, or raise promotion_tolerance, task_tolerance or replay_fraction and run with "
+            "force_retraining=true.",
             "If the gate is missing or too small to decide, give more held-out text, as by holdout_fraction.",
             "If a delivery is at fault, keep it out: `headrace quarantine --add PATH`. If a setting is, correct it.",
         ]

@@ -57,6 +57,8 @@ class NightPlan(Stored):
     parent: str = ""
     gate_sets: Annotated[dict[str, Gate], Added({})] = {}
     selection: Annotated[Selection | None, Added(None)] = None
+    keeps_answers: Annotated[bool, Added(False)] = False
+    """It rehearses what its parent did. One that was promoted by hand is accepted as it is, and answers anew."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:

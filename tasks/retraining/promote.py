@@ -14,8 +14,12 @@ from tasks.reports.overview import lineage_of
 from tasks.reports.summary import SummaryFields
 from tasks.retraining import gate
 from tasks.retraining.drift import Profile
+from tasks.retraining.earlier_work import settings_key
+from tasks.retraining.gate_tasks import CHAT, NightTasks, save_results
 from tasks.retraining.night import Night, Selection
 from tasks.retraining.seen import Reach, write_reached
+from tasks.retraining.verdict import Comparison, GateJudge
+from tasks.retraining.wrong_answers import shards_with_wrong_answers
 from tasks.runners.stage import stage
 from tpu_jobs.huggingface.sources import open_run
 from tpu_jobs.protocol.history import outcomes
@@ -45,17 +49,17 @@ def _effort(folder: RunFolder, selection: Selection, reach: Reach, result: JobRe
     )
 
 
-def _beside_start(night: Night, scores: dict[str, gate.Scores]) -> list[gate.Comparison]:
-    """For a first candidate, on the sets that its job did not score the starting model on."""
-    others = dict(list(night.gates.items())[1:])
+def _scores_of_start(night: Night) -> dict[str, gate.Scores]:
+    """For a first candidate. On a first set of text, its job has scored the starting model already."""
+    first = next(iter(night.gates), "")
+    others = {name: each for name, each in night.gates.items() if name != first or each.kind != "text"}
     start = night.config.model.starting_model
     if not others or not start or night.champion:
-        return []
-    theirs = gate.score_model(night.config, start, night.registry.gate_splits(others))
-    return [gate.paired(name, "its starting model's", scores[name], theirs[name]) for name in others]
+        return {}
+    return gate.score_model(night.config, start, night.registry.gate_splits(others))
 
 
-def _describe(candidate: Candidate, records: Records, compared: list[gate.Comparison]) -> Description:
+def _describe(candidate: Candidate, records: Records, compared: list[Comparison]) -> Description:
     rows = []
     for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
         score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
@@ -63,12 +67,23 @@ def _describe(candidate: Candidate, records: Records, compared: list[gate.Compar
     tables = [Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)]
     if compared:
         sets = [
-            (each.name, each.documents, f"{each.score:.4f}", f"{each.rival} {each.theirs:.4f}", str(each.regression))
+            (
+                each.name.removeprefix("the set "),
+                each.items,
+                f"{each.score:.4f} {each.measure}",
+                f"{each.rival} {each.theirs:.4f}",
+                each.change,
+            )
             for each in compared
         ]
-        tables.insert(0, Table(("Set", "Documents", "Bits per byte", "Against", "Change, with its interval"), sets))
-    counts = {"decision": candidate.decision, "champion": records.champion.run_name if records.champion else None}
+        tables.insert(0, Table(("Set", "Documents", "Score", "Against", "Change, with its interval"), sets))
+    counts: dict[str, object] = {
+        "decision": candidate.decision,
+        "champion": records.champion.run_name if records.champion else None,
+    }
     scores = {name: candidate.score_on(each) for name, each in records.gate_sets.items()}
+    scores |= {each.task: each.value for each in candidate.task_scores if each.label == f"{CHAT} (divergence)"}
+    counts["task_scores"] = {each.label: each.value for each in candidate.task_scores}
     kept = "The model is kept. `headrace promote` promotes it anyway."
     return Description(
         f"{candidate.decision}: {candidate.reason}",
@@ -80,8 +95,9 @@ def _describe(candidate: Candidate, records: Records, compared: list[gate.Compar
 
 @stage("promote")
 def submit_candidate(
-    night: Night, result: JobResult, work: tuple[str, ...], settings_key: str, data_profile: Profile
+    night: Night, result: JobResult, work: tuple[str, ...], given: RunConfig, data_profile: Profile
 ) -> tuple[SummaryFields, Description]:
+    """`given` are the settings before the night chose its start and its schedule."""
     config, selection = night.config, night.plan.selection
     assert selection is not None
     reach = write_reached(night, selection, result.steps)
@@ -95,19 +111,37 @@ def submit_candidate(
         scoring=gate.scoring_of(config, config.run_folder),
         effort=_effort(config.run_folder, selection, reach, result),
         work=work,
-        settings_key=settings_key,
+        settings_key=settings_key(given),
         data_profile=data_profile,
     )
-    scores = gate.scores_of_candidate(night, result.steps) if result.gate_bits_per_byte else {}
-    candidate = candidate.replace(gate_scores=gate.save_scores(night, candidate, scores))
-    tolerance = config.retraining.promotion_tolerance
-    judge = gate.GateJudge(night.registry, candidate, night.gates, scores, tolerance, _beside_start(night, scores))
+    scores = gate.scores_of_candidate(night, result.steps) if night.gates else {}
+    tasks = NightTasks(night, result.steps, result.task_results)
+    task_scores = save_results(night.registry, candidate, tasks.results)
+    task_scores += save_results(night.registry, candidate, {CHAT: result.chat} if result.chat else {})
+    candidate = candidate.replace(gate_scores=gate.save_scores(night, candidate, scores), task_scores=task_scores)
+    tasks.score_champion_if_needed()
+    judge = GateJudge(
+        night.registry,
+        candidate,
+        night.gates,
+        scores,
+        config.retraining.promotion_tolerance,
+        start_scores=_scores_of_start(night),
+        tasks=tasks.results,
+        start_tasks=tasks.of_start(),
+        task_tolerance=config.retraining.task_tolerance,
+        chat=result.chat,
+    )
+    judge(night.records)
+    lost_answers = any(each.is_of_answers and each.verdict == "rejected" for each in judge.compared)
+    wrong = shards_with_wrong_answers(night, given) if lost_answers else []
     had_new_data = selection.new_documents > 0
-    night.records = night.registry.submit(candidate, judge, night.gates, selection.to_blame, had_new_data)
+    night.records = night.registry.submit(candidate, judge, night.gates, (*selection.to_blame, *wrong), had_new_data)
     decided = night.records.find(candidate.id) or candidate
     waiting = reach.waiting_if_promoted if decided.decision == "promoted" else reach.waiting_otherwise
     if decided.has_blamed:
-        waiting -= selection.blamed_documents
+        waiting -= selection.blamed_documents + sum(part.documents for each in wrong for part in each.hashes)
+        waiting = max(waiting, 0)  # a gate's copies are among those hashes
     verdict = {"promotion": decided.decision, "reason": decided.reason}
     documents = {"new_documents": reach.new, "replayed_documents": reach.replayed, "waiting_documents": waiting}
     return verdict | documents, _describe(decided, night.records, judge.compared)

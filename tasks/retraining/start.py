@@ -7,7 +7,7 @@ from configs.run_config import RunConfig, added_settings
 from headrace import storage
 from headrace.datasets.manifest import Manifest
 from headrace.errors import SettingsError, counted, listed
-from headrace.registry import Candidate, Registry
+from headrace.registry import BY_HAND, Candidate, Registry
 from headrace.run_folder import RunFolder
 from headrace.tokenizers.loading import load_to_compare
 from tasks.reports.description import Description
@@ -103,10 +103,14 @@ def choose_start(night: Night, manifest: Manifest) -> tuple[NightPlan, Descripti
     if not plan:
         gates, warnings = choose_gate_sets(night, manifest)
         champion = None if night.config.retraining.from_scratch else night.champion
-        plan = NightPlan(parent=night.registry.checkpoint(champion) if champion else "", gate_sets=gates)
-    if not plan.gate_sets:
+        plan = NightPlan(
+            parent=night.registry.checkpoint(champion) if champion else "",
+            gate_sets=gates,
+            keeps_answers=bool(champion and champion.reason != BY_HAND),
+        )
+    if not plan.gate_sets and not night.config.training.eval_tasks:
         warnings.append(
-            "There is no held-out text to score the model on, so it will not be promoted, "
+            "There is no held-out data or task to score the model on, so it will not be promoted, "
             "and its documents wait for the next delivery."
         )
     parent = plan.parent or night.config.model.load_parameters_path

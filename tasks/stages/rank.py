@@ -11,7 +11,12 @@ from tasks.reports.training import training_curve
 from tasks.runners.stage import stage
 from tasks.trials import Measure, TrialResult, common_measure, edge_warnings, ranked, shown
 
-_MEASURES = {"bits_per_byte": "Bits per byte", "loss": "Evaluation loss", "train_loss": "Training loss"}
+_MEASURES = {
+    "tasks": "Task score",
+    "bits_per_byte": "Bits per byte",
+    "loss": "Evaluation loss",
+    "train_loss": "Training loss",
+}
 _POINTS_A_CURVE = 50
 
 

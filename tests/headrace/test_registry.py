@@ -9,7 +9,7 @@ from headrace.datasets.gate import Gate
 from headrace.errors import HeadraceError, SettingsError
 from headrace.registry import Candidate, Lineage, Registry
 from headrace.run_folder import PROGRESS_FILE, RunFolder
-from tasks.retraining.gate import GateJudge
+from tasks.retraining.verdict import GateJudge
 from tpu_jobs import document_scores
 from tpu_jobs.document_scores import SCORE
 
@@ -29,7 +29,7 @@ def registry(tmp_path):
 def decision(registry, entry, tolerance=0.01):
     """Every document has the same score."""
     score, gates = entry.gate_bits_per_byte, {"eval": entry.gate}
-    scores = {"eval": np.array([(0, at, 1, 1, score or 0) for at in range(100)], SCORE)}
+    scores = {"eval": np.array([(0, at, 1, 1, score) for at in range(100)], SCORE)} if score else {}
     if score:
         document_scores.save(scores["eval"], registry.scores_path(entry, entry.gate))
     return registry.submit(entry, GateJudge(registry, entry, gates, scores, tolerance), gates).find(entry.id).decision

@@ -3,7 +3,7 @@
 import numpy as np
 
 from configs.retraining import RetrainingOptions
-from tasks.retraining.gate import Regression
+from tasks.retraining.verdict import Regression
 
 TOLERANCE = RetrainingOptions().promotion_tolerance
 SOUND = ("an ordinary night", "a small night", "another seed")

@@ -1,13 +1,15 @@
 """The gate's rule, on real models' scores. `benchmarks/gate.py` made them, and says of what."""
 
 import itertools
+import math
 import pathlib
 
 import numpy as np
 import pytest
 
-from tasks.retraining.gate import Regression
+from tasks.retraining.verdict import Regression, by_example
 from tests.support.gate_draws import HARMED, SOUND, TOLERANCE, no_worse, share_promoted, worse_by
+from tpu_jobs.protocol.spec import ExampleScores
 
 SCORES = {
     name: bits.astype(float) for name, bits in np.load(pathlib.Path(__file__).with_name("gate_scores.npz")).items()
@@ -53,3 +55,33 @@ def test_a_candidate_that_is_better_by_the_same_share_on_every_document_never_fa
             Regression.of(noise + loss * theirs, theirs).verdict(TOLERANCE) for loss in np.arange(-10, 11) / 200
         )
         assert all(order.index(one) <= order.index(other) for one, other in itertools.pairwise(verdicts))
+
+
+@pytest.mark.parametrize(
+    ("lost", "won", "count", "verdict"),
+    [
+        (0, 0, 10, "promoted"),
+        (0, 1, 50, "promoted"),
+        (1, 0, 50, "promoted"),
+        (3, 3, 100, "promoted"),
+        (2, 0, 50, "undecided"),
+        (8, 8, 30, "undecided"),
+        (0, 0, 1, "undecided"),
+        (10, 0, 50, "rejected"),
+        (5, 0, 5, "rejected"),
+    ],
+)
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_a_task_is_judged_example_by_example(lost, won, count, verdict, higher_is_better):
+    def scores(wrong):
+        values = tuple(float((at not in wrong) == higher_is_better) for at in range(count))
+        return ExampleScores(value=np.mean(values), higher_is_better=higher_is_better, examples=values)
+
+    mine, theirs = scores(range(lost)), scores(range(lost, lost + won))
+    assert by_example("the task", "acc", "theirs", mine, theirs, 0.02).verdict == verdict
+
+
+@pytest.mark.parametrize(("mine", "verdict"), [(20.3, "promoted"), (20.5, "rejected"), (math.nan, "undecided")])
+def test_a_perplexity_is_judged_by_its_share(mine, verdict):
+    scores = (ExampleScores(value=each, higher_is_better=False, examples=()) for each in (mine, 20))
+    assert by_example("the task", "perplexity", "theirs", *scores, 0.02).verdict == verdict
