@@ -43,6 +43,10 @@ deployments:
 
   - <<: *shared
     name: ad-hoc
+    entrypoint: flows.definitions.export
+
+  - <<: *shared
+    name: ad-hoc
     entrypoint: flows.definitions.tune
 
   - <<: *shared

@@ -9,7 +9,10 @@ import pydantic
 from cronsim import CronSim, CronSimError
 from pydantic import Field
 
+from headrace.datasets.options import PathText
 from headrace.schema import Added, Options, Role
+
+ExportFormat = Literal["safetensors", "adapter", "gguf"]
 
 
 class RetrainingOptions(Options):
@@ -25,6 +28,8 @@ class RetrainingOptions(Options):
     """Train even if the data and settings are those of a finished run."""
     promotion_tolerance: Annotated[float, Role.EXECUTION] = Field(default=0.005, ge=0)
     """On each gate set, a candidate's bits per byte may exceed the best promoted score by this share."""
+    task_tolerance: Annotated[float, Role.EXECUTION, Added(0.02)] = Field(default=0.02, ge=0)
+    """On each of `eval_tasks`, a candidate may be worse than the champion by this much, in the metric's own units."""
     max_stalled_nights: Annotated[int | None, Role.EXECUTION, Added(None)] = Field(default=3, ge=1)
     """Retraining fails once so many nights have had new data and no promotion. `none`: it goes on regardless."""
     gate_documents: Annotated[int, Role.EXECUTION] = Field(default=2000, ge=1, le=100_000)
@@ -33,6 +38,10 @@ class RetrainingOptions(Options):
     """Retraining fails once no new data has come for this long. Unset: it goes on skipping."""
     keep_runs: Annotated[int | None, Role.EXECUTION, Added(None)] = Field(default=None, ge=1)
     """After each night, remove the model's retraining runs but for this many, and unused cache. Unset: keep all."""
+    publish_to: Annotated[PathText, Role.EXECUTION, Added("")] = ""
+    """A folder, on disk or on gs://, into which each champion is exported. `current` there names the present one."""
+    publish_format: Annotated[ExportFormat, Role.EXECUTION, Added("safetensors")] = "safetensors"
+    """As `export --format`: for transformers and vLLM, a LoRA adapter alone, or for llama.cpp and Ollama."""
     alert_block: Annotated[str, Role.EXECUTION, Added("")] = ""
     """A Prefect notification block, like `slack-webhook/ml`, that is told of failures, rejections and quarantines."""
     cron: Annotated[str, Role.EXECUTION] = "0 3 * * *"

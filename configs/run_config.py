@@ -12,10 +12,16 @@ from configs.retraining import RetrainingOptions
 from headrace import model_files, storage
 from headrace.curation.options import CurationOptions
 from headrace.datasets.options import DataOptions
+from headrace.registry import Registry
 from headrace.run_folder import RunFolder
 from headrace.schema import Options, Role, added_fields, first_default, names_with
 from headrace.tokenizers.options import TokenizerOptions
 from headrace.validation.options import CheckOptions
+
+
+def _located(name: str) -> str:
+    """A champion is looked up when a run starts, which may be long after its settings were read."""
+    return name and (storage.absolute(name) if Registry.named_by(name) else model_files.locate(name))
 
 
 class RunConfig(Options):
@@ -92,10 +98,11 @@ class RunConfig(Options):
         return self.model_copy(update={"data": self.data.with_absolute_paths()}).replace(
             base_output_directory=storage.absolute(self.output.base_output_directory),
             cache_dir=self.output.cache_dir and storage.absolute(self.output.cache_dir),
-            tokenizer_path=tokenizer and model_files.locate(tokenizer),
-            chat_template_path=template and model_files.locate(template),
-            load_parameters_path=model and model_files.locate(model),
+            tokenizer_path=_located(tokenizer),
+            chat_template_path=_located(template),
+            load_parameters_path=_located(model),
             load_full_state_path=state and storage.absolute(state),
+            publish_to=self.retraining.publish_to and storage.absolute(self.retraining.publish_to),
             eval_task_path=tasks and storage.absolute(tasks),
         )
 

@@ -6,7 +6,7 @@ The run form shows their parameters in this order, with what their docstrings sa
 import contextlib
 import logging
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import prefect
 from prefect.client.schemas import State
@@ -14,6 +14,7 @@ from prefect.states import Completed
 from pydantic import Field
 
 from configs.loader import given_settings
+from configs.retraining import ExportFormat
 from configs.run_config import RunConfig
 from flows import chain, retraining, tuning
 from flows.run import Run
@@ -24,6 +25,7 @@ from flows.serving.form import (
     WORKING_FOLDER,
     Data,
     Deduplicate,
+    Dtype,
     Form,
     LearningRate,
     Overrides,
@@ -35,7 +37,8 @@ from flows.serving.form import (
     is_on_a_pool,
 )
 from flows.serving.prefect_patches import outlast_server_outages
-from headrace.errors import SettingsError
+from headrace import storage
+from headrace.errors import SettingsError, listed
 from headrace.registry import Registry
 from tasks.evaluation.settings import given_in_form, scoring_configs
 from tasks.reports.summary import SummaryFields
@@ -44,6 +47,7 @@ from tasks.runners.progress_artifact import server_may_fail
 from tasks.runners.stage import named
 from tasks.stages.curate import Outputs, curate_to
 from tasks.stages.evaluate import evaluate_model
+from tasks.stages.export import export_model
 from tasks.stages.sweep import sweep_slices
 from tasks.trials import trials_of
 
@@ -167,6 +171,43 @@ def evaluate(
     return execute(form, lambda runner: Run(runner).execute(stages))
 
 
+@prefect.flow(name="export", on_crashed=[liveness.on_crash], **_OPTIONS)
+def export(
+    *,
+    model: str = "",
+    to: str = "",
+    format: ExportFormat = "safetensors",
+    dtype: Dtype = "",
+    overrides: Overrides = [],
+    config: Settings,
+) -> State[Any]:
+    """Writes a model as a folder that a server loads.
+
+    Args:
+        model: A run's folder or a checkpoint. Empty: the champion of model_name.
+        to: The folder to write, on disk or on gs://.
+        format: For transformers and vLLM, a LoRA adapter alone, or one file for llama.cpp and Ollama.
+    """
+    form = Form.of(locals())
+    started_in = os.getcwd()
+
+    def stages(config: RunConfig) -> SummaryFields:
+        config = named(config, config.output.run_name, "export-")
+        if not (to or "").strip():
+            raise SettingsError("Say where the model is to be written, as `to`.")
+        if format not in get_args(ExportFormat):
+            raise SettingsError(f"format is {format!r}, and not one of {listed([*get_args(ExportFormat)])}.")
+        if is_on_a_pool():
+            _require_full_paths(to=to)
+        with contextlib.chdir(os.environ.get(WORKING_FOLDER, started_in)):
+            source = storage.absolute((model or "").strip() or Registry.of(config.output).champion_checkpoint())
+            target = storage.absolute(to)
+        export_model(source, target, format, dtype or None)
+        return chain.ended_by("export")
+
+    return execute(form, lambda runner: Run(runner).execute(stages))
+
+
 @prefect.flow(name="tune", on_crashed=[liveness.on_crash], **_OPTIONS)
 def tune(
     *,
@@ -223,4 +264,4 @@ def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
     return with_settings(form, body)
 
 
-FLOWS = (train, retrain, check_data, curate, evaluate, tune, sweep)
+FLOWS = (train, retrain, check_data, curate, evaluate, export, tune, sweep)

@@ -1,24 +1,26 @@
 """The order of a night's stages, as docs/retraining.md gives it, and what follows every night however it ends."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 
 from configs.loader import given_settings, load_config, split_arguments
 from configs.run_config import RunConfig
 from flows import chain
-from flows.run import Run
+from flows.run import Chain, Run
 from flows.serving import alerts
 from headrace.curation.curate import require_curatable
 from headrace.datasets.manifest import Manifest
 from headrace.errors import HeadraceError, SettingsError, counted
 from headrace.registry import Candidate, Registry
 from tasks.reports import history
-from tasks.reports.alerts import of_pruning
-from tasks.reports.summary import RunSummary, SummaryFields, of_result
-from tasks.retraining import quarantine
+from tasks.reports.alerts import of_pruning, of_publishing
+from tasks.reports.summary import RunSummary, SummaryFields
+from tasks.retraining import publish, quarantine
 from tasks.retraining.delivery import curate_delivery, gates_to_decontaminate, validate_delivery
 from tasks.retraining.drift import measure_drift
-from tasks.retraining.earlier_work import look_up_by_stamps, look_up_work, settings_key, work_key
+from tasks.retraining.earlier_work import look_up_by_stamps, look_up_work, work_key
 from tasks.retraining.feed import note_backlog, require_fresh, why_stuck
 from tasks.retraining.gate import bars_for_averaging, score_champion_if_needed
 from tasks.retraining.night import Night, NightPlan
@@ -30,9 +32,11 @@ from tasks.runners.progress import terminal_progress
 from tasks.runners.stage import named
 from tasks.stages.discover import discover_dataset
 from tasks.stages.train import train_model
-from tasks.starting.starting_point import data_rules, with_learning_rate
+from tasks.starting.starting_point import data_rules, with_champions, with_learning_rate
 from tasks.starting.withholding import evaluation_hashes
 from tasks.tracking.services import require_trackers
+from tpu_jobs.watching.attempts import Cancelled
+from tpu_jobs.watching.watcher import Stop
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ _HOW_NIGHTS_ARE_NAMED = "A retraining run is named after model_name and its work
 
 
 def retrain(config: RunConfig) -> SummaryFields:
+    config = with_champions(config, is_night=True)
     night = Night(config)
     require_retrainable(night)
     require_trackers(config)
@@ -106,14 +111,15 @@ def _run_stages(night: Night) -> SummaryFields:
     data = data._replace(
         chosen_plan=chosen_plan,
         keeps_optimizer=night.plan.is_on_new_data,
+        keeps_answers=night.plan.keeps_answers,
         gates=tuple(night.registry.gate_splits(night.gates).values()),
         gate_bars=bars_for_averaging(night),
     )
     result = train_model(night.config, data)
-    fields = chain.with_further_scores(night.config, checked.manifest, of_result(result))
+    fields = chain.with_further_scores(night.config, checked.manifest, result)
 
     # 8. Promote it, reject it or leave it undecided, against the registry as it is at that instant.
-    verdict = submit_candidate(night, result, work, settings_key(given), profile)
+    verdict = submit_candidate(night, result, work, given, profile)
     note_backlog(night, verdict["waiting_documents"], work)
     return fields | verdict
 
@@ -159,9 +165,35 @@ class _StuckError(HeadraceError):
 
 
 class RetrainingRun(Run):
-    """Its summary lists the quarantine, and pruning, the history and the alerts follow it."""
+    """However its stages end, the champion is published. Pruning, the history and the alerts follow."""
 
     _error: BaseException | None = None
+    _publication = publish.Publication()
+
+    def execute(self, chain: Chain) -> RunSummary:
+        return super().execute(functools.partial(self._with_publishing, chain))
+
+    def _with_publishing(self, chain: Chain, config: RunConfig) -> SummaryFields:
+        registry = Registry.of(config.output)
+        target = publish.target_of_night(registry, config)
+        try:
+            fields = chain(config)
+        except (LostRegistryError, Stop, Cancelled):
+            raise
+        except HeadraceError:
+            self._publish(registry, target)
+            raise
+        self._publish(registry, target)
+        return fields
+
+    def _publish(self, registry: Registry, target: publish.Target | None) -> None:
+        with contextlib.suppress(HeadraceError, OSError):  # publishing meets the same fault, and names it
+            publish.remember(registry, target)
+        self._publication = publish.publish_champion(registry, target)
+        if self._publication.problem:
+            log.warning("%s", self._publication.problem)
+        if self._publication.news:
+            self._runner.announce("model.published", self._publication.news)
 
     def failure(self, error: BaseException) -> RunSummary:
         self._error = error
@@ -173,14 +205,14 @@ class RetrainingRun(Run):
         except (HeadraceError, OSError):  # the night has failed of the same fault, and names it
             quarantined = ()
         done = self._error.fields if isinstance(self._error, _StuckError) else {}
-        return super()._summary(done | fields | {"quarantined": quarantined})
+        return super()._summary(done | fields | {"quarantined": quarantined, "published": self._publication.path})
 
     def _afterwards(self, summary: RunSummary) -> None:
         config = self._runner.config
         if isinstance(self._error, LostRegistryError):  # no new one may stand in the way of moving it back
             alerts.send(config, summary, is_retraining=True)
             return
-        problems = []
+        problems = [of_publishing(config, self._publication.problem)] if self._publication.problem else []
         try:
             if config.retraining.keep_runs and summary.status != "cancelled":  # which leaves only seconds
                 with terminal_progress("prune"):

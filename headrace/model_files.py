@@ -8,6 +8,7 @@ from headrace import storage
 from headrace.errors import SettingsError, TransientError
 from headrace.limits import MAX_MODEL_FILE_BYTES
 from headrace.meter import Meter
+from headrace.registry import resolved
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".model", ".json", ".tiktoken", ".spm", ".jinja", ".j2", ".txt")
@@ -19,7 +20,7 @@ class NotDownloadedError(SettingsError):
 
 def locate(name: str) -> str:
     """An absolute path, unless nothing is there and `name` looks like a model on the hub."""
-    path = storage.absolute(name)
+    path = storage.absolute(resolved(name))
     if not storage.is_local(path) or storage.stat(path) or any(storage.list_folder(path)):
         return path
     name = name.strip().rstrip("/")

@@ -109,19 +109,13 @@ def export(
     """Write a run's model as a folder that a server loads, once it has scored a few rows as the run does.
 
     Args:
-        run_dir: A run's folder, or one of its checkpoints.
+        run_dir: A run's folder, one of its checkpoints, or like runs/NAME@champion.
         to: The folder to write, on disk or on gs://.
         format: The whole model for transformers and vLLM, its LoRA adapter alone, or one file for llama.cpp and Ollama.
         dtype: Unset: float16 for GGUF, and else the model's own precision if that keeps what was trained, or float32.
     """
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")  # a job may be using this machine's accelerators
-    from tasks.reports.model_card import model_card
-    from tpu_jobs.exporting.export import export
-    from tpu_jobs.huggingface.sources import open_run
+    from tasks.stages.export import export_model
 
     with terminal_progress("export"):
-        run = open_run(run_dir)
-        done = export(run, to, model_card(run), format, dtype)
-    return Output(done._asdict(), f"Wrote {', '.join(done.files)} to {done.path}, in {done.dtype}.")
+        done, _ = export_model.function(run_dir, to, format, dtype)
+    return Output(done, f"Wrote {', '.join(done['files'])} to {done['path']}, in {done['dtype']}.")

@@ -23,6 +23,7 @@ RunArguments = Annotated[
 def _named_run(arguments: Sequence[str]) -> tuple[str, "RunConfig"]:
     """The run's path, and the settings given beside it."""
     from headrace import storage
+    from headrace.registry import Registry
 
     first = arguments[0].strip() if arguments else ""
     if not first or any(each.startswith("run_name=") for each in arguments) or storage.stat(storage.absolute(first)):
@@ -31,6 +32,8 @@ def _named_run(arguments: Sequence[str]) -> tuple[str, "RunConfig"]:
             raise SettingsError("Name the run: give its folder, or its run_name.")
         return config.run_folder.path, config
     config = load_config(arguments[1:])
+    if registry := Registry.named_by(first):
+        return registry.champion_checkpoint(), config
     is_path = "/" in first or any(storage.list_folder(storage.absolute(first)))
     return storage.absolute(first) if is_path else f"{config.output.base_output_directory}/{first}", config
 
@@ -46,13 +49,14 @@ def runs(
     """
     from headrace import storage
     from tasks.reports import comparison
+    from tpu_jobs.huggingface.sources import split_checkpoint
 
     if html and not compare:
         raise SettingsError("--html needs the runs to compare: headrace runs --compare A B --html FILE")
     output = load_config(settings).output
     base = output.base_output_directory
     model = output.model_name if "model_name" in output.model_fields_set else None
-    names = [name.rstrip("/").rpartition("/")[2] for name in compare or ()]
+    names = [split_checkpoint(name.rstrip("/"))[0].path.rpartition("/")[2] for name in compare or ()]
     found = comparison.list_runs(base, names, model)
     notes = comparison.notes_on_sets(found)
     if not compare:
@@ -78,10 +82,10 @@ def logs(
         host: Whose log. Host 0 has the steps.
         follow: Wait for more while the job is live.
     """
-    from headrace.run_folder import RunFolder
+    from tpu_jobs.huggingface.sources import split_checkpoint
     from tpu_jobs.watching.control import log_lines
 
-    lines = log_lines(RunFolder(_named_run(run)[0]), host, follow)
+    lines = log_lines(split_checkpoint(_named_run(run)[0])[0], host, follow)
     return Output({"lines": lines}, lines, live=True)
 
 
@@ -119,22 +123,29 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     from headrace.registry import Registry
     from tasks.reports import history
     from tasks.retraining.promote import promote_by_hand
+    from tasks.retraining.publish import publish_champion, target_after_a_change
 
     if rollback:
-        registry = Registry.of(load_config(run).output)
+        config = load_config(run)
+        registry = Registry.of(config.output)
         records = registry.roll_back()
     else:
-        registry, records = promote_by_hand(*_named_run(run))
+        path, config = _named_run(run)
+        registry, records = promote_by_hand(path, config)
     assert records.champion is not None
-    if (page := history.refresh(registry)) and os.environ.get("PREFECT_API_URL"):
+    path = registry.checkpoint(records.champion)
+    fields = {"model_name": registry.model_name, "champion": records.champion.run_name, "checkpoint": path}
+    lines = [f"The champion of {registry.model_name} is now {path}"]
+    page = history.refresh(registry)
+    publication = publish_champion(registry, target_after_a_change(registry, config))
+    if page and os.environ.get("PREFECT_API_URL"):
         os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")  # the change is made, whatever the server does
         apply_defaults()
         from flows.serving.housekeeping import show_champion
 
-        show_champion(registry, page)
-    fields = {"model_name": registry.model_name, "champion": records.champion.run_name}
-    path = registry.checkpoint(records.champion)
-    return Output(fields | {"checkpoint": path}, f"The champion of {registry.model_name} is now {path}")
+        show_champion(registry, page, publication.news)
+    lines += [f"It is published as {publication.path}"] if publication.path else []
+    return Output(fields | {"published": publication.path}, lines, publication.require_done)
 
 
 def quarantine(*settings: Settings, release: list[str] | None = None, add: list[str] | None = None) -> Output:

@@ -46,6 +46,7 @@ def _output(summary: "RunSummary") -> Output:
         lines += [f"  {line}" for line in text_table(sets_table(summary.evaluations, measured_on(summary)))]
     for task, metrics in summary.tasks.items():
         lines.append(f"  {task:<17}{', '.join(f'{name} {value:.4g}' for name, value in metrics.items())}")
+    lines += [f"  {'Published':<17}{summary.published}"] if summary.published else []
     lines += [f"  {'Report':<17}{summary.run_dir}/report.html"]
     if summary.sample:
         lines += ["Sample:", *(f"  {line}" for line in summary.sample.splitlines())]

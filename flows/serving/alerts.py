@@ -116,7 +116,8 @@ def send(config: RunConfig, summary: RunSummary, is_retraining: bool, more: Sequ
     if is_retraining:
         holding = {key for each in news for key in each.keys}
         # A night that failed or was skipped says nothing about what it did not get to.
-        ended = (LASTING,) if summary.promotion else () if summary.error else (f"{LASTING}failed",)
+        ended: tuple[str, ...] = (LASTING,) if summary.promotion else () if summary.error else (f"{LASTING}failed",)
+        ended += (f"{LASTING}publishing",) if summary.published else ()
         told = tuple(key for key in mailbox.told if key in holding or not key.startswith(ended))
         _save(config, mailbox.replace(told=told))
         with contextlib.suppress(HeadraceError, OSError):

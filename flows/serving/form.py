@@ -57,8 +57,8 @@ class _Folded:
         return folded({}, handler(core_schema))
 
 
-def _choice(values: Sequence[str]) -> WithJsonSchema:
-    return WithJsonSchema({"type": "string", "enum": ["", *values], "x-enum-varnames": ["As deployed", *values]})
+def _choice(values: Sequence[str], unset: str = "As deployed") -> WithJsonSchema:
+    return WithJsonSchema({"type": "string", "enum": ["", *values], "x-enum-varnames": [unset, *values]})
 
 
 # The UI shows an optional number as two tabs, so 0 stands for none.
@@ -70,7 +70,8 @@ QualityFilters = Annotated[
     list[str], WithJsonSchema({"type": "array", "items": {"type": "string", "enum": choices_of("quality_filters")}})
 ]
 Deduplicate = Annotated[str, _choice(choices_of("deduplicate"))]
-_START = "A run's folder, or a Hugging Face folder or hub name."
+Dtype = Annotated[str, _choice(["float32", "bfloat16", "float16", "q8_0"], "As suits the model")]
+_START = "A run's folder, runs/NAME@champion, or a Hugging Face folder or hub name."
 StartingModel = Annotated[str, Field(description=_START)]
 _OVERRIDES = "Any other setting as key=value, applied last. The first may be a preset or a YAML file."
 Overrides = Annotated[list[str], Field(description=_OVERRIDES)]

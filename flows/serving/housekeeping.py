@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import prefect
 
@@ -12,17 +13,19 @@ from headrace.parallel import repeating
 from headrace.registry import BY_HAND, Registry
 from tasks.reports import history
 from tasks.reports.description import Description
-from tasks.runners.prefect_runner import artifact_key, markdown_artifact
+from tasks.runners.prefect_runner import artifact_key, emit, markdown_artifact
 from tasks.runners.progress_artifact import server_may_fail
 
 
-def show_champion(registry: Registry, history: Description) -> None:
+def show_champion(registry: Registry, history: Description, published: dict[str, Any] | None = None) -> None:
     """The UI shows the latest artifact of each key."""
     pages = {"history": history, "promote": Description(history.headline, {})}
     with server_may_fail("the champion"), prefect.get_client(sync_client=True) as client:
         for name, page in pages.items():
             key = artifact_key(registry.model_name, name)
             client.create_artifact(markdown_artifact(key, page))
+        if published:
+            emit("model.published", registry.model_name, published)
 
 
 class _ChampionWatch:

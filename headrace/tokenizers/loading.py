@@ -8,6 +8,7 @@ from typing import get_args
 
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, SettingsError, TransientError
+from headrace.registry import Registry
 from headrace.tokenizers.chat_files import ReadBeside, chat_settings_beside, templates_in_files
 from headrace.tokenizers.options import SpecialTokenRule, TokenizerType
 from headrace.tokenizers.tiktoken import TikTokenTokenizer
@@ -64,8 +65,14 @@ def _construct(kind: TokenizerType, read_beside: ReadBeside, content: bytes, sav
     return HuggingFaceTokenizer.from_files(content, read_beside)
 
 
-def _load(path: str, wanted: TokenizerType | None) -> tuple[Tokenizer, Description | None]:
+def _located(path: str) -> str:
+    """A champion's tokenizer lies in its run, two folders above its checkpoint."""
     location = model_files.locate(path)
+    return location.rsplit("/", 2)[0] if Registry.named_by(path) else location
+
+
+def _load(path: str, wanted: TokenizerType | None) -> tuple[Tokenizer, Description | None]:
+    location = _located(path)
     folder, content = _find(location, wanted)
     kind = _type_of(content)
     saved = None if model_files.on_hub(folder) else Description.load_if_present(f"{folder}/{DESCRIPTION_FILE}")
@@ -123,7 +130,7 @@ def load_tokenizer(
 
 def read_templates(path: str) -> dict[str, str]:
     """For `with_chat`: from a Jinja file, a JSON file, a run, or a Hugging Face folder or hub name."""
-    location = model_files.locate(path)
+    location = _located(path)
     folders = () if model_files.on_hub(location) or storage.stat(location) else (location, f"{location}/tokenizer")
     saved = next(filter(None, (Description.load_if_present(f"{each}/{DESCRIPTION_FILE}") for each in folders)), None)
     found = saved.chat.model_dump(include={"template", "tool_template"}) if saved else templates_in_files(location)

@@ -21,7 +21,9 @@ from headrace.schema import DamagedFileError
 from tasks.reports.summary import RunSummary
 from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD, HashFiles
 from tasks.retraining.night import NightPlan
+from tasks.retraining.publish import old_publications, publishing_alone
 from tasks.runners.cache_use import CacheUse, uses_of
+from tpu_jobs.exporting import LAST_FILE
 from tpu_jobs.protocol.history import last_job
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import JobSpec
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 
 class Pruned(NamedTuple):
     runs: list[str]
-    others: list[str]  # cache entries, and files of the registry
+    others: list[str]  # cache entries, files of the registry, and published models
     bytes: int
     dry_run: bool
     failed: dict[str, str]  # why, by path
@@ -161,6 +163,7 @@ def _unneeded_scores(registry: Registry, records: Records, kept: list[Candidate]
     for champion in (each for each in kept if each.id in records.promotions):  # or what a rollback makes one
         then = records.replace(promotions=records.promotions[: records.promotions.index(champion.id) + 1])
         rivals += filter(None, (then.best_on(gate, champion.scoring) for gate in gates))
+        rivals += filter(None, (then.best_on_task(each.key, each.metric) for each in champion.task_scores))
     prefixes = tuple(f"{name}-" for name in kept_runs | {each.run_name for each in rivals})
     return (file.path for file in storage.list_folder(registry.scores).files if not file.name.startswith(prefixes))
 
@@ -259,8 +262,9 @@ def _size(path: str) -> int:
 
 
 def _remove(path: str) -> None:
-    if result := storage.stat(f"{path}/result.json"):
-        storage.remove(result.path)  # first, so that half an entry is a miss
+    for name in ("result.json", *LAST_FILE.values()):  # first, so that half an entry or an export counts as none
+        if mark := storage.stat(f"{path}/{name}"):
+            storage.remove(mark.path)
     storage.remove(path)
 
 
@@ -285,13 +289,20 @@ def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
     in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(_starting_model_if_unfinished, folders)]
     old = old_runs(registry, config.retraining.keep_runs, folders, in_use)
     leftovers = _leftovers(config, others, [each for each in folders if each.path not in old], old)
-    size_of = Meter("measuring", len(old + leftovers), "folders").counting(_size)
-    sizes = dict(zip(old + leftovers, map_in_threads(size_of, old + leftovers), strict=True))
+    published = [*old_publications(registry, config)]
+    everything = old + leftovers + published
+    size_of = Meter("measuring", len(everything), "folders").counting(_size)
+    sizes = dict(zip(everything, map_in_threads(size_of, everything), strict=True))
     # Asked last, since a run may have started meanwhile.
     if others.may_still_ask_for_more(uses_of(cache.folder)):
         log.warning("Another run is preparing its data, so the cache is left as it is for now.")
         leftovers = []
     failed = {} if dry_run else _failures(_remove, leftovers) | _failures(lambda path: remove_run(RunFolder(path)), old)
+    if published and not dry_run:
+        with publishing_alone(registry):  # or a rollback could switch to one that is being removed
+            published = [path for path in old_publications(registry, config) if path in sizes]
+            failed |= _failures(_remove, published)
+    leftovers += published
     old = [path for path in old if path not in failed]
     leftovers = [path for path in leftovers if path not in failed]
     return Pruned(old, leftovers, sum(sizes[path] for path in old + leftovers), dry_run, failed)

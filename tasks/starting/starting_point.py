@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from configs.groups import RATE_FOR_NEW_WEIGHTS
 from configs.run_config import RunConfig
@@ -168,6 +168,7 @@ class PreparedData(NamedTuple):
     gates: tuple[Split, ...] = ()
     gate_bars: tuple[float, ...] = ()
     keeps_optimizer: bool = False  # of the model that it starts from
+    keeps_answers: bool = False  # that it rehearsed
     left_out: Tally = Tally()  # while pretokenizing, so that the job never sees it
     chosen_plan: ChosenPlan | None = None
 
@@ -184,8 +185,25 @@ def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
         other_gates=data.gates[1:],
         gate_bars=data.gate_bars,
         keeps_optimizer=data.keeps_optimizer,
+        keeps_answers=data.keeps_answers,
         chosen_plan=data.chosen_plan,
     )
+
+
+def with_champions(config: RunConfig, is_night: bool = False) -> RunConfig:
+    """Looks up a starting model that is named like `runs/news@champion`. A run that has begun, and a model's later
+    nights, keep the checkpoint that the name meant at their start."""
+    for key in ("load_parameters_path", "load_full_state_path"):
+        if not (named := Registry.named_by(getattr(config.model, key))):
+            continue
+        records = Registry.of(config.output).read() if is_night and not config.retraining.from_scratch else None
+        record = RunRecord.load_if_present(config.run_folder.record) if config.output.run_name else None
+        earlier = record.settings[key] if record and not is_night else ""
+        if records and records.champion:
+            earlier = records.line_of(records.champion)[-1].lineage.parent
+        was_its_champion = earlier in (f"{named.base}/{each.id}" for each in named.read().candidates)
+        config = config.replace(**{key: earlier if was_its_champion else named.champion_checkpoint()})
+    return config
 
 
 def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
@@ -217,6 +235,17 @@ def default_learning_rate(config: RunConfig, is_night: bool = False) -> float:
     return _DPO_RATE if config.data.use_dpo else _TUNING_RATE
 
 
+def _default_rehearsal(config: RunConfig, is_night: bool, is_rate_chosen: bool) -> Literal["auto", False] | None:
+    """None leaves it to the job, which rehearses a chat model on documents alone."""
+    if config.data.is_tuning:
+        return "auto" if is_rate_chosen and config.data.use_sft else False
+    earlier = next(_earlier_nights(config), None) if is_night else record_as_begun(config)
+    was_tuned = earlier and (earlier.settings["use_sft"] or earlier.settings["use_dpo"])
+    if earlier and earlier.settings["rehearse_chat"] is False and not was_tuned:  # as all of 0.2.0's have it
+        return False
+    return "auto" if is_rate_chosen else None
+
+
 def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
     """Fills in the rate, the warm-up and the rehearsal. A run that gives its own rate gets only what it asks for."""
     options = config.training
@@ -228,6 +257,6 @@ def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
     defaults = {
         "learning_rate": rate,
         "min_warmup_steps": _MIN_WARMUP_STEPS if is_chosen and options.warmup_steps_fraction else 0,
-        "rehearse_chat": "auto" if is_chosen and config.data.use_sft else False,
+        "rehearse_chat": _default_rehearsal(config, is_night, is_chosen),
     }
     return config.replace(**{key: value for key, value in defaults.items() if getattr(options, key) is None})

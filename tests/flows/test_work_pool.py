@@ -25,6 +25,7 @@ def test_a_worker_runs_the_same_deployments_with_the_pool_s_config_beneath_the_o
         "name",
     }
     assert server.get("deployments/name/tune/ad-hoc")["parameter_openapi_schema"]["properties"].keys() > {"vary"}
+    assert server.get("deployments/name/export/ad-hoc")["parameter_openapi_schema"]["properties"].keys() > {"to"}
     flow_run = server.start_run("check-data/ad-hoc", "validation=quick")
     server.command_line("worker", "start", "--pool", "headrace", "--run-once", cwd=tmp_path)
     assert server.ended(flow_run)["state_name"] == "Completed", server.logs(flow_run)
