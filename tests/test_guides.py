@@ -11,6 +11,7 @@ ENDINGS = {
     "first-model": ["Run first completed after 12 steps", "Wrote .*config.json"],
     "continue-a-model": ["Run continued completed", "95% interval"],
     "tune-for-chat": ["Run chat completed", "⟦.?Yes", "chat-model"],
+    "serve-an-assistant": [r"The model is promoted(.|\n)*Published(.|\n)*model\.gguf"],
     "cloud": ["CreateQueuedResourceRequest", '"kind": "Job"'],
     "own-loop": [r"step 0: loss 6\.24(.|\n)*step 300: loss [1-4]\."],
     "when-a-run-fails": ["holds no run", "Lower learning_rate.\nexit 1", "Run hot completed"],

@@ -4,6 +4,7 @@ import os
 import pathlib
 import random
 import re
+import shutil
 import subprocess
 
 from tests.support import chat, corpus, families, pages
@@ -39,6 +40,10 @@ def write_inputs(folder):
     (folder / "texts").mkdir()
     (folder / "texts/notes.txt").write_text("\n\n".join([*corpus.documents(2000), *prose]))
     chat.write_lines(folder / "chats.jsonl", [{"messages": chat.turns(text[:40], "Yes.")} for text in prose[:80]])
+    chat.write_lines(folder / "orders.jsonl", [{"question": text[-40:], "answer": "Yes."} for text in prose[:8]])
+    for name, file in {"tasks": "orders.jsonl", "chats": "chats.jsonl"}.items():
+        (folder / name).mkdir()
+        shutil.copy(folder / file, folder / name)
     for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
         families.write_without_torch(
             "qwen3", chat.write_tokenizer(folder / "HuggingFaceTB" / name, chat.stock("brackets"))
