@@ -14,10 +14,11 @@ from benchmarks.chat_tuning import MODEL, some_orders
 from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, measure
+from headrace.registry import Registry
 
-_DOCUMENT_CHARS = 1000
 _NEW_SCHEMA, _WRONG_LABELS = 4, 6  # the nights with a bad delivery
 _SHARED = [f"load_parameters_path={MODEL}", "global_batch_size=2", "max_target_length=256", "sample_prompt="]
+_SHARED += ["dtype=float32"]  # few CPUs are fast in bfloat16
 _UNGUARDED = ["rehearse_chat=false", "promotion_tolerance=1000", "task_tolerance=1"]
 
 
@@ -31,8 +32,8 @@ def _chats(orders: list[tuple[str, str]]) -> Iterator[dict[str, Any]]:
         yield {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]}
 
 
-def _documents(corpus: Corpus, rng: random.Random) -> Iterator[dict[str, str]]:
-    texts = [*dict.fromkeys(text[:_DOCUMENT_CHARS] for text in corpus.texts if len(text) > 300)]
+def _documents(corpus: Corpus, rng: random.Random, chars: int) -> Iterator[dict[str, str]]:
+    texts = [*dict.fromkeys(text[:chars] for text in corpus.texts if len(text) > 300)]
     return ({"text": text} for text in rng.sample(texts, len(texts)))
 
 
@@ -68,13 +69,14 @@ def _delivery(night: int, rng: random.Random) -> list[tuple[str, str]]:
 
 def _week(corpus: Corpus, folder: pathlib.Path, more: list[str]) -> list[dict[str, Any]]:
     rng = random.Random(0)
-    documents = _documents(corpus, rng)
-    _write(folder / "held-out/docs.jsonl", _next(documents, 48))
-    _write(folder / "held-out/chats.jsonl", _chats(some_orders(48, slice(-3), rng)))
-    write_task(folder / "tasks", some_orders(48, slice(-3, None), rng))
+    documents = _documents(corpus, rng, 700)
+    _write(folder / "held-out/docs.jsonl", _next(documents, 32))
+    _write(folder / "held-out/chats.jsonl", _chats(some_orders(32, slice(-3), rng)))
+    write_task(folder / "tasks", some_orders(64, slice(-3, None), rng))
     settings = [*_SHARED, *more, f"grain_train_files={folder}/docs,0.85;{folder}/chats,0.15", "keep_runs=1"]
     settings += [f"eval_sets=docs={folder}/held-out/docs.jsonl,chats={folder}/held-out/chats.jsonl"]
     settings += ["eval_tasks=orders", f"eval_task_path={folder}/tasks", f"base_output_directory={folder}/runs"]
+    settings += ["eval_steps=1", "remat_policy=none"]  # for time: the gate scores all of each set anyway
     nights = []
     for night in range(1, 8):
         _write(folder / f"docs/{night}.jsonl", _next(documents, 20))
@@ -83,13 +85,14 @@ def _week(corpus: Corpus, folder: pathlib.Path, more: list[str]) -> list[dict[st
         started = time.perf_counter()
         nights.append(summary := measure(command, "retrain", *settings, f"publish_to={folder}/served"))
         scores = f"{_on_documents(summary):.4f} bits per byte, {_on_the_task(summary):.2f} on the task"
+        scores += f", {chat:.3f} on chat" if (chat := summary["stages"]["promote"]["gate_scores"].get("chat")) else ""
         took = f"{summary['steps']} steps, {time.perf_counter() - started:.0f} s"
         print(f"  night {night} ({took}): {scores}; {summary['promotion']}: {summary['reason']}", flush=True)
     return nights
 
 
 def _on_documents(summary: dict[str, Any]) -> float:
-    return summary["evaluations"]["docs"]["bits_per_byte"]
+    return summary["stages"]["promote"]["gate_scores"]["docs"]
 
 
 def _on_the_task(summary: dict[str, Any]) -> float:
@@ -107,7 +110,8 @@ def run(corpus: Corpus) -> Iterator[Figure]:
     for label, more in (("", []), (", with no rehearsal and no gate", _UNGUARDED)):
         nights = _week(corpus, folder := pathlib.Path(corpus.empty_folder("assistant")), more)
         served = [each for each in nights if each["promotion"] == "promoted"]
-        start, end = nights[0]["evaluations"]["docs"]["start_bits_per_byte"], _on_documents(served[-1])
+        start = Registry(f"{folder}/runs", "default").read().candidates[0].start_bits_per_byte
+        end = _on_documents(served[-1])
         target = None if more else 0.9
         yield Figure(
             f"Loss on documents, over the start's{label}", end / start, detail=f"{end:.4f} against {start:.4f}"
@@ -127,14 +131,14 @@ def run(corpus: Corpus) -> Iterator[Figure]:
 def on_documents_alone(corpus: Corpus) -> Iterator[Figure]:
     """One night at five times the default rate, which wears the model down in minutes."""
     before = instructions.followed_by(MODEL)
-    documents = _documents(corpus, random.Random(1))
-    _write((folder := pathlib.Path(corpus.empty_folder("rehearsal"))) / "held-out.jsonl", _next(documents, 48))
+    documents = _documents(corpus, random.Random(2), 1000)
+    _write((folder := pathlib.Path(corpus.empty_folder("rehearsal"))) / "held-out.jsonl", _next(documents, 24))
     _write(folder / "docs.jsonl", _next(documents, 120))
     data = [f"grain_train_files={folder}/docs.jsonl", f"grain_eval_files={folder}/held-out.jsonl", "learning_rate=1e-4"]
     for name, more in (("with", []), ("without", ["rehearse_chat=false"])):
         own = [f"base_output_directory={folder}/runs", f"model_name={name}"]
         summary = measure(command, "retrain", *_SHARED, *data, *own, *more)
-        measure(command, "export", summary["run_dir"], "--to", f"{folder}/{name}")
+        measure(command, "export", summary["run_dir"], "--to", f"{folder}/{name}", "--dtype", "float32")
         scores, label = summary["evaluations"]["eval"], f", {name} rehearsal"
         yield Figure(f"Loss on documents, over the start's{label}", scores["loss"] / scores["start_loss"])
         if "chat" in (gates := summary["stages"]["promote"]["gate_scores"]):
