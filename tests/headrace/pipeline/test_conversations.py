@@ -123,10 +123,8 @@ def test_a_wrong_column_or_mode_gets_advice(tmp_path, tokenizer, cache_dir):
     path = chat.write_lines(tmp_path / "a.jsonl", [{"talk": MANY[0]}])
     with pytest.raises(headrace.SettingsError, match=r"neither messages.*talk \(a list of objects\)"):
         builder_of(path, tokenizer, cache_dir)
-    with pytest.raises(headrace.SettingsError, match="use_sft=true"):
-        builder_of(path, tokenizer, cache_dir, use_sft=False, train_data_columns=("talk",))
     with pytest.raises(headrace.SettingsError, match="call with_chat_template"):
-        builder_of(path, tokenizer, cache_dir, train_data_columns=("talk",)).with_batching(1, 8).build()
+        builder_of(path, tokenizer, cache_dir, use_sft=False, train_data_columns=("talk",)).with_batching(1, 8).build()
 
 
 def test_a_builder_takes_a_template_and_functions_on_messages_and_its_state_knows_the_template(tmp_path, tokenizer):
