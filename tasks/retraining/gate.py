@@ -38,9 +38,14 @@ _CHANGE_A_SCORE = ("max_target_length", "dtype", "packing")
 # The sets.
 
 
+def has_answers(gate: Gate) -> bool:
+    """Unlike text, those can be wrong. So what such a set gains is pinned only by a promotion."""
+    return gate.kind != "text" and not (gate.kind == "ids" and len(gate.columns.names) == 1)
+
+
 def _is_too_small(gate: Gate, records: Records) -> bool:
     last = records.candidates[-1]
-    could_not_decide = last.decision == "undecided" and last.score_on(gate) is not None
+    could_not_decide = last.decision == "undecided" and (has_answers(gate) or last.score_on(gate) is not None)
     return gate.documents < _DOCUMENTS_TO_DECIDE or could_not_decide
 
 
@@ -95,7 +100,7 @@ def mean_score(documents: Scores, gate: Gate) -> float:
 
 def least_score(gate: Gate) -> float:
     """A loss counts as a share of at least this. On a task that is learnt, the score itself is nearly nothing."""
-    return 0.0 if gate.kind == "text" or (gate.kind == "ids" and len(gate.columns.names) == 1) else 1.0
+    return float(has_answers(gate))
 
 
 def score_model(config: RunConfig, location: str, splits: dict[str, Split]) -> dict[str, Scores]:
@@ -154,7 +159,8 @@ def _score_champion(night: Night, champion: Candidate, missing: Mapping[str, Gat
     scores = score_model(as_trained, registry.checkpoint(champion), registry.gate_splits(missing))
     gate_scores = save_scores(night, champion, scores)
     scoring = scoring_of(night.config, registry.run_folder(champion))
-    night.write(lambda records: records.with_scores(champion.id, gate_scores, scoring).with_gates(night.gates))
+    pinned = {name: gate for name, gate in night.gates.items() if not has_answers(gate)}
+    night.write(lambda records: records.with_scores(champion.id, gate_scores, scoring).with_gates(pinned))
     rows = [
         (name, gate.documents, f"{gate_scores[gate.digest]:.4f} bits per {gate.unit}") for name, gate in missing.items()
     ]

@@ -59,8 +59,8 @@ def _scores_of_start(night: Night) -> dict[str, gate.Scores]:
     return gate.score_model(night.config, start, night.registry.gate_splits(others))
 
 
-def _describe(candidate: Candidate, records: Records, compared: list[Comparison]) -> Description:
-    rows = []
+def _describe(candidate: Candidate, night: Night, compared: list[Comparison]) -> Description:
+    records, rows = night.records, []
     for each in reversed(records.candidates[-_LISTED_CANDIDATES:]):
         score = each.gate_bits_per_byte and f"{each.gate_bits_per_byte:.4f}"
         rows.append((each.run_name, records.standing(each), score, each.reason))
@@ -81,7 +81,7 @@ def _describe(candidate: Candidate, records: Records, compared: list[Comparison]
         "decision": candidate.decision,
         "champion": records.champion.run_name if records.champion else None,
     }
-    scores = {name: candidate.score_on(each) for name, each in records.gate_sets.items()}
+    scores = {name: candidate.score_on(each) for name, each in night.gates.items()}
     scores |= {each.task: each.value for each in candidate.task_scores if each.label == f"{CHAT} (divergence)"}
     counts["task_scores"] = {each.label: each.value for each in candidate.task_scores}
     kept = "The model is kept. `headrace promote` promotes it anyway."
@@ -144,7 +144,7 @@ def submit_candidate(
         waiting = max(waiting, 0)  # a gate's copies are among those hashes
     verdict = {"promotion": decided.decision, "reason": decided.reason}
     documents = {"new_documents": reach.new, "replayed_documents": reach.replayed, "waiting_documents": waiting}
-    return verdict | documents, _describe(decided, night.records, judge.compared)
+    return verdict | documents, _describe(decided, night, judge.compared)
 
 
 def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:

@@ -13,7 +13,7 @@ from headrace.datasets.gate import Gate
 from headrace.errors import counted
 from headrace.registry import Candidate, Decision, Records, Registry
 from tasks.evaluation.bootstrap import paired_difference, plain_difference
-from tasks.retraining.gate import Scores, least_score, mean_score, stored_scores, units
+from tasks.retraining.gate import Scores, has_answers, least_score, mean_score, stored_scores, units
 from tasks.retraining.gate_tasks import CHAT, stored_result
 from tpu_jobs.protocol.spec import ExampleScores, TaskResult
 
@@ -100,7 +100,7 @@ def on_set(name: str, gate: Gate, rival: str, mine: Scores, theirs: Scores, tole
     _, my_places, their_places = np.intersect1d(mine["offset"], theirs["offset"], return_indices=True)
     mine, theirs = mine[my_places], theirs[their_places]
     weights = max(theirs["bits"], least_score(gate) * units(theirs, gate), key=np.sum)
-    is_of_answers = least_score(gate) > 0
+    is_of_answers = has_answers(gate)
     regression = Regression.of(mine["bits"] - theirs["bits"], weights, is_plain=is_of_answers)
     scores = mean_score(mine, gate), mean_score(theirs, gate), f"bits per {gate.unit}"
     return Comparison(f"the set {name}", rival, len(mine), *scores, regression, tolerance, is_of_answers=is_of_answers)
@@ -171,19 +171,24 @@ class GateJudge:
         yield on_set(name, self.gates[name], "the champion's", self.scores[name], of_champion, self.tolerance)
         if beside_best := self._beside_best(records, name, self.gates[name]):
             yield beside_best
-        yield from self._losses_on_outgrown_sets(records, name)
-
-    def _losses_on_outgrown_sets(self, records: Records, name: str) -> Iterator[Comparison]:
-        """Only the champion is scored on a set when it grows. What is known of the others can still show a loss."""
-        for smaller, larger in itertools.pairwise((*records.outgrown.get(name, ()), self.gates[name])):
-            best = records.best_on(smaller, self.candidate.scoring)
-            found = self._beside_best(records, name, smaller) if best and not best.score_on(larger) else None
-            if not found:
-                continue
+        for found in filter(None, self._on_smaller_sets(records, name)):
             is_large_enough = found.items >= _DOCUMENTS_FOR_AN_ESTIMATE
             loss = found.regression.estimate if is_large_enough else found.regression.least
             if loss > self.tolerance:
                 yield found
+
+    def _on_smaller_sets(self, records: Records, name: str) -> Iterator[Comparison | None]:
+        """Only the champion is scored on a set when it grows. What is known of the others can still show a loss.
+        And learning the wrong answers that came tonight must not make up for losing the pinned ones."""
+        pinned, sizes = records.gate_sets.get(name), [*records.outgrown.get(name, ()), self.gates[name]]
+        if pinned and pinned != self.gates[name] and records.champion:
+            sizes.insert(-1, pinned)
+            if (theirs := stored_scores(self.registry, records.champion, pinned)) is not None:
+                yield on_set(name, pinned, "the champion's", self.scores[name], theirs, self.tolerance)
+        for smaller, larger in itertools.pairwise(sizes):
+            best = records.best_on(smaller, self.candidate.scoring)
+            if best and not best.score_on(larger):
+                yield self._beside_best(records, name, smaller)
 
     def _on_task(self, name: str, rival: str, theirs: TaskResult) -> Iterator[Comparison]:
         for metric, scores in theirs.metrics.items():
@@ -233,7 +238,8 @@ class GateJudge:
             return "undecided", "there is no held-out data or task to score it on"
         if records.has_withdrawn_parent(candidate):
             return "undecided", "the model that it started from was rolled back"
-        if any(gate not in self.gates.values() for gate in records.gate_sets.values()):
+        known = {digest for gate in self.gates.values() for digest in (gate.digest, gate.grown_from)}
+        if any(gate.digest not in known for gate in records.gate_sets.values()):
             return "undecided", "another gate set was pinned while it trained"
         comparisons = [*_on_chat(self.chat)] if self.chat else []
         if not champion:

@@ -47,7 +47,8 @@ def shards_with_wrong_answers(night: Night, settings: RunConfig) -> list[Quarant
     for at, (path, source, shard) in enumerate(_conversations_by_path(selection.train)):
         names[f"shard-{at}"] = path
         samples[f"shard-{at}"] = selection.train.replace(sources=(source.replace(shards=(shard,)),))
-    usual = [champion.score_on(gate) or 0 for gate in night.gates.values() if gate.kind == "conversations"]
+    pinned = (champion.score_on(gate) for gate in night.records.gate_sets.values() if gate.kind == "conversations")
+    usual = [score for score in pinned if score is not None]
     if usual:  # otherwise the replay stands in for held-out conversations
         samples = {name: split for name, split in samples.items() if names[name] in suspects}
     if not any(names[name] in suspects for name in samples):

@@ -61,13 +61,15 @@ def test_a_week_keeps_the_task_rejects_its_ruin_by_name_and_quarantines_wrong_la
     assistant.deliver(300)
     second = assistant.night()
     assert second["promotion"] == "promoted" and "every set and task" in second["reason"]
-    assert [share_of_conversations(each) for each in (first, second)] == pytest.approx([0.1, 0.1], abs=0.03)
+    # An answer's tokens are estimated without its template, which shows where it is one word.
+    assert [share_of_conversations(each) for each in (first, second)] == pytest.approx([0.1, 0.1], abs=0.04)
 
-    # With the loss out of the question, only the task can tell.
+    # A tenth of the wrong labels are held out, and far outnumber the right ones in the gate.
     wrong = assistant.deliver(100, exchanges(3000, 1, SWAPPED))
     sound = assistant.deliver(chats=exchanges(40, 2))
-    third = assistant.night(promotion_tolerance=100, holdout_fraction=0.1)
+    third = assistant.night()
     assert third["promotion"] == "rejected" and "on the task triage (40 examples)" in third["reason"]
+    assert "on the set eval-conversations" in third["reason"]
     assert third["quarantined"] == [wrong] != [sound]
     assert "triage (exact_match)" in (tmp_path / "runs/.registry/default/history.html").read_text()
 
@@ -77,6 +79,7 @@ def test_a_week_keeps_the_task_rejects_its_ruin_by_name_and_quarantines_wrong_la
     assert fourth["promotion"] == "promoted" and fourth["stages"]["promote"]["task_scores"] == {
         "triage (exact_match)": 1
     }
+    assert fourth["stages"]["promote"]["gate_scores"]["eval-conversations"] < 0.05  # none of them has stayed there
 
 
 def test_a_first_candidate_is_held_to_its_start_on_the_task_and_tune_ranks_by_it(assistant, tmp_path):
