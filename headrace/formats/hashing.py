@@ -37,3 +37,10 @@ def without(documents: Documents, withheld: frozenset[int], token_ids: bool = Fa
 def are_held_out(hashes: npt.NDArray[np.uint64], fraction: float) -> Mask:
     """Stored runs depend on this. A larger fraction holds out all that a smaller one does."""
     return hashes < np.uint64(fraction * 2**64)
+
+
+def are_among(hashes: npt.NDArray[np.uint64], ordered: npt.NDArray[np.uint64]) -> Mask:
+    if not len(ordered):
+        return np.zeros(len(hashes), bool)
+    nearest = np.minimum(np.searchsorted(ordered, hashes), len(ordered) - 1)
+    return np.equal(ordered[nearest], hashes)
