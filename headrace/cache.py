@@ -23,8 +23,9 @@ Result = TypeVar("Result", bound=Stored)
 
 # Named here, so that pruning removes nothing else from a folder that may be shared.
 Kind = Literal[
-    "builtin", "checksums", "chosen", "compile-times", "conversations", "copies", "fit", "replay", "scores",
-    "scoring-jobs", "shard-checks", "special-tokens", "surveys", "tokenizer", "tokens", "validation",
+    "builtin", "checksums", "chosen", "compile-times", "conversations", "copies", "document-folders", "documents",
+    "fit", "replay", "scores", "scoring-jobs", "shard-checks", "special-tokens", "surveys", "tokenizer", "tokens",
+    "validation",
     "curation/contaminated", "curation/duplicates", "curation/eval-grams", "curation/filtered", "curation/kept",
     "curation/matches", "curation/rules",
 ]  # fmt: skip

@@ -17,6 +17,7 @@ from configs.groups import TrainingOptions
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import SettingsError
+from headrace.formats.documents import place_of
 from headrace.formats.interface import Integers, Mask
 from headrace.meter import Meter
 from headrace.pipeline.batches import State, Step, rows_of
@@ -72,7 +73,8 @@ class RowTexts:
         window = row.window
         places = ((start, length) for start, length in window.rows[row.number] if length)
         for piece, (start, length) in zip(window.pieces(row.number), places, strict=True):
-            shown = {"file": piece.path, "offset": piece.position, "text": self._decode(piece.ids)}
+            file, offset = place_of(piece.path, piece.position)
+            shown = {"file": file, "offset": offset, "text": self._decode(piece.ids)}
             if window.is_target is None:
                 yield shown
                 continue

@@ -14,7 +14,7 @@ from headrace.cache import Cache
 from headrace.datasets.manifest import Shard, Source, Split
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage, lay_out
 from headrace.errors import DataError
-from headrace.formats import COMPRESSED, FORMATS, format_for
+from headrace.formats import COMPRESSED, counts_bytes, format_for
 from headrace.formats.conversations import readable
 from headrace.formats.hashing import document_hashes, without
 from headrace.formats.interface import MIN_BLOCK_BYTES, Columns, Documents, Integers, Layout
@@ -58,7 +58,7 @@ def _laid_out_source(source: Source, columns: Columns | None, cache: Cache) -> S
     # among plain ones, and named like them, is still refused when its first block is read.
     spread = source.shards[:: -(-len(source.shards) // IO_THREADS)]
     named_compressed = any(re.search(f"{COMPRESSED}$", shard.file.name.lower()) for shard in source.shards)
-    if FORMATS[source.format].positions == "bytes" and not named_compressed:
+    if counts_bytes(source.format) and not named_compressed:
         opened = lay_out_all(spread)
         if all(each.layout and each.layout.file == each.file for each in opened):
             return source.replace(shards=tuple(map(assume_plain, source.shards)))

@@ -225,8 +225,9 @@ class DeliveredFolder:
     def _own_name(self, split: str) -> str:
         if not self._splits:
             held = f" It holds: {listed(sorted(self._ignored))}." if self._ignored else ""
-            fix = "Of text or CSV, `headrace convert` makes a dataset."
-            raise SettingsError(f"{self.path} holds no TFRecord, ArrayRecord, Parquet or JSON Lines files.{held} {fix}")
+            kinds = "TFRecord, ArrayRecord, Parquet or JSON Lines files, and no documents"
+            fix = "Of CSV or source code, `headrace convert` makes a dataset."
+            raise SettingsError(f"{self.path} holds no {kinds}.{held} {fix}")
         if not (name := split if split in self._splits else self.usual_name(split)):
             raise SettingsError(f"{self.path} has no split {split!r}. It has: {listed(self.split_names)}.")
         return name

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets import builtin
-from headrace.datasets.delivered_folder import DeliveredFolder
+from headrace.datasets.document_folder import DocumentFolder
 from headrace.datasets.file_names import TRAIN, VALIDATION, held_out_note
 from headrace.datasets.file_patterns import source_from_pattern
 from headrace.datasets.manifest import EVAL, Manifest, Shard, Source, Split
 from headrace.datasets.options import BUILTIN_DATASET, DataOptions, parse_mixture
-from headrace.datasets.split_syntax import parse_split, select
+from headrace.datasets.split_syntax import Folder, parse_split, select
 from headrace.datasets.tfds_folder import TfdsFolder, raw_ids_in
 from headrace.datasets.tfds_names import resolve_name
 from headrace.datasets.tuning_splits import with_kind
 from headrace.errors import SettingsError
+from headrace.formats import DOCUMENTS
 from headrace.formats.interface import Columns
 
 
@@ -61,7 +62,7 @@ class _Discovery:
         self.notes: list[str] = []
         self._root = builtin.build(cache) if options.dataset_path == BUILTIN_DATASET else options.dataset_path
 
-    def _folder(self, name: str, split: str) -> TfdsFolder | DeliveredFolder:
+    def _folder(self, name: str, split: str) -> Folder:
         def is_complete(folder: TfdsFolder) -> bool:
             names = {term.name for term in parse_split(split, folder.split_names)} & {*folder.split_names}
             return all(shard.file for name in names for shard in folder.split(name, None).shards)
@@ -71,17 +72,22 @@ class _Discovery:
                 "No data is set. Give dataset_path (and dataset_name) for a dataset's folder, or grain_train_files "
                 "for a file pattern. `headrace run demo` brings its own."
             )
-        folder = resolve_name(self._root, name, is_complete, self.notes)
+        path = storage.absolute(f"{self._root}/{name}")
+        documents = DocumentFolder.at(path, self.options.grain_file_type, self._cache)
+        folder = documents or resolve_name(self._root, name, is_complete, self.notes)
         self.notes += folder.notes()
         return folder
 
     @functools.cached_property
-    def _train_folder(self) -> TfdsFolder | DeliveredFolder:
+    def _train_folder(self) -> Folder:
         return self._folder(self.options.dataset_name, self.options.train_split)
 
     def _split(self, name: str, sources: list[Source], columns: Columns, role: str) -> Split:
         split = Split(name=name, sources=tuple(sources), columns=columns)
         split = with_kind(split, self.options, self._cache, is_for_training=role == TRAIN)
+        if self.options.redact and split.columns.token_ids:
+            raise SettingsError(f"redact needs text, and {name} holds token ids. Redact it before it is tokenized.")
+        split = split.read_with(redact=self.options.redact)
         return split.with_shards(lambda _, shard: shard.replace(change_time=storage.change_time(shard.file)))
 
     def _from_stored(self, columns: Columns, role: str) -> Split:
@@ -89,9 +95,9 @@ class _Discovery:
         self.notes.append(f"An earlier release began this run, so {stored.name} means the files of its manifest.")
         return self._split(stored.name, [*map(_as_it_is_now, stored.sources)], columns, role)
 
-    def _from_folder(self, folder: TfdsFolder | DeliveredFolder, split: str, columns: Columns, role: str) -> Split:
+    def _from_folder(self, folder: Folder, split: str, columns: Columns, role: str) -> Split:
         source = select(folder, split, self.options.grain_file_type)
-        if role == TRAIN and split.startswith(TRAIN) and "+" not in split:
+        if role == TRAIN and split.startswith(TRAIN) and "+" not in split and source.format != DOCUMENTS:
             paths = [each.file.path.removeprefix(f"{folder.path}/") for each in source.shards]
             self.notes += held_out_note(folder.path, paths)
         if isinstance(folder, TfdsFolder) and folder.has_features:
@@ -101,8 +107,10 @@ class _Discovery:
     def _from_patterns(self, files: str, columns: Columns, role: str) -> Split:
         sources = []
         for pattern, weight in parse_mixture(files):
-            source = source_from_pattern(pattern, self.options.grain_file_type, self.notes, for_training=role == TRAIN)
-            if source.shards and source.format != "jsonl":
+            source = source_from_pattern(
+                pattern, self.options.grain_file_type, self.notes, self._cache, for_training=role == TRAIN
+            )
+            if source.shards and source.format not in ("jsonl", DOCUMENTS):
                 source = _with_raw_ids(source, columns, role, source.shards[0].file.path.rpartition("/")[0])
             sources.append(source.replace(weight=weight))
         return self._split(files, sources, columns, role)

@@ -7,14 +7,17 @@ import re
 from collections.abc import Callable
 
 from headrace import storage
+from headrace.cache import Cache
 from headrace.datasets import file_names
 from headrace.datasets.delivered_folder import DeliveredFolder
+from headrace.datasets.document_folder import DocumentFolder
 from headrace.datasets.lake_tables import expand_live
 from headrace.datasets.manifest import Shard, Source
+from headrace.datasets.split_syntax import select
 from headrace.datasets.tfds_folder import TfdsFolder, require_one_copy
 from headrace.errors import DataError, SettingsError, listed
 from headrace.formats.interface import FileFormat
-from headrace.storage import File
+from headrace.storage import File, Listing
 from headrace.storage.patterns import name_matches
 
 
@@ -42,12 +45,14 @@ def is_folder(pattern: str) -> bool:
     return any(storage.list_folder(pattern)) and not storage.stat(pattern)
 
 
-def match_files(pattern: str, on_note: Callable[[str], None], *, shards: bool = True) -> tuple[list[File], str]:
+def match_files(
+    pattern: str, on_note: Callable[[str], None], *, shards: bool = True, matched: Listing | None = None
+) -> tuple[list[File], str]:
     """The data files of an absolute pattern, and the pattern as it was applied: a folder means all in it.
 
     Among `shards` a README is no data; among loose text it is.
     """
-    files, folders = expand_live(pattern)
+    files, folders = matched or expand_live(pattern)
     if not files and folders == [pattern]:
         return match_files(f"{pattern}/*", on_note, shards=shards)
     if shards:
@@ -94,8 +99,20 @@ def _may_be_shard(file: File) -> bool:
     return not file.name.lower().endswith((".md", ".py", ".yaml", ".yml", ".png", ".jpg", ".log"))
 
 
-def source_from_pattern(pattern: str, wanted: FileFormat | None, notes: list[str], *, for_training: bool) -> Source:
-    if is_folder(pattern):
+def source_from_pattern(
+    pattern: str, wanted: FileFormat | None, notes: list[str], cache: Cache, *, for_training: bool
+) -> Source:
+    names_a_folder = is_folder(pattern)
+    matched = Listing([], []) if names_a_folder else expand_live(pattern)
+    if names_a_folder:
+        documents = DocumentFolder.at(pattern, wanted, cache)
+    else:
+        documents = DocumentFolder.matching(pattern, matched.files, wanted, cache) if matched.files else None
+    if documents:
+        split = documents.best_split(for_training)
+        notes += documents.notes() + documents.others_note(split)
+        return select(documents, split, wanted)
+    if names_a_folder:
         folder = DeliveredFolder(pattern, is_data=_may_be_shard)
         split = folder.best_split(for_training)
         file_format, found = folder.split(split, wanted)
@@ -103,7 +120,7 @@ def source_from_pattern(pattern: str, wanted: FileFormat | None, notes: list[str
         files, applied = [each.file for each in found if each.file], f"{pattern}/*"
         missing = [each.path for each in found if not each.file]
     else:
-        files, applied = match_files(pattern, notes.append)
+        files, applied = match_files(pattern, notes.append, matched=matched)
         files, file_format = file_names.of_one_format(applied, files, wanted)
         missing = absent_matches(applied, files)
     if for_training:

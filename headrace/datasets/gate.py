@@ -110,6 +110,16 @@ class Gate(Frozen):
         added = choose(drawn) if drawn else drawn
         return cls.write(added, folder, split, pinned) if added else None
 
+    def read(self, folder: str) -> Documents:
+        documents = Documents.none_of(self.columns)
+        for part in _parts(self.split(folder)):
+            documents.extend(part)
+        return documents
+
+    def with_only(self, documents: Documents, folder: str) -> "Gate | None":
+        """A new set of its kind."""
+        return Gate.write(documents, folder, self.split(folder)) if documents else None
+
     def split(self, folder: str, name: str = EVAL) -> Split:
         file = storage.stat(self.path(folder))
         if not file or xxhash.xxh3_64_hexdigest(storage.read(file.path)) != self.digest:

@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from headrace.errors import DataError, listed
+from headrace.formats.documents import members_of
 from headrace.formats.interface import Columns, FileFormat, Layout, Span, is_labelled
+from headrace.privacy.finding import Kind
+from headrace.privacy.redaction import versions
 from headrace.schema import Added, Frozen, Stored, fingerprint
 from headrace.storage import File
 
@@ -33,6 +36,10 @@ class Lengths(NamedTuple):
     squares: int  # summed over those that are longer than a block
 
 
+def privacy_marks(redact: tuple[Kind, ...], ban: str) -> list[object]:
+    return [*(versions(redact) if redact else ()), *filter(None, [ban.rpartition("/")[2]])]
+
+
 class Shard(Frozen):
     """One file of a split, and what is known of it."""
 
@@ -51,6 +58,19 @@ class Shard(Frozen):
     """Known after full validation."""
     origin: Annotated[str, Added("")] = ""
     """If it is a copy, as curation makes them: the path of the shard that its documents come from."""
+    bundled_bytes: Annotated[int | None, Added(None)] = None
+    """If it is a bundle of documents, whose own file only lists them: their size."""
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.file.size if self.bundled_bytes is None else self.bundled_bytes
+
+    @property
+    def delivered_files(self) -> list[File]:
+        """Its own, or the selected ones of a bundle."""
+        if self.bundled_bytes is None:
+            return [self.file]
+        return [each.file for each in members_of(self.file.path)[slice(*self.slice or (None,))]]
 
     @property
     def version(self) -> tuple[object, ...]:
@@ -66,7 +86,7 @@ class Shard(Frozen):
     @property
     def data_bytes(self) -> int:
         if not self.layout:
-            return self.file.size
+            return self.stored_bytes
         start, stop = self.span
         return self.layout.data_bytes * (stop - start) // max(self.layout.extent, 1)
 
@@ -84,10 +104,19 @@ class Source(Frozen):
     """Its place in the mixture, if an earlier part may have been left out."""
     text_column: Annotated[str, Added("")] = ""
     """In a mixture with conversations: this source is plain text, in this column."""
+    redact: Annotated[tuple[Kind, ...], Added(())] = ()
+    """The kinds of value that its readers replace."""
+    ban: Annotated[str, Added("")] = ""
+    """The file that names the forgotten documents, which its readers leave out."""
+
+    @property
+    def privacy_marks(self) -> list[object]:
+        """For cache keys. Empty if its documents are read as they are."""
+        return privacy_marks(self.redact, self.ban)
 
     def copied_to(self, shards: Iterable[Shard]) -> "Source":
         """The same part of a mixture, in Headrace's own files."""
-        return self.replace(format="tfrecord", shards=tuple(shards), missing=(), raw_ids=())
+        return self.replace(format="tfrecord", shards=tuple(shards), missing=(), raw_ids=(), redact=(), ban="")
 
 
 class Split(Frozen):
@@ -211,10 +240,21 @@ class Split(Frozen):
     @property
     def content_fingerprint(self) -> str:
         """Survives a copy or a `touch` once full validation has read the content."""
-        return fingerprint(self.identity(lambda shard: shard.digest or shard.version))
+        is_read = all(shard.digest for shard in self.shards)  # then the digests tell what was replaced or left out
+        return fingerprint(
+            self.identity(lambda shard: shard.digest or shard.version) + self.privacy_marks * (not is_read)
+        )
+
+    @property
+    def privacy_marks(self) -> list[object]:
+        return [mark for source in self.sources for mark in source.privacy_marks]
+
+    def read_with(self, **changes: object) -> "Split":
+        """`changes` are to `redact` and `ban` of every source."""
+        return self.replace(sources=tuple(each.replace(**changes) for each in self.sources))
 
     def describe(self) -> dict[str, Any]:
-        sizes = {shard.file.path: shard.file.size for shard in self.shards}
+        sizes = {file.path: file.size for shard in self.shards for file in shard.delivered_files}
         files = [{"path": path, "bytes": size} for path, size in sizes.items()]
         return {"name": self.name, "format": self.format, "records": self.records, "files": files}
 
@@ -254,6 +294,9 @@ class Manifest(Stored):
     def with_rules(self, rules: int) -> "Manifest":
         return self.with_splits({name: split.replace(rules=rules) for name, split in self.splits()})
 
+    def read_with(self, **changes: object) -> "Manifest":
+        return self.with_splits({name: split.read_with(**changes) for name, split in self.splits()})
+
     def with_only(self, names: Iterable[str]) -> "Manifest":
         """Without the other evaluation sets."""
         return self.replace(eval=None, other_eval_sets=()).with_splits({name: self.eval_sets[name] for name in names})
@@ -268,4 +311,4 @@ class Manifest(Stored):
     @property
     def fingerprint(self) -> str:
         """Changes when any selected file, its stamp or the selection does."""
-        return self._hash(lambda split: split.identity(lambda shard: shard.version))
+        return self._hash(lambda split: split.identity(lambda shard: shard.version) + split.privacy_marks)

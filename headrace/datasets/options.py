@@ -10,6 +10,7 @@ from headrace import storage
 from headrace.datasets.tuning_columns import meanings_of_a_conversation, without_side_columns
 from headrace.errors import SettingsError
 from headrace.formats.interface import FileFormat
+from headrace.privacy.finding import Kind
 from headrace.schema import Added, Options, Role
 
 BUILTIN_DATASET = "builtin:python"
@@ -87,8 +88,10 @@ class DataOptions(Options):
     """More data to evaluate on, each as `name=pattern`. What the settings above give is the set `eval`."""
     holdout_fraction: Annotated[float, Role.DATA, Added(0.0)] = pydantic.Field(default=0.0, ge=0, lt=1)
     """Where there is no evaluation data, this share of the training documents becomes it, chosen by content."""
+    redact: Annotated[tuple[Kind, ...], Role.DATA | Role.SCORING, Added(())] = ()
+    """The kinds of value to replace with a placeholder like `[EMAIL]`, in training and evaluation data alike."""
     grain_file_type: Annotated[FileFormat | None, Role.DATA] = None
-    """Detected if unset. Chooses where a folder holds two formats."""
+    """Detected if unset. Chooses where a folder holds two formats. `documents` are a file each."""
     train_data_columns: Annotated[tuple[str, ...], Role.ORDER | Role.COLUMNS] = UNNAMED
     """The column, like `text` or `meta.body`. With `use_sft` or `use_dpo`, the usual columns need not be named."""
     eval_data_columns: Annotated[tuple[str, ...] | None, Role.DATA | Role.COLUMNS] = None
@@ -106,6 +109,16 @@ class DataOptions(Options):
     @classmethod
     def _accept_tfds_spelling(cls, value: Any) -> Any:
         return value.lower().replace("_", "") if isinstance(value, str) else value
+
+    @pydantic.field_validator("redact", mode="before")
+    @classmethod
+    def _accept_one_kind(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @pydantic.field_validator("redact")
+    @classmethod
+    def _sort_kinds(cls, kinds: tuple[Kind, ...]) -> tuple[Kind, ...]:
+        return tuple(sorted({*kinds}))
 
     @pydantic.field_validator("eval_sets", mode="before")
     @classmethod

@@ -1,7 +1,8 @@
-"""Reads a shard as its split means it: with nested names resolved, ids decoded, conversations in one form, and
-padding and the other side of a holdout left out."""
+"""Reads a shard as its split means it: with nested names resolved, ids decoded, conversations in one form, private
+values replaced, and padding, forgotten documents and the other side of a holdout left out."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ import numpy as np
 
 from headrace import storage
 from headrace.cache import Cache
-from headrace.datasets.manifest import DataKind, RawIds, Shard, Source, Split
+from headrace.datasets.manifest import DataKind, RawIds, Shard, Source, Split, privacy_marks
 from headrace.datasets.tuning_columns import Meanings, meanings_of_a_conversation, meanings_of_a_pair
 from headrace.datasets.tuning_records import Record, ShapeError, read_conversation, read_pair
-from headrace.formats import FORMATS, format_for
+from headrace.formats import DOCUMENTS, FORMATS, format_for
 from headrace.formats.conversations import MalformedError
+from headrace.formats.documents import place_of
 from headrace.formats.hashing import are_held_out, document_hashes
 from headrace.formats.interface import (
     LABELS,
@@ -33,6 +35,9 @@ from headrace.formats.interface import (
 )
 from headrace.limits import MAX_RECORD_BYTES
 from headrace.meter import note_share
+from headrace.privacy.bans import are_banned, read_ban
+from headrace.privacy.finding import Kind
+from headrace.privacy.redaction import redacted
 from headrace.storage import File
 
 _CACHE_VERSION = 2  # raised when a file that is read in the same way gives other documents
@@ -73,6 +78,8 @@ class Reading(NamedTuple):
     holdout_fraction: float
     is_held_out: bool
     meanings: Meanings
+    redact: tuple[Kind, ...] = ()
+    ban: str = ""
 
     @classmethod
     def of(cls, source: Source, split: Split) -> "Reading":
@@ -86,6 +93,8 @@ class Reading(NamedTuple):
             holdout_fraction=split.holdout_fraction,
             is_held_out=split.is_held_out,
             meanings=_meanings(split),
+            redact=source.redact,
+            ban=source.ban,
         )
 
     @property
@@ -96,7 +105,7 @@ class Reading(NamedTuple):
 
     @property
     def layout_columns(self) -> Columns | None:
-        return self.stored_columns if FORMATS[self.format].by_columns else None
+        return self.stored_columns if self.format in FORMATS and FORMATS[self.format].by_columns else None
 
     @property
     def _more_columns(self) -> list[object]:
@@ -107,14 +116,36 @@ class Reading(NamedTuple):
     @property
     def cache_key(self) -> list[object]:
         how = [self.format, self.columns, _CACHE_VERSION, self.may_be_padded, self.raw_ids]
-        return [*how, self.holdout_fraction, self.is_held_out, *self._more_columns]
+        return [*how, self.holdout_fraction, self.is_held_out, *self._more_columns, *self.privacy_marks]
 
     @property
     def cache_marks(self) -> list[object]:
         """For cache keys, beside format and columns. Empty for plain text in rows, whose stored keys have none."""
         is_other = self.layout_columns or self.may_be_padded or self.holdout_fraction
         marks: list[object] = [_CACHE_VERSION, self.raw_ids, self.holdout_fraction] if is_other else []
-        return [*marks, *(["conversations"] if self.kind == "conversations" else []), *self._more_columns]
+        marks += ["conversations"] if self.kind == "conversations" else []
+        return [*marks, *self._more_columns, *self.privacy_marks]
+
+    @property
+    def privacy_marks(self) -> list[object]:
+        return privacy_marks(self.redact, self.ban)
+
+    def without_forgotten(self, documents: Documents) -> Documents:
+        if not self.ban:
+            return documents
+        is_banned = are_banned(documents, self.columns.token_ids, read_ban(self.ban))
+        kept = documents.only(~is_banned)
+        kept.forgotten = [*documents.forgotten, *map(int, itertools.compress(documents.positions, is_banned))]
+        return kept
+
+    def made_private(self, documents: Documents) -> Documents:
+        """The registry may know a forgotten document only as it was redacted, so the ban is asked twice."""
+        documents = self.without_forgotten(documents)
+        if not self.redact:
+            return documents
+        counts = documents.redacted
+        documents.columns = [[redacted(each, self.redact, counts) for each in column] for column in documents.columns]
+        return self.without_forgotten(documents)
 
 
 def _from_bytes(content: bytes, stored: RawIds) -> Integers:
@@ -239,6 +270,7 @@ class OpenShard:
             documents = Documents([[] for _ in reading.columns.names], [], documents.damage)
             for position, *values in records:
                 documents.add(int(position), self._record(int(position), values))
+        documents = reading.made_private(documents)
         if not reading.holdout_fraction:
             return documents
         held_out = are_held_out(document_hashes(documents, reading.columns.token_ids), reading.holdout_fraction)
@@ -253,7 +285,7 @@ class OpenShard:
         return self._finished(self._reader.read_blocks(self._span, blocks, block_bytes, self._stored.columns))
 
     def read_all(self, packed: bool = False) -> Iterator[Documents]:
-        packed = packed and not self._reading.meanings  # each record is parsed anyway
+        packed = packed and not self._reading.meanings and not self._reading.redact  # each record is parsed anyway
         read: Callable[..., Iterator[Documents]] = self._reader.read_packed if packed else self._reader.read_all
         return map(self._finished, map(self._noted, read(self._span, self._stored.columns)))
 
@@ -263,6 +295,8 @@ class OpenShard:
 
 def describe_damage(damage: Damage, shard: Shard, file_format: FileFormat) -> str:
     assert shard.layout is not None
+    if file_format == DOCUMENTS:
+        return f"{place_of(shard.file.path, damage.offset or 0)[0]}: {damage.message}"
     lines = format_for(file_format).lines_at(shard.layout, [damage.offset or 0])
     unit = "record" if shard.layout.of_array else "line"
     return damage.describe(shard.file.path, lines.get(damage.offset or 0), unit)

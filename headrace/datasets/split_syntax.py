@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from headrace.datasets.delivered_folder import DeliveredFolder
+from headrace.datasets.document_folder import DocumentFolder, with_sizes
 from headrace.datasets.manifest import Shard, Source
 from headrace.datasets.shard_reading import require_downloaded
 from headrace.datasets.tfds_folder import ListedShard, ListedSplit, TfdsFolder
@@ -89,6 +90,9 @@ def parse_split(text: str, existing: Sequence[str]) -> list[Term]:
     return [each for term in terms for each in ([Term(n, n) for n in existing] if term.name == "all" else [term])]
 
 
+Folder = TfdsFolder | DeliveredFolder | DocumentFolder
+
+
 def _record_counts(split: ListedSplit, term: Term) -> list[int]:
     def count(shard: ListedShard) -> int:
         if shard.records is not None:
@@ -134,7 +138,7 @@ def _select_term(split: ListedSplit, term: Term) -> list[Shard | str]:
     return selected
 
 
-def select(folder: TfdsFolder | DeliveredFolder, expression: str, file_format: FileFormat | None) -> Source:
+def select(folder: Folder, expression: str, file_format: FileFormat | None) -> Source:
     selected: list[Shard | str] = []
     for term in parse_split(expression, folder.split_names):
         split = folder.split(term.name, file_format)
@@ -145,4 +149,5 @@ def select(folder: TfdsFolder | DeliveredFolder, expression: str, file_format: F
     if not selected or file_format is None:
         raise SettingsError(f"The split {expression} of {folder.path} selects no records.")
     shards = tuple(each for each in selected if isinstance(each, Shard))
-    return Source(format=file_format, shards=shards, missing=tuple(each for each in selected if isinstance(each, str)))
+    missing = tuple(each for each in selected if isinstance(each, str))
+    return with_sizes(Source(format=file_format, shards=shards, missing=missing))

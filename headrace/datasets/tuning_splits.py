@@ -114,8 +114,8 @@ def with_kind(split: Split, options: DataOptions, cache: Cache, is_for_training:
     """`split` has the columns of the settings."""
     if options.use_dpo:
         return _as_pairs(split, cache)
-    is_one_of_examples = [each.format for each in split.sources] in (["tfrecord"], ["arrayrecord"])
-    if is_one_of_examples and not options.use_sft and not split.columns.token_ids:
+    is_one_corpus = [each.format for each in split.sources] in (["tfrecord"], ["arrayrecord"], ["documents"])
+    if is_one_corpus and not options.use_sft and not split.columns.token_ids:
         return split  # so that finding a large corpus takes only a listing
     types = [_column_types(source, cache) for source in split.sources]
     has_own_columns = not is_for_training and bool(options.eval_data_columns)

@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 import re
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from headrace.formats.interface import FileFormat, RecordFormat
 
@@ -27,6 +27,12 @@ FORMATS: dict[FileFormat, FormatDescription] = {
     "parquet": FormatDescription("records", "parquet", "parquet", r"(?i)\.parquet", b"PAR1", by_columns=True),
     "jsonl": FormatDescription("bytes", "jsonl", "jsonl", rf"(?i)\.(jsonl?|ndjson|jsonlines)(-[\w-]+)?{COMPRESSED}?$"),
 }
+DOCUMENTS: Final = "documents"  # no name tells this format, as its shards are Headrace's own bundles of files
+
+
+def counts_bytes(name: FileFormat) -> bool:
+    """Whether its positions are bytes, and not records."""
+    return name in FORMATS and FORMATS[name].positions == "bytes"
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """What every record format gives to discovery, validation and the pipeline."""
 
+import collections
 import dataclasses
 import itertools
 import re
@@ -14,7 +15,7 @@ from headrace.errors import DataError
 from headrace.schema import Added, Frozen
 from headrace.storage import File
 
-FileFormat = Literal["tfrecord", "arrayrecord", "parquet", "jsonl"]
+FileFormat = Literal["tfrecord", "arrayrecord", "parquet", "jsonl", "documents"]
 Integers = npt.NDArray[np.integer[Any]]  # token ids, lengths, offsets or counts, of whatever width
 Mask = npt.NDArray[np.bool_]
 
@@ -172,6 +173,8 @@ class Documents:
     damage: list[Damage]
     path: str = "the dataset"  # for messages
     withheld: int = 0  # left out, as members of the gate set
+    forgotten: list[int] = dataclasses.field(default_factory=list)  # the positions of those that are banned
+    redacted: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # values, by kind
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -193,6 +196,8 @@ class Documents:
             mine.extend(theirs)
         self.positions.extend(more.positions)
         self.damage.extend(more.damage)
+        self.forgotten += more.forgotten
+        self.redacted += more.redacted
 
     def only(self, kept: Mask | list[bool]) -> "Documents":
         """`kept` has a truth value for each record."""

@@ -86,7 +86,8 @@ def pretokenize(
     marks += ["with their prompts"] if split.kind == "pairs" else []
 
     def entry(shard: Shard, reading: Reading) -> CacheEntry:
-        content = shard.digest or shard.version  # identical shards share their tokens
+        content: object = shard.digest or shard.version  # identical shards share their tokens
+        content = [content, *reading.privacy_marks] if reading.privacy_marks else content
         return cache.entry(
             "tokens", 1, reading.format, content, reading.columns, report.fingerprint, skip, withheld_key, *marks
         )

@@ -48,6 +48,8 @@ def tf_dataset(manifest: Manifest, split: Split) -> tf.data.Dataset:
         raise SettingsError(
             "dataset_type=tfds reads no ids stored as bytes, and has no holdout_fraction. Set dataset_type=grain."
         )
+    if split.privacy_marks:
+        raise SettingsError("dataset_type=tfds can neither redact nor forget. Set dataset_type=grain.")
     tf.config.set_visible_devices([], "GPU")  # the accelerator is JAX's
     parts = []
     for sliced, group in itertools.groupby(split.shards, lambda shard: bool(shard.slice)):

@@ -20,6 +20,7 @@ from headrace.errors import SettingsError
 from headrace.parallel import IO_THREADS
 from headrace.retries import rereading as read_twice
 from headrace.storage.backend import (
+    BROKEN_LINK,
     DISK,
     GCS,
     OBJECT_STORES,
@@ -32,7 +33,7 @@ from headrace.storage.backend import (
     named_if_full,
 )
 
-__all__ = ["GCS", "File", "Listing", "ReadRange", "named_if_full", "read_twice"]
+__all__ = ["BROKEN_LINK", "GCS", "File", "Listing", "ReadRange", "named_if_full", "read_twice"]
 
 # A clone that was made without git-LFS holds a few lines of text in place of each large file.
 NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"
@@ -211,8 +212,12 @@ def wait_out_outages(path: str, seconds: float) -> None:
     _client(path).wait_out_outages(seconds)
 
 
+def is_pointer_text(content: bytes) -> bool:
+    return len(content) < _LARGEST_POINTER and content.startswith(_POINTER_START)
+
+
 def is_pointer(file: File) -> bool:
-    return 0 < file.size < _LARGEST_POINTER and range_reader(file)(0, file.size).startswith(_POINTER_START)
+    return 0 < file.size < _LARGEST_POINTER and is_pointer_text(range_reader(file)(0, file.size))
 
 
 class RangeFile(AbstractBufferedFile):  # type: ignore[misc]

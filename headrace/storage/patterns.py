@@ -4,9 +4,11 @@ import fnmatch
 import os
 import pathlib
 import re
+from collections.abc import Iterator
 
 from headrace import storage
 from headrace.errors import DataError
+from headrace.parallel import map_in_threads
 from headrace.storage import File, Listing
 from headrace.storage.backend import BROKEN_LINK
 
@@ -93,3 +95,26 @@ def expand(pattern: str, within: str = "") -> Listing:
     found = _Walk()
     found.walk(root, pattern.removeprefix(root).strip("/").split("/"))
     return Listing(_once_each(sorted(found.files.values())), found.folders)
+
+
+def walk(folder: str) -> Iterator[File]:
+    """The files at any depth outside scratch folders, as they are listed. A folder that links lead to is met once."""
+    is_local, at_once = storage.is_local(folder), storage.threads_for(folder)
+    pending, links, met = [folder], list[str](), set[str]()
+    top, listed = os.path.realpath(folder) if is_local else folder, 0  # a link to a folder above it is a circle
+    while pending or links:
+        if not pending and not os.listdir(links[0]):
+            raise _not_mounted(links[0])
+        count = min(at_once, listed // 4 + 1)  # one at a time at first, for a caller that needs only a few
+        some, pending = (pending[:count], pending[count:]) if pending else ([links.pop(0)], [])
+        places = {os.path.realpath(each) if is_local else each: each for each in some}
+        some = [
+            each for place, each in places.items() if place not in met and not top.startswith(f"{place.rstrip('/')}/")
+        ]
+        met |= places.keys()
+        listed += len(some)
+        for path, (files, folders) in zip(some, map_in_threads(storage.list_folder, some), strict=True):
+            yield from files
+            inner = [f"{path}/{name}" for name in folders if not _SCRATCH_FOLDER.fullmatch(name)]
+            links += [each for each in inner if is_local and os.path.islink(each)]
+            pending[:0] = [each for each in inner if not (is_local and os.path.islink(each))]
