@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from headrace.cache import Cache, CacheEntry
 from headrace.curation import contamination, duplicates, filtering
 from headrace.curation.eval_index import index_sets
-from headrace.curation.filtering import Filters, cached_passed, filter_shard
+from headrace.curation.filtering import REDACTED, Filters, cached_passed, filter_shard
 from headrace.curation.keep_where import Condition, conditions_by_source, partition_values
 from headrace.curation.options import CurationOptions
 from headrace.curation.own_rules import apply_rules
@@ -123,13 +123,13 @@ def curate_on(
     reasons = filters.reasons | dict.fromkeys((rule.name for rule in rules), "a rule of your own")
 
     left, conditions = _filtered(source, filters, workers)
+    if rules:
+        left = apply_rules(left, source.shards, rules, workers)
     figures = sum((collections.Counter(each.passed.figures) for each in left), collections.Counter[str]())
     damage = Tally(skipped_records=figures["skipped_records"], skipped_bytes=figures["skipped_bytes"])
     damage.require_tolerable(manifest.max_bad_fraction, source.data_bytes)
     if count := figures["kept_without_value"]:
         notes.append(f"keep_where let {counted(count, 'document')} pass that had no value in its column.")
-    if rules:
-        left = after(left, apply_rules(left, source.shards, rules, workers))
     if options.decontaminate:
         against = manifest.eval_sets | dict(also_against or {})
         sets = index_sets(against, "c4" in options.quality_filters, workers.cache)
@@ -143,7 +143,9 @@ def curate_on(
     kept = _kept_split(source, write_kept(left, workers))
 
     paths = (shard.file.path for shard in source.shards)
-    removed = [(path, (each.passed.removals, *each.removed)) for path, each in zip(paths, left, strict=True)]
+    removed = [
+        (path, (each.passed.removals, *each.unwritten, *each.removed)) for path, each in zip(paths, left, strict=True)
+    ]
     rules_that_took = by_rule(removed, reasons)
     return CurationReport(
         manifest=manifest.replace(train=kept),
@@ -155,6 +157,7 @@ def curate_on(
         edited_documents=figures["edited_documents"],
         edited_bytes=figures["edited_bytes"],
         skipped_records=figures["skipped_records"],
+        redacted={name.removeprefix(REDACTED): n for name, n in sorted(figures.items()) if name.startswith(REDACTED)},
         warnings=(*warnings_of(figures, options, rules_that_took), *notes),
         shards_read=workers.computed[FILTER_STEP],
         _shards=removed,

@@ -1,14 +1,16 @@
 """The first step: all that can be decided of a document alone. It reads a source shard once, and writes what passes."""
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from headrace.cache import CacheEntry
 from headrace.curation.keep_where import Condition, Selector
 from headrace.curation.passed import Passed, as_shard, row_type, with_lengths
 from headrace.curation.quality.rules import Limit
@@ -18,14 +20,17 @@ from headrace.datasets.manifest import Lengths, Shard
 from headrace.datasets.shard_mapper import ShardJob
 from headrace.datasets.shard_reading import OpenShard, Reading, describe_damage
 from headrace.errors import DataError, SettingsError
-from headrace.formats import FORMATS
+from headrace.formats import counts_bytes
 from headrace.formats.conversations import spoken
 from headrace.formats.examples import serialize, serialize_ids, serialize_text
 from headrace.formats.frames import FRAME_BYTES, find_header, frame
 from headrace.formats.hashing import are_held_out, document_hashes
 from headrace.formats.interface import Columns, Documents, Span
+from headrace.privacy.bans import are_banned, read_ban
 
 LANGUAGE = "language"
+FORGOTTEN = "forgotten"
+REDACTED = "redacted:"  # among the figures, before a kind
 _PASSES = -1
 _BATCH_BYTES, _BATCH_DOCUMENTS = 1 << 19, 1 << 13
 _PACKED_FROM_BYTES = 8 << 20
@@ -48,21 +53,21 @@ def _batches(shard: Shard, reading: Reading) -> Iterator[Documents]:
     yield batch
 
 
-def _damaged_places(documents: Documents) -> list[int]:
-    return sorted(each.offset for each in documents.damage if each.records and each.offset is not None)
+def _places_left_out(documents: Documents) -> list[int]:
+    damaged = [each.offset for each in documents.damage if each.records and each.offset is not None]
+    return sorted(damaged + documents.forgotten)
 
 
 def numbered_documents(shard: Shard, reading: Reading) -> Iterator[tuple[Ints, Documents]]:
-    """Batches, with each document's number in the file. Records that are damaged, held out or before a slice count."""
-    counts_bytes = FORMATS[reading.format].positions == "bytes"
+    """Batches, with each document's number in the file. Records that are left out or before a slice count."""
     first = 0
-    if counts_bytes and shard.span.start:
+    if counts_bytes(reading.format) and shard.span.start:
         earlier = _batches(shard.replace(slice=Span(0, shard.span.start)), reading)
-        first = sum(len(each) + len(_damaged_places(each)) for each in earlier)
+        first = sum(len(each) + len(_places_left_out(each)) for each in earlier)
     for documents in _batches(shard, reading):
         numbers = np.array(documents.positions, np.int64)
-        if counts_bytes:
-            damaged = _damaged_places(documents)
+        if counts_bytes(reading.format):
+            damaged = _places_left_out(documents)
             numbers = first + np.arange(len(numbers)) + np.searchsorted(damaged, numbers)
             first += len(numbers) + len(damaged)
         if reading.holdout_fraction:
@@ -109,7 +114,7 @@ class Filters(NamedTuple):
         """Each with its meaning, in the order in which they are asked."""
         conditions = {f"keep_where:{each}": f"it is not true that {each}" for each in self.conditions}
         language = {LANGUAGE: f"it is not in {' or '.join(self.languages)}"}
-        return conditions | language | {each.name: each.why for each in self.limits}
+        return conditions | language | {each.name: each.why for each in self.limits} | {FORGOTTEN: "it is banned"}
 
 
 def _lengths(documents: Documents) -> Ints:
@@ -166,11 +171,15 @@ def payloads_of(documents: Documents, columns: Columns) -> list[bytes]:
     return [*map(serialize_ids if columns.token_ids else serialize, records)]
 
 
-class _PassedWriter:
-    def __init__(self, job: ShardJob, with_minhash: bool, frames: IO[bytes], rows: IO[bytes]) -> None:
-        self._job = job
-        self._frames = frames
-        self._rows = rows
+class PassedWriter:
+    """Its files appear when `stack` closes."""
+
+    def __init__(
+        self, entry: CacheEntry, source: str, columns: Columns, with_minhash: bool, stack: contextlib.ExitStack
+    ) -> None:
+        self._source, self._columns = source, columns
+        self._paths = entry.unused_path("passed", "tfrecord"), entry.unused_path("passed", "rows")
+        self._frames, self._rows = (stack.enter_context(new_file(path)) for path in self._paths)
         self.records = self.bands = 0
         self.lengths = Lengths(0, 0, 0)
         self.content, self.listing = xxhash.xxh3_128(), xxhash.xxh3_128()
@@ -180,7 +189,7 @@ class _PassedWriter:
             self.bands = BANDS
 
     def add(self, numbers: Ints, documents: Documents) -> None:
-        payloads = payloads_of(documents, self._job.reading.columns)
+        payloads = payloads_of(documents, self._columns)
         rows = np.zeros(len(payloads), row_type(self.bands))
         rows["record"], rows["length"] = numbers, _lengths(documents)
         rows["size"] = np.fromiter(map(len, payloads), np.int64, len(rows)) + FRAME_BYTES
@@ -194,7 +203,7 @@ class _PassedWriter:
                 rows[f"band_{band}"] = keys
         for payload, record in zip(payloads, numbers.tolist(), strict=True):
             if b"\0\0\0\0" in payload and find_header(payload, 0, len(payload)) is not None:
-                raise DataError(f"{self._job.shard.file.path}: record {record} holds a TFRecord frame, and is no text.")
+                raise DataError(f"{self._source}: record {record} holds a TFRecord frame, and is no text.")
         self._frames.write(b"".join(map(frame, payloads)))
         self._rows.write(rows.tobytes())
         self.content.update(hashes.tobytes())
@@ -202,9 +211,16 @@ class _PassedWriter:
         self.records += len(rows)
         self.lengths = with_lengths(self.lengths, rows["length"])
 
+    def written(self) -> dict[str, Any]:
+        """The fields of `Passed` that describe its files."""
+        frames, rows = map(written, self._paths)
+        shard = as_shard(frames, self.records, self.content.hexdigest(), self.lengths)
+        return {"shard": shard, "rows": rows, "bands": self.bands, "digest": self.listing.hexdigest()}
+
 
 class _Dropped:
-    def __init__(self) -> None:
+    def __init__(self, unquoted: int) -> None:
+        self._unquoted = unquoted  # the reason for which no example is shown
         self.parts: list[Rows] = []
         self.excerpts: dict[int, str] = {}
         self._shown = collections.Counter[int]()
@@ -217,25 +233,28 @@ class _Dropped:
         for at, reason in zip(places.tolist(), reasons[places].tolist(), strict=True):
             if self._shown[reason] < EXAMPLES_A_REASON:
                 self._shown[reason] += 1
-                self.excerpts[int(numbers[at])] = excerpt(documents.columns[0][at])
+                self.excerpts[int(numbers[at])] = excerpt(documents.columns[0][at]) if reason != self._unquoted else ""
 
 
 def filter_shard(job: ShardJob, filters: Filters, is_in_mixture: bool) -> Passed:
     judge = _Judge(job, filters)
-    dropped = _Dropped()
+    dropped = _Dropped(forgotten := [*filters.reasons].index(FORGOTTEN))
     absent: tuple[str, ...] = ()
-    frames_path, rows_path = job.entry.unused_path("passed", "tfrecord"), job.entry.unused_path("passed", "rows")
-    with new_file(frames_path) as frames, new_file(rows_path) as rows:
-        writer = _PassedWriter(job, filters.with_minhash, frames, rows)
+    with contextlib.ExitStack() as stack:
+        writer = PassedWriter(job.entry, job.shard.file.path, job.reading.columns, filters.with_minhash, stack)
         for numbers, documents in numbered_documents(job.shard, job.reading):
             if documents.damage and not filters.skip_damage:
                 raise DataError(describe_damage(documents.damage[0], job.shard, job.reading.format))
             for damage in documents.damage:
                 judge.figures.update(skipped_records=damage.records, skipped_bytes=damage.size)
+            judge.figures.update({REDACTED + kind: count for kind, count in documents.redacted.items()})
             if not documents:
                 continue
             judge.figures.update(documents_in=len(documents), bytes_in=int(_lengths(documents).sum()))
             reasons = judge.reasons_for(documents)
+            if job.reading.ban and filters.quality_filters:  # the registry may know it only as c4 has left it
+                is_banned = are_banned(documents, False, read_ban(job.reading.ban))
+                reasons[is_banned] = forgotten
             dropped.add(numbers, documents, reasons)
             writer.add(numbers[reasons == _PASSES], documents.only(reasons == _PASSES))
         if judge.selector:
@@ -243,11 +262,8 @@ def filter_shard(job: ShardJob, filters: Filters, is_in_mixture: bool) -> Passed
             judge.figures["kept_without_value"] = judge.selector.kept_without_value
             judge.figures["without_value"] = judge.selector.without_value
     result = Passed(
-        shard=as_shard(written(frames_path), writer.records, writer.content.hexdigest(), writer.lengths),
+        **writer.written(),
         columns=job.reading.columns,
-        rows=written(rows_path),
-        bands=writer.bands,
-        digest=writer.listing.hexdigest(),
         removals=Removals.write(
             job.entry, dropped.parts, [*filters.reasons], lambda row: dropped.excerpts[row["record"]]
         ),

@@ -1,55 +1,97 @@
-"""The step that asks a user's own rules."""
+"""The step that asks a user's own rules, and writes a shard again if they edit it."""
 
+import collections
+import contextlib
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from headrace.curation.passed import Remainder, RemainderJob
+from headrace.curation.filtering import PassedWriter
+from headrace.curation.passed import Passed, Remainder, RemainderJob
 from headrace.curation.quality.rules import Rule
 from headrace.curation.removals import Removals, removal_rows
 from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Shard
 from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import HeadraceError
+from headrace.formats.documents import place_of
+from headrace.formats.interface import Documents
+from headrace.schema import Stored
 
 _BYTES_A_SECOND = 20e6
+_STAYS = -1
 
 
-def _first_to_drop(rules: Sequence[Rule], path: str, content: bytes, record: int) -> int:
-    text = content.decode(errors="replace")
+class _Asked(Stored):
+    removals: Removals
+    edited: Passed | None  # what stays, if the rules may edit
+
+
+def _ask_of(rules: Sequence[Rule], path: str, content: bytes, record: int) -> tuple[int, bytes]:
+    """The number of the rule that drops it, and its text. Each rule sees what those before it have left."""
+    text = read = content.decode(errors="replace")
     for number, rule in enumerate(rules):
         try:
-            if rule.drops(text):
-                return number
+            if rule.drops and rule.drops(text):
+                return number, content
+            text = rule.edits(text) if rule.edits else text
+            fault = "" if isinstance(text, str) else f"gave {type(text).__name__} and no text"
+            cause = None
         except Exception as error:  # its own words may quote the document
-            fault = f"The rule {rule.name} raised {type(error).__name__} on record {record} of {path}."
-            raise HeadraceError(fault) from error
-    return -1
+            fault, cause = f"raised {type(error).__name__}", error
+        if fault:
+            file, record = place_of(path, record)
+            raise HeadraceError(f"The rule {rule.name} {fault} on record {record} of {file}.") from cause
+    return _STAYS, content if text == read else text.encode(errors="replace")
 
 
-def _ask(job: RemainderJob, rules: Sequence[Rule]) -> Removals:
-    passed = job.remainder.passed
-    parts = []
-    first_to_drop = functools.partial(_first_to_drop, rules, job.source_path)
-    for rows, texts in passed.texts_without(job.remainder.removed):
-        reasons = np.array([*map(first_to_drop, texts, rows["record"].tolist())])
-        parts.append(removal_rows(rows[reasons >= 0], reasons[reasons >= 0]))
+def _ask(job: RemainderJob, rules: Sequence[Rule]) -> _Asked:
+    passed, parts = job.remainder.passed, []
+    figures = collections.Counter(passed.figures)
+    ask = functools.partial(_ask_of, rules, job.source_path)
+    with contextlib.ExitStack() as stack:
+        may_edit = any(rule.edits for rule in rules)
+        writer = (
+            PassedWriter(job.entry, job.source_path, passed.columns, bool(passed.bands), stack) if may_edit else None
+        )
+        for rows, texts in passed.texts_without(()):
+            answers = [*map(ask, texts, rows["record"].tolist())]
+            reasons = np.array([reason for reason, _ in answers], int)
+            parts.append(removal_rows(rows[reasons != _STAYS], reasons[reasons != _STAYS]))
+            for before, (_, after) in zip(texts, answers, strict=True):
+                if after != before:
+                    figures.update(edited_documents=1, edited_bytes=len(before) - len(after))
+            if writer:
+                left = Documents([[text for _, text in answers]], rows["record"].tolist(), []).only(reasons == _STAYS)
+                writer.add(rows["record"][reasons == _STAYS], left)
     removals = Removals.write(job.entry, parts, [rule.name for rule in rules], passed.excerpt_of)
-    job.entry.save(removals)
-    return removals
+    edited = passed.replace(**writer.written(), figures=dict(figures)) if writer else None
+    job.entry.save(asked := _Asked(removals=removals, edited=edited))
+    return asked
 
 
 def apply_rules(
     remainders: Sequence[Remainder], sources: Sequence[Shard], rules: Sequence[Rule], workers: Workers
-) -> list[Removals]:
-    versions = [(rule.name, rule.version) for rule in rules]
+) -> list[Remainder]:
+    """`remainders` are as the filters have left them."""
+    versions = [(rule.name, rule.version, bool(rule.edits)) for rule in rules]
 
-    def look_up(job: RemainderJob) -> Removals | None:
-        return None if any(rule.version is None for rule in rules) else Removals.cached(job.entry)
+    def look_up(job: RemainderJob) -> _Asked | None:
+        found = None if any(rule.version is None for rule in rules) else job.entry.load(_Asked)
+        return (
+            found if found and found.removals.is_intact() and (not found.edited or found.edited.is_intact()) else None
+        )
 
-    jobs = [
-        RemainderJob(each, workers.cache.entry("curation/rules", 1, each.identity, versions), source.file.path)
-        for each, source in zip(remainders, sources, strict=True)
+    def job_for(each: Remainder, source: Shard) -> RemainderJob:
+        inputs = each.identity, each.passed.removals.digest, versions
+        return RemainderJob(each, workers.cache.entry("curation/rules", 2, *inputs), source.file.path)
+
+    mapper = ShardMapper(look_up, functools.partial(_ask, rules=rules), _BYTES_A_SECOND)
+    results = workers.map("own rules", mapper, [*map(job_for, remainders, sources)])
+    return [
+        Remainder(asked.edited, unwritten=(asked.removals,))
+        if asked.edited
+        else Remainder(each.passed, (asked.removals,))
+        for each, asked in zip(remainders, results, strict=True)
     ]
-    return workers.map("own rules", ShardMapper(look_up, functools.partial(_ask, rules=rules), _BYTES_A_SECOND), jobs)

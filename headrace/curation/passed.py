@@ -96,6 +96,7 @@ class Remainder(NamedTuple):
 
     passed: Passed
     removed: tuple[Removals, ...] = ()  # since the filters
+    unwritten: tuple[Removals, ...] = ()  # since the filters too, but no longer in `passed`
 
     @property
     def documents(self) -> int:
@@ -108,7 +109,7 @@ class Remainder(NamedTuple):
 
 
 def after(remainders: Sequence[Remainder], removed: Sequence[Removals]) -> list[Remainder]:
-    return [Remainder(each.passed, (*each.removed, more)) for each, more in zip(remainders, removed, strict=True)]
+    return [each._replace(removed=(*each.removed, more)) for each, more in zip(remainders, removed, strict=True)]
 
 
 class RemainderJob(NamedTuple):

@@ -18,6 +18,7 @@ from headrace.curation.writing import Holdout, write_splits
 from headrace.datasets.manifest import Manifest, Split
 from headrace.datasets.writing import writing_dataset
 from headrace.errors import DataError, counted
+from headrace.formats.documents import place_of
 from headrace.meter import Meter
 
 _MADE_FOR_ENGLISH = "They are made for English prose; leave them out for such data."
@@ -60,10 +61,9 @@ def by_rule(shards: ShardRemovals, reasons: dict[str, str]) -> dict[str, Removed
     for path, steps in shards:
         for name, count in (each for step in steps for each in step.counts.items()):
             why, documents, size, examples = found[name]
-            examples += tuple((DocumentPlace(path, record), start) for record, start in count.examples)
-            found[name] = RemovedByRule(
-                why, documents + count.documents, size + count.length, examples[:EXAMPLES_A_REASON]
-            )
+            shown = count.examples[: EXAMPLES_A_REASON - len(examples)]
+            examples += tuple((DocumentPlace(*place_of(path, record)), start) for record, start in shown)
+            found[name] = RemovedByRule(why, documents + count.documents, size + count.length, examples)
     return {name: each for name, each in found.items() if each.documents}
 
 
@@ -92,10 +92,12 @@ class CurationReport:
     bytes_in: int
     bytes_out: int
     edited_documents: int
-    """Those that lost lines or citations to the filter `c4`."""
+    """Those that the filter `c4` or a rule of your own has changed, counted once for each of the two."""
     edited_bytes: int
     skipped_records: int
     """Damaged ones, under `on_bad_data=skip`. They are not among `documents_in`."""
+    redacted: dict[str, int]
+    """The values that `redact` has replaced, by kind, before any rule saw the text."""
     warnings: tuple[str, ...]
     shards_read: int
     """Source shards whose result was not in the cache."""
@@ -122,8 +124,8 @@ class CurationReport:
         for path, steps in self._shards:
             for record, reason, kept in heapq.merge(*map(_listed, steps)):
                 shard, its_record = shard_and_record(kept)
-                original = DocumentPlace(self._shards[shard][0], its_record) if kept >= 0 else None
-                yield Removal(path, record, reason, original)
+                original = DocumentPlace(*place_of(self._shards[shard][0], its_record)) if kept >= 0 else None
+                yield Removal(*place_of(path, record), reason, original)
 
     def write_removals(self, path: str | os.PathLike[str]) -> None:
         """A line of JSON for each, on disk or on gs://."""

@@ -2,14 +2,15 @@
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from headrace.datasets.manifest import Shard, Split
 from headrace.datasets.tuning_columns import MEANINGS
 from headrace.errors import SettingsError, counted, listed
-from headrace.formats import FORMATS
+from headrace.formats import DOCUMENTS, counts_bytes
 from headrace.formats.conversations import MESSAGES
+from headrace.formats.documents import place_of
 from headrace.formats.interface import FileFormat, is_labelled
 from headrace.validation.options import CheckOptions
 from headrace.validation.report import Problem, SplitStatistics
@@ -31,7 +32,7 @@ class CheckedShard(NamedTuple):
 
     @property
     def counts_bytes(self) -> bool:
-        return FORMATS[self.file_format].positions == "bytes"
+        return counts_bytes(self.file_format)
 
 
 def require_columns(role: str, whole: Split, checked: list[CheckedShard]) -> None:
@@ -51,7 +52,7 @@ def require_columns(role: str, whole: Split, checked: list[CheckedShard]) -> Non
             are_pairs = split.kind == "conversations" and "chosen" in types
             hint = ", or for preference pairs set use_dpo=true" if are_pairs else ""
             raise SettingsError(
-                f"{source.shards[0].file.path}: {problem}. Its columns are: {found}. "
+                f"{place_of(source.shards[0].file.path, 0)[0]}: {problem}. Its columns are: {found}. "
                 f"Name those to read as {role}_data_columns, like {like}{hint}."
             )
         names = names[:1] if is_labelled(split.columns) else names
@@ -69,7 +70,7 @@ def require_columns(role: str, whole: Split, checked: list[CheckedShard]) -> Non
         elif split.is_plain_text and (MESSAGES in types.values() or known & {"output", "completion"}):
             fix += ", or for conversations use_sft=true"
         raise SettingsError(
-            f"{source.shards[0].file.path} has no column {' and '.join(map(repr, names))} of {wanted}. "
+            f"{place_of(source.shards[0].file.path, 0)[0]} has no column {' and '.join(map(repr, names))} of {wanted}. "
             f"Its columns are: {found}. {fix}."
         )
 
@@ -89,6 +90,14 @@ def _count_gap(each: CheckedShard, full: bool) -> tuple[int, int] | None:
     else:
         return None
     return None if found == shard.records else (found, shard.records)
+
+
+def _summed(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return dict(sorted(sum(map(collections.Counter, counts), collections.Counter[str]()).items()))
+
+
+def by_kind(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {kind}" for kind, count in counts.items()) or "none"
 
 
 class SplitFindings:
@@ -134,7 +143,11 @@ class SplitFindings:
             largest_id=max((result.id_range[1] for result in filled if result.id_range), default=None),
             bad_records=self._bad_records,
             bad_bytes=self._bad_bytes,
-            held_out=sum(result.all_documents - result.documents for result in self._results),
+            held_out=sum(result.held_out_documents for result in self._results),
+            forgotten=sum(result.forgotten for result in self._results),
+            redacted=_summed(result.redacted for result in self._results),
+            sampled_bytes=sum(result.sampled_bytes for result in self._results),
+            private_values=_summed(result.private_values for result in self._results),
         )
 
     def _shard_problems(self, each: CheckedShard, gap: tuple[int, int] | None) -> Iterator[Problem]:
@@ -147,7 +160,10 @@ class SplitFindings:
             severity = "error" if kind in _NEVER_SKIPPED else skipped
             if line and result.layout and result.layout.of_array:
                 offset, line, message = None, None, f"record {line}: {message}"
-            yield Problem(severity=severity, kind=kind, file=path, offset=offset, line=line, message=message + note)
+            file = path
+            if each.file_format == DOCUMENTS and offset is not None:
+                file, offset = place_of(path, offset)[0], None
+            yield Problem(severity=severity, kind=kind, file=file, offset=offset, line=line, message=message + note)
         for kind, count in result.damage_kinds.items():
             if (more := count - sum(damage.kind == kind for damage in result.damage)) > 0:
                 yield Problem(severity=skipped, kind=kind, file=path, count=more, message=f"{more:,} more like that")
@@ -191,6 +207,19 @@ class SplitFindings:
             message = f"{role} has {counted(count, 'exact duplicate')} of other documents"
             yield Problem(severity="warning", kind="duplicates", count=count, message=message)
 
+    def _privacy_problems(self, statistics: SplitStatistics) -> Iterator[Problem]:
+        if found := statistics.private_values:
+            sample = f"a sample of {statistics.sampled_bytes:,} bytes of {self._role}"
+            message = (
+                f"{sample} holds values that a model may recite: {by_kind(found)}. redact={','.join(found)} masks them"
+            )
+            yield Problem(severity="warning", kind="private_values", count=sum(found.values()), message=message)
+        for _, shard, result in self._checked:
+            if count := result.forgotten:
+                file = None if shard.bundled_bytes is not None else shard.file.path
+                message = f"{self._role} leaves out {counted(count, 'forgotten document')} that the source still holds"
+                yield Problem(severity="warning", kind="forgotten", file=file, count=count, message=message)
+
     def problems(self, statistics: SplitStatistics, vocab_size: int | None) -> Iterator[Problem]:
         for path in self._split.missing:
             yield Problem(severity="error", kind="missing_shard", file=path, message="the shard is missing")
@@ -202,6 +231,7 @@ class SplitFindings:
             yield Problem(severity="warning", kind="no_checksums", count=bare, message=message)
         yield from self._id_problems(vocab_size)
         yield from self._document_problems(statistics)
+        yield from self._privacy_problems(statistics)
         if self._options.on_bad_data == "skip" and self._bad_records + self._bad_bytes:
             share, limit = self._bad_bytes / max(self._total_bytes, 1), self._options.max_bad_fraction
             count = self._bad_records

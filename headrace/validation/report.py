@@ -46,6 +46,13 @@ class SplitStatistics(Frozen):
     bad_bytes: int
     held_out: Annotated[int, Added(0)] = 0
     """Documents that `holdout_fraction` took for evaluation. The other figures leave them out."""
+    forgotten: Annotated[int, Added(0)] = 0
+    """Documents that are left out, since `headrace forget` has banned them."""
+    redacted: Annotated[dict[str, int], Added({})] = {}
+    """The values that `redact` has replaced, by kind."""
+    sampled_bytes: Annotated[int, Added(0)] = 0
+    private_values: Annotated[dict[str, int], Added({})] = {}
+    """The keys, email addresses and IP addresses that are left in a sample of so many bytes."""
 
 
 class ValidationReport(Stored):
@@ -61,6 +68,8 @@ class ValidationReport(Stored):
     """The others came from the cache."""
     overlapping: Annotated[tuple[int, ...], Added(())] = ()
     """The hashes of the documents that `overlap` counts."""
+    copies_with_forgotten: Annotated[tuple[str, ...], Added(())] = ()
+    """The copies in the cache through which shards are read that still hold forgotten documents."""
 
     @property
     def errors(self) -> list[Problem]:

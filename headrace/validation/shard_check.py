@@ -3,6 +3,7 @@
 import codecs
 import collections
 import contextlib
+import itertools
 import types
 from collections.abc import Iterable
 from typing import IO, Annotated, Any
@@ -16,14 +17,17 @@ from headrace.datasets.manifest import Shard
 from headrace.datasets.shard_mapper import ShardJob
 from headrace.datasets.shard_reading import OpenShard, lay_out
 from headrace.formats import format_for
+from headrace.formats.conversations import readable
 from headrace.formats.examples import serialize
 from headrace.formats.frames import CHUNK_BYTES, frame
 from headrace.formats.hashing import are_held_out, document_hashes
 from headrace.formats.interface import Damage, Documents, Integers, Layout, Packed, UnreadableShardError
 from headrace.meter import part_of_piece
+from headrace.privacy.redaction import places_in
 from headrace.schema import Added, Stored
 
 _LISTED_DAMAGE = 20
+_SAMPLED_BYTES = 128 << 10  # of each shard, for private values
 _COPYING_SHARE = 0.5  # of the time that a full check takes, where the shard needs a seekable copy
 HASHES_FILE = "hashes.u64"
 
@@ -76,10 +80,18 @@ class ShardResult(Stored):
     digest: str | None = None
     lines: Annotated[dict[int, int], Added({})] = {}  # of the positions above, if the format has lines
     held_out: Annotated[Shard | None, Added(None)] = None  # a copy of the documents that the figures above leave out
+    forgotten: Annotated[int, Added(0)] = 0
+    redacted: Annotated[dict[str, int], Added({})] = {}
+    sampled_bytes: Annotated[int, Added(0)] = 0
+    private_values: Annotated[dict[str, int], Added({})] = {}  # that the sample still holds
+
+    @property
+    def held_out_documents(self) -> int:
+        return (self.held_out.records or 0) if self.held_out else 0
 
     @property
     def all_documents(self) -> int:
-        return self.documents + ((self.held_out.records or 0) if self.held_out else 0)
+        return self.documents + self.held_out_documents + self.forgotten
 
 
 def _is_utf8(text: bytes) -> bool:
@@ -117,6 +129,7 @@ class _Statistics:
         self._token_ids = token_ids
         self._digest = xxhash.xxh3_128()
         self.hashes = bytearray()
+        self._samples: list[bytes] = []
         self._lengths: collections.Counter[int] = collections.Counter()
         self._pending_lengths: list[Integers] = []
         self._found = types.SimpleNamespace(**ShardResult().model_dump())  # the result's fields, while they change
@@ -132,8 +145,11 @@ class _Statistics:
     def add(self, documents: Documents) -> None:
         for damage in documents.damage:
             self.add_damage(damage)
+        self._found.forgotten += len(documents.forgotten)
+        self._found.redacted = dict(documents.redacted + collections.Counter(self._found.redacted))
         if not documents:
             return
+        self._sample(documents)
         found, hashes = self._found, document_hashes(documents, self._token_ids)
         self.hashes += hashes.tobytes()
         # Positions decide which block owns a record, so they are part of what a resume depends on.
@@ -150,6 +166,17 @@ class _Statistics:
             if not found.not_utf8:
                 found.first_not_utf8 = int(documents.positions[min(broken)])
             found.not_utf8 += len(broken)
+
+    def _sample(self, documents: Documents) -> None:
+        for text in () if self._token_ids else itertools.chain(*documents.columns):
+            if (room := _SAMPLED_BYTES - self._found.sampled_bytes) <= 0:
+                return
+            self._samples.append(readable(text)[:room])
+            self._found.sampled_bytes += len(self._samples[-1])
+
+    def private_values(self) -> dict[str, int]:
+        found = (kind for _, _, kind in places_in(b"\n".join(self._samples), ("secret", "email", "ip")))
+        return dict(collections.Counter(found))
 
     def _count_lengths(self) -> None:
         if not self._pending_lengths:
@@ -200,7 +227,9 @@ def _read_shard(job: ShardJob, full: bool, packed: bool, cache: Cache, statistic
         statistics.add_damage(layout.lost)
     result = statistics.result().replace(layout=layout, lines=lines, held_out=holdout.shard(), ends_digest=ends_digest)
     return result.replace(
-        column_types={} if result.all_documents else reader.column_types(), digest=result.digest if full else None
+        private_values=statistics.private_values(),
+        column_types={} if result.all_documents else reader.column_types(),
+        digest=result.digest if full else None,
     )
 
 

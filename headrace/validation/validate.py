@@ -19,7 +19,7 @@ from headrace.datasets.manifest import RULES, Lengths, Manifest, Shard, Source, 
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import Reading
 from headrace.errors import SettingsError, counted
-from headrace.formats import FORMATS, format_for
+from headrace.formats import counts_bytes, format_for
 from headrace.formats.interface import Layout
 from headrace.meter import Meter, metered
 from headrace.parallel import FanOut
@@ -136,7 +136,7 @@ def _completed(split: Split, checked: list[CheckedShard], full: bool) -> Split:
     def complete(source: Source, shard: Shard) -> Shard:
         result = results[shard]
         records = result.documents if full else shard.records
-        if result.layout and records is None and FORMATS[source.format].positions == "records":
+        if result.layout and records is None and not counts_bytes(source.format):
             records = result.layout.extent
         # A file that cannot be opened is read as empty, if the run goes on at all.
         layout = result.layout or Layout(file=shard.file, extent=0, data_bytes=0)
@@ -161,6 +161,8 @@ def _validate(
     full, splits = options.validation == "full", dict(manifest.splits())
     jobs = {name: _jobs(split, full, cache) for name, split in splits.items()}
     checked, shards_read = _check_shards(jobs, options, cache, fan_out)
+    holders = (each for results in checked.values() for each in results if each.result.forgotten)
+    copies = {x.result.layout.file.path for x in holders if x.result.layout and x.result.layout.file != x.shard.file}
     problems: list[Problem] = []
     for name, split in dict(splits).items():
         require_columns("train" if name == "train" or split.is_held_out else "eval", split, checked[name])
@@ -203,6 +205,7 @@ def _validate(
         overlap=sum(duplicates.overlap.values()) if duplicates.overlap else None,
         shards_read=shards_read,
         overlapping=tuple(sorted(duplicates.overlapping)),
+        copies_with_forgotten=tuple(sorted(copies)),
     )
 
 
@@ -238,7 +241,8 @@ def _copies_are_intact(manifest: Manifest, asked: Manifest) -> bool:
 def validate_on(
     fan_out: FanOut, manifest: Manifest, options: CheckOptions, vocab_size: int | None, cache: Cache
 ) -> ValidationReport:
-    if any(split.holdout_fraction for _, split in manifest.splits()):  # finding its documents reads every record
+    # Finding a holdout's documents reads every record, and so does counting what is redacted or forgotten.
+    if any(split.holdout_fraction or split.privacy_marks for _, split in manifest.splits()):
         options = options.model_copy(update={"validation": "full"})
     rules = [RULES for _ in manifest.splits()]
     promised = [[shard.records for shard in split.shards] for _, split in manifest.splits()]

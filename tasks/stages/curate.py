@@ -12,6 +12,7 @@ from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import EVAL, GATE, Manifest, Split
 from headrace.datasets.writing import require_unwritten
 from headrace.errors import SettingsError, counted
+from headrace.validation.findings import by_kind
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import current_runner, stage
 
@@ -31,6 +32,8 @@ def _describe(report: CurationReport, config: RunConfig, cached: bool) -> Descri
         why = f"lines and citations, out of {counted(report.edited_documents, 'document')}"
         rows.append(("Cut out by c4", "", "", report.edited_bytes, why))
     rows.append(("Kept", report.documents_out, f"{report.documents_out / total:.1%}", report.bytes_out, ""))
+    if report.redacted:
+        rows.append(("Redacted", "", "", "", by_kind(report.redacted)))
     quotes = config.output.report_text
     examples = [
         (name, f"{place.file.rpartition('/')[2]}, record {place.record}", *([start] if quotes else []))
@@ -41,14 +44,14 @@ def _describe(report: CurationReport, config: RunConfig, cached: bool) -> Descri
     if examples:
         tables.append(Table(("Removed by", "Document", *(["Its start"] if quotes else [])), examples))
     figures = ("documents_in", "documents_out", "bytes_in", "bytes_out", "removed", "edited_documents", "edited_bytes")
-    counts = {name: getattr(report, name) for name in (*figures, "skipped_records", "shards_read")}
+    counts = {name: getattr(report, name) for name in (*figures, "skipped_records", "redacted", "shards_read")}
     counts["removed_bytes"] = {name: each.bytes for name, each in report.rules.items()}
     counts["examples"] = {
         name: [place._asdict() | ({"text": start} if quotes else {}) for place, start in each.examples]
         for name, each in report.rules.items()
     }
     headline = f"{report.documents_out:,} of {counted(report.documents_in, 'document')} kept"
-    warnings = report.warnings if config.curation.is_wanted else (_NOTHING_SET, *report.warnings)
+    warnings = report.warnings if config.curation.is_wanted or config.data.redact else (_NOTHING_SET, *report.warnings)
     return Description(headline, counts, cached, tables, warnings)
 
 

@@ -50,7 +50,8 @@ COUNT = GRAMS + LONGEST_GRAM + 1
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """Your own reason to remove a document. `drops` gets its text, and returns True to remove it.
+    """Your own way to remove or change a document. `drops` gets its text, and returns True to remove it. `edits` gets
+    the text of one that stays, and returns the text to keep.
 
     A rule is asked again by every call of `curate`, unless it has a `version`. Then its verdicts are cached under
     its name and version, so change the version whenever you change the function.
@@ -60,8 +61,13 @@ class Rule:
     """
 
     name: str
-    drops: Callable[[str], object]
+    drops: Callable[[str], object] | None = None
     version: str | int | None = None
+    edits: Callable[[str], str] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.drops and not self.edits:
+            raise SettingsError(f"The rule {self.name} does nothing. Give it `drops`, `edits` or both.")
 
 
 class Limit(NamedTuple):
