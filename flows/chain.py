@@ -13,6 +13,7 @@ from headrace.errors import SettingsError
 from headrace.tokenizers.loading import load_tokenizer
 from tasks.evaluation.settings import for_scoring
 from tasks.reports.summary import SummaryFields, of_result
+from tasks.retraining.ledger import write_ledger_of_run
 from tasks.retraining.task_examples import without_task_examples
 from tasks.runners.stage import current_runner, named
 from tasks.stages.compile import compile_step
@@ -46,7 +47,9 @@ def train(config: RunConfig) -> SummaryFields:
     chosen_plan = plan_step(config)
     checked = checked_manifest(config)
     data = prepare_tokens(config, curated(config, checked))._replace(chosen_plan=chosen_plan)
-    return with_further_scores(config, checked, train_model(config, data))
+    result = train_model(config, data)
+    write_ledger_of_run(config, checked, data.checked)
+    return with_further_scores(config, checked, result)
 
 
 def check(config: RunConfig) -> SummaryFields:

@@ -22,7 +22,7 @@ from tasks.retraining.delivery import curate_delivery, gates_to_decontaminate, v
 from tasks.retraining.drift import measure_drift
 from tasks.retraining.earlier_work import look_up_by_stamps, look_up_work, work_key
 from tasks.retraining.feed import note_backlog, require_fresh, why_stuck
-from tasks.retraining.gate import bars_for_averaging, score_champion_if_needed
+from tasks.retraining.gate import bars_for_averaging, redact_gate_sets, score_champion_if_needed
 from tasks.retraining.night import Night, NightPlan
 from tasks.retraining.promote import submit_candidate
 from tasks.retraining.prune import prune
@@ -78,6 +78,7 @@ def _run_stages(night: Night) -> SummaryFields:
     chain.check_tasks(given)
     chain.check_launcher(given)
     require_curatable(usable, given.curation)
+    redact_gate_sets(night)
     checked = validate_delivery(night, usable.with_rules(data_rules(given)))
     curated = curate_delivery(night, checked.manifest).manifest if given.curation.is_wanted else checked.manifest
     night.reread()  # that can take hours, and no night should start from a champion that was withdrawn meanwhile

@@ -13,7 +13,7 @@ from headrace.errors import SettingsError
 from headrace.run_folder import RunFolder
 from headrace.schema import Added, Frozen, Stored
 
-Decision = Literal["promoted", "rejected", "undecided", "rolled_back"]
+Decision = Literal["promoted", "rejected", "undecided", "rolled_back", "withdrawn"]
 RetrainOn = Literal["new", "all"]
 Cause = Literal["damaged", "junk", "rejected", "by_hand"]
 
@@ -174,6 +174,14 @@ class Backlog(NamedTuple):
     keys: tuple[str, ...]  # of the data, the settings and the champion for which that holds
 
 
+class Forgetting(Frozen):
+    """One use of `headrace forget`. What it was asked is not kept, since that may name a person."""
+
+    at: str
+    documents: int
+    withdrawn: tuple[str, ...]
+
+
 def with_named_gate(fields: dict[str, Any]) -> dict[str, Any]:
     """Upgrades a stored file that has its one gate set under `gate`, without a name."""
     if fields.get("gate") and not fields["gate_sets"]:
@@ -200,6 +208,11 @@ class Records(Stored):
     backlog: Annotated[Backlog | None, Added(None)] = None
     stalled: Annotated[tuple[str, ...], Added(())] = ()
     """The runs since the last promotion that had new data."""
+    ban: Annotated[str, Added("")] = ""
+    """The name of the file with the hashes of all forgotten documents."""
+    forgettings: Annotated[tuple[Forgetting, ...], Added(())] = ()
+    is_erasing: Annotated[bool, Added(False)] = False
+    """The last of those has not yet removed every copy."""
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -233,7 +246,7 @@ class Records(Stored):
 
     def has_withdrawn_parent(self, candidate: Candidate) -> bool:
         parent = self.find(candidate.parent_id)
-        return parent is not None and parent.decision == "rolled_back"
+        return parent is not None and parent.decision in ("rolled_back", "withdrawn")
 
     def _rivals(self) -> list[Candidate]:
         """The promoted models that a candidate has to match. Promoting one by hand accepts what it has lost."""
@@ -290,6 +303,25 @@ class Records(Stored):
                 pinned[name] = gate
         return self.replace(gate_sets=pinned, outgrown=outgrown)
 
+    def with_gate_replaced(self, name: str, gate: Gate | None) -> "Records":
+        """By one with other documents, or by none. The scores on the old one no longer count."""
+        old = self.gate_sets[name], *self.outgrown.get(name, ())
+        pinned = {key: each for key, each in (self.gate_sets | {name: gate}).items() if each}
+        outgrown = {key: each for key, each in self.outgrown.items() if key != name}
+        # Or promoting one of them by hand could pin the old set again.
+        candidates = tuple(each.replace(gate=None) if each.gate in old else each for each in self.candidates)
+        return self.replace(gate_sets=pinned, outgrown=outgrown, candidates=candidates)
+
+    def with_withdrawn(self, reasons: Mapping[str, str], has_checkpoint: Callable[[Candidate], bool]) -> "Records":
+        """`reasons` are by run. The champion becomes the last promoted model that is left and can still be loaded."""
+        records = self
+        for each in self.candidates:
+            if each.run_name in reasons and each.decision != "withdrawn":
+                records = records.with_entry(each.decided("withdrawn", reasons[each.run_name])).replace(stalled=())
+        while records.promotions != self.promotions and records.champion and not has_checkpoint(records.champion):
+            records = records.replace(promotions=records.promotions[:-1])
+        return records
+
     def with_quarantined(self, shards: Iterable[Quarantined]) -> "Records":
         """One that is there already keeps its date and its reason, and holds the further documents too."""
         entries = {each.path: each for each in self.quarantine}
@@ -338,6 +370,7 @@ class Registry:
         self.path = f"{self.folder}/registry.json"
         self.hashes = f"{self.folder}/hashes"  # of the documents that each night added, and of junk
         self.scores = f"{self.folder}/scores"  # on each document of the gate sets
+        self.ledgers = f"{self.folder}/ledgers"  # of the files that each night's documents came from
         self.nights = f"{self.folder}/nights.json"  # those without a candidate
         self.alerts = f"{self.folder}/alerts.json"
         self.publishing = f"{self.folder}/publishing.json"  # where its last night published to
@@ -364,6 +397,12 @@ class Registry:
 
     def gate_splits(self, gates: Mapping[str, Gate]) -> dict[str, Split]:
         return {name: gate.split(self.folder, name) for name, gate in gates.items()}
+
+    def ledger_of(self, run_name: str) -> str:
+        return f"{self.ledgers}/{run_name}"
+
+    def ban_path(self, records: Records) -> str:
+        return f"{self.folder}/{records.ban}" if records.ban else ""
 
     def scores_path(self, candidate: Candidate, gate: Gate) -> str:
         return f"{self.scores}/{candidate.run_name}-{candidate.step}-{gate.digest}.npy"
@@ -438,6 +477,8 @@ class Registry:
         name = candidate.run_name
 
         def promoted(records: Records) -> Records:
+            if gone := next((x for x in records.candidates if (x.run_name, x.decision) == (name, "withdrawn")), None):
+                raise SettingsError(f"{name} was withdrawn for good: {gone.reason}.")
             if candidate.id in records.promotions:
                 return records.back_at(candidate.id)
             records = records.with_entry((records.find(candidate.id) or candidate).decided("promoted", BY_HAND))

@@ -35,6 +35,7 @@ class RunFolder:
         self.adapted = f"{path}/adapted"  # names the runs whose base is one of these checkpoints
         self.retraining = f"{path}/retraining.json"
         self.data = f"{path}/data"  # a night's new documents and its replay
+        self.ledger = f"{path}/ledger"  # of the documents that it was given; a night's is in the registry
         self.origin = f"{path}/origin"  # the small files of a model or tokenizer from Hugging Face
         self.trials = f"{path}/trials.json"  # only in the folder of a tuning
         self.claim = f"{path}/flow_run.json"  # of a run that a deployment named

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
-from headrace import model_files, storage
+from headrace import model_files
 from headrace.datasets.manifest import EVAL, Manifest
-from headrace.registry import Lineage, records_in
 from headrace.run_folder import stream_lines
-from tasks.reports.overview import lineage_of
+from tasks.reports.lineage import Ancestor, ancestors_of
 from tasks.reports.summary import RunSummary
 from tpu_jobs.huggingface.sources import SavedRun, split_checkpoint
 from tpu_jobs.model.architecture import ADAPTER_FIELDS
@@ -49,42 +48,18 @@ def _data_name(name: str) -> str:
     return ", ".join(_name(each) if re.search(r"(^|\s)/|gs://", each) else each for each in name.split(";"))
 
 
-class _Ancestor(NamedTuple):
-    run_name: str
-    lineage: Lineage
-    documents: int | None
+def _records(run: Ancestor) -> int | None:
+    if not run.candidate:
+        return Manifest.load(run.folder.manifest).train.records
+    effort = run.candidate.effort
+    return effort.new_documents + effort.replayed_documents if effort else None
 
 
-def _line_of(run: SavedRun) -> tuple[list[_Ancestor], str]:
-    """The run and those before it, newest first, and what the oldest started from.
-    The registry still knows a night whose folder has been pruned."""
-    base = run.folder.path.rpartition("/")[0]
-    nights = {each.run_name: each for records in records_in(base).values() for each in records.candidates}
-    line: dict[str, _Ancestor] = {}
-    start = run.checkpoint
-    while start and not model_files.on_hub(start):
-        folder = split_checkpoint(start)[0]
-        if folder.path in line:
-            break
-        its_base, _, name = folder.path.rpartition("/")
-        is_there = storage.stat(folder.record)
-        night = nights.get(name) if its_base == base or not is_there else None
-        if night:
-            documents = night.effort.new_documents + night.effort.replayed_documents if night.effort else None
-            line[folder.path] = _Ancestor(name, night.lineage, documents)
-        elif is_there:
-            line[folder.path] = _Ancestor(name, lineage_of(folder), Manifest.load(folder.manifest).train.records)
-        else:
-            break
-        start = line[folder.path].lineage.parent
-    return [*line.values()], start
-
-
-def _training(run: _Ancestor) -> list[Any]:
+def _training(run: Ancestor) -> list[Any]:
     settings = run.lineage.settings
     kind = "chat tuning" if settings.get("use_sft") else "DPO" if settings["use_dpo"] else "next token"
     data = _code(_data_name(run.lineage.data))
-    return [_code(run.run_name), kind, data, run.documents, _code(run.lineage.data_fingerprint)]
+    return [_code(run.run_name), kind, data, _records(run), _code(run.lineage.data_fingerprint)]
 
 
 def _scores(run: SavedRun) -> Iterator[str]:
@@ -103,7 +78,7 @@ def _scores(run: SavedRun) -> Iterator[str]:
 
 
 def model_card(run: SavedRun) -> str:
-    line, start = _line_of(run)
+    line, start = ancestors_of(run.checkpoint)
     shape = run.record.architecture
     head: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["headrace"]}
     if start and model_files.on_hub(start):

@@ -6,7 +6,7 @@ from typing import Any
 
 from headrace.datasets.manifest import EVAL, Manifest
 from headrace.errors import counted
-from headrace.registry import Lineage, now
+from headrace.registry import now
 from headrace.run_folder import RunFolder
 from tasks.reports.description import duration, minute, rounded
 from tasks.reports.summary import RunSummary
@@ -23,19 +23,8 @@ _DECISIONS = {
     "rejected": "Rejected, so this model is not used",
     "undecided": "Undecided, so this model is not used",
     "rolled_back": "Promoted, and rolled back since",
+    "withdrawn": "Withdrawn, as it was taught documents that had to be forgotten",
 }
-
-
-def lineage_of(folder: RunFolder) -> Lineage:
-    record, manifest = RunRecord.load(folder.record), Manifest.load(folder.manifest)
-    return Lineage(
-        data=manifest.train.name,
-        data_fingerprint=manifest.content_fingerprint,
-        tokenizer_fingerprint=record.tokenizer_fingerprint,
-        code_version=record.code_version,
-        parent=record.settings["load_full_state_path"] or record.settings["load_parameters_path"],
-        settings=record.settings,
-    )
 
 
 def ending(summary: RunSummary) -> str:

@@ -14,7 +14,8 @@ from headrace import storage
 from headrace.errors import counted
 from headrace.run_folder import RunFolder
 from tasks.reports.description import Description, StageRecord, Table, cell_text
-from tasks.reports.overview import ending, lineage_of, overview
+from tasks.reports.lineage import lineage_of
+from tasks.reports.overview import ending, overview
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import attempts_table, curves, measured_on, rollbacks, sets_table
 from tpu_jobs.run_record import RunRecord

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from headrace import storage
 from headrace.datasets.manifest import Manifest, Shard
+from headrace.formats.hashing import are_among
 from headrace.meter import Meter
 from headrace.parallel import map_in_threads
 from headrace.registry import Candidate, Cause, HashRange, Quarantined
@@ -18,7 +19,7 @@ from headrace.storage import File
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.report import TokenizerReport
 from tasks.retraining.earlier_work import departs_from, had_settings
-from tasks.retraining.hashes import GATE_RUNS, Hashes, Mask, are_among, first_places, joined
+from tasks.retraining.hashes import GATE_RUNS, WITHHELD, Hashes, Mask, first_places, joined
 from tasks.retraining.night import Night
 from tasks.retraining.quarantine import entry_for, source_path, without_paths
 from tasks.retraining.screening import Oddity, Screen, stand_out
@@ -120,7 +121,7 @@ class Arrivals:
         """Whether tonight would only repeat what it tried."""
         night = self._night
         same_gate = failed.gate_scores.keys() == {gate.digest for gate in night.gates.values()}
-        same_start = not night.records.has_withdrawn_parent(failed)
+        same_start = failed.decision != "withdrawn" and not night.records.has_withdrawn_parent(failed)
         return same_gate and same_start and not failed.has_blamed and had_settings(failed, night.config)
 
     @functools.cached_property
@@ -159,6 +160,11 @@ class Arrivals:
         """Those that brought the news."""
         numbers = np.unique(self.queue.shards[: self.queue.fresh])
         return [self._delivered[source_path(self.shards[at].shard)] for at in numbers]
+
+    @functools.cached_property
+    def once_withheld(self) -> Hashes:
+        """They count as seen, though no run of the line was given them."""
+        return np.unique(joined(self.line.hashes(WITHHELD)))
 
     @property
     def gate_copies(self) -> Hashes:

@@ -18,12 +18,12 @@ from headrace.datasets.manifest import Lengths, Shard, Source, Split
 from headrace.datasets.shard_mapper import ShardJob, ShardMapper, shard_jobs
 from headrace.datasets.shard_reading import Reading
 from headrace.formats.frames import frame
-from headrace.formats.hashing import document_hashes
+from headrace.formats.hashing import are_among, document_hashes
 from headrace.formats.interface import Columns, Documents
 from headrace.meter import Meter
 from headrace.permutation import permute
 from headrace.schema import Stored
-from tasks.retraining.hashes import Hashes, Mask, are_among
+from tasks.retraining.hashes import Hashes, Mask
 from tasks.retraining.quarantine import source_path
 from tasks.retraining.survey import Surveyor, content_id, lengths_of, sound_documents
 

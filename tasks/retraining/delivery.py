@@ -1,12 +1,14 @@
 """Stages: validate and curate a feed. A shard that fails on its own goes into quarantine, and the night goes on."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 
 from configs.run_config import RunConfig
 from headrace.cache import Cache
 from headrace.curation.report import CurationReport, judged_as_a_feed
-from headrace.datasets.manifest import Manifest, Split
+from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.errors import DataError, SettingsError
+from headrace.formats import DOCUMENTS
 from headrace.parallel import FanOut
 from headrace.registry import Quarantined
 from headrace.validation.report import ValidationReport
@@ -19,15 +21,29 @@ from tasks.stages.curate import curate_documents
 from tasks.stages.validate import describe_validation, validate_shards, vocab_size_to_check
 
 
+def _unreadable_documents(config: RunConfig, bundle: Shard, problems: Mapping[str | None, str]) -> list[Quarantined]:
+    """Each goes in alone. One that cannot even be opened has no checksum to be known by, and is skipped each night."""
+    entries = []
+    for file in (each for each in bundle.delivered_files if each.path in problems and each.size):
+        with contextlib.suppress(OSError):
+            entries.append(quarantine.entry_for(config, file, "damaged", f"it cannot be read: {problems[file.path]}"))
+    return entries
+
+
 def _failing_shards(night: Night, config: RunConfig, manifest: Manifest, report: ValidationReport) -> list[Quarantined]:
     """Each is held to `max_bad_fraction` alone, or a year of sound data would hide any damage."""
     cache = Cache(config.cache_dir)
     vocab_size = vocab_size_to_check(config, manifest)
-    problems = (each for each in reversed(report.problems) if each.kind not in ("empty_shard", "missing_shard"))
+    problems = (
+        each for each in reversed(report.problems) if each.kind not in ("empty_shard", "missing_shard", "forgotten")
+    )
     first_problem = {each.file: each.message for each in problems}
     failing = []
     for source in manifest.train.sources:
         for shard in source.shards:
+            if source.format == DOCUMENTS:
+                failing += _unreadable_documents(config, shard, first_problem)
+                continue
             if shard.file.path not in first_problem:
                 continue
             alone = manifest.train.replace(sources=(source.replace(shards=(shard,), missing=()),), holdout_fraction=0.0)

@@ -42,6 +42,8 @@ def work_key(night: Night, data_fingerprint: str) -> str:
 
 
 def _is_outdated(night: Night, last: Candidate) -> bool:
+    if last.decision == "withdrawn" or (last.decision == "promoted" and last.id not in night.records.promotions):
+        return True  # `forget` has left no model of it
     if last.decision in ("rejected", "undecided") and night.records.has_withdrawn_parent(last):
         return True  # what a withdrawn model's child scored says nothing about this data
     if not last.effort:

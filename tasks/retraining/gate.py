@@ -20,6 +20,7 @@ from headrace.tokenizers.report import TokenizerReport
 from tasks.evaluation.scores import scores_of
 from tasks.evaluation.settings import for_scoring
 from tasks.reports.description import Description, Table
+from tasks.retraining.ledger import Edit
 from tasks.retraining.night import Night
 from tasks.retraining.seen import Line
 from tasks.runners.stage import stage
@@ -47,6 +48,16 @@ def _is_too_small(gate: Gate, records: Records) -> bool:
     last = records.candidates[-1]
     could_not_decide = last.decision == "undecided" and (has_answers(gate) or last.score_on(gate) is not None)
     return gate.documents < _DOCUMENTS_TO_DECIDE or could_not_decide
+
+
+def redact_gate_sets(night: Night) -> None:
+    """Those that were pinned before `redact` named a kind. The champion is then scored on them again."""
+    edit, folder = Edit(night.config.data.redact), night.registry.folder
+    for name, gate in night.records.gate_sets.items() if edit.redact else ():
+        documents = gate.read(folder)
+        masked = edit.applied(documents, gate.kind, gate.columns.token_ids)
+        if masked.columns != documents.columns:
+            night.write(functools.partial(Records.with_gate_replaced, name=name, gate=gate.with_only(masked, folder)))
 
 
 def choose_gate_sets(night: Night, manifest: Manifest) -> tuple[dict[str, Gate], list[str]]:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from headrace import storage
 from headrace.curation.scratch import new_file, written
+from headrace.formats.hashing import are_among
 from headrace.meter import note_share
 from headrace.parallel import IO_THREADS, map_in_threads
 from headrace.registry import HashRange
@@ -26,13 +27,6 @@ _PART_DOCUMENTS = 1 << 17
 
 def joined(parts: Iterable[Hashes]) -> Hashes:
     return np.concatenate([np.empty(0, HASH), *parts])
-
-
-def are_among(hashes: Hashes, ordered: Hashes) -> Mask:
-    if not len(ordered):
-        return np.zeros(len(hashes), bool)
-    nearest = np.minimum(np.searchsorted(ordered, hashes), len(ordered) - 1)
-    return np.equal(ordered[nearest], hashes)
 
 
 def found_in(ordered: Hashes, parts: Iterable[Hashes]) -> Mask:
@@ -65,6 +59,10 @@ class HashFiles:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    @property
+    def names(self) -> list[str]:
+        return [*self._files]
 
     def paths_except(self, names: set[str]) -> list[str]:
         return [file.path for name, file in self._files.items() if name not in names]

@@ -10,14 +10,16 @@ from headrace.pipeline.tally import Tally
 from headrace.registry import Candidate, Effort, Records, Registry
 from headrace.run_folder import RunFolder
 from tasks.reports.description import Description, Table
-from tasks.reports.overview import lineage_of
+from tasks.reports.lineage import lineage_of
 from tasks.reports.summary import SummaryFields
 from tasks.retraining import gate
 from tasks.retraining.drift import Profile
 from tasks.retraining.earlier_work import settings_key
 from tasks.retraining.gate_tasks import CHAT, NightTasks, save_results
+from tasks.retraining.ledger import copy_ledger
 from tasks.retraining.night import Night, Selection
 from tasks.retraining.seen import Reach, write_reached
+from tasks.retraining.taught import require_nothing_forgotten
 from tasks.retraining.verdict import Comparison, GateJudge
 from tasks.retraining.wrong_answers import shards_with_wrong_answers
 from tasks.runners.stage import stage
@@ -156,4 +158,6 @@ def promote_by_hand(path: str, config: RunConfig) -> tuple[Registry, Records]:
         raise SettingsError(f"{folder.path} is not in {config.output.base_output_directory}. Copy it there first.")
     named = "model_name" in config.output.model_fields_set
     registry = Registry(base, config.output.model_name if named else record.settings["model_name"])
+    require_nothing_forgotten(registry, folder.checkpoint(step), "promoted")
+    copy_ledger(folder.ledger, registry.ledger_of(run_name))
     return registry, registry.promote(Candidate(run_name=run_name, step=step, lineage=lineage_of(folder)))

@@ -56,7 +56,7 @@ class Pruned(NamedTuple):
 # The runs.
 
 
-def _folders_in(base: str) -> list[RunFolder]:
+def folders_in(base: str) -> list[RunFolder]:
     return [RunFolder(f"{base}/{name}") for name in storage.list_folder(base).folders if not name.startswith(".")]
 
 
@@ -70,7 +70,7 @@ def _starting_model_if_unfinished(folder: RunFolder) -> str:
     return ""
 
 
-def _live_job(folder: RunFolder) -> JobFolder | None:
+def live_job(folder: RunFolder) -> JobFolder | None:
     job = last_job(folder)
     try:
         return job if job and is_live(job) else None
@@ -78,12 +78,16 @@ def _live_job(folder: RunFolder) -> JobFolder | None:
         return job
 
 
+def is_named_as_a_night(folder: RunFolder, model_name: str) -> bool:
+    name = folder.path.rpartition("/")[2]
+    return bool(re.fullmatch(rf"{re.escape(model_name)}-([0-9a-f]{{12}}(-\d+)?|\d{{8}}-\d{{6}}-[0-9a-f]{{6}})", name))
+
+
 def _started_at(folder: RunFolder, model_name: str) -> float | None:
     """None unless retraining made it for this model: a run that somebody named is never removed."""
-    name = folder.path.rpartition("/")[2]
     if os.path.islink(folder.path):  # somebody has put it into an archive
         return None
-    if not re.fullmatch(rf"{re.escape(model_name)}-([0-9a-f]{{12}}(-\d+)?|\d{{8}}-\d{{6}}-[0-9a-f]{{6}})", name):
+    if not is_named_as_a_night(folder, model_name):
         return None
     mark = storage.stat(folder.retraining) or next(storage.files_under(folder.data), None)
     try:
@@ -145,6 +149,16 @@ def remove_run(folder: RunFolder) -> None:
 # The registry's files.
 
 
+def _audited(records: Records, kept_runs: set[str]) -> set[str]:
+    """The runs that are kept, and all that a model which was ever promoted descends from."""
+    by_id = {each.id: each for each in records.candidates}
+    names = set(kept_runs)
+    for each in reversed(records.candidates):  # children come first
+        if each.decision not in ("rejected", "undecided") or each.run_name in names:
+            names |= {each.run_name, by_id.get(each.parent_id, each).run_name}
+    return names
+
+
 def _unneeded_hashes(registry: Registry, records: Records, kept: list[Candidate], kept_runs: set[str]) -> list[str]:
     line = kept_runs | {each.run_name for candidate in kept for each in records.line_of(candidate)}
     line |= {each.run_name for each in records.candidates if each.decision == "rolled_back"}
@@ -152,7 +166,7 @@ def _unneeded_hashes(registry: Registry, records: Records, kept: list[Candidate]
     oldest = records.find(records.promotions[-2:][0]) if records.promotions else None
     queues = kept_runs | {each.run_name for each in (records.since(oldest) if oldest else ())}
     needed = {name + kind for name in line for kind in ("", WITHHELD, GATE_RUNS)} | {name + QUEUE for name in queues}
-    needed |= {name + BY_SHARD for name in kept_runs}
+    needed |= {name + BY_SHARD for name in kept_runs} | _audited(records, kept_runs)
     needed |= {part.name for each in records.quarantine for part in each.hashes}
     return HashFiles(registry.hashes).paths_except(needed)
 
@@ -168,10 +182,15 @@ def _unneeded_scores(registry: Registry, records: Records, kept: list[Candidate]
     return (file.path for file in storage.list_folder(registry.scores).files if not file.name.startswith(prefixes))
 
 
+def unpinned_gate_sets(registry: Registry, records: Records) -> Iterator[str]:
+    """Those that have grown or were replaced since, and those of nights that were not promoted."""
+    pinned = {gate.path(registry.folder) for gate in records.gate_sets.values()}
+    files = storage.list_folder(registry.folder).files
+    return (each.path for each in files if re.fullmatch(r"gate-\w+\.tfrecord", each.name) and each.path not in pinned)
+
+
 def _unneeded_gate_sets(registry: Registry, records: Records, kept_runs: set[str]) -> Iterator[str]:
-    """Those that have grown since, unless a run that is kept was planned with them."""
-    outgrown = {gate.path(registry.folder) for gate in itertools.chain(*records.outgrown.values())}
-    found = [file.path for file in storage.list_folder(registry.folder).files if file.path in outgrown]
+    found = [*unpinned_gate_sets(registry, records)]
     plans = (NightPlan.load_if_present(RunFolder(f"{registry.base}/{name}").retraining) for name in kept_runs if found)
     planned = {gate.path(registry.folder) for plan in plans if plan for gate in plan.gate_sets.values()}
     return (path for path in found if path not in planned)
@@ -183,6 +202,7 @@ def _unneeded_registry_files(registry: Registry, kept_runs: set[str]) -> Iterato
     yield from _unneeded_hashes(registry, records, kept, kept_runs)
     yield from _unneeded_scores(registry, records, kept, kept_runs)
     yield from _unneeded_gate_sets(registry, records, kept_runs)
+    yield from map(registry.ledger_of, {*storage.list_folder(registry.ledgers).folders} - _audited(records, kept_runs))
 
 
 # The cache.
@@ -219,8 +239,8 @@ class _Others(NamedTuple):
     def of(cls, cache: Cache, folders: list[RunFolder]) -> "_Others":
         uses = uses_of(cache.folder)
         of_live_uses = [RunFolder(use.run_dir) for use in uses.values() if use.is_live and use.run_dir]
-        runs = {each.path: each for each in (*folders, *_folders_in(f"{cache.folder}/scoring-jobs"), *of_live_uses)}
-        jobs = zip(runs, map_in_threads(_live_job, list(runs.values())), strict=True)
+        runs = {each.path: each for each in (*folders, *folders_in(f"{cache.folder}/scoring-jobs"), *of_live_uses)}
+        jobs = zip(runs, map_in_threads(live_job, list(runs.values())), strict=True)
         return cls(uses, {path: job for path, job in jobs if job})
 
     @property
@@ -261,7 +281,7 @@ def _size(path: str) -> int:
     return file.size if file else sum(each.size for each in storage.files_under(path))
 
 
-def _remove(path: str) -> None:
+def remove_entry(path: str) -> None:
     for name in ("result.json", *LAST_FILE.values()):  # first, so that half an entry or an export counts as none
         if mark := storage.stat(f"{path}/{name}"):
             storage.remove(mark.path)
@@ -284,7 +304,7 @@ def _failures(remove: Callable[[str], None], paths: list[str]) -> dict[str, str]
 def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
     cache = Cache(config.cache_dir)
     registry = Registry.of(config.output)
-    folders = _folders_in(registry.base)
+    folders = folders_in(registry.base)
     others = _Others.of(cache, folders)
     in_use = [*others.paths_in_use, *_paths_in(config), *map_in_threads(_starting_model_if_unfinished, folders)]
     old = old_runs(registry, config.retraining.keep_runs, folders, in_use)
@@ -297,11 +317,13 @@ def prune(config: RunConfig, dry_run: bool = False) -> Pruned:
     if others.may_still_ask_for_more(uses_of(cache.folder)):
         log.warning("Another run is preparing its data, so the cache is left as it is for now.")
         leftovers = []
-    failed = {} if dry_run else _failures(_remove, leftovers) | _failures(lambda path: remove_run(RunFolder(path)), old)
+    failed = (
+        {} if dry_run else _failures(remove_entry, leftovers) | _failures(lambda path: remove_run(RunFolder(path)), old)
+    )
     if published and not dry_run:
         with publishing_alone(registry):  # or a rollback could switch to one that is being removed
             published = [path for path in old_publications(registry, config) if path in sizes]
-            failed |= _failures(_remove, published)
+            failed |= _failures(remove_entry, published)
     leftovers += published
     old = [path for path in old if path not in failed]
     leftovers = [path for path in leftovers if path not in failed]

@@ -7,14 +7,14 @@ import contextlib
 import importlib.util
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple, get_args
 
 from configs.retraining import ExportFormat
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError, how_to_install, in_words
-from headrace.registry import Candidate, Registry, now
+from headrace.registry import Candidate, Records, Registry, now
 from headrace.schema import DamagedFileError, Stored
 from tasks.reports.description import Description
 from tasks.runners.stage import stage
@@ -24,6 +24,8 @@ from tpu_jobs.exporting import HIDDEN_PREFIX, LAST_FILE
 from tpu_jobs.watching.attempts import Cancelled
 
 log = logging.getLogger(__name__)
+
+NOT_PUBLISHED = "The champion is not published, so servers keep the model that they have. The next night tries again."
 
 
 class Target(Stored):
@@ -174,8 +176,7 @@ def publish_champion(registry: Registry, target: Target | None) -> Publication:
     except Cancelled:
         raise
     except Exception as error:  # such as a device that has no memory for the export's check
-        problem = "The champion is not published, so servers keep the model that they have. The next night tries again."
-        return Publication(problem=f"{problem} {in_words(error) or error}")
+        return Publication(problem=f"{NOT_PUBLISHED} {in_words(error) or error}")
     return Publication(current.path, current.model_dump(exclude={"format_version"}))
 
 
@@ -193,3 +194,24 @@ def old_publications(registry: Registry, config: RunConfig) -> Iterator[str]:
     served = os.path.basename(os.path.realpath(target.link)) if storage.is_local(target.folder) else ""
     older = [path for path in own if path in there][:-keep]
     yield from (path for path in older if path not in needed and os.path.basename(path) != served)
+
+
+def _targets(registry: Registry, config: RunConfig) -> list[Target]:
+    return [*filter(None, dict.fromkeys([_target_of(config), Target.load_if_present(registry.publishing)]))]
+
+
+def withdrawn_publications(registry: Registry, config: RunConfig, records: Records) -> Iterator[str]:
+    """With what an export that was killed has left, which may be of one of them."""
+    starts = (HIDDEN_PREFIX, *(f"{x.run_name}-{x.step}-" for x in records.candidates if x.decision == "withdrawn"))
+    for folder in {each.folder for each in _targets(registry, config)}:
+        yield from (f"{folder}/{name}" for name in storage.list_folder(folder).folders if name.startswith(starts))
+
+
+def unpublish(registry: Registry, config: RunConfig, paths: Collection[str]) -> None:
+    """Where `current` still names one of these, as no other model could take its place."""
+    for target in _targets(registry, config):
+        is_linked = storage.is_local(target.folder) and os.path.islink(target.link)
+        if is_linked and f"{target.folder}/{os.readlink(target.link)}" in paths:
+            os.unlink(target.link)
+        if (current := _current(target)) and current.path in paths:
+            storage.remove(target.pointer)

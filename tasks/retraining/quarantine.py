@@ -3,14 +3,17 @@
 `delivery.py` finds the shards that are damaged, and `screening.py` those that are junk or to blame for a rejection.
 """
 
+import collections
 from collections.abc import Collection, Mapping, Sequence
 
 from configs.run_config import RunConfig
 from headrace import storage
 from headrace.cache import Cache
+from headrace.datasets.document_folder import without_files
 from headrace.datasets.file_names import METADATA_FILE
-from headrace.datasets.manifest import Manifest, Shard
+from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.errors import SettingsError, counted, listed
+from headrace.formats.documents import is_bundle, members_of
 from headrace.parallel import map_in_threads
 from headrace.registry import Cause, HashRange, Quarantined, Records, Registry
 from headrace.storage import File
@@ -36,6 +39,9 @@ def content_of(file: File, cache: Cache) -> tuple[int, str]:
 
 def entry_for(config: RunConfig, file: File, cause: Cause, reason: str) -> Quarantined:
     size, checksum = content_of(file, Cache(config.cache_dir))
+    if is_bundle(file.path):
+        first, *_, last = members_of(file.path) * 2
+        reason += f". That is of the new documents from {first.path} to {last.path}"
     run_name = "" if cause == "by_hand" else config.output.run_name
     return Quarantined(path=file.path, size=size, checksum=checksum, cause=cause, reason=reason, run_name=run_name)
 
@@ -75,6 +81,9 @@ def _in_step_with_files(records: Records, cache: Cache, delivered: Sequence[File
     Of one that was appended to, what it held before is unchanged, and stays out."""
     entries = []
     copies: dict[str, Quarantined] = {}
+    by_size = collections.defaultdict(list)
+    for other in delivered:
+        by_size[other.size].append(other)
     files = map_in_threads(storage.stat, [each.path for each in records.quarantine])
     for entry, file in zip(records.quarantine, files, strict=True):
         if not file or _has_content(file, entry, cache):
@@ -82,7 +91,7 @@ def _in_step_with_files(records: Records, cache: Cache, delivered: Sequence[File
         elif _has_only_grown(file, entry):
             size, checksum = content_of(file, cache)
             entries.append(entry.replace(size=size, checksum=checksum, is_whole=False, exists=True))
-        for other in delivered:
+        for other in by_size[entry.size]:
             if other.size and other.path != entry.path and _has_content(other, entry, cache):
                 reason = f"it is a copy of {entry.path}, of which this was found: {entry.reason}"
                 copies.setdefault(other.path, entry.replace(path=other.path, exists=True, reason=reason))
@@ -91,18 +100,21 @@ def _in_step_with_files(records: Records, cache: Cache, delivered: Sequence[File
 
 def update(night: Night, delivered: Manifest) -> None:
     """Brings the quarantine in step with the files."""
-    files = [shard.file for shard in delivered.train.shards]
+    shards = delivered.train.shards if night.records.quarantine else []
+    files = [file for shard in shards for file in shard.delivered_files]
     night.write(lambda records: _in_step_with_files(records, Cache(night.config.cache_dir), files))
 
 
 def without_paths(manifest: Manifest, paths: Collection[str]) -> Manifest:
     """Held-out data that is taken from the training shards loses them too."""
-    splits = {
-        name: split.only(lambda shard: source_path(shard) not in paths)
-        for name, split in manifest.splits()
-        if name == "train" or split.is_held_out
-    }
-    return manifest.with_splits(splits)
+
+    def without(split: Split) -> Split:
+        sources = tuple(without_files(source, paths) for source in split.sources)
+        split = split if sources == split.sources else split.with_sources(sources)
+        return split.only(lambda shard: source_path(shard) not in paths)
+
+    held = {name: split for name, split in manifest.splits() if name == "train" or split.is_held_out}
+    return manifest.with_splits({name: without(split) for name, split in held.items()})
 
 
 def without_quarantined(night: Night, delivered: Manifest) -> Manifest:
@@ -165,12 +177,17 @@ def hold_by_hand(config: RunConfig, path: str) -> list[str]:
     return [each.path for each in entries]
 
 
+def _paths_of(held: Quarantined) -> list[str]:
+    members = members_of(held.path) if is_bundle(held.path) and storage.stat(held.path) else []
+    return [held.path, *(each.path for each in members)]
+
+
 def release(config: RunConfig, path: str) -> list[str]:
     """`path` is a shard, a folder of them, or a shard's name if only one has it. Its copies are freed with it."""
     registry = Registry.of(config.output)
     held = registry.read().quarantine
     whole = storage.absolute(path)
-    chosen = [each for each in held if each.path == whole or each.path.startswith(f"{whole}/")]
+    chosen = [each for each in held if any(f"{path}/".startswith(f"{whole}/") for path in _paths_of(each))]
     if not chosen:
         chosen = [each for each in held if each.path.endswith(f"/{path.strip()}")]
         if len(chosen) > 1:

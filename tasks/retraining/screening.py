@@ -13,11 +13,12 @@ import numpy as np
 from headrace.curation.gate_copies import GateSets
 from headrace.datasets.gate import texts_of
 from headrace.datasets.manifest import Shard, Split
+from headrace.formats.hashing import are_among
 from headrace.formats.interface import Documents
 from headrace.permutation import shuffled_order
 from headrace.tokenizers.tokenizer import Tokenizer
 from tasks.retraining.copying import drawn
-from tasks.retraining.hashes import Hashes, are_among
+from tasks.retraining.hashes import Hashes
 from tasks.retraining.seen import Novelty
 
 _SAMPLE_BYTES = 64 << 10  # of all documents together

@@ -12,13 +12,13 @@ from headrace import storage
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.datasets.shard_reading import OpenShard, Reading
 from headrace.errors import DataError
-from headrace.formats.hashing import document_hashes, without
+from headrace.formats.hashing import are_among, document_hashes, without
 from headrace.formats.interface import Documents
 from headrace.meter import Meter, metered
 from headrace.registry import Candidate, Records, Registry
 from headrace.run_folder import RunFolder
 from headrace.tokenizers.loading import load_tokenizer
-from tasks.retraining.hashes import QUEUE, WITHHELD, Hashes, HashFiles, Mask, are_among, found_in, joined
+from tasks.retraining.hashes import QUEUE, WITHHELD, Hashes, HashFiles, Mask, found_in, joined
 from tasks.retraining.night import Night, Selection, selection_of
 from tasks.retraining.survey import Rows, Survey, Surveyor, content_ids
 from tpu_jobs.huggingface.sources import split_checkpoint
@@ -76,7 +76,7 @@ def without_repeats(found: Sequence[Novelty]) -> list[Novelty]:
     ]
 
 
-def _is_unchanged(shard: Shard) -> bool:
+def is_unchanged(shard: Shard) -> bool:
     files = {shard.file, shard.layout.file if shard.layout else shard.file}
     same_time = shard.change_time in (None, storage.change_time(shard.file))
     return same_time and all(file == storage.stat(file.path) for file in files)
@@ -104,7 +104,7 @@ class Line:
         its_digests = {shard.digest for shard in then.train.shards if shard.digest}
         delivered = {shard.digest for shard in data.shards if shard.digest}
         again = data.only(lambda shard: shard.digest in its_digests)
-        still_there = then.train.only(lambda shard: shard.digest not in delivered and _is_unchanged(shard))
+        still_there = then.train.only(lambda shard: shard.digest not in delivered and is_unchanged(shard))
         is_same_kind = still_there.columns.token_ids == data.columns.token_ids
         return surveyor.survey(again) + (surveyor.survey(still_there) if is_same_kind else [])
 
@@ -116,7 +116,7 @@ class Line:
         if name in self.files and len(steps) == 1:
             return
         try:
-            reached = _reached_hashes(self.folder, self.champion.step)
+            reached = reached_hashes(self.folder, self.champion.step)
         except (DataError, FileNotFoundError) as error:
             log.info("%s", f"What the champion's steps reached cannot be told, so all of the data is new: {error}")
             reached = joined([])
@@ -196,7 +196,7 @@ def _hashes_of_their_texts(given: Iterable[Documents], tokens: Split, texts: Spl
             yield hashes[np.isin([position for part in of_tokens for position in part.positions], positions[path])]
 
 
-def _reached_hashes(folder: RunFolder, step: int) -> Hashes | None:
+def reached_hashes(folder: RunFolder, step: int) -> Hashes | None:
     """Sorted. A document counts once every part of it has been in a batch. None: all of the run's data."""
     results = (each.record.result for each in outcomes(folder).values())
     if any(each and (each.steps, each.stopped_by) == (step, "end_of_data") for each in results):
@@ -249,7 +249,7 @@ def write_reached(night: Night, selection: Selection, step: int) -> Reach:
     def first(count: int) -> Iterator[Hashes]:
         return files.read(each._replace(documents=count) for each in queue)
 
-    reached = _reached_hashes(night.config.run_folder, step)
+    reached = reached_hashes(night.config.run_folder, step)
     if reached is None:
         if night.name + QUEUE in files:
             files.write(night.name, first(taken))

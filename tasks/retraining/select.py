@@ -11,6 +11,7 @@ from headrace.cache import Cache
 from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import DataError, counted
+from headrace.formats.hashing import are_among
 from headrace.registry import Candidate
 from headrace.schema import fingerprint
 from headrace.tokenizers.loading import load_tokenizer
@@ -21,7 +22,8 @@ from tasks.retraining.conversation_share import ConversationShare, size_of
 from tasks.retraining.copying import copy_documents, copy_replay
 from tasks.retraining.earlier_work import had_settings, look_up_work
 from tasks.retraining.feed import note_small_delivery, require_fresh
-from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD, Hashes, HashFiles, Mask, are_among, joined
+from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD, Hashes, HashFiles, Mask, joined
+from tasks.retraining.ledger import Given, write_ledger
 from tasks.retraining.night import Night, Selection, plan_if_begun
 from tasks.retraining.seen import Line
 from tasks.retraining.survey import SURVEY_STEP, Survey, Surveyor, content_ids
@@ -59,7 +61,7 @@ def select_documents(
     if not earlier and plan_if_begun(config.run_folder):
         found = _as_it_was_begun(night, curated)
     elif not night.champion:
-        found = _first_night(night, curated, delivered, surveyor)
+        found = _first_night(night, checked, curated, delivered, surveyor)
     else:
         arrivals = _take_in(night, night.champion, curated, delivered, surveyor)
         found = _why_not(arrivals) if only_counts else _choose(night, arrivals, checked)
@@ -98,14 +100,14 @@ def _choose(night: Night, arrivals: Arrivals, checked: Manifest) -> Selection | 
             note_small_delivery(night, digest, arrivals.fresh_files())
         require_fresh(night, quarantine.without_paths(checked, {each.path for each in junk}))
     if not wants_all and (queue.fresh or is_asked_for) and fills_a_batch:
-        return _new_with_replay(night, arrivals)
+        return _new_with_replay(night, arrivals, checked)
     has_unusable_news = len(queue.hashes) or junk or arrivals.held_documents or len(arrivals.gate_copies)
     is_worth_all = wants_all and (queue.fresh or not has_unusable_news)
     if not arrivals.manifest.train.sources or not (is_asked_for or is_worth_all):
         return _why_not(arrivals)
     if junk and look_up_work(night, arrivals.manifest.content_fingerprint).finished:
         return _why_not(arrivals)
-    return _all_of_it(night, arrivals)
+    return _all_of_it(night, arrivals, checked)
 
 
 def _why_not(arrivals: Arrivals) -> NothingToTrain:
@@ -156,24 +158,30 @@ def _as_it_was_begun(night: Night, data: Manifest) -> Selection:
     )
 
 
-def _first_night(night: Night, data: Manifest, delivered: Delivered, surveyor: Surveyor) -> Selection:
+def _first_night(
+    night: Night, checked: Manifest, data: Manifest, delivered: Delivered, surveyor: Surveyor
+) -> Selection:
+    """Or the first since `forget` has left no champion, when some documents may be in quarantine."""
     surveys = surveyor.survey(data.train)
     withheld = _withheld(surveyor, surveys, data.train)
+    partly = (part for each in night.records.quarantine if not each.is_whole for part in each.hashes)
+    held = joined(HashFiles(night.registry.hashes).read(partly))
+    left_out = np.union1d(withheld, held)
     in_order = [surveys[at] for at in newest_first(data.train.shards, delivered)]
-    queue = _trainable(in_order, np.unique(withheld))
-    documents = _write_hashes(night, queue, withheld, surveyor.gate_runs_in(surveys))
+    documents = _write_hashes(night, _trainable(in_order, left_out), withheld, surveyor.gate_runs_in(surveys))
+    _write_ledger(night, checked, zip(data.train.shards, _trainable(surveys, left_out), strict=True))
     if not documents and len(withheld):
         raise DataError("Every training document is a copy of a gate document. Give evaluation data that is held out.")
     return Selection(
         trained_on="all",
-        train=_withholding(_all_with_conversations_kept(night, data.train, surveyor), withheld),
+        train=_withholding(_all_with_conversations_kept(night, data.train, surveyor), left_out),
         new_documents=documents,
         replayed_documents=0,
         unseen_documents=documents,
         queued_documents=documents,
         withheld_documents=len(withheld),
         data_fingerprint=data.content_fingerprint,
-        seen_shards=tuple(content_ids(data.train)),
+        seen_shards=() if len(held) else tuple(content_ids(data.train)),
     )
 
 
@@ -207,11 +215,16 @@ def _all_with_conversations_kept(night: Night, train: Split, surveyor: Surveyor)
     return _with_conversations_kept(night, train, sources, surveyor)
 
 
-def _all_of_it(night: Night, arrivals: Arrivals) -> Selection:
+def _all_of_it(night: Night, arrivals: Arrivals, checked: Manifest) -> Selection:
     train, surveyor = arrivals.manifest.train, arrivals.surveyor
     surveys = surveyor.survey(train)
     withheld = _withheld(surveyor, surveys, train)
     held = np.unique(joined(each.quarantined for each in arrivals.shards))
+    given = _trainable(surveys, np.union1d(withheld, held))
+    if not night.config.retraining.from_scratch:  # the line's ledgers have the others
+        news = np.union1d(arrivals.unseen, arrivals.once_withheld)
+        given = (each[are_among(each, news)] for each in given)
+    _write_ledger(night, checked, zip(train.shards, given, strict=True))
     if len(held):  # they lie among other documents, and a reader takes whole shards
         left_out = dict.fromkeys(train.shards, held)
         copies = copy_documents(train, left_out, night.config.run_folder.data, surveyor, are_wanted=False)
@@ -267,13 +280,13 @@ def _replay(night: Night, arrivals: Arrivals, size: float, new: list[list[Shard]
     digest = fingerprint(night.config.pipeline.data_shuffle_seed, arrivals.line.champion.lineage.data_fingerprint)
     seed = int(digest[:15], 16)
     folder = night.config.run_folder.data
-    gates = arrivals.surveyor.gates
+    gates, never_given = arrivals.surveyor.gates, np.union1d(arrivals.unseen, arrivals.once_withheld)
 
     def draw(at: int, wanted: float) -> list[Shard]:
         if not old[at] or not round(wanted):
             return []
         of_seen = train.sources[at].replace(shards=tuple(old[at]))
-        copy = copy_replay(of_seen, train, round(wanted), arrivals.unseen, gates, folder, seed)
+        copy = copy_replay(of_seen, train, round(wanted), never_given, gates, folder, seed)
         return [copy] if copy.records else []
 
     sizes = [size * share for share in _shares(train, old)]
@@ -285,7 +298,7 @@ def _replay(night: Night, arrivals: Arrivals, size: float, new: list[list[Shard]
     return replay
 
 
-def _new_with_replay(night: Night, arrivals: Arrivals) -> Selection:
+def _new_with_replay(night: Night, arrivals: Arrivals, checked: Manifest) -> Selection:
     """In a mixture, the weights hold among the sources that have new documents, and again among those replayed."""
     config, train, queue = night.config, arrivals.manifest.train, arrivals.queue
     fraction = config.retraining.replay_fraction if arrivals.seen.shards else 0
@@ -295,8 +308,9 @@ def _new_with_replay(night: Night, arrivals: Arrivals) -> Selection:
     wanted = {shard: hashes for shard, hashes in taken if len(hashes)}
     new = copy_documents(train, wanted, config.run_folder.data, arrivals.surveyor, are_wanted=True)
 
-    rows = (each.to_train[~are_among(each.to_train["hash"], left)] for each in arrivals.shards)
-    new_size = sum(int(each["length"].sum(dtype=np.int64)) for each in rows)
+    rows = [(each.shard, each.to_train[~are_among(each.to_train["hash"], left)]) for each in arrivals.shards]
+    _write_ledger(night, checked, ((shard, each["hash"]) for shard, each in rows))
+    new_size = sum(int(each["length"].sum(dtype=np.int64)) for _, each in rows)
     replay = _replay(night, arrivals, new_size * fraction / (1 - fraction), new)
 
     parts = [first + second for first, second in zip(new, replay, strict=True)]
@@ -316,6 +330,10 @@ def _new_with_replay(night: Night, arrivals: Arrivals) -> Selection:
 
 
 # What both kinds of night leave behind.
+
+
+def _write_ledger(night: Night, checked: Manifest, given: Given) -> None:
+    write_ledger(night.registry.ledger_of(night.name), night.config, checked.train, given)
 
 
 def _write_hashes(night: Night, queue: Iterable[Hashes], withheld: Hashes, gate_runs: Hashes) -> int:

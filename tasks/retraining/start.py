@@ -14,6 +14,7 @@ from tasks.reports.description import Description
 from tasks.reports.summary import RunSummary
 from tasks.retraining.gate import choose_gate_sets
 from tasks.retraining.night import Night, NightPlan, Selection, plan_if_begun
+from tasks.retraining.taught import require_nothing_forgotten
 from tasks.runners.stage import current_runner, stage
 from tpu_jobs.model.architecture import ADAPTER_FIELDS
 from tpu_jobs.run_record import RunRecord
@@ -82,10 +83,14 @@ def require_retrainable(night: Night) -> None:
         raise SettingsError("Retraining chooses its own start. Give load_parameters_path, not load_full_state_path.")
     if config.pipeline.dataset_type == "tfds":
         raise SettingsError("Retraining needs dataset_type=grain: tf.data cannot tell which documents it reached.")
+    if night.records.is_erasing:
+        raise SettingsError("`headrace forget` has not finished with this model. Run it again, and then this night.")
     champion = night.champion
-    if not champion:
+    if night.records.ban and config.model.load_parameters_path and (not champion or config.retraining.from_scratch):
+        require_nothing_forgotten(night.registry, config.model.load_parameters_path, "the start")
+    if not champion and not night.records.forgettings:
         _require_no_earlier_champion(night.registry)
-    elif not config.retraining.from_scratch:
+    elif champion and not config.retraining.from_scratch:
         night.registry.checkpoint(champion)  # which refuses one that is gone
         changed = list(_changes_to_the_start(config, night.registry, night.records.line_of(champion)))
         if changed:

@@ -1,16 +1,20 @@
-"""A note in the cache for each run: the entries that it has used, and whether it is still going."""
+"""A note in the cache for each run: the entries that it has used, and whether it is still going.
+
+What holds forgotten documents is noted too, and removed as soon as no live run uses it.
+"""
 
 import contextlib
+import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from headrace import storage
-from headrace.cache import watching_entries
+from headrace.cache import entries_named_in, watching_entries
 from headrace.errors import HeadraceError
 from headrace.parallel import map_in_threads, repeating
-from headrace.schema import DamagedFileError, Stored
+from headrace.schema import DamagedFileError, Stored, fingerprint
 from tasks.runners.stage import StageRunner
 
 _RENEWAL_SECONDS = 20
@@ -41,6 +45,29 @@ def uses_of(cache_dir: str) -> dict[str, CacheUse]:
     return {path: use for path, use in zip(paths, map_in_threads(_load, paths), strict=True) if use}
 
 
+def note_for_removal(cache_dir: str, paths: Collection[str]) -> None:
+    if paths:
+        storage.write(f"{cache_dir}/.forgotten/{fingerprint(sorted(paths))}", json.dumps([*paths]).encode())
+
+
+def remove_noted(cache_dir: str) -> list[str]:
+    """Returns the paths that have to wait."""
+    waiting = []
+    for note in storage.list_folder(f"{cache_dir}/.forgotten").files:
+        live = [use for use in uses_of(cache_dir).values() if use.is_live]
+        in_use = {name for use in live for name in use.entries}
+        paths = json.loads(storage.read_from(note.path, 0) or "[]") if not note.name.startswith(".") else []
+        left = [path for path in paths if entries_named_in(path) & in_use]
+        for path in {*paths} - {*left}:
+            entry = f"{cache_dir}/{min(entries_named_in(path))}"
+            storage.remove(f"{entry}/result.json")  # first, so that half an entry counts as none
+            storage.remove(entry + path.partition(min(entries_named_in(path)))[2])  # the cache may have been moved
+        waiting += left
+        if paths and not left:
+            storage.remove(note.path)
+    return waiting
+
+
 @contextlib.contextmanager
 def noted(runner: StageRunner) -> Iterator[None]:
     path = f"{runner.config.cache_dir}/.users/{os.urandom(8).hex()}.json"
@@ -60,10 +87,11 @@ def noted(runner: StageRunner) -> Iterator[None]:
             else:
                 storage.remove(path)
 
-    def write_without_hanging() -> None:
+    def write_without_hanging() -> bool:
         thread = threading.Thread(target=write, daemon=True)
         thread.start()
         thread.join(_SECONDS_TO_WRITE)
+        return not thread.is_alive()
 
     with watching_entries() as names, repeating(_RENEWAL_SECONDS, write, wait_seconds=0):
         try:
@@ -71,4 +99,6 @@ def noted(runner: StageRunner) -> Iterator[None]:
             yield
         finally:
             has_ended = True
-            write_without_hanging()
+            if write_without_hanging():
+                with contextlib.suppress(HeadraceError, OSError):  # the next command tries again
+                    remove_noted(runner.config.cache_dir)

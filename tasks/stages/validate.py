@@ -1,12 +1,16 @@
 """Stage: check the shards."""
 
+import collections
+
 from configs.run_config import RunConfig
 from headrace.cache import Cache
 from headrace.datasets.manifest import Manifest
 from headrace.errors import counted
+from headrace.validation.findings import by_kind
 from headrace.validation.report import ValidationReport
 from headrace.validation.validate import validate_on
 from tasks.reports.description import Description, Table
+from tasks.runners.cache_use import note_for_removal
 from tasks.runners.stage import current_runner, stage
 from tasks.starting.starting_point import vocab_size_for_ids
 
@@ -34,6 +38,8 @@ def describe_validation(report: ValidationReport) -> Description:
     warnings = [str(each) for each in report.problems if each.severity == "warning" and each.kind not in unsaid]
     splits = report.statistics.values()
     statistics = [(label, *(getattr(split, name) for split in splits)) for name, label in _STATISTICS.items()]
+    if any(split.redacted for split in splits):
+        statistics.append(("Redacted", *(by_kind(split.redacted) for split in splits)))
     listed = report.problems[:_LISTED_PROBLEMS]
     problems = [
         (each.severity, each.kind, each.file, f"line {each.line}" if each.line else each.offset, each.message)
@@ -46,8 +52,16 @@ def describe_validation(report: ValidationReport) -> Description:
     if len(warnings) > len(logged):
         logged.append(f"and {len(warnings) - len(logged):,} more warnings")
     headline = f"{report.mode}, {records}, {counted(len(report.errors), 'error')}, {counted(len(warnings), 'warning')}"
-    counts = {"records": report.records, "shards_read": report.shards_read, "errors": len(report.errors)}
+    counts: dict[str, object] = {
+        "records": report.records,
+        "shards_read": report.shards_read,
+        "errors": len(report.errors),
+    }
     counts |= {"warnings": len(warnings), "bad_records": sum(split.bad_records for split in splits)}
+    # A holdout's values are counted with the training shards that it is taken from.
+    redacted = sum((collections.Counter(split.redacted) for split in splits), collections.Counter[str]())
+    counts |= {"redacted": dict(redacted), "forgotten": sum(split.forgotten for split in splits)}
+    headline += f"; redacted {by_kind(redacted)}" if redacted else ""
     tables.append(Table(("", *report.statistics), statistics))
     return Description(headline, counts, not report.shards_read, tables, logged)
 
@@ -61,4 +75,5 @@ def validate_shards(config: RunConfig, manifest: Manifest) -> tuple[ValidationRe
     fan_out = current_runner().fan_out("validate", config)
     vocab_size = vocab_size_to_check(config, manifest)
     report = validate_on(fan_out, manifest, config.checks, vocab_size, Cache(config.cache_dir))
+    note_for_removal(config.cache_dir, report.copies_with_forgotten)
     return report, describe_validation(report)
