@@ -28,7 +28,7 @@ app = cyclopts.App(
 _COMMANDS: tuple[tuple[Callable[..., Output], ...], ...] = (
     (running.run, running.train, running.retrain, running.tune, running.serve, running.doctor),
     (operating.runs, operating.logs, operating.cancel, operating.sweep),
-    (operating.promote, operating.quarantine, operating.prune),
+    (operating.promote, operating.quarantine, operating.audit, operating.forget, operating.prune),
     (data.discover, data.validate, data.curate, data.tokenizer, data.batches, data.inspect, data.convert),
     (model.evaluate, model.compile, model.generate, model.export),
     (running.config, running.migrate),

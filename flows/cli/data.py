@@ -50,7 +50,7 @@ def validate(*settings: Settings) -> Output:
     with guarded_from_pruning(config):
         report, shown = run_alone(dataclasses.replace(validate_shards, require=None), config, discover_dataset(config))
     fields = {"ok": report.ok, "records": report.records, "cached": not report.shards_read}
-    fields |= report.model_dump(mode="json", exclude={"manifest", "overlapping"})
+    fields |= report.model_dump(mode="json", exclude={"manifest", "overlapping", "copies_with_forgotten"})
     return Output(fields, text_table(shown.tables[-1]), report.require_ok)
 
 

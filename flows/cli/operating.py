@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter, validators
 
@@ -14,6 +14,9 @@ from tasks.runners.progress import terminal_progress
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
+    from headrace.registry import Registry
+
+_ROWS_ON_A_TERMINAL = 40
 
 RunArguments = Annotated[
     str, Parameter(name="RUN_DIR", help="A run's folder or name; or `[CONFIG] [key=value ...]` with its `run_name`.")
@@ -114,6 +117,18 @@ def cancel(*run: RunArguments) -> Output:
     return Output(fields | {"steps": steps}, text)
 
 
+def _tell_of_the_champion(registry: "Registry", published: dict[str, Any] | None) -> None:
+    from tasks.reports import history
+
+    page = history.refresh(registry)
+    if page and os.environ.get("PREFECT_API_URL"):
+        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")  # the change is made, whatever the server does
+        apply_defaults()
+        from flows.serving.housekeeping import show_champion
+
+        show_champion(registry, page, published)
+
+
 def promote(*run: RunArguments, rollback: bool = False) -> Output:
     """Make a run's model the champion, whatever its score.
 
@@ -121,7 +136,6 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
         rollback: Withdraw the champion in favour of the one before. Takes settings with `model_name`, and no run.
     """
     from headrace.registry import Registry
-    from tasks.reports import history
     from tasks.retraining.promote import promote_by_hand
     from tasks.retraining.publish import publish_champion, target_after_a_change
 
@@ -136,14 +150,8 @@ def promote(*run: RunArguments, rollback: bool = False) -> Output:
     path = registry.checkpoint(records.champion)
     fields = {"model_name": registry.model_name, "champion": records.champion.run_name, "checkpoint": path}
     lines = [f"The champion of {registry.model_name} is now {path}"]
-    page = history.refresh(registry)
     publication = publish_champion(registry, target_after_a_change(registry, config))
-    if page and os.environ.get("PREFECT_API_URL"):
-        os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "0")  # the change is made, whatever the server does
-        apply_defaults()
-        from flows.serving.housekeeping import show_champion
-
-        show_champion(registry, page, publication.news)
+    _tell_of_the_champion(registry, publication.news)
     lines += [f"It is published as {publication.path}"] if publication.path else []
     return Output(fields | {"published": publication.path}, lines, publication.require_done)
 
@@ -168,6 +176,62 @@ def quarantine(*settings: Settings, release: list[str] | None = None, add: list[
     lines += text_table(history.quarantine_table(held)) if held else [f"{config.output.model_name} keeps nothing out."]
     reasons = {path: each.explanation for path, each in held.items()}
     return Output({"quarantined": [*held], "reasons": reasons, "released": released}, lines)
+
+
+def audit(*run: RunArguments, find: str = "", html: str = "") -> Output:
+    """Show what a model and those before it were taught: each run, and each file with its hash.
+
+    Args:
+        find: A file, a folder or a pattern. Tells which of its documents were trained on, and when.
+        html: A file for the whole audit as a page.
+    """
+    from headrace import storage
+    from headrace.registry import Registry
+    from tasks.privacy import audit
+
+    is_a_champion = run and Registry.named_by(run[0])  # whose checkpoint is not needed
+    with terminal_progress("audit"):
+        found = audit.audit(run[0] if is_a_champion else _named_run(run)[0], find)
+    lines = []
+    for part in audit.describe(found).values():
+        lines += [*filter(None, [part.headline]), *part.warnings]
+        for table in (each for each in part.tables if each.rows):
+            lines += text_table(table._replace(rows=table.rows[:_ROWS_ON_A_TERMINAL]))
+            if (more := len(table.rows) - _ROWS_ON_A_TERMINAL) > 0:
+                lines.append(f"and {more:,} more, which --html and --json have")
+        lines.append("")
+    page = storage.absolute(html) if html else None
+    if page:
+        storage.write(page, audit.render_audit(found).encode())
+    return Output(found._asdict() | {"html": page}, [*lines, f"Wrote {page}"] if page else lines[:-1])
+
+
+def forget(
+    *settings: Settings,
+    where: list[str] | None = None,
+    files: list[str] | None = None,
+    unknown: Literal["withdraw", "keep"] | None = None,
+    dry_run: bool = False,
+) -> Output:
+    """Ban documents from the model `model_name` for good, and erase them and every model that was taught them.
+
+    Args:
+        where: Those whose records meet this condition, like `customer=acme`. Of several, all must hold.
+        files: Those of this file, folder or quoted pattern, even if it has been deleted since.
+        unknown: What to do with the models of which no record tells whether they were taught them.
+        dry_run: Only show what it would do.
+    """
+    from headrace.registry import Registry
+    from tasks.privacy import forget
+
+    config = load_config(settings)
+    with terminal_progress("forget"):
+        done = forget.forget(config, where or (), files or (), unknown, dry_run)
+    if not dry_run:
+        _tell_of_the_champion(Registry.of(config.output), done.publication.news)
+    fields = {key: value for key, value in done._asdict().items() if key != "publication"}
+    fields |= {"published": done.publication.path, "dry_run": dry_run}
+    return Output(fields, done.in_words(dry_run), done.require_served)
 
 
 def prune(*settings: Settings, dry_run: bool = False) -> Output:

@@ -98,3 +98,12 @@ def test_its_copy_of_parquet_and_its_verdicts_of_an_own_rule_are_used():
     assert (report.removed, report.shards_read, Cache(CACHE).entry_names()) == ({"seventh": 1}, 0, before)
     table = discover(DataOptions(grain_train_files=f"{HOME}/table.parquet")).train
     assert corpus.texts_of(table, CACHE)[-3:] == ["mill", "race", "7"]
+
+
+def test_its_nights_are_audited_by_their_hashes_after_pruning():
+    asked = "audit", f"{RUNS}/nightly@champion", "--find", f"{HOME}/feed/[12].*"
+    before = headrace_in_process(*asked).ok()
+    assert [each["path"].rpartition("/")[2][0] for each in before["files"]] == ["1", "2"] and before["found"] > 40
+    storage.remove(f"{RUNS}/{before['nights'][0]['run_name']}")
+    after = headrace_in_process(*asked).ok()
+    assert after["found_documents"] == before["found_documents"] and "not their files" in after["gaps"][0]

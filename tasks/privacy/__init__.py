@@ -1,0 +1,1 @@
+"""Accounting for what a model was taught, and making it forget."""
