@@ -66,9 +66,9 @@ def curate(*settings: str) -> Measures:
     return result | {"cpu": sum(each.ru_utime + each.ru_stime for each in used)}
 
 
-def _anew(corpus: Corpus, folder: str, cores: int = 1) -> Measures:
+def _anew(corpus: Corpus, folder: str, *more: str) -> Measures:
     settings = (f"grain_train_files={folder}", f"cache_dir={corpus.empty_folder('cache')}", *RECIPE)
-    return measure(curate, *settings, cores=cores)
+    return measure(curate, *settings, *more, cores=1)
 
 
 def _as_json_lines(corpus: Corpus, name: str, texts: list[str]) -> pathlib.Path:
@@ -98,22 +98,29 @@ def _speed(measures: Measures) -> float:
     return measures.get("bytes_in", measures.get("bytes")) / measures["cpu"] / 1e6
 
 
-def run(corpus: Corpus) -> Iterator[Figure]:
-    corpus.folder.mkdir(parents=True, exist_ok=True)
-    yield from _agreement(corpus)  # it also has the loops compiled
+def beside_datatrove(corpus: Corpus, *more: str) -> tuple[Figure, Measures, Measures]:
+    """With the middle run of each side. `more` are settings that only ours has."""
     small, sample = _dataset(corpus, 8), []
     for text in _pages(corpus, 0):
         sample.append(text)
         if sum(map(len, sample)) >= _SAMPLE_BYTES:
             break
-    _anew(corpus, str(path := _as_json_lines(corpus, "sample", sample)))
-    rounds = [(_anew(corpus, small), datatrove("timed", path)) for _ in range(_ROUNDS)]
+    _anew(corpus, str(path := _as_json_lines(corpus, "sample", sample)))  # which has the loops compiled
+    rounds = [(_anew(corpus, small, *more), datatrove("timed", path)) for _ in range(_ROUNDS)]
     ours, theirs = (sorted(side, key=_speed)[_ROUNDS // 2] for side in zip(*rounds, strict=True))
     detail = (
         f"{_speed(ours):.1f} against {_speed(theirs):.3f} MB; keeps {ours['documents_out'] / ours['documents_in']:.0%}"
     )
     detail += f" against {theirs['kept'] / len(sample):.0%}"
-    yield Figure("Bytes a CPU-second over datatrove's, 200 MB", _speed(ours) / _speed(theirs), 100, detail=detail)
+    figure = Figure("Bytes a CPU-second over datatrove's, 200 MB", _speed(ours) / _speed(theirs), 100, detail=detail)
+    return figure, ours, theirs
+
+
+def run(corpus: Corpus) -> Iterator[Figure]:
+    corpus.folder.mkdir(parents=True, exist_ok=True)
+    yield from _agreement(corpus)
+    figure, ours, theirs = beside_datatrove(corpus)
+    yield figure
 
     for label, folder in (("", _dataset(corpus, 80)), (", one document 100,000 times", _dataset(corpus, 80, _COPIES))):
         large = _anew(corpus, folder)
