@@ -2,6 +2,7 @@
 Checksums are computed here, by their standards, and not by the libraries that redaction asks."""
 
 import base64
+import itertools
 import json
 import string
 
@@ -15,7 +16,7 @@ def some(rng, count, alphabet=string.digits):
 
 def _grouped(value, sizes, mark):
     cuts = [sum(sizes[:at]) for at in range(len(sizes) + 1)]
-    return mark.join(filter(None, (value[start:stop] for start, stop in zip(cuts, cuts[1:]))))
+    return mark.join(filter(None, (value[start:stop] for start, stop in itertools.pairwise(cuts))))
 
 
 def email(rng):

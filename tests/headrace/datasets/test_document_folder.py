@@ -11,7 +11,8 @@ from tests.support import corpus, pages
 from tests.support.in_process import headrace_in_process
 from tests.support.nights import trained_on
 
-PAGE = """<!DOCTYPE html><html><head><title>Tab</title><style>p { color: red }</style><script>track()</script></head><body>
+PAGE = """<!DOCTYPE html><html><head><title>Tab</title><style>p { color: red }</style><script>track()</script>
+</head><body>
 <nav><a href="/">Home</a> <a href="/pricing">Pricing</a></nav>
 <main><h1 id="search">Searching</h1><p>Fish &amp; chips cost <b>5</b>&nbsp;€.</p>
 <ul><li>First step</li><li>Second step</li></ul>

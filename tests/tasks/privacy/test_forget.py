@@ -75,7 +75,7 @@ def test_in_a_bucket(emulator, tokenizer_path):
 
 
 def test_no_rollback_promotion_or_new_delivery_brings_them_back(model, tmp_path):
-    first, second, third = three_nights(model)
+    _, second, third = three_nights(model)
     for name in (third, "copy"):
         shutil.copytree(tmp_path / "runs" / third, tmp_path / "backup" / name)
     forget(model, "--where", "customer=acme").ok()
@@ -174,7 +174,7 @@ def test_the_gate_and_a_clean_run_s_quotations_lose_them(model, tmp_path):
     assert any("/gate-" in path for path in holders(tmp_path / "runs"))
     forget(model, "--where", "customer=acme").ok()
     quoting = {"keep_where": "customer=other", "report_text": True, "max_removed_fraction": 1}
-    deliver(model, "b.jsonl", tickets("b", "other", 60) + [{"text": f"{SECRET} short", "customer": "late"}])
+    deliver(model, "b.jsonl", [*tickets("b", "other", 60), {"text": f"{SECRET} short", "customer": "late"}])
     clean = model.night(**quoting)
     assert clean["outcome"] == "promoted" and f"{clean['run_dir']}/report.html" in holders(tmp_path / "runs")
     assert not forget(model, "--where", "customer=late").ok()["withdrawn"] and not holders(tmp_path / "runs")
