@@ -125,8 +125,8 @@ def xla_attention(segments_BxL: jax.Array, devices: int = 1) -> Attend:
 
 
 def cached_attention(start: jax.Array, padding_B: jax.Array) -> Attend:
-    """For sampling: the new keys and values join the cache at `start`, and queries see all before them
-    but the padding at the start of each row."""
+    """For sampling: the new keys and values stand at `start`, and queries see all before them but the padding at the
+    start of each row. It returns only the new ones, or each token would write the whole cache again."""
 
     def attend(window: int | None, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
         assert cache
@@ -137,6 +137,6 @@ def cached_attention(start: jax.Array, padding_B: jax.Array) -> Attend:
         def mask_at(numbers: jax.Array) -> jax.Array:
             return _is_seen(start + numbers, keys.shape[2], window) & is_text
 
-        return _attention_within(q, keys, values, mask_at, devices=1), (keys, values)
+        return _attention_within(q, keys, values, mask_at, devices=1), (k, v)
 
     return attend

@@ -142,7 +142,7 @@ class Decoder:
     def __call__(
         self, tokens_BxL: jax.Array, positions_BxL: jax.Array, attend: Attend, caches: Cache = None
     ) -> tuple[jax.Array, Cache]:
-        """The last hidden states, and the layers' new caches."""
+        """The last hidden states, and what the layers add to their caches."""
         shape, policy, windows = self.shape, self.model.remat_policy, self.shape.windows
         # In a loop, a GPU copies all that a layer keeps for going backward into a stack and out again.
         keeps_much_on_a_gpu = self.model.platform == "gpu" and policy != "full" and caches is None

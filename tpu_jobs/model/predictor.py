@@ -23,7 +23,9 @@ from tpu_jobs.model.model import Model, Weights
 
 _SHORTEST = 32  # rows are padded to this times a power of two, so that few shapes are compiled
 _LONG_STEP = 1024  # or to a multiple of this, since attention grows with the square
-_TOKENS_A_DEVICE, _MOST_ROWS_A_DEVICE = 4096, 16
+# The most tokens and rows of a batch on each device. Each sampled token reads all weights, however few rows there are.
+_SCORED, _SAMPLED = (4096, 16), (8192, 64)
+_SHARED_STEPS = 8  # the start that prompts share is a multiple of this part of a row, so that few shapes are compiled
 _TOKENS_AT_ONCE = 8  # the devices sample so many before the host looks for a stop string
 
 
@@ -58,6 +60,16 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def _read(
+    decoder: Decoder, tokens_BxL: jax.Array, place: jax.Array, padding_B: jax.Array, caches: Cache
+) -> tuple[jax.Array, jax.Array, Cache]:
+    """The tokens' last hidden states and positions, and the caches with them at `place`."""
+    positions_BxL = jnp.maximum(place + jnp.arange(tokens_BxL.shape[1]) - padding_B[:, None], 0)
+    hidden_BxLxD, added = decoder(tokens_BxL, positions_BxL, cached_attention(place, padding_B), caches)
+    caches = jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, place, 3), caches, added)
+    return hidden_BxLxD, positions_BxL, caches
+
+
 def continuation_text(tokenizer: Tokenizer, prompt_ids: list[int], new_ids: list[int]) -> str:
     """Decoded together with the prompt, or a tokenizer that drops a leading space would join two words."""
     before, whole = tokenizer.decode(prompt_ids), tokenizer.decode(prompt_ids + new_ids)
@@ -79,16 +91,17 @@ class Predictor:
         everywhere = replicated(model.mesh)
         sampled = everywhere, _Sampled(everywhere, everywhere, everywhere, None)  # type: ignore[arg-type]
         self._score = jax.jit(self._target_scores, out_shardings=everywhere)
-        self._begin = jax.jit(self._first_tokens, out_shardings=sampled, static_argnums=(3, 4))
+        self._begin = jax.jit(self._first_tokens, out_shardings=sampled, static_argnums=(3, 4, 5))
         self._go_on = jax.jit(self._more_tokens, out_shardings=sampled, static_argnums=3, donate_argnums=2)
 
     def _batches(self, lengths: Sequence[int], extra: int = 0) -> Iterator[tuple[list[int], int, int]]:
         """The members of each batch, and its rows and length."""
+        most_tokens, most_rows = _SAMPLED if extra else _SCORED
         order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
         while order:
             longest = lengths[order[0]]
             length = min(max(_SHORTEST, _power_of_two(longest)), -(-longest // _LONG_STEP) * _LONG_STEP)
-            rows_a_device = min(max(_TOKENS_A_DEVICE // (length + extra), 1), _MOST_ROWS_A_DEVICE)
+            rows_a_device = min(max(most_tokens // (length + extra), 1), most_rows)
             rows = min(rows_a_device * self._model.mesh.size, _power_of_two(len(lengths)))
             yield order[:rows], rows, length
             del order[:rows]
@@ -128,9 +141,7 @@ class Predictor:
     ) -> _Sampled:
         """Puts the tokens into the cache, and samples one more for each row."""
         decoder, length = Decoder(self._model, weights), tokens_BxL.shape[1]
-        positions_BxL = jnp.maximum(so_far.place + jnp.arange(length) - rows.padding_B[:, None], 0)
-        attend = cached_attention(so_far.place, rows.padding_B)
-        hidden_BxLxD, caches = decoder(tokens_BxL, positions_BxL, attend, so_far.caches)
+        hidden_BxLxD, positions_BxL, caches = _read(decoder, tokens_BxL, so_far.place, rows.padding_B, so_far.caches)
         logits_BxV = decoder.logits(hidden_BxLxD[:, -1:])[:, 0, : self.tokenizer.vocab_size]  # the rest is padding
 
         def draw(seed: jax.Array, position: jax.Array, logits_V: jax.Array) -> jax.Array:
@@ -140,14 +151,30 @@ class Predictor:
         return _Sampled(next_B, so_far.live_B & ~jnp.isin(next_B, rows.end_ids), so_far.place + length, caches)
 
     def _first_tokens(
-        self, weights: Weights, rows: _Rows, prompts_BxL: jax.Array, temperature: float, room: int
+        self, weights: Weights, rows: _Rows, prompts_BxL: jax.Array, temperature: float, room: int, shared: int
     ) -> tuple[jax.Array, _Sampled]:
+        """The first `shared` places are computed for the longest row alone, which is the first."""
         shape, (count, length) = self._model.shape, prompts_BxL.shape
-        sizes = shape.base_num_decoder_layers, count, shape.base_num_kv_heads, room, shape.head_dim
-        empty = jnp.zeros(sizes, self._model.dtype)
-        start = _Sampled(prompts_BxL[:, 0], rows.padding_B < length, jnp.int32(0), (empty, empty))
-        sampled = self._sample(weights, rows, start, prompts_BxL, temperature)
+        sizes = shape.base_num_decoder_layers, 1 if shared else count, shape.base_num_kv_heads, room, shape.head_dim
+        caches: Cache = (jnp.zeros(sizes, self._model.dtype),) * 2
+        if shared:
+            padding_1 = rows.padding_B[:1]
+            *_, caches = _read(Decoder(self._model, weights), prompts_BxL[:1, :shared], jnp.int32(0), padding_1, caches)
+            places_BxS = jnp.maximum(jnp.arange(room) - (rows.padding_B - padding_1)[:, None], 0)
+            caches = jax.tree.map(lambda each: each[:, 0][:, :, places_BxS].swapaxes(1, 2), caches)
+        start = _Sampled(prompts_BxL[:, 0], rows.padding_B < length, jnp.int32(shared), caches)
+        sampled = self._sample(weights, rows, start, prompts_BxL[:, shared:], temperature)
         return sampled.last_B[:, None], sampled
+
+    def _shared_places(self, prompts: Sequence[list[int]], length: int) -> int:
+        """Padding, and a start that all have in common, such as a system message or a task's examples."""
+        scaling = self._model.shape.rope_scaling
+        if len(prompts) == 1 or (scaling and scaling.rope_type == "dynamic"):  # whose keys depend on a row's length
+            return 0
+        first, last = min(prompts), max(prompts)
+        common = next((at for at, each in enumerate(first) if each != last[at]), len(first))
+        step = length // _SHARED_STEPS
+        return min(length - len(prompts[0]) + common, length - 1) // step * step
 
     def _more_tokens(
         self, weights: Weights, rows: _Rows, start: _Sampled, temperature: float, count: jax.Array
@@ -193,7 +220,8 @@ class Predictor:
                 padding[row], seeds[row] = length - len(prompts[at]), how.seed + at
                 tokens[row, padding[row] :] = prompts[at]
             rows = _Rows._make([padding, seeds, np.array(sorted(end_ids), np.int32)])
-            new, sampled = self._begin(self._weights, rows, tokens, how.temperature, length + how.max_tokens)
+            shared = self._shared_places([prompts[at] for at in members], length)
+            new, sampled = self._begin(self._weights, rows, tokens, how.temperature, length + how.max_tokens, shared)
             live = dict(enumerate(answers[at] for at in members))
             while True:
                 by_row = np.asarray(new).tolist()

@@ -42,7 +42,8 @@ def test_so_they_have_through_the_cache_past_the_window(tmp_path, devices):
     @jax.jit
     def last_logits():
         caches = (np.zeros((7, 1, 2, 12, 16), "f"),) * 2
-        _, caches = model(np.array([tokens[:11]]), np.arange(11)[None], cached_attention(0, np.zeros(1)), caches)
+        _, added = model(np.array([tokens[:11]]), np.arange(11)[None], cached_attention(0, np.zeros(1)), caches)
+        caches = tuple(jax.numpy.pad(each, [(0, 0)] * 3 + [(0, 1), (0, 0)]) for each in added)
         return model.logits(
             model(np.array([tokens[11:]]), np.array([[11]]), cached_attention(11, np.zeros(1)), caches)[0]
         )

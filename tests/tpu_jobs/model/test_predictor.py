@@ -40,6 +40,13 @@ def test_rows_of_any_length_continue_as_each_whole_text_does_alone(decoder, gree
         assert likeliest[row, len(prompt) - 1 :][:20].tolist() == new and len(set(new)) > 3
 
 
+def test_prompts_that_share_their_start_continue_as_each_does_alone(predictor):
+    start = [1, *range(200, 237)]
+    prompts = [[*start, 5, 6], start, [*start, *range(70, 85)], [*start, 9]]
+    alone = [predictor.continuations([each], Sampling(6), {-1})[0] for each in prompts]
+    assert predictor.continuations(prompts, Sampling(6), {-1}) == alone and len({*map(tuple, alone)}) == 4
+
+
 def test_each_row_ends_by_itself_on_an_end_token_or_by_the_caller_s_rule(predictor, greedy):
     end = greedy[0][11]
     ended = predictor.continuations(PROMPTS, Sampling(20), {end}, lambda new: new == greedy[1][:3])
