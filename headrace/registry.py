@@ -180,6 +180,8 @@ class Forgetting(Frozen):
     at: str
     documents: int
     withdrawn: tuple[str, ...]
+    others: tuple[str, ...] = ()
+    """The runs beside this model's that had seen them too. They stay, and can never join its line."""
 
 
 def with_named_gate(fields: dict[str, Any]) -> dict[str, Any]:
@@ -371,6 +373,7 @@ class Registry:
         self.hashes = f"{self.folder}/hashes"  # of the documents that each night added, and of junk
         self.scores = f"{self.folder}/scores"  # on each document of the gate sets
         self.ledgers = f"{self.folder}/ledgers"  # of the files that each night's documents came from
+        self.gate_ledgers = f"{self.folder}/gate-ledgers"  # the same for the gate sets' documents
         self.nights = f"{self.folder}/nights.json"  # those without a candidate
         self.alerts = f"{self.folder}/alerts.json"
         self.publishing = f"{self.folder}/publishing.json"  # where its last night published to

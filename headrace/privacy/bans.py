@@ -40,7 +40,7 @@ def loose_hashes(documents: Documents, token_ids: bool) -> Hashes:
     if token_ids:
         return document_hashes(documents, token_ids)
     records = (b"".join(map(spoken, record)) for record in zip(*documents.columns, strict=True))
-    bare = (record.lower().translate(None, b" \t\n\r\f\v") for record in records)
+    bare = ("".join(record.decode(errors="replace").casefold().split()).encode() for record in records)
     return np.fromiter((xxhash.xxh3_64_intdigest(each, seed=1) for each in bare), "<u8", len(documents))
 
 

@@ -122,7 +122,10 @@ def _lengths(result: ShardResult) -> Lengths:
 def _held_out_copy(split: Split, checked: list[CheckedShard]) -> Split:
     """The same documents, from the copies that checking their shards has made."""
     copies = {each.shard: each.result.held_out for each in checked}
-    parts = ([copy for shard in source.shards if (copy := copies[shard])] for source in split.sources)
+    parts = (
+        [copy.replace(origin=shard.file.path) for shard in source.shards if (copy := copies[shard])]
+        for source in split.sources
+    )
     sources = tuple(Source(format="tfrecord", shards=tuple(shards)) for shards in parts if shards)
     if not sources:
         documents = counted(sum(each.result.documents for each in checked), "document")

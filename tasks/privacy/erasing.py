@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.cache import Cache
+from headrace.cache import Cache, entries_named_in
 from headrace.formats.hashing import are_among
-from headrace.registry import Records, Registry
+from headrace.registry import Records, Registry, records_in
 from headrace.run_folder import RunFolder
 from tasks.reports.summary import RunSummary
 from tasks.retraining import publish
@@ -26,6 +26,7 @@ class Erasure(NamedTuple):
     quoting: list[RunFolder]  # runs that stay, and whose reports quote what curation removed
     files: list[str]
     cached: dict[str, list[str]]  # by the cache's folder
+    spared: list[str]  # tokenizers in the cache that a `tokenizer_path` names
 
     @property
     def paths(self) -> list[str]:
@@ -77,12 +78,20 @@ def find_copies(
         files += [each.data for each in kept if any(storage.list_folder(each.data))]
     caches = {config.cache_dir, f"{registry.base}/.cache"}
     caches |= {each.lineage.settings["cache_dir"] for each in records.candidates} - {""}
+    settings = [
+        config.flat(),
+        *(x.lineage.settings for its in records_in(registry.base).values() for x in its.candidates),
+    ]
+    named = {name for each in settings for name in entries_named_in(each["tokenizer_path"])}
+    found = {folder: [*_with_text(Cache(folder))] for folder in sorted(caches)}
+    spared = [path for paths in found.values() for path in paths if entries_named_in(path) & named]
     return Erasure(
         runs=runs,
         published=[*publish.withdrawn_publications(registry, config, records)],
         quoting=[*filter(_quotes, kept)],
         files=files,
-        cached={folder: [*_with_text(Cache(folder))] for folder in sorted(caches)},
+        cached={folder: [path for path in paths if path not in spared] for folder, paths in found.items()},
+        spared=spared,
     )
 
 

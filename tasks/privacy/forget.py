@@ -5,33 +5,27 @@ One write to the registry decides all of it. The erasing comes after that, and n
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
-
-import numpy as np
 
 from configs.loader import build
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.cache import Cache, entries_named_in
-from headrace.curation.keep_where import Condition
-from headrace.datasets.discovery import discover_all
+from headrace.cache import entries_named_in
 from headrace.datasets.gate import Gate
-from headrace.datasets.manifest import Split
 from headrace.errors import HeadraceError, SettingsError, counted, listed
-from headrace.privacy.bans import are_banned, ban_name, read_ban, write_ban
+from headrace.privacy.bans import are_banned, ban_name, write_ban
 from headrace.registry import Forgetting, Records, Registry, now, records_in
 from headrace.run_folder import RunFolder
-from tasks.privacy.banning import Ban, Search, earlier_shards, known_from_ledgers
+from tasks.privacy.banning import Request, find_ban
 from tasks.privacy.erasing import erase, find_copies
-from tasks.privacy.named_documents import is_named_by, splits_at
 from tasks.reports.lineage import Ancestor, ancestors_of, lineage_of
-from tasks.retraining.hashes import Hashes, joined
-from tasks.retraining.ledger import Edit, read_ledger
+from tasks.retraining.hashes import Hashes
+from tasks.retraining.ledger import read_ledger
 from tasks.retraining.prune import folders_in, is_named_as_a_night, live_job
 from tasks.retraining.publish import NOT_PUBLISHED, Publication
 from tasks.retraining.taught import Taught
-from tasks.runners.cache_use import note_for_removal, remove_noted, uses_of
+from tasks.runners.cache_use import uses_of
 from tasks.starting.ownership import owner_of, owning
 from tpu_jobs.huggingface.sources import split_checkpoint
 
@@ -101,19 +95,22 @@ def _parent_name(run: Ancestor) -> str:
     return split_checkpoint(run.lineage.parent)[0].path.rpartition("/")[2] if run.lineage.parent else ""
 
 
-def _tainted(runs: Sequence[Taught], ban: Hashes, unknown: Unknown | None) -> dict[str, str]:
-    """Why, by the run's name."""
+def _tainted(
+    runs: Sequence[Taught], ban: Hashes, unknown: Unknown | None, lines: dict[str, list[Ancestor]], outside: set[str]
+) -> dict[str, str]:
+    """Why, by the run's name. `lines` and `outside` are those of `_outsiders`."""
     why: dict[str, str] = {}
     unsure = []
     parents = {_parent_name(each.run) for each in runs}
     for taught in runs:
         run, count = taught.run, taught.count_among(ban)
+        before = [_parent_name(run), *(each.run_name for each in lines.get(run.lineage.parent, ()))]
         if run.candidate and run.candidate.decision == "withdrawn":
             why[run.run_name] = run.candidate.reason
         elif count:
             why[run.run_name] = f"it was taught {counted(count, 'document')} that had to be forgotten"
-        elif _parent_name(run) in why:
-            why[run.run_name] = f"it descends from {_parent_name(run)}, which was withdrawn"
+        elif cause := next((name for name in before if name in why or name in outside), None):
+            why[run.run_name] = f"it descends from {cause}, which was taught documents that had to be forgotten"
         elif count is None and (run.run_name in parents or run.folder.checkpoint_steps()):
             unsure.append(run.run_name)
             if unknown == "withdraw":
@@ -137,62 +134,35 @@ def _clean_gates(registry: Registry, records: Records, ban: Hashes, dry_run: boo
     return changed
 
 
-def _other_models(registry: Registry, records: Records, ban: Hashes, tainted: dict[str, str]) -> Iterator[str]:
-    """Those beside this one, and those that it started from, which only their owners can give up."""
-    own = {each.run_name for each in records.candidates} | {*tainted}
-    starts = {each.lineage.parent for each in records.candidates if not records.find(each.parent_id)} - {""}
-    for run in {run.folder.path: run for start in starts for run in ancestors_of(start)[0]}.values():
-        if run.run_name not in own and Taught(run).count_among(ban):
-            own.add(run.run_name)
-            yield f"The starting model {run.folder.path} was taught them. Choose another load_parameters_path."
-    registries = [Registry(registry.base, name) for name in records_in(registry.base)]
-    for folder in folders_in(registry.base):
-        name = folder.path.rpartition("/")[2]
-        if name in own or not storage.stat(folder.record):
-            continue
-        ledgers = filter(None, map(read_ledger, [folder.ledger, *(each.ledger_of(name) for each in registries)]))
-        descends = any(each.run_name in tainted for each in ancestors_of(folder.path)[0])
-        if descends or any(np.isin(given, ban).any() for _, given in ledgers):
-            yield f"{folder.path} has seen them too, but is no night of this model. Remove it, or let its model forget."
+def _outsiders(registry: Registry, runs: Sequence[Taught], ban: Hashes) -> tuple[dict[str, list[Ancestor]], set[str]]:
+    """The lines of the runs that are not this model's own, by path: those beside it, and those that it started from.
+    Also the names of those in these lines that were given a banned document themselves."""
+    own = {each.run.run_name for each in runs}
+    starts = {each.run.lineage.parent for each in runs if _parent_name(each.run) not in own} - {""}
+    beside = {
+        x.path for x in folders_in(registry.base) if x.path.rpartition("/")[2] not in own and storage.stat(x.record)
+    }
+    lines = {path: ancestors_of(path)[0] for path in sorted(starts | beside)}
+    before = {run.run_name for start in starts for run in lines[start]}
+
+    def was_given(run: Ancestor) -> bool:
+        """Without a ledger its data has to be read, which is worth it only for a run that may join this model."""
+        ledgers = [run.folder.ledger, *([run.registry.ledger_of(run.run_name)] if run.registry else [])]
+        is_near = run.run_name in before or run.lineage.settings["model_name"] == registry.model_name
+        return bool((is_near or any(map(read_ledger, ledgers))) and Taught(run).count_among(ban))
+
+    others = {run.run_name: run for line in lines.values() for run in line if run.run_name not in own}
+    return lines, {name for name, run in others.items() if was_given(run)}
 
 
-def _find(config: RunConfig, records: Records, runs: list[Taught], where: Sequence[str], files: Sequence[str]) -> Ban:
-    try:
-        conditions = [*map(Condition.parse, where)]
-    except ValueError as error:
-        raise SettingsError(f"{str(error).replace('keep_where', '--where').partition(' On a command')[0]}") from error
-    registry, cache = Registry.of(config.output), Cache(config.cache_dir)
-    patterns = [*map(storage.absolute, files)]
-    data: list[Split] = []
-    unread = []
-    try:
-        data = [split for _, split in discover_all(config.data, cache, {}).splits()]
-    except HeadraceError as error:  # all of it may have been deleted
-        unread.append(str(error))
-    by_pattern = [splits_at(pattern, config.data, cache) for pattern in patterns]
-    for pattern, splits in zip(patterns, by_pattern, strict=True):
-        if not splits and not any(is_named_by(pattern, file.path) for run in runs for file in run.files):
-            raise SettingsError(f"{pattern} names no data that is there, and no file that the model was taught.")
-    if conditions and not patterns:
-        earlier, gone = earlier_shards(runs, data, conditions)
-        data += [split for path in earlier for split in splits_at(path, config.data, cache)]
-        unread += [f"{path} was trained on, and has since been removed or cut." for path in gone]
-    named = [*itertools.chain(*by_pattern)] if patterns else data if conditions else []
-    known = known_from_ledgers(runs, patterns, conditions) if patterns or conditions else joined([])
-    edits = {Edit.of(settings) for settings in (config.flat(), *(each.run.lineage.settings for each in runs))}
-    edits |= {each._replace(c4=False) for each in edits}  # as gate sets hold them
-    old = read_ban(registry.ban_path(records)) if records.ban else joined([])
-    ban = Search(edits, cache).ban(named, conditions, known, data, old)
-    if records.ban:  # even a search that bans nothing must not bring back what was erased
-        note_for_removal(cache.folder, ban.copies)
-        remove_noted(cache.folder)
-    if not ban.documents and not records.is_erasing:
-        what = " and ".join([*where, *patterns])
-        raise SettingsError(
-            f"No document matches {what}, so nothing is forgotten. If they have been deleted from their files, give a "
-            f"copy of them with --files. {' '.join([*unread, *ban.unread][:3])}".rstrip()
-        )
-    return ban._replace(unread=[*unread, *ban.unread])
+def _left_to_others(registry: Registry, others: Iterable[Ancestor], tainted: Collection[str]) -> Iterator[str]:
+    for run in others:
+        yield f"{run.folder.path} has seen them too, but is no night of this model. Remove it, or let its model forget."
+    for model, records in records_in(registry.base).items():
+        if model != registry.model_name and any(
+            x.run_name in tainted and x.decision != "withdrawn" for x in records.candidates
+        ):
+            yield f"The model {model} has promoted a withdrawn run, and may serve it. Let it forget them too."
 
 
 def _forget(
@@ -201,8 +171,16 @@ def _forget(
     registry = Registry.of(config.output)
     records = registry.read()
     config, runs = _with_known_data(config, records), _runs_of(registry, records)
-    ban = _find(config, records, runs, where, files)
-    tainted = _tainted(runs, ban.hashes, unknown or ("keep" if records.is_erasing and not ban.documents else None))
+    ban = find_ban(Request.parse(files, where), config, records, runs)
+    lines, taught_outside = _outsiders(registry, runs, ban.hashes)
+    unknown = unknown or ("keep" if records.is_erasing and not ban.documents else None)
+    tainted = _tainted(runs, ban.hashes, unknown, lines, taught_outside)
+    others = {
+        line[at].run_name: line[at]
+        for line in lines.values()
+        for at in range(len(line))
+        if line[at].run_name not in tainted and any(x.run_name in {*tainted, *taught_outside} for x in line[at:])
+    }
     gates = _clean_gates(registry, records, ban.hashes, dry_run)
     fresh = [x.run_name for x in records.candidates if x.run_name in tainted and x.decision != "withdrawn"]
     withdrawn = [*dict.fromkeys([*(records.forgettings[-1].withdrawn if records.is_erasing else ()), *fresh])]
@@ -210,7 +188,7 @@ def _forget(
         f"{path} still holds them. Nights leave them out, but only you can delete them." for path in ban.holders
     ]
     not_reached += [f"Not searched: {why}" for why in ban.unread]
-    not_reached += _other_models(registry, records, ban.hashes, tainted)
+    not_reached += _left_to_others(registry, others.values(), tainted)
 
     def forgotten(before: Records) -> Records:
         if before.candidates != records.candidates or before.gate_sets != records.gate_sets:
@@ -219,7 +197,8 @@ def _forget(
         for name, gate in gates.items():
             after = after.with_gate_replaced(name, gate)
         is_news = fresh or ban_name(ban.hashes) != before.ban
-        news = [Forgetting(at=now(), documents=ban.documents, withdrawn=tuple(withdrawn))] if is_news else []
+        done = Forgetting(at=now(), documents=ban.documents, withdrawn=tuple(withdrawn), others=tuple(others))
+        news = [done] if is_news else []
         return after.replace(ban=ban_name(ban.hashes), forgettings=(*before.forgettings, *news), is_erasing=True)
 
     if not dry_run:
@@ -230,6 +209,9 @@ def _forget(
     judged = {each.run.folder.path for each in runs}
     begun = [x.path.rpartition("/")[2] for x in nights if x.path not in judged and storage.list_folder(x.path).folders]
     erasure = find_copies(config, after, ban.hashes, {*tainted, *begun}, nights)
+    not_reached += [
+        f"The tokenizer {path} stays, as the settings name it. It may hold pieces of them." for path in erasure.spared
+    ]
     champion = after.champion.run_name if after.champion else None
     result = Forgotten(ban.documents, withdrawn, erasure.paths, champion, not_reached)
     if dry_run:

@@ -7,7 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +89,7 @@ def _sha256(file: File) -> str:
 def _of_bundle(bundle: Shard, reading: Reading, given: Hashes, c4: bool) -> Iterator[tuple[GivenFile, Hashes]]:
     assert bundle.layout is not None
     index, wanted = index_of(bundle.layout.file), np.unique(given)
-    for documents in OpenShard(bundle.replace(slice=None), reading).read_all():
+    for documents in OpenShard(bundle.replace(slice=None), reading._replace(holdout_fraction=0.0)).read_all():
         hashes = document_hashes(Edit(c4=c4).applied(documents, "text", False), False)
         for at in np.flatnonzero(are_among(hashes, wanted)).tolist():
             packed = index[documents.positions[at]]
@@ -120,10 +120,10 @@ def by_file(delivered: Split, given: Given, c4: bool) -> Iterator[tuple[GivenFil
             yield from files
 
 
-def write_ledger(folder: str, config: RunConfig, delivered: Split, given: Given) -> None:
+def write_ledger(folder: str, delivered: Split, given: Given, c4: bool) -> None:
     files = []
     with new_file(f"{folder}/given.u64") as out:
-        for file, hashes in by_file(delivered, given, Edit.of(config.flat()).c4):
+        for file, hashes in by_file(delivered, given, c4):
             files.append(file)
             out.write(np.ascontiguousarray(hashes, HASH).tobytes())
     stages = {name: record.description.counts for name, record in current_runner().records.items()}
@@ -139,6 +139,11 @@ def read_ledger(folder: str) -> tuple[Ledger, Hashes] | None:
     if len(content) != HASH.itemsize * sum(each.documents for each in ledger.files):
         raise DataError(f"{folder}/given.u64 is damaged or gone, so what the run was taught is not known. Restore it.")
     return ledger, np.frombuffer(content, HASH)
+
+
+def split_by_file(files: Sequence[GivenFile], given: Hashes) -> list[tuple[GivenFile, Hashes]]:
+    ends = np.cumsum([each.documents for each in files]).tolist()
+    return [(each, given[end - each.documents : end]) for each, end in zip(files, ends, strict=True)]
 
 
 def copy_ledger(source: str, target: str) -> None:
@@ -165,4 +170,4 @@ def write_ledger_of_run(config: RunConfig, delivered: Manifest, trained: Manifes
     is_small = delivered.train.data_bytes <= _MOST_BYTES_READ_AGAIN and config.checks.validation == "full"
     if is_small and config.training.enable_checkpointing and not storage.stat(f"{folder}/files.json"):
         with contextlib.suppress(DataError):  # the data has changed while it trained, which an audit will tell
-            write_ledger(folder, config, delivered.train, all_documents(trained.train))
+            write_ledger(folder, delivered.train, all_documents(trained.train), Edit.of(config.flat()).c4)

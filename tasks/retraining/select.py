@@ -9,6 +9,7 @@ import numpy as np
 
 from headrace.cache import Cache
 from headrace.curation.scratch import Workers
+from headrace.datasets.gate import hashes_of
 from headrace.datasets.manifest import Manifest, Shard, Source, Split
 from headrace.errors import DataError, counted
 from headrace.formats.hashing import are_among
@@ -22,8 +23,8 @@ from tasks.retraining.conversation_share import ConversationShare, size_of
 from tasks.retraining.copying import copy_documents, copy_replay
 from tasks.retraining.earlier_work import had_settings, look_up_work
 from tasks.retraining.feed import note_small_delivery, require_fresh
-from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, QUEUE, WITHHELD, Hashes, HashFiles, Mask, joined
-from tasks.retraining.ledger import Given, write_ledger
+from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, HASH, QUEUE, WITHHELD, Hashes, HashFiles, Mask, joined
+from tasks.retraining.ledger import Edit, Given, all_documents, write_ledger
 from tasks.retraining.night import Night, Selection, plan_if_begun
 from tasks.retraining.seen import Line
 from tasks.retraining.survey import SURVEY_STEP, Survey, Surveyor, content_ids
@@ -333,7 +334,16 @@ def _new_with_replay(night: Night, arrivals: Arrivals, checked: Manifest) -> Sel
 
 
 def _write_ledger(night: Night, checked: Manifest, given: Given) -> None:
-    write_ledger(night.registry.ledger_of(night.name), night.config, checked.train, given)
+    """And one for what tonight adds to the gate, so that it too can be forgotten when its file is gone."""
+    registry = night.registry
+    write_ledger(registry.ledger_of(night.name), checked.train, given, Edit.of(night.config.flat()).c4)
+    drawn = {name: gate for name, gate in night.gates.items() if gate not in night.records.gate_sets.values()}
+    wanted = np.unique(joined(np.array(hashes_of(each), HASH) for each in registry.gate_splits(drawn).values()))
+    for split in checked.eval_sets.values() if drawn else ():
+        in_gates = ((shard, hashes[are_among(hashes, wanted)]) for shard, hashes in all_documents(split))
+        delivered = checked.train if any(each.origin for each in split.shards) else split
+        name = fingerprint(split.content_fingerprint, [each.digest for each in drawn.values()])
+        write_ledger(f"{registry.gate_ledgers}/{name}", delivered, in_gates, c4=False)
 
 
 def _write_hashes(night: Night, queue: Iterable[Hashes], withheld: Hashes, gate_runs: Hashes) -> int:

@@ -15,7 +15,7 @@ from headrace.registry import Registry
 from tasks.reports.lineage import Ancestor, ancestors_of
 from tasks.reports.summary import RunSummary
 from tasks.retraining.hashes import Hashes, HashFiles, joined
-from tasks.retraining.ledger import GivenFile, all_documents, by_file, figures_of, read_ledger
+from tasks.retraining.ledger import GivenFile, all_documents, by_file, figures_of, read_ledger, split_by_file
 from tasks.retraining.night import selection_of
 from tasks.retraining.seen import is_unchanged, reached_hashes
 
@@ -86,10 +86,7 @@ class Taught:
         return np.unique(self.given)
 
     def hashes_by_file(self) -> list[tuple[GivenFile, Hashes]]:
-        if self.given is None or not self.is_by_file:
-            return []
-        ends = np.cumsum([each.documents for each in self.files]).tolist()
-        return [(each, self.given[end - each.documents : end]) for each, end in zip(self.files, ends, strict=True)]
+        return split_by_file(self.files, self.given) if self.given is not None and self.is_by_file else []
 
     def count_among(self, ban: Hashes) -> int | None:
         """A document that it was given counts, as its steps may have read a part of it. None if nobody can tell."""
@@ -102,6 +99,10 @@ def require_nothing_forgotten(registry: Registry, path: str, use: str) -> None:
     for run in ancestors_of(path)[0] if records.ban else ():
         if run.candidate and run.candidate.decision == "withdrawn":
             fault = "was withdrawn"
+        elif any(run.run_name in each.others for each in records.forgettings) and run.folder.path.startswith(
+            registry.base
+        ):
+            fault = "was taught forgotten documents"
         elif run.candidate and run.registry and run.registry.path == registry.path:
             return  # `forget` has judged it and its line
         elif count := Taught(run).count_among(read_ban(registry.ban_path(records))):

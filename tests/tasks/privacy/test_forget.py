@@ -20,7 +20,9 @@ SECRET = "zq7xv"
 
 
 def tickets(name, customer, count=20):
-    return [{"text": f"{text} {SECRET * (customer == 'acme')}", "customer": customer} for text in texts(name, count)]
+    return [
+        {"text": f"{text} Müller {SECRET * (customer == 'acme')}", "customer": customer} for text in texts(name, count)
+    ]
 
 
 def deliver(model, name, records):
@@ -128,9 +130,7 @@ def test_a_condition_also_asks_the_shards_of_earlier_nights_and_names_those_that
     _, *tainted = three_nights(model)
     (tmp_path / "data/a.jsonl").unlink()
     done = forget(model, "--where", "customer=acme", grain_train_files=tmp_path / "data/c.jsonl").ok()
-    assert (
-        done["withdrawn"] == tainted and "a.jsonl was trained on, and has since been removed" in done["not_reached"][1]
-    )
+    assert done["withdrawn"] == tainted and "a.jsonl no longer holds 20 records" in done["not_reached"][1]
 
 
 def test_without_a_clean_checkpoint_the_next_night_starts_from_the_base(model, tmp_path):
@@ -249,10 +249,70 @@ def test_models_that_are_not_its_own_are_named_and_left(model, tmp_path):
     model.night(load_parameters_path=start)
     other = model.night(model_name="other")
     said = " ".join(forget(model, "--where", "customer=acme").ok()["not_reached"])
-    assert f"The starting model {base['run_dir']} was taught" in said and f"{other['run_dir']} has seen" in said
+    assert f"{base['run_dir']} has seen" in said and f"{other['run_dir']} has seen" in said
     assert any(SECRET in each for each in trained_on(other))
-    model.command("promote", base["run_dir"]).refused(2, "was taught 20 forgotten documents")
-    model.command("retrain", "tiny", load_parameters_path=start).refused(2, "was taught 20 forgotten")
+    model.command("promote", base["run_dir"]).refused(2, "was taught forgotten documents")
+    model.command("retrain", "tiny", load_parameters_path=start).refused(2, "was taught forgotten")
+
+
+def test_what_was_tuned_from_a_withdrawn_model_and_promoted_goes_with_it(model, tmp_path):
+    runs = [model.night("a")]
+    for name in ("sft", "dpo"):
+        start, data = (
+            f"{runs[-1]['run_dir']}/checkpoints/{runs[-1]['steps']}",
+            model.write(f"{name}.jsonl", texts(name)),
+        )
+        runs.append(
+            model.command("train", "tiny", run_name=name, grain_train_files=data, load_parameters_path=start).ok()
+        )
+    model.command("promote", runs[-1]["run_dir"]).ok()
+    model.command("promote", runs[0]["run_dir"], model_name="prod").ok()
+    done = forget(model, "--files", tmp_path / "data/a.jsonl").ok()
+    assert (done["withdrawn"], done["champion"]) == ([runs[0]["run_name"], "dpo"], None)
+    assert "/sft has seen them" in done["not_reached"][1] and "The model prod has promoted" in done["not_reached"][2]
+
+
+def test_a_run_without_a_ledger_is_named_and_cannot_be_promoted_once_its_data_is_gone(model, tmp_path):
+    model.night("a", "b")
+    quick = model.command("train", "tiny", run_name="quick", validation="quick").ok()
+    assert "/quick has seen them" in forget(model, "--files", tmp_path / "data/b.jsonl").ok()["not_reached"][1]
+    (tmp_path / "data/b.jsonl").unlink()
+    model.command("promote", quick["run_dir"]).refused(2, "was taught forgotten documents")
+
+
+@pytest.mark.parametrize("are_documents", [False, True])
+def test_the_held_out_documents_of_a_deleted_file_leave_the_gate(model, tmp_path, are_documents):
+    model.settings |= {"grain_eval_files": "", "holdout_fraction": 0.4}
+    for name, records in (("a", tickets("a", "other", 100)), ("acme", tickets("acme", "acme"))):
+        if not are_documents:
+            deliver(model, f"{name}.jsonl", records)
+        for at, each in enumerate(records) if are_documents else ():
+            storage.write(f"{tmp_path}/data/{name}/{at}.md", each["text"].encode())
+    model.night()
+    storage.remove(gone := f"{tmp_path}/data/acme{'' if are_documents else '.jsonl'}")
+    assert forget(model, "--files", gone).ok()["documents"] == 20 and not holders(tmp_path / "runs")
+
+
+@pytest.mark.parametrize("with_files", [False, True])
+def test_records_that_a_snapshot_has_since_replaced_are_named_as_not_searched(model, tmp_path, with_files):
+    for more in (tickets("old", "acme", 5), tickets("b", "other") + tickets("new", "acme", 5)):
+        deliver(model, "a.jsonl", tickets("a", "other") + more)
+        model.night()
+    done = forget(model, "--where", "customer=acme", *("--files", tmp_path / "data") * with_files).ok()
+    assert "a.jsonl no longer holds 5 records that the model was given" in done["not_reached"][1]
+
+
+def test_a_tried_request_leaves_no_copy_and_a_named_tokenizer_stays(model, tmp_path):
+    model.deliver("a", texts("a", 100))
+    model.settings["tokenizer_path"] = model.command("tokenizer", "tiny", tokenizer_path="", vocab_size=300).ok()[
+        "path"
+    ]
+    model.night()
+    deliver(model, "../request.jsonl.gz", tickets("acme", "acme"))
+    assert forget(model, "--files", tmp_path / "request.jsonl.gz", "--dry-run").ok()["documents"] == 20
+    assert not holders(tmp_path / "runs")
+    assert "The tokenizer" in forget(model, "--files", tmp_path / "data/a.jsonl").ok()["not_reached"][-1]
+    assert model.night("b")["outcome"] == "promoted"
 
 
 def test_a_request_that_names_nothing_is_refused_and_changes_nothing(model, tmp_path):
