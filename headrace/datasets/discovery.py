@@ -73,8 +73,9 @@ class _Discovery:
                 "for a file pattern. `headrace run demo` brings its own."
             )
         path = storage.absolute(f"{self._root}/{name}")
-        documents = DocumentFolder.at(path, self.options.grain_file_type, self._cache)
-        folder = documents or resolve_name(self._root, name, is_complete, self.notes)
+        list_folder = functools.cache(storage.list_folder)
+        documents = DocumentFolder.at(path, self.options.grain_file_type, self._cache, list_folder)
+        folder = documents or resolve_name(self._root, name, is_complete, self.notes, list_folder)
         self.notes += folder.notes()
         return folder
 

@@ -21,7 +21,7 @@ from headrace.formats.interface import FileFormat
 from headrace.parallel import map_in_threads
 from headrace.schema import Stored
 from headrace.storage import File
-from headrace.storage.patterns import walk
+from headrace.storage.patterns import ListFolder, walk
 
 _FILES_A_BUNDLE, _MOST_BUNDLE_BYTES = 256, 256 << 20
 _BUILD_OUTPUT = ("/_sources/", "/node_modules/")  # Sphinx's copy of each page's source, and other people's READMEs
@@ -107,12 +107,14 @@ class DocumentFolder:
             self._splits = {str(name): files for name, files in by_split.items()}
 
     @classmethod
-    def at(cls, path: str, wanted: FileFormat | None, cache: Cache) -> "DocumentFolder | None":
+    def at(
+        cls, path: str, wanted: FileFormat | None, cache: Cache, list_folder: ListFolder = storage.list_folder
+    ) -> "DocumentFolder | None":
         """None for a folder of shards, of which it lists no more than it takes to meet one."""
         if wanted not in (None, DOCUMENTS):
             return None
         files = []
-        for file in walk(path):
+        for file in walk(path, list_folder):
             if not wanted and _is_surely_a_shard(file):
                 return None
             files.append(file)

@@ -1,7 +1,6 @@
 """Resolves `name[/config][:version]` under `dataset_path`, to a TFDS version or a delivered folder."""
 
 import fnmatch
-import functools
 import json
 import re
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from headrace.datasets.delivered_folder import CARD_FILE, DeliveredFolder, decla
 from headrace.datasets.tfds_folder import TfdsFolder, holds_dataset
 from headrace.errors import DataError, SettingsError, listed
 from headrace.storage import Listing
+from headrace.storage.patterns import ListFolder
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+", re.ASCII)
 _VERSION_PATTERN = re.compile(r"(\d+|\*)\.(\d+|\*)\.(\d+|\*)", re.ASCII)
@@ -49,11 +49,15 @@ def _require_exists(root: str, listing: Listing) -> None:
 
 
 def _pick_version(
-    folder: str, versions: list[str], is_complete: Callable[[TfdsFolder], bool], notes: list[str]
+    folder: str,
+    versions: list[str],
+    is_complete: Callable[[TfdsFolder], bool],
+    notes: list[str],
+    list_folder: ListFolder,
 ) -> TfdsFolder:
     passed: list[tuple[TfdsFolder, str]] = []
     for version in versions:
-        candidate = TfdsFolder(f"{folder}/{version}", storage.list_folder(f"{folder}/{version}"))
+        candidate = TfdsFolder(f"{folder}/{version}", list_folder(f"{folder}/{version}"))
         if candidate.has_metadata and is_complete(candidate):
             break
         passed.append((candidate, "shards are missing" if candidate.has_metadata else "it has no dataset_info.json"))
@@ -72,7 +76,7 @@ def _require_not_empty(folder: str, listing: Listing, root: str) -> None:
         raise SettingsError(f"{folder} is empty. Datasets or configs beside it: {listed(names)}.")
 
 
-def _is_tfds(folder: str, list_folder: Callable[[str], Listing], levels: int) -> bool:
+def _is_tfds(folder: str, list_folder: ListFolder, levels: int) -> bool:
     """Whether a version's folder or TFDS metadata lies here, or within so many levels."""
     listing = list_folder(folder)
     if _versions(listing) or (holds_dataset(listing) and TfdsFolder(folder, listing).has_metadata):
@@ -98,10 +102,9 @@ def _is_named_as_by_tfds(listing: Listing) -> bool:
 
 
 def resolve_name(
-    root: str, name: str, is_complete: Callable[[TfdsFolder], bool], notes: list[str]
+    root: str, name: str, is_complete: Callable[[TfdsFolder], bool], notes: list[str], list_folder: ListFolder
 ) -> TfdsFolder | DeliveredFolder:
     """The folder that `name` means. `root` may already point at a dataset, a config or a version."""
-    list_folder = functools.cache(storage.list_folder)
     parts, version = _parse(name)
     folder, listing = root, list_folder(root)
     _require_exists(root, listing)
@@ -138,4 +141,4 @@ def resolve_name(
         return TfdsFolder(folder, listing)
     if not (matching := fnmatch.filter(_versions(listing), version or "*")):
         raise SettingsError(f"{folder} has no version {version}. It has: {listed(_versions(listing))}.")
-    return _pick_version(folder, matching, is_complete, notes)
+    return _pick_version(folder, matching, is_complete, notes, list_folder)

@@ -4,13 +4,15 @@ import fnmatch
 import os
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from headrace import storage
 from headrace.errors import DataError
 from headrace.parallel import map_in_threads
 from headrace.storage import File, Listing
 from headrace.storage.backend import BROKEN_LINK
+
+ListFolder = Callable[[str], Listing]
 
 _WILDCARD = re.compile(r"[*?\[]")
 # Snapshots and unfinished output, which wildcards stay out of.
@@ -97,7 +99,7 @@ def expand(pattern: str, within: str = "") -> Listing:
     return Listing(_once_each(sorted(found.files.values())), found.folders)
 
 
-def walk(folder: str) -> Iterator[File]:
+def walk(folder: str, list_folder: ListFolder = storage.list_folder) -> Iterator[File]:
     """The files at any depth outside scratch folders, as they are listed. A folder that links lead to is met once."""
     is_local, at_once = storage.is_local(folder), storage.threads_for(folder)
     pending, links, met = [folder], list[str](), set[str]()
@@ -113,7 +115,7 @@ def walk(folder: str) -> Iterator[File]:
         ]
         met |= places.keys()
         listed += len(some)
-        for path, (files, folders) in zip(some, map_in_threads(storage.list_folder, some), strict=True):
+        for path, (files, folders) in zip(some, map_in_threads(list_folder, some), strict=True):
             yield from files
             inner = [f"{path}/{name}" for name in folders if not _SCRATCH_FOLDER.fullmatch(name)]
             links += [each for each in inner if is_local and os.path.islink(each)]

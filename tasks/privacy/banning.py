@@ -1,6 +1,5 @@
 """Finds the hashes under which a model may know the documents that it has to forget, and the files that hold them."""
 
-import collections
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -125,9 +124,9 @@ def _given_by_path(registry: Registry, runs: Sequence[Taught]) -> dict[str, list
     of_gates = (read_ledger(f"{registry.gate_ledgers}/{x}") for x in storage.list_folder(registry.gate_ledgers).folders)
     given = [each for run in runs for each in run.hashes_by_file()]
     given += [each for ledger, hashes in filter(None, of_gates) for each in split_by_file(ledger.files, hashes)]
-    by_path = collections.defaultdict(list, {file.path: [] for run in runs for file in run.files})
+    by_path: dict[str, list[Hashes]] = {file.path: [] for run in runs for file in run.files}
     for file, hashes in given:
-        by_path[file.path].append(hashes)
+        by_path.setdefault(file.path, []).append(hashes)
     return by_path
 
 

@@ -20,7 +20,8 @@ CHARS = sum(map(len, TEXTS))
 
 
 def trainers():
-    return [each for each in psutil.Process().children() if "trainer_program" in " ".join(each.cmdline())]
+    children = psutil.Process().children()
+    return [each for each in children if "trainer_program" in " ".join(each.as_dict(["cmdline"], [])["cmdline"])]
 
 
 @pytest.mark.parametrize(("algorithm", "step"), [("unigram", "pruning pieces"), ("bpe", "merging pieces")])
