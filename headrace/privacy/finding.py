@@ -23,6 +23,8 @@ class Text:
         self.plain = content.lower()  # of the same length, with a word processor's spaces and dashes as plain ones
         for wide in () if content.isascii() else (*_WIDE_SPACES, *_WIDE_DASHES):
             self.plain = self.plain.replace(wide, (b" " if wide in _WIDE_SPACES else b"-") * len(wide))
+        if b"\\" in content:  # a log or a tool's result may be JSON, where a line ends with a letter
+            self.plain = re.sub(rb"\\[nrt]", b"\n\n", self.plain)
 
     @functools.cached_property
     def numbers(self) -> list[Place]:
@@ -38,12 +40,12 @@ class Text:
 
 _LETTER = rb"(?:[a-z0-9]|[\xc3-\xc5][\x80-\xbf])"
 _DOT = rb"(?:\.|\ ?[\[({<]\ ?(?:dot|\.)\ ?[\])}>]\ ?|\ dot\ )"
-_DOMAIN = rb"(?:%b(?:%b|-){0,62}+%b){1,8}(?P<top>[a-z]{2,24})(?![a-z0-9_])" % (_LETTER, _LETTER, _DOT)
+_DOMAIN = rb"(?:%b(?:%b|-){0,62}+%b){1,8}(?P<top>[a-z]{2,24})(?!_?[a-z0-9])" % (_LETTER, _LETTER, _DOT)
 _AT_SIGNS = [
     re.compile(at + _DOMAIN) for at in (rb"@", rb"%40", rb"&#0?64;", rb"at(?<=[\[({<]at)[\])}>] ?", rb"@[\])}] ?")
 ]
 _SPACED_AT = re.compile(rb"at(?:(?<=[\[({<] at) [\])}>] ?|(?<= at) (?=[a-z0-9.-]{1,63} dot ))" + _DOMAIN)
-_MAILBOX = re.compile(rb"(?:%b|_)(?:%b|[_%%+'-]|%b)*+(?: ?[\[({<] ?| )?\Z" % (_LETTER, _LETTER, _DOT))
+_MAILBOX = re.compile(rb"(?:%b|_)(?:%b|[_%%+'\\-]|%b)*+(?: ?[\[({<] ?| )?\Z" % (_LETTER, _LETTER, _DOT))
 _MESSAGE_ID = re.compile(rb"(message-id|content-id|in-reply-to|references)\W{0,8}<\Z")
 _FILE_SUFFIXES = {b"png", b"jpg", b"jpeg", b"gif", b"svg", b"webp", b"js", b"css", b"txt", b"service"}
 
@@ -106,7 +108,9 @@ def _ibans(text: Text) -> Iterator[Place]:
 
 _IPV4_END = re.compile(rb"\.(?<=[0-9]\.)(?P<rest>\d{1,3}\.\d{1,3}\.\d{1,3})(?![a-z0-9_])(?!\.\d)")
 _IPV4_START = re.compile(rb"(?<![a-z0-9_])(?<![0-9]\.)\d{1,3}\Z")
-_NUMBERING = re.compile(rb"(version|release|build|firmware|sections?|sect?\.|chapter|\xc2\xa7|rfc ?\d+,?|==)\W{0,4}\Z")
+_NUMBERING = re.compile(
+    rb"(version|release|build|firmware|sections?|sect?\.|chapter|\xc2\xa7|rfc ?\d+,?)\W{0,4}\Z|\w==\Z"
+)
 _IPV6_END = re.compile(rb":(?<=[0-9a-f]:)(?=(?P<rest>(?:[0-9a-f]{0,4}:){1,6}[0-9a-f]{0,4})(?![a-z0-9_:]))")
 _IPV6_START = re.compile(rb"(?<![a-z0-9_])(?:[23][0-9a-f]{3}|f[cde][0-9a-f]{2})\Z")
 
@@ -133,18 +137,18 @@ def _ips(text: Text) -> Iterator[Place]:
 # Telephone numbers.
 
 _GROUPS = rb"(?:[ ()./-]{0,5}+\d++)"
-_INTERNATIONAL = re.compile(rb"(?<![a-z0-9_.+])(?:\(?\+ ?|00(?=[1-9]\d{0,2}[ -]))[1-9]\d*+%b{0,7}" % _GROUPS)
+_INTERNATIONAL = re.compile(rb"(?<![a-z0-9.+])(?:\(?\+ ?|00(?=[1-9]\d{0,2}[ -]))[1-9]\d*+%b{0,7}" % _GROUPS)
 _NORTH_AMERICAN = re.compile(
-    rb"(?<![0-9_])(?<![0-9][.,-])(?:1[ .-]{0,3})?"
+    rb"(?<![0-9])(?<![0-9][.-])(?:1[ .-]{0,3})?"
     rb"(?:\([2-9]\d\d\)[ .-]{0,3}\d{3}[ .-]{0,3}|[2-9]\d\d(?:[./-]{1,3} ?\d{3}[.-]{1,3}| {1,3}\d{3}[.-]{1,3}|"
-    rb"(?P<spaced> {1,3}\d{3} {1,3})))\d{4}(?![0-9_])(?![.,-][0-9])"
+    rb"(?P<spaced> {1,3}\d{3} {1,3})))\d{4}(?![0-9])(?![.-][0-9])"
 )
 _NATIONAL = re.compile(rb"%b(?<![0-9][/:-])\(?0[1-9]\d{0,3}(?:[ ()./-]{1,5}+\d{2,8}+){1,4}" % _ALONE)
 _ANY_NUMBER = re.compile(rb"(?<![a-z0-9_])\(?\d++%b{0,5}" % _GROUPS)
 _PHONE_WORD = re.compile(
     rb"(?<![a-z\[])((?:tele?|cell)?phone|tel|telefon|t\xc3\xa9l|ph|mobile?|mob|cell|fax|whatsapp|hotline|helpline|"
     rb"call (?:me|us|him|her|them) (?:at|on)|call|text (?:me|us) (?:at|on))"
-    rb"(?:[ _](?:number|no|is|at|on))*[ \t.:#=\"'-]{0,6}\Z"
+    rb"(?:[ _](?:number|no|is|at|on))*[\s.:#=\"'*|-]{0,8}\Z"
 )
 _DATE = re.compile(rb"\d{1,4}([./-])\d\d?\1(\d\d|\d{4})(?![./-]?\d)|(19|20)\d\d ?-+ ?(19|20)\d\d")
 # Where a number starts with a zero. Germany's plan takes nearly any such number, so it comes last.
@@ -204,7 +208,7 @@ def _phones(text: Text) -> Iterator[Place]:
 # Keys and passwords.
 
 _KEYS = [
-    re.compile(rb"%b(?<![A-Za-z0-9]%b)%b" % (start, start, rest))
+    re.compile(rb"%b(?:(?<![A-Za-z0-9]%b)|(?<=\\[nrt]%b))%b" % (start, start, start, rest))
     for start, rest in (
         (rb"AKIA", rb"[A-Z0-9]{16}\b"),  # Amazon
         (rb"ASIA", rb"[A-Z0-9]{16}\b"),
@@ -233,15 +237,23 @@ _PRIVATE_KEY = re.compile(  # also one that is cut short, indented, or written w
     rb"(?:[^-]{0,80}-----END [A-Z ]{1,40}-----)?"
 )
 _IN_URL = re.compile(rb"://[^\s/:@\[\]]{0,64}:(?P<value>[^\s/\"']{3,128})@(?=[a-z0-9\[])")
+_IN_COMMAND = re.compile(rb" -u [^\s:]{1,64}:(?P<value>[^\s\"']{6,128})")
 _IN_HEADER = re.compile(rb"b(?:earer|asic(?<=: basic)) (?P<value>[\w~+/.-]{15,}[\w=]=?)")
 _VALUE = (
-    rb"""(?:\\?["'`*]{1,2}\]?)?[ \t]{0,20}(?:=>|:=|[=:]|(?<= )is:?(?= ))[*]{0,2}[ \t]{0,20}"""
+    rb"""(?:\\?["'`*]{1,2}\]?)?[ \t]{0,20}(?P<sign>=>|:=|[=:>|]|(?<= )is:?(?= )|(?<=[ \t]))[*]{0,2}[ \t]{0,20}"""
     rb"""(?:b?\\?(?P<quote>["'`])(?P<quoted>[^\n]{4,500}?)\\?(?P=quote)|(?P<bare>[^\s"'`<>]{6,500}))"""
 )
-_PASSWORDS = [re.compile(name + _VALUE) for name in (rb"pass(?:w(?:or[dt]|d)|phrase|(?<=_pass))", rb"pwd")]
-_NAMED_KEYS = [re.compile(name + _VALUE) for name in (rb"key", rb"secret", rb"token")]
-_KIND_OF_KEY = re.compile(rb"(api|access|secret|private|account|auth|licen[sc]e|signing|encryption|app)[ _-]?\Z")
-_STANDS_FOR_ONE = re.compile(rb"[$%{<\[]|.*(pass\s?w|your|xxx|\*\*\*|\.\.\.)|.{0,64}[a-z_]\(|.*\[(secret|email)\]")
+_PASSWORDS = [
+    re.compile(name + _VALUE)
+    for name in (rb"pass(?:w(?:or[dt]|d)|phrase|(?<![a-z]pass)(?<![a-z] pass)(?= ?[:=])|(?<=_pass))", rb"pwd")
+]
+_NAMED_KEYS = [re.compile(name + _VALUE) for name in (rb"key(?:_base)?", rb"secret", rb"token")]
+_KIND_OF_KEY = re.compile(
+    rb"((api|access|secret|private|account|auth|licen[sc]e|signing|encryption|app)[ _-]?|(?<!cache|ublic)_|[?&])\Z"
+)
+_STANDS_FOR_ONE = re.compile(
+    rb"[{<\[]|[$%]([{(]|[a-z_]+%?\Z)|\D*(pass\s?w|your)\D*\Z|.*(xxx|\*\*\*|\.\.\.|\[(secret|email)\])"
+)
 
 
 def _is_random(value: bytes) -> bool:
@@ -250,11 +262,19 @@ def _is_random(value: bytes) -> bool:
     return len(value) >= 12 and b" " not in value and changes >= max(3, len(value) / 8)
 
 
-def _is_a_password(value: bytes, is_quoted: bool) -> bool:
-    if is_quoted:
+def _is_a_password(text: Text, found: re.Match[bytes], value: bytes) -> bool:
+    is_plainly_assigned = found["sign"] not in (b"", b">", b"|")
+    if found["quote"] and is_plainly_assigned:
         return bool(re.match(rb"[^\s,;:)]", value))
-    is_code = re.match(rb"(self|args|config|settings|os)\.|[\w.]+\[", value)
-    return not is_code and bool(re.search(rb"[a-zA-Z].*[0-9!@#$%^&*]|[0-9!@#].*[a-zA-Z]|^\d+$", value))
+    if re.match(rb"(self|args|config|settings|os)\.|[\w.]+[\[(]", value):  # it is code
+        return False
+    is_a_variable = found["sign"] == b"=" and re.fullmatch(
+        rb"[A-Z]+=", text.content[found.start() : found.start("bare")]
+    )
+    if is_a_variable or (found["sign"] == b":" and re.fullmatch(rb"([A-Z][a-z]+){2,}", value)):
+        return True
+    mixed = rb"[a-zA-Z].*[0-9!@#$%^&*]|[0-9!@#].*[a-zA-Z]|^\d+$" if is_plainly_assigned else rb"[a-zA-Z]\d+[a-zA-Z!#]"
+    return bool(re.search(mixed, value))
 
 
 def _assigned(text: Text, pattern: re.Pattern[bytes]) -> Iterator[tuple[re.Match[bytes], Place]]:
@@ -270,7 +290,7 @@ def _secrets(text: Text) -> Iterator[Place]:
     content = text.content
     for pattern in (*_KEYS, _PRIVATE_KEY):
         yield from (found.span() for found in pattern.finditer(content))
-    for found in _IN_URL.finditer(text.plain):
+    for found in (*_IN_URL.finditer(text.plain), *_IN_COMMAND.finditer(text.plain)):
         if not _STANDS_FOR_ONE.match(found["value"]):
             yield found.span("value")
     yield from (
@@ -278,7 +298,7 @@ def _secrets(text: Text) -> Iterator[Place]:
     )
     for pattern in _PASSWORDS:
         for found, place in _assigned(text, pattern):
-            if _is_a_password(content[slice(*place)], bool(found["quote"])):
+            if _is_a_password(text, found, content[slice(*place)]):
                 yield place
     for pattern in _NAMED_KEYS:
         for found, place in _assigned(text, pattern):

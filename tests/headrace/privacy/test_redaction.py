@@ -1,6 +1,7 @@
 import collections
 import json
 import random
+import re
 import time
 
 import pytest
@@ -36,6 +37,7 @@ def test_planted_values_are_masked_whole_and_only_once(kind):
         "ISBN 978-0-306-40615-7, order 4111111111111112, account DE00370400440532013000, pi 3.14159265358979.",
         "@app.route and a @ b, git@github.com:org/repo.git, logo@2x.png, std::vector and x[::2].",
         "Message-ID: <20050713.GC4701@mail.example.com> at 03:05:07.123457-0500, padded as 01234.123412.",
+        "The password field takes PBKDF2 hashes. Tests pass: 123 of them. | Password | required | pkg==1.2.3.4",
         "Listen on 127.0.0.1 or 0.0.0.0, with the mask 255.255.255.0.",
         "password = getpass()\ntoken = self.next_token\nkey=lambda x: x\nPASSWORD=${DB_PASSWORD}\napi_key: <your key>",
         "commit 3f786850e387550fdab836ed7e6dc881de23001b, id 123e4567-e89b-12d3-a456-426614174000, at 1700000000.",
@@ -43,6 +45,32 @@ def test_planted_values_are_masked_whole_and_only_once(kind):
 )
 def test_what_only_looks_like_a_value_stays(text):
     assert masked(text) == text
+
+
+@pytest.mark.parametrize(
+    ("around", "values"),
+    [
+        (r'"Hi,\n{}\tBye"', ["4111111111111111", "DE89370400440532013000", "203.0.113.57", KEY, ADDRESS]),
+        ('"password": "{}"', ["Password123!", "$ecr3t!x9", "aB3x_(k9!Qz"]),
+        *((each, ["Xk29fjq7"]) for each in ("--password {} -v", "curl -u admin:{} x", "<password>{}</password>")),
+        *((each, ["Xk29fjq7"]) for each in ("pass: {}", "| Password | {} |")),
+        ("POSTGRES_PASSWORD={}", ["correcthorsebatterystaple"]),
+        ("Password: {}", ["SuperSecret"]),
+        *((each, ["9944b09199c62bcf9418ad846dd0e4bb"]) for each in ("Authorization: Token {}", "STRIPE_KEY={}")),
+        *(
+            (each, ["9944b09199c62bcf9418ad846dd0e4bb"])
+            for each in ("SECRET_KEY_BASE={}", "?key={}", "ENV API_TOKEN {}")
+        ),
+        ("1001,{},94110", ["415-555-2671", "(415) 555-2671"]),
+        *((each, ["4155552671"]) for each in ("**Phone:** {}", "| Phone | {} |", "Phone:\n{}")),
+        ("_{}_", ["+1 415 555 2671"]),
+        ("_see {}_", [ADDRESS, r"jane\_doe\@acme.com"]),
+        ('if ip == "{}"', ["203.0.113.57"]),
+    ],
+)
+def test_values_in_logs_tables_and_configuration(around, values):
+    for value in values:
+        assert re.sub(r"\[[A-Z]+\]", "{}", masked(around.format(value))) == around
 
 
 def test_only_the_named_kinds_go_and_the_rest_of_the_text_stays():
