@@ -25,6 +25,14 @@ from headrace.storage.patterns import ListFolder, walk
 
 _FILES_A_BUNDLE, _MOST_BUNDLE_BYTES = 256, 256 << 20
 _BUILD_OUTPUT = ("/_sources/", "/node_modules/")  # Sphinx's copy of each page's source, and other people's READMEs
+# A folder with such files is a run or a model, which may have been written beside the documents.
+_OUR_OUTPUT = (
+    {"summary.json", "report.html"},
+    {"run.json"},
+    {"retraining.json"},
+    {"config.json", "tokenizer_config.json"},
+)
+_DOCUMENTS_BESIDE_A_STRAY_SHARD = _MOST_STRAY_SHARDS = 10
 
 
 class _Latest(Stored):
@@ -67,13 +75,26 @@ def _is_surely_a_shard(file: File) -> bool:
     return bool(is_named_so and not file_names.LEFTOVER.fullmatch(file.name)) or file.name == file_names.METADATA_FILE
 
 
-def _are_mostly_documents(files: list[File]) -> bool:
-    """A site holds some JSON too, and a folder of shards some notes."""
-    files = [file for file in files if not file_names.is_side_file(file.name)]
+def _built_in(path: str, named: str) -> str | None:
+    """The folder of build output that a file lies in, unless the user has named that."""
+    return next((each[1:] for each in _BUILD_OUTPUT if each in path and each not in f"{named}/"), None)
+
+
+def _are_documents(named: str, files: list[File]) -> bool:
+    """A site holds some JSON too, and a folder of shards some notes. What may be either is refused."""
+    files = [file for file in files if not file_names.is_side_file(file.name) and not _built_in(file.path, named)]
     documents = [file for file in files if is_document(file.name)]
-    shards = [file for file in files if format_by_name(file.name) or "." not in file.name]
-    sizes = [sum(file.size for file in each) for each in (documents, shards)]
-    return len(documents) > len(shards) and sizes[0] >= sizes[1]
+    shards = [x for x in files if not is_document(x.name) and (format_by_name(x.name) or "." not in x.name)]
+    size, of_shards = (sum(file.size for file in each) for each in (documents, shards))
+    if len(documents) > len(shards) and size >= of_shards and not any(map(_is_surely_a_shard, shards)):
+        return True
+    if shards and len(documents) >= _DOCUMENTS_BESIDE_A_STRAY_SHARD * len(shards) and 10 * size >= of_shards:
+        raise SettingsError(
+            f"{named} holds {counted(len(documents), 'document')}, and also {shards[0].path}, which may be a shard. "
+            f"Choose with grain_file_type={DOCUMENTS} or "
+            f"grain_file_type={format_by_name(shards[0].name) or 'tfrecord'}."
+        )
+    return False
 
 
 class DocumentFolder:
@@ -84,7 +105,7 @@ class DocumentFolder:
         self._ignored = collections.Counter[str]()
         self._splits: dict[str, list[File]] = {TRAIN: []}
         for file in files:
-            built = next((each[1:] for each in _BUILD_OUTPUT if has_splits and each in file.path[len(path) :]), None)
+            built = _built_in(file.path, path)
             if is_document(file.name) and not file.name.startswith(".") and not built:
                 self._splits[TRAIN].append(file)
             elif not file.name.startswith("."):
@@ -110,22 +131,30 @@ class DocumentFolder:
     def at(
         cls, path: str, wanted: FileFormat | None, cache: Cache, list_folder: ListFolder = storage.list_folder
     ) -> "DocumentFolder | None":
-        """None for a folder of shards, of which it lists no more than it takes to meet one."""
+        """None for a folder of shards, of which it lists no more than it takes to meet a few."""
         if wanted not in (None, DOCUMENTS):
             return None
-        files = []
-        for file in walk(path, list_folder):
-            if not wanted and _is_surely_a_shard(file):
+
+        def unless_ours(folder: str) -> storage.Listing:
+            listing = list_folder(folder)
+            is_ours = folder != path and any(each <= {file.name for file in listing.files} for each in _OUR_OUTPUT)
+            return storage.Listing([], []) if is_ours else listing
+
+        files, shards = [], 0
+        for file in walk(path, unless_ours):
+            shards += not wanted and _is_surely_a_shard(file) and not _built_in(file.path, path)
+            if shards > _MOST_STRAY_SHARDS or (shards and file.name == file_names.METADATA_FILE):
                 return None
             files.append(file)
-        return cls(path, files, cache) if files and (wanted or _are_mostly_documents(files)) else None
+        return cls(path, files, cache) if files and (wanted or _are_documents(path, files)) else None
 
     @classmethod
     def matching(
         cls, pattern: str, files: list[File], wanted: FileFormat | None, cache: Cache
     ) -> "DocumentFolder | None":
-        are_documents = all(is_document(file.name) for file in files) or _are_mostly_documents(files)
-        if wanted == DOCUMENTS or (not wanted and are_documents and not any(map(_is_surely_a_shard, files))):
+        if wanted == DOCUMENTS or (
+            not wanted and (all(is_document(x.name) for x in files) or _are_documents(pattern, files))
+        ):
             return cls(pattern, files, cache, has_splits=False)
         return None
 
@@ -142,7 +171,10 @@ class DocumentFolder:
     def notes(self) -> list[str]:
         kinds = [f"{kind} ({count:,})" for kind, count in self._ignored.most_common()]
         files = counted(self._ignored.total(), "file")
-        return [f"Ignored in {self.path}, as they are no documents: {files}, of {listed(kinds)}."] if kinds else []
+        notes = [f"Ignored in {self.path}, as they are no documents: {files}, of {listed(kinds)}."] if kinds else []
+        if TEST in self._splits:
+            notes.append(f"The folders in {self.path} are named as splits, so its {TEST} split is not trained on.")
+        return notes
 
     def others_note(self, split: str) -> list[str]:
         others = [name for name in self._splits if name != split]

@@ -14,6 +14,7 @@ from headrace.storage import File
 
 _DOCUMENT = re.compile(rf"(?is).*\.(md|markdown|mdx|txt|text|rst|(?P<page>x?html?))(?P<compressed>{COMPRESSED})?")
 _CHARSET = re.compile(rb"""(?i)<(?:meta[^>]*charset|\?xml[^>]*encoding)\s*=\s*["']?([\w-]+)""")
+_NOTES = ":is(article, section, .section, .chapter) :is(aside, .sidebar), :is(main, [role=main]) > aside"
 _HEAD_BYTES = 2048
 _DEPTH_OF_CONTENT = 4  # Resiliparse takes a list that lies nearer to the body for a menu
 
@@ -81,6 +82,13 @@ def _main_text(content: bytes) -> str:
         return ""
     for titled in tree.body.query_selector_all(":is(h1, h2, h3, h4, h5, h6, section)[id]"):
         titled.delattr("id")  # it repeats the title, so a chapter on search would pass for a search box
+    for panel in tree.body.query_selector_all("[role=tabpanel][hidden]"):
+        panel.delattr("hidden")
+    for note in tree.body.query_selector_all(_NOTES):  # Resiliparse takes them for the site's own sidebar
+        plain = tree.create_element("div")
+        for child in note.child_nodes:
+            plain.append_child(child)
+        note.parent.replace_child(plain, note)
     html = re.sub(r"(?s)(<t[dh]\b[^<>]*>)\s*<p>", r"\1", tree.body.html)  # a paragraph would break its table's row
     html = re.sub(r"</p>\s*(</t[dh]>)", r"\1", html)
     return str(extract_plain_text("<div>" * _DEPTH_OF_CONTENT + html, main_content=True, alt_texts=False))

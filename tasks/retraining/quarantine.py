@@ -13,6 +13,7 @@ from headrace.datasets.document_folder import without_files
 from headrace.datasets.file_names import METADATA_FILE
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.errors import SettingsError, counted, listed
+from headrace.formats.document_text import is_document
 from headrace.formats.documents import is_bundle, members_of
 from headrace.parallel import map_in_threads
 from headrace.registry import Cause, HashRange, Quarantined, Records, Registry
@@ -76,6 +77,11 @@ def _has_only_grown(file: File, entry: Quarantined) -> bool:
     return storage.checksum_of_start(file, entry.size) == entry.checksum
 
 
+def _has_same_files(bundle: File) -> bool:
+    files = [each.file for each in members_of(bundle.path)]
+    return files == map_in_threads(storage.stat, [each.path for each in files], storage.threads_for(files[0].path))
+
+
 def _in_step_with_files(records: Records, cache: Cache, delivered: Sequence[File] = ()) -> Records:
     """A shard whose content has changed is free, and a copy under another name is held too.
     Of one that was appended to, what it held before is unchanged, and stays out."""
@@ -86,6 +92,8 @@ def _in_step_with_files(records: Records, cache: Cache, delivered: Sequence[File
         by_size[other.size].append(other)
     files = map_in_threads(storage.stat, [each.path for each in records.quarantine])
     for entry, file in zip(records.quarantine, files, strict=True):
+        if is_bundle(entry.path) and not (file and _has_same_files(file)):
+            continue
         if not file or _has_content(file, entry, cache):
             entries.append(entry.replace(exists=bool(file)))
         elif _has_only_grown(file, entry):
@@ -150,7 +158,10 @@ def _shards_at(path: str) -> list[File]:
         return [file]
     no_shards = (METADATA_FILE, "features.json", "README.md")
     files = storage.files_under(path)
-    return [file for file in files if not file.name.startswith((".", "_")) and file.name not in no_shards]
+    visible = (file for file in files if not file.name.startswith("."))
+    found = [(x, x.name.startswith("_") or x.name in no_shards) for x in visible]
+    has_documents = any(is_document(file.name) for file, is_beside in found if not is_beside)
+    return [file for file, is_beside in found if not is_beside or (has_documents and is_document(file.name))]
 
 
 def _hashes_by_content(registry: Registry, records: Records) -> dict[tuple[int, str], tuple[HashRange, ...]]:

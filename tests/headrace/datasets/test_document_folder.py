@@ -9,12 +9,13 @@ from headrace import storage
 from headrace.formats import documents
 from tests.support import corpus, pages
 from tests.support.in_process import headrace_in_process
-from tests.support.nights import trained_on
+from tests.support.nights import error_pages, trained_on
 
 PAGE = """<!DOCTYPE html><html><head><title>Tab</title><style>p { color: red }</style><script>track()</script>
 </head><body>
 <nav><a href="/">Home</a> <a href="/pricing">Pricing</a></nav>
 <main><h1 id="search">Searching</h1><p>Fish &amp; chips cost <b>5</b>&nbsp;€.</p>
+<aside>Mind the gap.</aside><div role="tabpanel" hidden>The other tab.</div>
 <ul><li>First step</li><li>Second step</li></ul>
 <table><tr><th><p>Plan</p></th><th>Seats</th></tr><tr><td>Team</td><td>12</td></tr></table>
 <pre><code>def f():
@@ -44,6 +45,7 @@ def test_a_page_gives_its_main_text_with_headings_tables_and_code(tmp_path, cach
     (text,) = texts_in(tmp_path / "docs", cache_dir)
     assert text.startswith("Searching\n") and "def f():\n    return 1 < 2" in text and "Second step" in text
     assert "Fish & chips cost 5" in text and ["Team", "12"] in [line.split() for line in text.split("\n")]
+    assert "Mind the gap." in text and "The other tab." in text
     assert not any(each in text for each in ("Pricing", "track", "color", "reserved", "<p>"))
 
 
@@ -92,6 +94,38 @@ def test_a_file_that_cannot_be_read_is_damage_with_its_name(tmp_path, cache_dir,
         assert error.file == f"{tmp_path}/docs/part-3/{name}" and kind in (None, error.kind)
     skipping = checked(tmp_path / "docs", cache_dir, checks=headrace.CheckOptions(on_bad_data="skip"))
     assert (skipping.records, skipping.ok) == (300, kind != "not_downloaded")
+
+
+def test_a_stray_shard_is_refused_while_runs_and_packages_beside_the_documents_are_left_out(tmp_path, cache_dir):
+    run = dict.fromkeys(["runs/r/run.json", "runs/r/metrics.jsonl", "runs/r/report.html"], "{}")
+    packages = {f"node_modules/{at}/{name}": "{}" for at in range(50) for name in ("package.json", "README.md")}
+    write(tmp_path / "docs", many(30) | run | packages)
+    assert checked(tmp_path / "docs", cache_dir).records == 30
+    assert checked(tmp_path / "docs/**/*.md", cache_dir, "grain_train_files").records == 30
+    write(tmp_path / "docs", {"examples/sample.jsonl": '{"text": "one"}'})
+    with pytest.raises(headrace.SettingsError, match="grain_file_type=documents or grain_file_type=jsonl"):
+        checked(tmp_path / "docs", cache_dir)
+
+
+def test_sound_files_that_came_with_junk_are_free_once_it_is_deleted(model, tmp_path):
+    write(tmp_path / "data", many(30))
+    model.night()
+    junk = {f"z/{at}.md": text for at, text in enumerate(error_pages(100))}
+    write(tmp_path / "data", junk | {"z/sound.md": pages.prose("sound", 2)})
+    assert model.night()["quarantined"]
+    for name in junk:
+        (tmp_path / "data" / name).unlink()
+    write(tmp_path / "data", many(50))
+    night = model.night()
+    assert not night["quarantined"] and pages.prose("sound", 2) in trained_on(night)
+
+
+def test_a_folder_that_is_put_into_quarantine_is_held_whole(model, tmp_path):
+    write(tmp_path / "data", many(30))
+    model.night()
+    write(tmp_path / "data", many(60) | {f"bad/{name}.md": name for name in ("README", "_index", "a")})
+    assert len(model.command("quarantine", "--add", tmp_path / "data/bad").ok()["quarantined"]) == 3
+    assert model.night()["new_documents"] == 30
 
 
 def test_a_bucket_gives_the_same_documents_and_each_version_is_fetched_once(tmp_path, cache_dir, emulator):
