@@ -1,7 +1,7 @@
 """Where a text holds an address, a number or a key.
 
-Each pattern starts with a literal or a digit, and looks behind only from there. Python finds such a start about ten
-times as fast as it tries a pattern at every letter.
+Each pattern that goes over a whole text starts with a literal, and looks behind only from there. Python finds a literal
+about ten times as fast as a class of characters, so a class is first translated into one of its members.
 """
 
 import functools
@@ -13,24 +13,30 @@ from typing import Literal
 Kind = Literal["secret", "email", "iban", "card", "ip", "phone"]  # of two that overlap, the first names the place
 Place = tuple[int, int]
 
-_WIDE_SPACES = (b"\xc2\xa0", b"\xe2\x80\xaf", b"\xe2\x80\x89")
-_WIDE_DASHES = (b"\xe2\x80\x90", b"\xe2\x80\x91", b"\xe2\x80\x92", b"\xe2\x80\x93")
+_WIDE_MARKS = {wide.encode(): b" " for wide in "\u00a0\u2009\u202f"}
+_WIDE_MARKS |= {wide.encode(): b"-" for wide in "\u2010\u2011\u2012\u2013"}
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_NUMBER = re.compile(rb"0(?:[ ()./-]{0,5}+0){6,}+")
 
 
 class Text:
     def __init__(self, content: bytes) -> None:
         self.content = content
         self.plain = content.lower()  # of the same length, with a word processor's spaces and dashes as plain ones
-        for wide in () if content.isascii() else (*_WIDE_SPACES, *_WIDE_DASHES):
-            self.plain = self.plain.replace(wide, (b" " if wide in _WIDE_SPACES else b"-") * len(wide))
+        for wide, mark in _WIDE_MARKS.items():
+            if wide[-1] in content:  # one byte is found far faster than three
+                self.plain = self.plain.replace(wide, mark * len(wide))
         if b"\\" in content:  # a log or a tool's result may be JSON, where a line ends with a letter
             self.plain = re.sub(rb"\\[nrt]", b"\n\n", self.plain)
 
     @functools.cached_property
+    def zeroed(self) -> bytes:
+        return self.plain.translate(_DIGITS_AS_ZERO)
+
+    @functools.cached_property
     def numbers(self) -> list[Place]:
         """Stretches of seven digits or more, with the marks that people put between them."""
-        found = re.finditer(rb"[0-9](?:[ ()./-]{0,5}+[0-9]){6,}+", self.plain)
-        return [(max(each.start() - 3, 0), each.end()) for each in found]
+        return [(max(each.start() - 3, 0), each.end()) for each in _NUMBER.finditer(self.zeroed)]
 
     def before(self, at: int, pattern: re.Pattern[bytes], reach: int = 40) -> re.Match[bytes] | None:
         return pattern.search(self.plain, max(at - reach, 0), at)
@@ -75,7 +81,7 @@ _CARD_SHAPES = [
 ]
 # Visa; Mastercard and Mir; American Express; Diners Club; JCB; Discover, UnionPay and Maestro.
 _ISSUED = re.compile(r"4\d{12}(\d{3}){0,2}|(5\d|2[2-7])\d{14}|3[47]\d{13}|3[0689]\d{12}|35\d{14}|6\d{15}|6[02-7]\d{17}")
-_IBAN = re.compile(rb"[0-9](?<=(?<![a-z0-9])[a-z]{2}[0-9])[0-9](?:[ -]{0,3}+[a-z0-9]){11,30}")
+_IBAN = re.compile(rb"00(?<=(?<![a-z0])[a-z]{2}00)(?:[ -]{0,3}+[a-z0]){11,30}")
 
 
 def _digits(number: bytes) -> str:
@@ -93,7 +99,7 @@ def _cards(text: Text) -> Iterator[Place]:
 
 
 def _ibans(text: Text) -> Iterator[Place]:
-    for found in _IBAN.finditer(text.plain):
+    for found in _IBAN.finditer(text.zeroed):
         from stdnum import iban
 
         start = found.start() - 2
@@ -207,37 +213,38 @@ def _phones(text: Text) -> Iterator[Place]:
 
 # Keys and passwords.
 
-_KEYS = [
-    re.compile(rb"%b(?:(?<![A-Za-z0-9]%b)|(?<=\\[nrt]%b))%b" % (start, start, start, rest))
-    for start, rest in (
-        (rb"AKIA", rb"[A-Z0-9]{16}\b"),  # Amazon
-        (rb"ASIA", rb"[A-Z0-9]{16}\b"),
-        (rb"AIza", rb"[\w-]{35}"),  # Google
-        (rb"ya29", rb"\.[\w.-]{19,}\w"),
-        (rb"GOCSPX", rb"-[\w-]{24,}"),
-        (rb"gh", rb"[pousr]_[A-Za-z0-9]{30,}"),  # GitHub
-        (rb"github_pat_", rb"\w{22,}"),
-        (rb"glpat-", rb"[\w-]{20,}"),  # GitLab
-        (rb"xox", rb"[abeprs]-[A-Za-z0-9-]{10,}"),  # Slack
-        (rb"hooks\.slack\.com/", rb"services/[\w/]{20,}"),
-        (rb"sk-", rb"(?=[\w-]{0,200}[A-Z0-9]{2})[\w-]{20,}"),  # OpenAI and Anthropic
-        (rb"sk_", rb"(?:live|test)_[A-Za-z0-9]{16,}"),  # Stripe
-        (rb"rk_", rb"(?:live|test)_[A-Za-z0-9]{16,}"),
-        (rb"whsec_", rb"[A-Za-z0-9+/]{24,}"),
-        (rb"hf_", rb"[A-Za-z0-9]{30,}"),  # Hugging Face
-        (rb"npm_", rb"[A-Za-z0-9]{36}"),
-        (rb"pypi-", rb"Ag[\w-]{50,}"),
-        (rb"SG\.", rb"[\w-]{20,}\.[\w-]{20,}"),  # SendGrid
-        (rb"eyJ", rb"[\w-]{8,2000}+\.eyJ[\w-]{4,}+\.[\w-]*"),  # a JSON Web Token
-    )
-]
+_KEY_SHAPES = (
+    rb"AKIA[A-Z0-9]{16}\b",  # Amazon
+    rb"ASIA[A-Z0-9]{16}\b",
+    rb"AIza[\w-]{35}",  # Google
+    rb"ya29\.[\w.-]{19,}\w",
+    rb"GOCSPX-[\w-]{24,}",
+    rb"gh[pousr]_[A-Za-z0-9]{30,}",  # GitHub
+    rb"github_pat_\w{22,}",
+    rb"glpat-[\w-]{20,}",  # GitLab
+    rb"xox[abeprs]-[A-Za-z0-9-]{10,}",  # Slack
+    rb"hooks\.slack\.com/services/[\w/]{20,}",
+    rb"sk-(?=[\w-]{0,200}[A-Z0-9]{2})[\w-]{20,}",  # OpenAI and Anthropic
+    rb"sk_(?:live|test)_[A-Za-z0-9]{16,}",  # Stripe
+    rb"rk_(?:live|test)_[A-Za-z0-9]{16,}",
+    rb"whsec_[A-Za-z0-9+/]{24,}",
+    rb"hf_[A-Za-z0-9]{30,}",  # Hugging Face
+    rb"npm_[A-Za-z0-9]{36}",
+    rb"pypi-Ag[\w-]{50,}",
+    rb"SG\.[\w-]{20,}\.[\w-]{20,}",  # SendGrid
+    rb"eyJ[\w-]{8,2000}+\.eyJ[\w-]{4,}+\.[\w-]*",  # a JSON Web Token
+)
+_KEY = re.compile(rb"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))(?:%b)" % b"|".join(_KEY_SHAPES))
+# A key is one long word, and few words are as long as the shortest key.
+_KEY_LETTERS_AS_X = bytes(ord("x" if re.match(rb"[\w./+-]", bytes([byte])) else " ") for byte in range(256))
+_LONG_WORD = re.compile(b"x" * 15 + b"x*+")
 _PRIVATE_KEY = re.compile(  # also one that is cut short, indented, or written with \n
     rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----"
     rb"(?:\s*Proc-Type: \S+\s+DEK-Info: [\w,-]+|(?:[\s\"'>#]|\\[nr])*+[A-Za-z0-9+/=]{16,}+)+"
     rb"(?:[^-]{0,80}-----END [A-Z ]{1,40}-----)?"
 )
 _IN_URL = re.compile(rb"://[^\s/:@\[\]]{0,64}:(?P<value>[^\s/\"']{3,128})@(?=[a-z0-9\[])")
-_IN_COMMAND = re.compile(rb" -u [^\s:]{1,64}:(?P<value>[^\s\"']{6,128})")
+_IN_COMMAND = re.compile(rb"-u (?<= -u )[^\s:]{1,64}:(?P<value>[^\s\"']{6,128})")
 _IN_HEADER = re.compile(rb"b(?:earer|asic(?<=: basic)) (?P<value>[\w~+/.-]{15,}[\w=]=?)")
 _VALUE = (
     rb"""(?:\\?["'`*]{1,2}\]?)?[ \t]{0,20}(?P<sign>=>|:=|[=:>|]|(?<= )is:?(?= )|(?<=[ \t]))[*]{0,2}[ \t]{0,20}"""
@@ -288,8 +295,9 @@ def _assigned(text: Text, pattern: re.Pattern[bytes]) -> Iterator[tuple[re.Match
 
 def _secrets(text: Text) -> Iterator[Place]:
     content = text.content
-    for pattern in (*_KEYS, _PRIVATE_KEY):
-        yield from (found.span() for found in pattern.finditer(content))
+    for word in _LONG_WORD.finditer(content.translate(_KEY_LETTERS_AS_X)):
+        yield from (found.span() for found in _KEY.finditer(content, *word.span()))
+    yield from (found.span() for found in _PRIVATE_KEY.finditer(content))
     for found in (*_IN_URL.finditer(text.plain), *_IN_COMMAND.finditer(text.plain)):
         if not _STANDS_FOR_ONE.match(found["value"]):
             yield found.span("value")
