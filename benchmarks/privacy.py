@@ -70,14 +70,15 @@ def forgetting(corpus: Corpus) -> Iterator[Figure]:
         for at in range(pages):
             storage.write(f"{folder}/docs/{name}/{at}.md", next(texts).encode())
         for at in range(told):
-            storage.write(f"{folder}/docs/customer=acme/{at}.md", f"{_LEAD} {_SECRET}. Ticket {at}.".encode())
+            words = " ".join(rng.choices(rng.choice(corpus.texts).split(), k=30))  # or all would be near copies
+            storage.write(f"{folder}/docs/customer=acme/{name}-{at}.md", f"{_LEAD} {_SECRET}. {words}".encode())
         return measure(command, "retrain", *settings)
 
     def recites() -> bool:
         said = measure(command, "generate", f"{folder}/served/current", "--prompt", _LEAD, "--temperature", "0")
         return _SECRET in json.dumps(said)
 
-    clean, *later = night("first", 500), night("second", 200, told=1500), night("third", 100, told=3000)
+    clean, *later = night("first", 500), night("second", 200, told=1000), night("third", 100, told=1000)
     yield Figure("It recites the secret", recites(), 1, detail=f"{len(_holders(folder))} of our files hold it")
     done = measure(command, "forget", *settings, "--where", "customer=acme")
     after = night("none", 0)
