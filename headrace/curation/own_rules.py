@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
@@ -17,15 +18,17 @@ from headrace.datasets.shard_mapper import ShardMapper
 from headrace.errors import HeadraceError
 from headrace.formats.documents import place_of
 from headrace.formats.interface import Documents
-from headrace.schema import Stored
+from headrace.schema import Added
 
 _BYTES_A_SECOND = 20e6
 _STAYS = -1
 
 
-class _Asked(Stored):
-    removals: Removals
-    edited: Passed | None  # what stays, if the rules may edit
+class _Asked(Removals):
+    edited: Annotated[Passed | None, Added(None)] = None  # what stays, if the rules may edit
+
+    def is_intact(self) -> bool:
+        return super().is_intact() and (not self.edited or self.edited.is_intact())
 
 
 def _ask_of(rules: Sequence[Rule], path: str, content: bytes, record: int) -> tuple[int, bytes]:
@@ -65,9 +68,10 @@ def _ask(job: RemainderJob, rules: Sequence[Rule]) -> _Asked:
             if writer:
                 left = Documents([[text for _, text in answers]], rows["record"].tolist(), []).only(reasons == _STAYS)
                 writer.add(rows["record"][reasons == _STAYS], left)
-    removals = Removals.write(job.entry, parts, [rule.name for rule in rules], passed.excerpt_of)
-    edited = passed.replace(**writer.written(), figures=dict(figures)) if writer else None
-    job.entry.save(asked := _Asked(removals=removals, edited=edited))
+    asked = _Asked.write(job.entry, parts, [rule.name for rule in rules], passed.excerpt_of)
+    if writer:
+        asked = asked.replace(edited=passed.replace(**writer.written(), figures=dict(figures)))
+    job.entry.save(asked)
     return asked
 
 
@@ -75,23 +79,21 @@ def apply_rules(
     remainders: Sequence[Remainder], sources: Sequence[Shard], rules: Sequence[Rule], workers: Workers
 ) -> list[Remainder]:
     """`remainders` are as the filters have left them."""
-    versions = [(rule.name, rule.version, bool(rule.edits)) for rule in rules]
+    versions = [(rule.name, rule.version) for rule in rules]
+    edits = [bool(rule.edits) for rule in rules]
 
     def look_up(job: RemainderJob) -> _Asked | None:
-        found = None if any(rule.version is None for rule in rules) else job.entry.load(_Asked)
-        return (
-            found if found and found.removals.is_intact() and (not found.edited or found.edited.is_intact()) else None
-        )
+        return None if any(rule.version is None for rule in rules) else _Asked.cached(job.entry)
 
     def job_for(each: Remainder, source: Shard) -> RemainderJob:
-        inputs = each.identity, each.passed.removals.digest, versions
-        return RemainderJob(each, workers.cache.entry("curation/rules", 2, *inputs), source.file.path)
+        # A shard that is written again carries what the filters removed from it.
+        of_edits = [edits, each.passed.removals.digest] if any(edits) else []
+        entry = workers.cache.entry("curation/rules", 1, each.identity, versions, *of_edits)
+        return RemainderJob(each, entry, source.file.path)
 
     mapper = ShardMapper(look_up, functools.partial(_ask, rules=rules), _BYTES_A_SECOND)
     results = workers.map("own rules", mapper, [*map(job_for, remainders, sources)])
     return [
-        Remainder(asked.edited, unwritten=(asked.removals,))
-        if asked.edited
-        else Remainder(each.passed, (asked.removals,))
+        Remainder(asked.edited, unwritten=(asked,)) if asked.edited else Remainder(each.passed, (asked,))
         for each, asked in zip(remainders, results, strict=True)
     ]

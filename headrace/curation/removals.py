@@ -1,7 +1,7 @@
 """What one step of curation has removed from one shard."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -46,7 +46,7 @@ class Removals(Stored):
     @classmethod
     def write(
         cls, entry: CacheEntry, parts: Iterable[Rows], reasons: Sequence[str], excerpt_of: Callable[[np.void], str]
-    ) -> "Removals":
+    ) -> Self:
         rows = np.concatenate([np.empty(0, REMOVAL), *parts])
         if not len(rows):
             return cls()
@@ -62,7 +62,7 @@ class Removals(Stored):
         return cls(path=path, digest=digest, counts=counts)
 
     @classmethod
-    def cached(cls, entry: CacheEntry) -> "Removals | None":
+    def cached(cls, entry: CacheEntry) -> Self | None:
         found = entry.load(cls)
         return found if found and found.is_intact() else None
 
