@@ -182,7 +182,8 @@ class Job:
     def _first_answers(self, state: TrainState, tokenizer: Tokenizer, is_as_it_came: bool) -> Answers | None:
         """A model answers once. One that learns to chat from a line's own conversations is not held to its start."""
         config, train = self._config, self._manifest.train
-        parent = open_run(config.model.load_parameters_path).folder if self._spec.keeps_answers else None
+        continued = config.model.load_parameters_path if self._spec.keeps_answers else config.model.load_full_state_path
+        parent = open_run(continued).folder if continued else None
         if parent and (kept := Answers.load_if_present(parent.rehearsal)):
             return kept
         may_be_one = is_as_it_came and not (parent and train.has_messages)

@@ -77,7 +77,8 @@ def test_a_branch_and_a_later_run_go_on_with_the_adapter_and_dpo_holds_to_it(ada
     run = adapt(load_parameters_path=whole["run_dir"], **data).ok()["run_dir"]
     losses = metrics(run, "loss")
     assert losses[0] == pytest.approx(math.log(2), abs=1e-4) and losses[-1] < 0.6
-    assert all("_lora_" in each.name for each in (tmp_path / "run/checkpoints/12/reference").glob("[a-z]*"))
+    of_reference = [each.name for each in (tmp_path / "run/checkpoints/12/reference").iterdir() if each.is_dir()]
+    assert of_reference and all("_lora_" in name for name in of_reference)
     shutil.rmtree(whole["run_dir"])  # only the base is needed
     assert np.isfinite(packed_logits(run)).all()
 
