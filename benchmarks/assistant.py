@@ -108,7 +108,7 @@ def _instructions_kept(label: str, model: str, before: set[str], at_least: float
 def run(corpus: Corpus) -> Iterator[Figure]:
     before = instructions.followed_by(MODEL)
     for label, more in (("", []), (", with no rehearsal and no gate", _UNGUARDED)):
-        nights = _week(corpus, folder := pathlib.Path(corpus.empty_folder("assistant")), more)
+        nights = _week(corpus, folder := pathlib.Path(corpus.empty_folder("unguarded" if more else "assistant")), more)
         served = [each for each in nights if each["promotion"] == "promoted"]
         start = Registry(f"{folder}/runs", "default").read().candidates[0].start_bits_per_byte
         end = _on_documents(served[-1])

@@ -179,7 +179,9 @@ class Job:
             log.info("%s", f"The model has not learnt {start.untrained_tokens}, so those start from the others' mean.")
         return self._steps.initial_state(frozen | start.weights), bool(start.untrained_tokens)
 
-    def _first_answers(self, state: TrainState, tokenizer: Tokenizer, is_as_it_came: bool) -> Answers | None:
+    def _first_answers(
+        self, state: TrainState, tokenizer: Tokenizer, is_as_it_came: bool, has_text: bool
+    ) -> Answers | None:
         """A model answers once. One that learns to chat from a line's own conversations is not held to its start."""
         config, train = self._config, self._manifest.train
         continued = config.model.load_parameters_path if self._spec.keeps_answers else config.model.load_full_state_path
@@ -192,7 +194,7 @@ class Job:
         ):
             return None
         log.info("The model first answers general prompts, to rehearse them. rehearse_chat=false turns that off.")
-        return own_answers(self._steps, state, tokenizer)
+        return own_answers(self._steps, state, tokenizer, has_text)
 
     def _rehearsal(self, state: TrainState, is_as_it_came: bool) -> Rehearsal | None:
         """A resumed run finds the answers that it began with."""
@@ -205,7 +207,7 @@ class Job:
             return None
         answers = Answers.load_if_present(self._folder.rehearsal)
         if not answers:
-            answers = self._first_answers(state, self._tokenizer, is_as_it_came)
+            answers = self._first_answers(state, self._tokenizer, is_as_it_came, has_text)
             if answers and self._host.is_first:
                 answers.save(self._folder.rehearsal)
         schedule_steps = self._plan.learning_rate_schedule_steps

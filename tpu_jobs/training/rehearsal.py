@@ -30,7 +30,8 @@ from tpu_jobs.protocol.spec import ExampleScores, TaskResult
 from tpu_jobs.training.step import StepFunctions, step_controls
 
 _PROMPTS = pathlib.Path(__file__).with_name("rehearsal_prompts.yaml")
-_ANSWER_TOKENS = 24  # the start of an answer decides its kind
+# A narrow task changes the kind of an answer, which its start decides. Documents change its layout and its end too.
+_ANSWER_TOKENS, _ANSWER_TOKENS_WITH_TEXT = 24, 64
 _LIKELIEST = 16
 _LEAST_ROWS = 8
 _STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100  # documents go on wearing a model down, so with them there is no most
@@ -49,10 +50,14 @@ class Answers(Stored):
     held_out: Annotated[list[Answer], Added([])] = []
 
 
-def _rows(answers: list[Answer], prompt_length: int) -> dict[str, npt.NDArray[np.generic]]:
+def _longest(answers: list[Answer]) -> tuple[int, int]:
+    return max(len(each.prompt_ids) for each in answers), max(len(each.new_ids) for each in answers)
+
+
+def _rows(answers: list[Answer], prompt_length: int, answer_length: int) -> dict[str, npt.NDArray[np.generic]]:
     """Prompts are padded on the left, so that all answers have the same places."""
-    inputs, segments, positions = np.zeros((3, len(answers), prompt_length + _ANSWER_TOKENS - 1), np.int32)
-    likeliest = np.zeros((len(answers), _ANSWER_TOKENS, _LIKELIEST), np.int32)
+    inputs, segments, positions = np.zeros((3, len(answers), prompt_length + answer_length - 1), np.int32)
+    likeliest = np.zeros((len(answers), answer_length, _LIKELIEST), np.int32)
     probabilities = np.zeros(likeliest.shape, np.float32)
     for row, answer in enumerate(answers):
         ids = answer.prompt_ids + answer.new_ids[:-1]
@@ -68,7 +73,7 @@ def _rows(answers: list[Answer], prompt_length: int) -> dict[str, npt.NDArray[np
 
 def _log_probabilities(decoder: Decoder, rows: Arrays) -> jax.Array:
     hidden_BxLxD, _ = decoder(rows["inputs"], rows["positions"], xla_attention(rows["segments"]))
-    return jax.nn.log_softmax(decoder.logits(hidden_BxLxD[:, -_ANSWER_TOKENS:]))
+    return jax.nn.log_softmax(decoder.logits(hidden_BxLxD[:, -rows["likeliest"].shape[1] :]))
 
 
 def _cross_entropies(decoder: Decoder, rows: Arrays) -> jax.Array:
@@ -92,11 +97,12 @@ def _batch_size(steps: StepFunctions) -> int:
     return -(-_LEAST_ROWS // steps.model.mesh.size) * steps.model.mesh.size
 
 
-def own_answers(steps: StepFunctions, state: TrainState, tokenizer: Tokenizer) -> Answers:
+def own_answers(steps: StepFunctions, state: TrainState, tokenizer: Tokenizer, has_text: bool) -> Answers:
     prompts = yaml.safe_load(_PROMPTS.read_text())
     rehearsed = len(prompts) - _HELD_OUT
     questions = [[{"role": "user", "content": each}] for each in prompts]
-    said = Predictor(steps.model, steps.computed_weights(state), tokenizer).answers(questions, Sampling(_ANSWER_TOKENS))
+    sampling = Sampling(_ANSWER_TOKENS_WITH_TEXT if has_text else _ANSWER_TOKENS)
+    said = Predictor(steps.model, steps.computed_weights(state), tokenizer).answers(questions, sampling)
     answers = [Answer(prompt_ids=each.prompt_ids, new_ids=each.new_ids) for each in said]
 
     def likeliest_in(state: TrainState, rows: Arrays) -> tuple[jax.Array, jax.Array]:
@@ -104,10 +110,10 @@ def own_answers(steps: StepFunctions, state: TrainState, tokenizer: Tokenizer) -
         return jax.lax.top_k(jnp.exp(_log_probabilities(decoder, rows)), _LIKELIEST)
 
     compiled = jax.jit(likeliest_in, out_shardings=replicated(steps.model.mesh))
-    length, size = max(len(each.prompt_ids) for each in answers), _batch_size(steps)
+    lengths, size = _longest(answers), _batch_size(steps)
     for first in range(0, len(answers), size):
         members = answers[first : first + size]
-        probabilities, ids = jax.device_get(compiled(state, _rows(members, length)))
+        probabilities, ids = jax.device_get(compiled(state, _rows(members, *lengths)))
         for row, answer in enumerate(members):
             own = row, slice(len(answer.new_ids))
             answers[first + row] = answer.replace(
@@ -127,8 +133,8 @@ def divergence_from(answers: list[Answer], steps: StepFunctions, state: TrainSta
         return (_cross_entropies(decoder, rows) - entropies_BxA).sum(-1) / (wanted_BxAxK[..., 0] > 0).sum(-1)
 
     compiled = jax.jit(of_rows, out_shardings=replicated(steps.model.mesh))
-    length, size = max(len(each.prompt_ids) for each in answers), _batch_size(steps)
-    batches = (_rows(answers[first : first + size], length) for first in range(0, len(answers), size))
+    lengths, size = _longest(answers), _batch_size(steps)
+    batches = (_rows(answers[first : first + size], *lengths) for first in range(0, len(answers), size))
     values = np.concatenate([compiled(state, rows) for rows in batches])
     scores = ExampleScores(value=values.mean(), higher_is_better=False, examples=tuple(values.tolist()))
     return TaskResult(key=fingerprint([each.new_ids for each in answers]), figures={}, metrics={"divergence": scores})
@@ -141,7 +147,7 @@ class Rehearsal:
         self.answers = stored.answers
         self.held_out = stored.held_out if has_text else []
         self._size = _batch_size(steps)
-        self._prompt_length = max(len(each.prompt_ids) for each in self.answers)
+        self._lengths = _longest(self.answers)
         self._interval = max(0 if has_text else schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL)
         self._step = dataclasses.replace(steps, loss=_DistillationLoss(steps.options)).training()
 
@@ -152,6 +158,6 @@ class Rehearsal:
         """The answers come round in turn. Every host has all of them."""
         first = step // self._interval * self._size
         members = [self.answers[at % len(self.answers)] for at in range(first, first + self._size)]
-        one_part = {name: array[None] for name, array in _rows(members, self._prompt_length).items()}
+        one_part = {name: array[None] for name, array in _rows(members, *self._lengths).items()}
         state, _ = self._step(state, one_part, None, step_controls(rate))
         return state

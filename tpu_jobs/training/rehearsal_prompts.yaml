@@ -99,19 +99,19 @@
 - Who painted the ceiling of the Sistine Chapel?
 - List three fruits that grow on trees.
 - "Answer yes or no: is a whale a fish?"
-- Write one sentence about a lighthouse.
-- How do I open a file in Python?
+- Write one sentence about a volcano.
+- Show me Python code that opens a file.
 - What is 7 times 8?
 - Thanks for your help!
-- Give me a name for a small bakery.
+- What should I call my new kitten?
 - Why do leaves change colour?
-- "Rewrite this politely: give me the report now."
-- What does HTTP stand for?
+- "Make this sound formal: we messed up your booking."
+- What is an IP address for?
 - Describe a tiger in five words.
-- Translate "thank you" into German.
-- I feel nervous about my exam tomorrow.
+- Say "see you soon" in Italian.
+- My neighbour plays loud music at night.
 - What is the opposite of "narrow"?
-- Write a SQL query that counts the rows of a table.
+- Write a CSS rule that makes all headings blue.
 - How long should I boil an egg?
 - Tell me a joke about cats.
 - Which is larger, the Moon or the Earth?
@@ -120,27 +120,27 @@
 - "Fix the grammar: she go to school every day."
 - What language do people speak in Brazil?
 - Write a two-line poem about the sea.
-- Who are you?
-- Give me two tips for sleeping better.
-- What is the difference between a list and a tuple?
+- What kinds of things can you do?
+- Give me two ways to remember names.
+- When is a tuple better than a list?
 - Count from one to five.
 - Where is the Sahara?
 - Write a subject line for an email about a late delivery.
-- Can you help me plan a trip to Italy?
+- I am moving house next month. Where do I begin?
 - What does a dentist do?
-- "Summarize this: the meeting was moved to Friday because the room was booked."
+- "Shorten this: the shop will close early on Monday, since the staff have to count the stock."
 - Name a bird that cannot fly.
-- How does a bicycle stay upright?
+- How does a fridge keep food cold?
 - What should I give my mother for her birthday?
 - Write a JavaScript function that returns the larger of two numbers.
-- "Is this review happy or unhappy: the soup was cold and the waiter was rude."
-- When did the Second World War end?
+- "Is this guest happy or unhappy: the room was bright and the bed was soft."
+- In which century did Shakespeare live?
 - Make a short shopping list for pancakes.
-- What is a synonym for "quick"?
+- Which word means the same as "enormous"?
 - Tell me about the planet Saturn.
-- How can I save money each month?
+- How can I get a stain out of a shirt?
 - Start a story about a lost dog.
-- What is the chemical symbol for gold?
+- Which gas do plants take from the air?
 - Good afternoon, how are you?
-- Explain the rules of chess briefly.
+- Explain briefly how a game of tennis is scored.
 - Why is exercise good for you?
