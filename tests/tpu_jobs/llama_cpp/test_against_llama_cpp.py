@@ -102,13 +102,13 @@ def test_a_model_of_our_own_gives_our_ids_and_continuation(own_bpe, tmp_path):
     path, texts = written(model, tmp_path, tensors=tensors), [*TEXTS, " a space first", "\n", "a\u2581b <0x41>"]
     with serving(path) as server:
         assert [*map(server.ids, texts)] == [[own_bpe.bos_id, *own_bpe.encode(text)] for text in texts]
+        # Not by llama-completion, which on a busy machine exits before it has printed all.
+        said = server.post("/completion", prompt="The function", n_predict=16, temperature=0)["content"]
     typed = "".join(texts) + "</s> stays text"
     theirs = llama_cpp.run("llama-tokenize", path, "--stdin", "--ids", "--no-escape", "--no-parse-special", text=typed)
     assert json.loads(theirs) == [own_bpe.bos_id, *own_bpe.encode(typed)]
     ours = predictor_of(model, tensors).continue_text("The function", Sampling(16), add_bos=True)
-    options = ["-p", "The function", "-n", "16", "--temp", "0", "-t", "1", "--no-display-prompt", "-no-cnv"]
-    options += llama_cpp.EXACT
-    assert len(ours.new_ids) == 16 and llama_cpp.run("llama-completion", path, *options).strip() == ours.text.strip()
+    assert len(ours.new_ids) == 16 and said.strip() == ours.text.strip()
 
 
 def assert_same_prompts(server, tokenizer, template):
