@@ -182,7 +182,7 @@ def test_small_losses_do_not_add_up_while_a_set_grows(model):
         harmful(model, name, 0.3)
         outcomes.append(model.night()["outcome"])
     assert outcomes == ["promoted", "promoted", "rejected"]
-    assert len([*pathlib.Path(model.registry.folder).glob("gate-*")]) == 3  # of the runs that are kept
+    assert len([*pathlib.Path(model.registry.folder).glob("gate-*.tfrecord")]) == 3  # of the runs that are kept
 
 
 def test_nor_do_losses_that_no_night_is_sure_of(model):
