@@ -87,7 +87,7 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
 
     api = PrefectApi(port := free_port())
     with Started("serve", "demo", "--port", port, steps=5, **here) as serve:
-        serve.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 7, 0.5)
+        serve.wait_for(api.has_all_deployments, 0.5)
         flow_run = api.start_run("train/ad-hoc", "run_name=served")
         assert api.ended(flow_run)["state_name"] == "Completed", api.logs(flow_run)
         serve.process.terminate()

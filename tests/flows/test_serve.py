@@ -52,7 +52,7 @@ def served(micro, tmp_path_factory, webhook):
     home["PREFECT_UI_URL"] = "https://prefect.example.com"
     with Started("serve", "model.yaml", "--port", port, **settings, cwd=folder, env=home) as command:
         api = PrefectApi(port)
-        command.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 7, 0.5)
+        command.wait_for(api.has_all_deployments, 0.5)
         api.command, api.folder = command, folder
         webhook.save_block(api.url, "team")
         yield api

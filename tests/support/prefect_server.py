@@ -1,12 +1,14 @@
 import contextlib
 import datetime
 import os
+import pathlib
 import signal
 import subprocess
 
 import httpx
 import pytest
 import websockets
+import yaml
 from websockets.sync.client import connect
 
 from tests.support.commands import BIN, free_port, wait_for
@@ -20,6 +22,10 @@ class PrefectApi:
     def is_up(self):
         with contextlib.suppress(httpx.TransportError):
             return httpx.get(f"{self.url}/health").is_success
+
+    def has_all_deployments(self):
+        wanted = yaml.safe_load((pathlib.Path(__file__).parents[2] / "prefect.yaml").read_text())["deployments"]
+        return self.is_up() and len(self.find("deployments")) == len(wanted)
 
     def find(self, kind, **body):
         return self.post(f"{kind}/filter", **body)

@@ -89,7 +89,7 @@ def test_a_scheduled_run_outlasts_ten_minutes_without_its_server(micro, tmp_path
     server, settings = start_server(), micro | {"base_output_directory": tmp_path, "steps": 3000, "cron": ""}
     try:
         with Started("serve", "tiny", **settings, env=server.environment) as serve:
-            serve.wait_for(lambda: len(server.find("deployments")) == 7, 0.5)
+            serve.wait_for(server.has_all_deployments, 0.5)
             flow_run = server.start_run("retrain/scheduled")
             folder = wait_for(lambda: next(tmp_path.glob("default-*/metrics.jsonl"), None)).parent
             (trainer,) = (each for each in serve.family() if "tpu_jobs.trainer" in each.cmdline())

@@ -25,7 +25,7 @@ def test_pause_resume_cancel_retry_and_delete_in_a_browser(run, cloud, bucket_se
             assert cloud.is_empty() and not any(machine.processes() for machine in cloud.machines)
             return run.summary()["steps"] == run.folder.steps_saved() == len(run.lines()) > 0
 
-        serve.wait_for(lambda: api.is_up() and len(api.find("deployments")) == 7, 0.5)
+        serve.wait_for(api.has_all_deployments, 0.5)
         open_form(page, api, "train/ad-hoc")
         page.locator("input[name=name]").fill(run.name)
         submit(page)
