@@ -70,8 +70,7 @@ def find_copies(
 ) -> Erasure:
     """`records` are the registry's once it has forgotten, and `tainted` the names of the runs that have to go."""
     registry = Registry.of(config.output)
-    folders = (RunFolder(f"{registry.base}/{name}") for name in sorted(tainted))
-    runs = [each.path for each in folders if any(storage.list_folder(each.path))]
+    runs = [f"{registry.base}/{name}" for name in sorted(storage.list_folder(registry.base).folders) if name in tainted]
     kept = [each for each in own_runs if each.path not in runs]
     files = [*unpinned_gate_sets(registry, records)]
     if _was_withheld(registry, ban):

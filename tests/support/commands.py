@@ -109,6 +109,29 @@ def headrace(*arguments, **settings):
     return Started(*arguments, **settings).finish()
 
 
+_KILLED_AT_WRITE = """if True:
+    import os, signal, sys
+    left = int(sys.argv[1])
+    def count(event, arguments):
+        global left
+        is_a_write = event in ("os.rename", "os.symlink", "os.remove", "os.rmdir", "os.mkdir")
+        if is_a_write and sys.argv[2] in str(arguments):
+            left -= 1
+            print("write", file=sys.stderr)
+            if not left:
+                os.kill(os.getpid(), signal.SIGKILL)
+    sys.addaudithook(count)
+    from flows.cli import app
+    from flows.cli.output import run_command
+    sys.exit(run_command(app, sys.argv[3:]))
+"""
+
+
+def killed_at_write(number, *arguments, within="", **settings):
+    """SIGKILL before that change to a path that holds `within`. It prints "write" for each, and 0 lets it finish."""
+    return headrace("-Bc", _KILLED_AT_WRITE, number, within, *arguments, program=sys.executable, **settings)
+
+
 def wait_for(condition, seconds=300, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (found := condition()):

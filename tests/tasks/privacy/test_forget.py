@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import pathlib
+import random
 import shutil
 from unittest import mock
 
@@ -11,8 +12,8 @@ import pytest
 from headrace import storage
 from tasks.runners.cache_use import CacheUse, uses_of
 from tasks.starting.ownership import owning
-from tests.support import corpus
-from tests.support.commands import contents
+from tests.support import chat, corpus
+from tests.support.commands import contents, killed_at_write
 from tests.support.in_process import headrace_in_process
 from tests.support.nights import Model, feeds_of, harmful, texts, trained_on
 
@@ -227,6 +228,29 @@ def test_one_that_is_cut_off_holds_the_nights_and_can_be_run_again(model, tmp_pa
     assert len(model.records.forgettings) == 1 and model.night()["outcome"] == "promoted"
 
 
+@pytest.mark.drill
+def test_a_real_kill_at_any_write_loses_nothing_and_a_second_one_finishes(model, tmp_path):
+    first, *tainted = three_nights(model)
+    runs, before = tmp_path / "runs", model.records
+    shutil.copytree(runs, tmp_path / "saved")
+
+    def killed_at(write):
+        shutil.rmtree(runs)
+        shutil.copytree(tmp_path / "saved", runs)
+        return killed_at_write(write, "forget", "--where", "customer=acme", base_output_directory=runs)
+
+    writes, were_banned = killed_at(0).stderr.split().count("write"), set()
+    for write in (1, *random.Random(0).sample(range(2, writes - 20), 6)):
+        assert killed_at(write).code == -9
+        were_banned.add(bool(model.records.ban))
+        if model.records != before:
+            model.command("retrain", "tiny").refused(2, "`headrace forget` has not finished")
+        assert forget(model, "--where", "customer=acme").ok()["withdrawn"] == tainted
+        assert model.runs() & {first, *tainted} == {first} and not holders(runs)
+        assert model.night()["new_documents"] == 40 and not holders(runs)
+    assert were_banned == {False, True}
+
+
 def test_a_live_night_is_waited_for_and_another_run_keeps_its_cache_until_it_ends(model, tmp_path):
     *_, last = three_nights(model)
     with owning(f"{tmp_path}/runs/{last}"):
@@ -328,12 +352,60 @@ def test_a_request_that_names_nothing_is_refused_and_changes_nothing(model, tmp_
     assert model.records == before
 
 
-def test_what_is_served_goes_back_to_the_clean_model_or_to_none(micro, tmp_path, tokenizer_path):
+@pytest.fixture
+def real(micro, tmp_path, tokenizer_path):
     model = Model(tmp_path, tokenizer_path, {key: value for key, value in micro.items() if key != "dataset_path"})
     model.settings |= {"publish_to": tmp_path / "served", "promotion_tolerance": 0.05, "cache_dir": tmp_path / "cache"}
-    first, second = (model.night(name) for name in "ab")
-    done = forget(model, "--files", tmp_path / "data/b.jsonl").ok()
+    return model
+
+
+@pytest.mark.drill
+def test_an_adapter_goes_back_to_the_clean_one_and_goes_with_its_base(real, tmp_path):
+    base = real.night("a")
+    real.settings["lora_rank"] = 4
+    clean, tainted = (real.night(name) for name in "bc")
+    done = forget(real, "--files", tmp_path / "data/c.jsonl").ok()
+    assert (done["withdrawn"], done["published"]) == ([tainted["run_name"]], clean["published"])
+    night = real.night("d")
+    assert (night["outcome"], night["new_documents"]) == ("promoted", 20)
+    assert night["stages"]["start"]["parent"].startswith(clean["run_dir"])
+    done = forget(real, "--files", tmp_path / "data/a.jsonl").ok()
+    assert done["withdrawn"] == [each["run_name"] for each in (base, clean, night)]
+    assert not real.runs() and not os.listdir(tmp_path / "served")
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("kind", ["ids", "pairs"])
+@pytest.mark.parametrize("flags", [("--where", "customer=acme"), ("--files", "data/acme.jsonl")])
+def test_token_ids_and_pairs(real, tmp_path, monkeypatch, kind, flags):
+    def records(name):
+        for each in tickets(name, name):
+            text = each["text"][:20] + each["text"][-10:]
+            pair = {"prompt": text, "chosen": " the object", "rejected": " no way out"}
+            yield ({"ids": [*text.encode()]} if kind == "ids" else pair) | {"customer": name}
+
+    def night(name):
+        deliver(real, f"{name}.jsonl", records(name))
+        return real.night()
+
+    own = {"train_data_columns": "ids", "tokenize_train_data": False}
+    if kind == "pairs":
+        start = real.command("train", "tiny", grain_train_files=real.write("start.jsonl", texts("start"))).ok()
+        own = {"use_dpo": True, "load_parameters_path": start["run_dir"], "tokenizer_path": ""}
+    real.settings |= own | {"grain_eval_files": chat.write_lines(tmp_path / "held.jsonl", records("gate"))}
+    clean, *tainted = (night(name)["run_name"] for name in ("a", "acme", "c"))
+    monkeypatch.chdir(tmp_path)
+    done = forget(real, *flags).ok()
+    assert (done["documents"], done["withdrawn"], done["champion"]) == (20, tainted, clean)
+    after = real.night()
+    assert (after["outcome"], after["new_documents"], after["stages"]["validate"]["forgotten"]) == ("promoted", 20, 20)
+    assert not holders(tmp_path / "runs", tmp_path / "cache")
+
+
+def test_what_is_served_goes_back_to_the_clean_model_or_to_none(real, tmp_path):
+    first, second = (real.night(name) for name in "ab")
+    done = forget(real, "--files", tmp_path / "data/b.jsonl").ok()
     assert done["published"] == first["published"] == str((tmp_path / "served/current").resolve())
     assert second["published"] in done["erased"] and not os.path.exists(second["published"])
-    assert forget(model, "--files", tmp_path / "data/a.jsonl").ok()["published"] is None
+    assert forget(real, "--files", tmp_path / "data/a.jsonl").ok()["published"] is None
     assert not os.listdir(tmp_path / "served")

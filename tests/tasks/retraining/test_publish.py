@@ -3,8 +3,6 @@
 import json
 import os
 import random
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from flows import definitions
 from headrace import storage
 from tests.support import chat, families, llama_cpp
-from tests.support.commands import wait_for
+from tests.support.commands import killed_at_write, wait_for
 from tests.support.in_process import headrace_in_process
 from tests.support.logits import packed_logits
 from tests.support.nights import Model
@@ -82,24 +80,6 @@ def test_in_a_bucket_current_json_names_it(model, emulator):
     assert (packed_logits(current(emulator.root)["path"]) == packed_logits(first["run_dir"])).all()
 
 
-KILLED_AT = """if True:
-    import os, signal, sys
-    left = int(sys.argv[1])
-    def count(event, arguments):
-        global left
-        is_a_write = event in ("os.rename", "os.symlink", "os.remove", "os.rmdir", "os.mkdir")
-        if is_a_write and "/served" in str(arguments):
-            left -= 1
-            print("write", file=sys.stderr)
-            if not left:
-                os.kill(os.getpid(), signal.SIGKILL)
-    sys.addaudithook(count)
-    from flows.cli import app
-    from flows.cli.output import run_command
-    sys.exit(run_command(app, sys.argv[2:]))
-"""
-
-
 @pytest.mark.drill
 def test_a_kill_at_any_write_leaves_a_whole_model_current_and_the_next_run_the_champion(model, tmp_path):
     served, nights = tmp_path / "served", [model.night("a"), model.night("b")]
@@ -108,13 +88,12 @@ def test_a_kill_at_any_write_leaves_a_whole_model_current_and_the_next_run_the_c
     def promote_the_other(kill_at):
         other = next(each for each in nights if each["published"] != current(served)["path"])
         storage.remove(other["published"])
-        command = [sys.executable, "-c", KILLED_AT, str(kill_at), "promote", other["run_dir"]]
-        return other["published"], subprocess.run(command, capture_output=True, text=True)
+        return other["published"], killed_at_write(kill_at, "promote", other["run_dir"], within="/served")
 
     writes = promote_the_other(0)[1].stderr.split().count("write")
     for kill_at in (*random.Random(0).sample(range(1, writes - 3), 3), writes - 3, writes - 1):
         wanted, done = promote_the_other(kill_at)
-        assert done.returncode == -9
+        assert done.code == -9
         for path in (str((served / "current").resolve()), current(served)["path"]):
             assert (packed_logits(path) == logits[path]).all()
         assert model.night()["published"] == wanted == current(served)["path"] == str((served / "current").resolve())
