@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from headrace import storage
+from tests.support import pages
 from tests.support.cloud.service import TOKEN
 from tests.support.commands import Started, headrace, wait_for
 from tests.support.in_process import headrace_in_process
@@ -134,6 +135,18 @@ def test_a_model_in_a_bucket_is_scored_on_a_slice(run, cloud, bucket_settings):
     scored = headrace("evaluate", trained["run_dir"], **slice_).ok()
     assert scored["sets"]["eval"] == pytest.approx(trained["evaluations"]["eval"], rel=1e-4)
     assert len(cloud.created) == 1 and cloud.is_empty() and storage.stat(scored["document_scores"]["eval"])
+
+
+def test_a_slice_trains_on_a_folder_of_pages_as_they_are_redacted_here(run, bucket_settings, emulator):
+    for at in range(60):
+        storage.write(f"{emulator.root}/docs/{at % 3}/{at}.md", f"Ask kim@example.org. {pages.prose(at, 4)}".encode())
+    own = {"dataset_path": f"{emulator.root}/docs", "redact": "email", "steps": 4}
+    run.start("queued_resource", "v5p-8", **own).finish().ok()
+    redacted, plain = (
+        headrace_in_process("batches", "tiny", **bucket_settings | own | more).ok()["batch_digests"]
+        for more in ({}, {"redact": ""})
+    )
+    assert [line["batch_digest"] for line in run.lines()] == redacted != plain
 
 
 _UV = pathlib.Path(__file__).parents[4] / ".tools/bin/uv"
