@@ -52,9 +52,8 @@ _AT_SIGNS = [
 ]
 _SPACED_AT = re.compile(rb"at(?:(?<=[\[({<] at) [\])}>] ?|(?<= at) (?=[a-z0-9.-]{1,63} dot ))" + _DOMAIN)
 _MAILBOX = re.compile(rb"(?:%b|_)(?:%b|[_%%+'\\-]|%b)*+(?: ?[\[({<] ?| )?\Z" % (_LETTER, _LETTER, _DOT))
-_MESSAGE_ID = re.compile(  # a header may be folded, and may list a whole thread's
-    rb"(message-id|content-id|in-reply-to|references)\W{0,8}[ \t]*+(<[^<>\s]++>\s*[ \t])*<[\w$]*\Z"
-)
+# Not `References:`, which people also write before the addresses of their referees.
+_MESSAGE_ID = re.compile(rb"""(message-id|content-id|in-reply-to)["']?:(\r?\n[ \t])?[ \t"']*<\Z""")
 _FILE_SUFFIXES = {b"png", b"jpg", b"jpeg", b"gif", b"svg", b"webp", b"js", b"css", b"txt", b"service"}
 
 
@@ -65,8 +64,7 @@ def _emails(text: Text) -> Iterator[Place]:
             is_a_mention = pattern is _AT_SIGNS[0] and mailbox and mailbox[0][-1] in b" ([{<"
             if not mailbox or is_a_mention or mailbox[0] == b"git" or domain["top"] in _FILE_SUFFIXES:
                 continue
-            is_in_brackets = text.plain.startswith(b">", domain.end())
-            if not (is_in_brackets and text.before(mailbox.start(), _MESSAGE_ID, 1000)):
+            if not text.before(mailbox.start(), _MESSAGE_ID):
                 yield mailbox.start(), domain.end()
 
 

@@ -37,7 +37,7 @@ def test_planted_values_are_masked_whole_and_only_once(kind):
         "ISBN 978-0-306-40615-7, order 4111111111111112, account DE00370400440532013000, pi 3.14159265358979.",
         "@app.route and a @ b, git@github.com:org/repo.git, logo@2x.png, std::vector and x[::2].",
         "Message-ID: <20050713.GC4701@mail.example.com> at 03:05:07.123457-0500, padded as 01234.123412.",
-        "References: <1.GA1@mail.example.com>\r\n\t<00c1$87e0$5610@example.edu> <CAF3x9@mail.example.org>",
+        'In-Reply-To:\r\n\t<1.GA1@mail.example.com>\r\n{"Message-ID": "<CAF3x9@mail.example.org>"}',
         "The password field takes PBKDF2 hashes. Tests pass: 123 of them. | Password | required | pkg==1.2.3.4",
         "Listen on 127.0.0.1 or 0.0.0.0, with the mask 255.255.255.0.",
         "password = getpass()\ntoken = self.next_token\nkey=lambda x: x\nPASSWORD=${DB_PASSWORD}\napi_key: <your key>",
@@ -68,6 +68,8 @@ def test_what_only_looks_like_a_value_stays(text):
         ("_see {}_", [ADDRESS, r"jane\_doe\@acme.com"]),
         *((f"In-Reply-To: <1.GA1@example.com>{each}<{{}}> wrote", [ADDRESS]) for each in ("\n", "\n\n", "\nFrom: ")),
         *((each, [ADDRESS]) for each in ("References: <mailto:{}>", "References: Kim Lee <{}>", "References: {}")),
+        *((each, [ADDRESS]) for each in ("Email preferences: <{}>", "References: <{}>", "## References\n\n    <{}>")),
+        *((each, [ADDRESS]) for each in ("- Message-ID\n- <{}>", "Message-ID:\n\n<{}> wrote")),
         ('if ip == "{}"', ["203.0.113.57"]),
     ],
 )
