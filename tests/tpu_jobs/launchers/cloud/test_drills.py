@@ -13,6 +13,7 @@ from tests.support.cloud.service import TOKEN
 from tests.support.commands import Started, headrace, wait_for
 from tests.support.in_process import headrace_in_process
 from tpu_jobs.compiling.compilers import libtpu_version
+from tpu_jobs.protocol.job_folder import JobFolder
 
 pytestmark = pytest.mark.drill
 
@@ -28,6 +29,8 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
         if method == "POST" and "/checkpoints/10/" in path and len(cloud.machines) == 2:
             cloud.created[-1].preempt()
         if method == "POST" and "/checkpoints/30/weights" in path and len(cloud.machines) == 4:
+            log = JobFolder.of_attempt(run.folder, 2).log(1)  # without notice, what is not yet uploaded is lost
+            wait_for(lambda: b"Resuming after step" in storage.read_from(log, 0))
             cloud.created[-1].preempt(notice_seconds=0)
             wait_for(lambda: not any(machine.processes() for machine in cloud.machines))
             cut.set()
@@ -51,8 +54,7 @@ def test_the_flow_on_two_hosts_outlasts_a_full_zone_a_lost_answer_and_two_preemp
     assert "Stopped on request" in logs and "2 hosts" in logs and "completed step: 39" in logs
 
     shown = headrace("logs", run.folder.path, "--host", 1, as_json=False).stdout
-    last = shown.partition("Attempt 3\n")[2]  # the second had no notice, so its log may lack its last seconds
-    assert "Resuming after step" in last and "Attempt 3 ended as completed" in last
+    assert shown.count("Resuming after step") == 2 and "Attempt 3 ended as completed" in shown
     told = [logs, shown, *(str(each.body) for each in cloud.created)]
     told += [path.read_text() for machine in cloud.machines for path in machine.home.glob("[cs][oe][nt]*")]
     assert not any(TOKEN in text for text in told) and not list(cloud.machines[0].home.rglob("x"))
