@@ -19,7 +19,7 @@ from tests.support.nights import Model, texts
 
 @pytest.fixture
 def real(micro, tmp_path, tokenizer_path):
-    model = Model(tmp_path, tokenizer_path, {key: value for key, value in micro.items() if key != "dataset_path"})
+    model = Model(tmp_path, tokenizer_path, micro)
     model.settings["eval_sets"] = f"other={model.write('other.jsonl', texts('other'))}"
     return model
 

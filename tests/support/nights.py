@@ -32,6 +32,7 @@ class Model:
             "tokenizer_path": tokenizer_path,
             "steps": -1,
         }
+        self.settings.pop("dataset_path", None)  # its data is the feed
 
     def write(self, name, documents):
         storage.write(

@@ -251,6 +251,14 @@ def test_a_real_kill_at_any_write_loses_nothing_and_a_second_one_finishes(model,
     assert were_banned == {False, True}
 
 
+def test_a_withdrawn_run_s_folder_goes_though_a_kill_has_left_it_empty(model, tmp_path):
+    first, second, _ = three_nights(model)
+    forget(model, "--where", "customer=acme").ok()
+    (tmp_path / "runs" / second).mkdir()
+    forget(model, "--where", "customer=acme").ok()
+    assert model.runs() == {first}
+
+
 def test_a_live_night_is_waited_for_and_another_run_keeps_its_cache_until_it_ends(model, tmp_path):
     *_, last = three_nights(model)
     with owning(f"{tmp_path}/runs/{last}"):
@@ -354,7 +362,7 @@ def test_a_request_that_names_nothing_is_refused_and_changes_nothing(model, tmp_
 
 @pytest.fixture
 def real(micro, tmp_path, tokenizer_path):
-    model = Model(tmp_path, tokenizer_path, {key: value for key, value in micro.items() if key != "dataset_path"})
+    model = Model(tmp_path, tokenizer_path, micro)
     model.settings |= {"publish_to": tmp_path / "served", "promotion_tolerance": 0.05, "cache_dir": tmp_path / "cache"}
     return model
 

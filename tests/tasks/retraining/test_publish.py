@@ -20,7 +20,7 @@ from tests.support.webhook import Webhook
 
 @pytest.fixture
 def model(micro, tmp_path, tokenizer_path):
-    model = Model(tmp_path, tokenizer_path, {key: value for key, value in micro.items() if key != "dataset_path"})
+    model = Model(tmp_path, tokenizer_path, micro)
     model.settings |= {"publish_to": tmp_path / "served", "promotion_tolerance": 0.05}
     return model
 

@@ -122,7 +122,7 @@ def test_a_run_that_is_a_base_keeps_that_checkpoint_while_it_trains_on_and_may_m
 
 @pytest.mark.drill
 def test_nights_go_on_with_the_champion_s_adapter_and_pruning_keeps_their_base(micro, tmp_path, tokenizer_path):
-    model = Model(tmp_path, tokenizer_path, {key: value for key, value in micro.items() if key != "dataset_path"})
+    model = Model(tmp_path, tokenizer_path, micro)
     model.settings |= {"keep_runs": 1, "promotion_tolerance": 0.05}
     first = model.night("a", "b")
     model.settings["lora_rank"] = 4
