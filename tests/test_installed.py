@@ -51,6 +51,7 @@ def follow_the_guides_and_miss_each_extra(scripts, folder, here):
         "eval": (["evaluate", "runs/clean"], {"eval_tasks": "hellaswag"}),
         "tpu": (["compile", "1b-v5p-8"], {}),
         "kubernetes": (["sweep"], gke),
+        "redact": (["validate", "demo"], {"redact": "email,phone"}),
         "ray": (["run", "demo"], {"ray_address": "local", "cache_dir": "empty"}),
     }
     for extra, (command, settings) in needs.items():

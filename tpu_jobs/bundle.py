@@ -16,6 +16,7 @@ from packaging.version import Version
 
 from configs.run_config import RunConfig
 from headrace.errors import SettingsError
+from headrace.privacy.redaction import LIBRARIES
 from tpu_jobs.accelerators import slice_of
 
 _JOB_PACKAGES = ("headrace", "configs", "tpu_jobs")
@@ -72,11 +73,11 @@ def _pin(requirement: Requirement, needed_by: str | None) -> str:
     return version
 
 
-def locked_requirements(with_tensorflow: bool, extra: str, jax_extra: str) -> str:
+def locked_requirements(with_tensorflow: bool, extras: tuple[str, ...], jax_extra: str) -> str:
     """Every package that the job needs, at the version that is running here. JAX pins its device's plugin itself."""
     left_out = _NOT_FOR_THE_JOB - ({"tensorflow"} if with_tensorflow else set())
     pending: list[tuple[Requirement, str | None]] = [
-        (each, None) for each in _needs("headrace", extra) if each.name not in left_out
+        (each, None) for extra in ("", *extras) for each in _needs("headrace", extra) if each.name not in left_out
     ]
     pins: dict[str, str] = {}
     seen: set[tuple[str, str]] = set()
@@ -92,10 +93,10 @@ def locked_requirements(with_tensorflow: bool, extra: str, jax_extra: str) -> st
 
 
 @functools.cache
-def build_bundle(with_tensorflow: bool, extra: str = "", jax_extra: str = "tpu") -> bytes:
+def build_bundle(with_tensorflow: bool, extras: tuple[str, ...] = (), jax_extra: str = "tpu") -> bytes:
     """Built once, so that an upgrade during a long run changes nothing for its later attempts."""
     files = _source_files() | {
-        "requirements.txt": locked_requirements(with_tensorflow, extra, jax_extra).encode(),
+        "requirements.txt": locked_requirements(with_tensorflow, extras, jax_extra).encode(),
         "python-version": f"{sys.version_info.major}.{sys.version_info.minor}".encode(),
     }
     packed = io.BytesIO()
@@ -108,5 +109,6 @@ def build_bundle(with_tensorflow: bool, extra: str = "", jax_extra: str = "tpu")
 
 
 def bundle_for(config: RunConfig) -> bytes:
-    extra = "eval" if config.training.eval_tasks else ""
-    return build_bundle(config.pipeline.dataset_type == "tfds", extra, slice_of(config).device.jax_extra)
+    is_needed = {"eval": config.training.eval_tasks, "redact": LIBRARIES.keys() & config.data.redact}
+    extras = tuple(extra for extra in is_needed if is_needed[extra])
+    return build_bundle(config.pipeline.dataset_type == "tfds", extras, slice_of(config).device.jax_extra)

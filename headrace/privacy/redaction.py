@@ -4,26 +4,37 @@ import collections
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 from collections.abc import Collection
 from typing import Any
 
+from headrace.errors import SettingsError, how_to_install
 from headrace.formats.conversations import MalformedError, as_document, is_structure, structure_of
 from headrace.privacy.finding import FINDERS, Kind, Text
 
 Counts = collections.Counter[str]
 
-_VERSION = 1  # raised when the same text is redacted in another way
+_VERSION = 2  # raised when the same text is redacted in another way
+LIBRARIES: dict[Kind, str] = {"card": "stdnum", "iban": "stdnum", "phone": "phonenumbers"}  # of the extra `redact`
+
+
+@functools.cache
+def require_libraries(kinds: tuple[Kind, ...]) -> None:
+    if lacking := [kind for kind in kinds if kind in LIBRARIES and not importlib.util.find_spec(LIBRARIES[kind])]:
+        raise SettingsError(f"redact={','.join(lacking)} checks numbers with a library. {how_to_install('redact')}")
 
 
 @functools.cache
 def versions(kinds: tuple[Kind, ...]) -> list[object]:
     """For cache keys. Numbering plans change, and the library with them."""
+    require_libraries(kinds)
     return [kinds, _VERSION, *([importlib.metadata.version("phonenumberslite")] if "phone" in kinds else [])]
 
 
 def places_in(content: bytes, kinds: Collection[Kind]) -> list[tuple[int, int, Kind]]:
     """In order. Values that overlap make one place."""
-    text, ranked = Text(content), [kind for kind in FINDERS if kind in kinds]
+    text, ranked = Text(content), tuple(kind for kind in FINDERS if kind in kinds)
+    require_libraries(ranked)
     found = sorted((*place, rank) for rank, kind in enumerate(ranked) for place in FINDERS[kind](text))
     merged: list[tuple[int, int, int]] = []
     for start, stop, rank in found:
