@@ -41,7 +41,7 @@ def _matches_to_read(corpus: Corpus) -> Iterator[Figure]:
     sources = (path for path in sorted(root.rglob("*.py")) if "site-packages" not in path.parts)
     of_documents = matches([text.encode() for text in corpus.texts])[: _TO_READ // 2]
     of_source = matches([path.read_bytes() for path in sources])
-    lines = of_documents + random.Random(3).sample(of_source, min(_TO_READ - len(of_documents), len(of_source)))
+    lines = of_documents + random.Random(4).sample(of_source, min(_TO_READ - len(of_documents), len(of_source)))
     (path := corpus.folder / "matches.tsv").write_text("\n".join(lines))
     kinds = collections.Counter(line.partition("\t")[0] for line in lines)
     yield Figure("Distinct matches to read", len(lines), detail=f"in {path}: {dict(kinds)}")

@@ -48,13 +48,20 @@ _LETTER = rb"(?:[a-z0-9]|[\xc3-\xc5][\x80-\xbf])"
 _DOT = rb"(?:\.|\ ?[\[({<]\ ?(?:dot|\.)\ ?[\])}>]\ ?|\ dot\ )"
 _DOMAIN = rb"(?:%b(?:%b|-){0,62}+%b){1,8}(?P<top>[a-z]{2,24})(?!_?[a-z0-9])" % (_LETTER, _LETTER, _DOT)
 _AT_SIGNS = [
-    re.compile(at + _DOMAIN) for at in (rb"@", rb"%40", rb"&#0?64;", rb"at(?<=[\[({<]at)[\])}>] ?", rb"@[\])}] ?")
+    re.compile(at + _DOMAIN)
+    for at in (rb"@", rb"%40", rb"&#0?64;", rb"at(?<=[\[({<]at)[\])}>] ?", rb"@(?<=[\[({ ]@)[\])}] ?")
 ]
 _SPACED_AT = re.compile(rb"at(?:(?<=[\[({<] at) [\])}>] ?|(?<= at) (?=[a-z0-9.-]{1,63} dot ))" + _DOMAIN)
 _MAILBOX = re.compile(rb"(?:%b|_)(?:%b|[_%%+'\\-]|%b)*+(?: ?[\[({<] ?| )?\Z" % (_LETTER, _LETTER, _DOT))
-# Not `References:`, which people also write before the addresses of their referees.
-_MESSAGE_ID = re.compile(rb"""(message-id|content-id|in-reply-to)["']?:(\r?\n[ \t])?[ \t"']*<\Z""")
+_NO_MAILBOX = re.compile(rb"git|(?<=%)[sd]|(facebook|instagram|twitter)-")  # a remote, a format string, a handle
 _FILE_SUFFIXES = {b"png", b"jpg", b"jpeg", b"gif", b"svg", b"webp", b"js", b"css", b"txt", b"service"}
+# Each ends at the @ of a mail's ID. People also write `References:` before their referees, so it is not enough alone.
+_MESSAGE_IDS = (
+    rb"""(message[-_]id|content-id|in[-_]reply[-_]to)(["']?:(\r?\n[ \t])?|["'\]]*[ \t]*[,=])[ \t"']*<[^\s<>:]+""",
+    rb"<(\w+\$[\w$]+|\d{5,}+(\.\d{5,}+){2,})",  # as Outlook and Python make them up
+    rb"(?<![a-z])references:(\s*<\d[^\s<>]*>)+\s*<\d[^\s<>]*",
+)
+_MESSAGE_ID = re.compile(rb"(%b)\Z" % b"|".join(_MESSAGE_IDS))
 
 
 def _emails(text: Text) -> Iterator[Place]:
@@ -62,9 +69,10 @@ def _emails(text: Text) -> Iterator[Place]:
         for domain in pattern.finditer(text.plain):
             mailbox = text.before(domain.start(), _MAILBOX, 80)
             is_a_mention = pattern is _AT_SIGNS[0] and mailbox and mailbox[0][-1] in b" ([{<"
-            if not mailbox or is_a_mention or mailbox[0] == b"git" or domain["top"] in _FILE_SUFFIXES:
+            if not mailbox or is_a_mention or domain["top"] in _FILE_SUFFIXES:
                 continue
-            if not text.before(mailbox.start(), _MESSAGE_ID):
+            is_no_mailbox = _NO_MAILBOX.fullmatch(text.plain, *mailbox.span())
+            if not is_no_mailbox and not text.before(domain.start(), _MESSAGE_ID, 400):
                 yield mailbox.start(), domain.end()
 
 
@@ -249,7 +257,7 @@ _IN_COMMAND = re.compile(rb"-u (?<= -u )[^\s:]{1,64}:(?P<value>[^\s\"']{6,128})"
 _IN_HEADER = re.compile(rb"b(?:earer|asic(?<=: basic)) (?P<value>[\w~+/.-]{15,}[\w=]=?)")
 _VALUE = (
     rb"""(?:\\?["'`*]{1,2}\]?)?[ \t]{0,20}(?P<sign>=>|:=|[=:>|]|(?<= )is:?(?= )|(?<=[ \t]))[*]{0,2}[ \t]{0,20}"""
-    rb"""(?:b?\\?(?P<quote>["'`])(?P<quoted>[^\n]{4,500}?)\\?(?P=quote)|(?P<bare>[^\s"'`<>]{6,500}))"""
+    rb"""(?:b?\\?(?P<quote>["'`])(?P<quoted>(?!\\?(?P=quote))[^\n]{4,500}?)\\?(?P=quote)|(?P<bare>[^\s"'`<>]{6,500}))"""
 )
 _PASSWORDS = [
     re.compile(name + _VALUE)
@@ -260,7 +268,7 @@ _KIND_OF_KEY = re.compile(
     rb"((api|access|secret|private|account|auth|licen[sc]e|signing|encryption|app)[ _-]?|(?<!cache|ublic)_|[?&])\Z"
 )
 _STANDS_FOR_ONE = re.compile(
-    rb"[{<\[]|[$%]([{(]|[a-z_]+%?\Z)|\D*(pass\s?w|your)\D*\Z|.*(xxx|\*\*\*|\.\.\.|\[(secret|email)\])"
+    rb"[{<\[]|[$%]([{(]|[a-z_]+%?\Z)|%s\W%s\Z|\D*(pass\s?w|your)\D*\Z|.*(xxx|\*\*\*|\.\.\.|\[(secret|email)\])"
 )
 
 

@@ -38,6 +38,9 @@ def test_planted_values_are_masked_whole_and_only_once(kind):
         "@app.route and a @ b, git@github.com:org/repo.git, logo@2x.png, std::vector and x[::2].",
         "Message-ID: <20050713.GC4701@mail.example.com> at 03:05:07.123457-0500, padded as 01234.123412.",
         'In-Reply-To:\r\n\t<1.GA1@mail.example.com>\r\n{"Message-ID": "<CAF3x9@mail.example.org>"}',
+        "Message-Id: <CAF3=x9+Q@mail.example.org>, msg['In-Reply-To'] = '<a.b@example.org>'",
+        "See <002001c144a6$8752e060$56104586@example.edu> and <142480216486.20800.165263880408@example.org>.",
+        "'%s@example.com' % name, user_pass = '%s:%s' % pair, login(passwd='', acct=''), on facebook-@acme.com",
         "The password field takes PBKDF2 hashes. Tests pass: 123 of them. | Password | required | pkg==1.2.3.4",
         "Listen on 127.0.0.1 or 0.0.0.0, with the mask 255.255.255.0.",
         "password = getpass()\ntoken = self.next_token\nkey=lambda x: x\nPASSWORD=${DB_PASSWORD}\napi_key: <your key>",
@@ -70,6 +73,9 @@ def test_what_only_looks_like_a_value_stays(text):
         *((each, [ADDRESS]) for each in ("References: <mailto:{}>", "References: Kim Lee <{}>", "References: {}")),
         *((each, [ADDRESS]) for each in ("Email preferences: <{}>", "References: <{}>", "## References\n\n    <{}>")),
         *((each, [ADDRESS]) for each in ("- Message-ID\n- <{}>", "Message-ID:\n\n<{}> wrote")),
+        *((each, [ADDRESS, "12345678@qq.com"]) for each in ("References: <{}>", "In reply to: <{}>", "to=<{}>")),
+        *((each, [ADDRESS]) for each in ("References: <{}> and", "Message-ID: <mailto:{}>", "Price: <5$ {}>")),
+        ("<{}>", ["555.123.4567@txt.example.net", "lisa-@example.fr", "s@example.org", "kim [@] example.org"]),
         ('if ip == "{}"', ["203.0.113.57"]),
     ],
 )
@@ -78,13 +84,20 @@ def test_values_in_logs_tables_and_configuration(around, values):
         assert re.sub(r"\[[A-Z]+\]", "{}", masked(around.format(value))) == around
 
 
+def test_references_are_spared_only_as_a_chain_of_numbered_ids():
+    assert masked(f"References: <{ADDRESS}> <{ADDRESS}>") == "References: <[EMAIL]> <[EMAIL]>"
+    chain = "References: <1.GA1@example.org> <2.GA7@example.org>\n <3.GB2@example.org>"
+    assert masked(f"{chain} <{ADDRESS}>") == chain.replace("1.GA1@example.org", "[EMAIL]") + " <[EMAIL]>"
+
+
 def test_only_the_named_kinds_go_and_the_rest_of_the_text_stays():
     text = f"Écrivez à {ADDRESS}, or use {KEY} on 10.1.2.3."
     assert masked(text, ["email", "ip"]) == f"Écrivez à [EMAIL], or use {KEY} on [IP]."
 
 
 @pytest.mark.parametrize(
-    "piece", ["1 ", "a@", "a.", "1.", "password=", "eyJ", "f:", "-----BEGIN PRIVATE KEY-----", "(0"]
+    "piece",
+    ["1 ", "a@", "a.", "1.", "password=", "eyJ", "f:", "-----BEGIN PRIVATE KEY-----", "(0", "references:<1@a.bc>"],
 )
 def test_no_text_takes_quadratic_time(piece):
     def seconds(size):
