@@ -40,6 +40,16 @@ test: install-dev
 	! command -v micromamba >/dev/null || \
 		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge 'ollama=0.24.0=cpu*'
 
+# The drills of s3:// use two servers: MinIO, and moto in an environment of its own.
+.tools/minio: | .tools/bin/uv
+	! command -v micromamba >/dev/null || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels -c conda-forge minio-server=2025.01.20
+
+.tools/moto/ready: | .tools/bin/uv
+	$(UV) venv --clear --python .tools/bin/python .tools/moto
+	$(UV) pip install --quiet --python .tools/moto 'moto[s3]==5.2.7' flask flask-cors
+	touch $@
+
 # MLflow's server would hold pyarrow back, so it has an environment of its own.
 .tools/mlflow/ready: | .tools/bin/uv
 	$(UV) venv --clear --python .tools/bin/python .tools/mlflow
@@ -53,7 +63,7 @@ test: install-dev
 		"jax-cuda13-plugin[with-cuda]==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')"
 	touch $@
 
-test-drills: install-dev .tools/kubernetes .tools/llama.cpp .tools/ollama .tools/mlflow/ready .tools/cuda/ready
+test-drills: install-dev $(addprefix .tools/,kubernetes llama.cpp ollama minio moto/ready mlflow/ready cuda/ready)
 	$(PYTEST_ON_TWO) -m 'drill and not slow'
 
 test-install: install-dev
@@ -99,7 +109,7 @@ PYTHON312 ?= python3.12
 	touch $@
 
 ifeq ($(filter gpu gpu-checks,$(ARGS)),)
-bench: install-dev .peers/torch/ready .peers/maxtext/ready .peers/datatrove/ready
+bench: install-dev .tools/minio .peers/torch/ready .peers/maxtext/ready .peers/datatrove/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 else
 bench: .peers/torch-cuda/ready

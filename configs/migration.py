@@ -40,7 +40,7 @@ def _with_bases(path: str, not_carried: dict[str, str], depth: int = 0) -> dict[
     if not base:
         return settings
     # MaxText looks beside the file, and then in its configs folder, which is some levels up.
-    folders = [path.rsplit("/", levels)[0] for levels in range(1, path.removeprefix("gs://").count("/") + 1)]
+    folders = [path.rsplit("/", levels)[0] for levels in range(1, path.rpartition("://")[2].count("/") + 1)]
     candidates = (storage.absolute(posixpath.join(folder, base)) for folder in folders)
     found = next(filter(storage.stat, candidates), None)
     if not found or found == path or depth >= _MOST_BASE_CONFIGS:

@@ -63,7 +63,7 @@ _OPTIONS: dict[str, Any] = {
 
 def _require_full_paths(**paths: str) -> None:
     for name, path in paths.items():
-        if path.strip() and not path.strip().startswith(("/", "~", "gs://")):
+        if path.strip() and storage.is_local(path.strip()) and not path.strip().startswith(("/", "~")):
             raise SettingsError(f"{name} is {path}, in the worker's temporary folder. Give a full path.")
 
 

@@ -11,7 +11,7 @@ from headrace.parallel import map_in_threads
 from headrace.schema import DamagedFileError, fingerprint
 
 # A bucket cannot rename a folder, so there Orbax marks a finished checkpoint with this file.
-_COMMIT_MARK = "commit_success.txt"
+COMMIT_MARK = "commit_success.txt"
 PROGRESS_FILE = "progress/metadata"
 _DAMAGE_MARK = "damaged.txt"
 _CHECKSUMS = "checksums.txt"  # of each file of a checkpoint, kept in the checkpoint
@@ -57,7 +57,7 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         """The whole checkpoints, each named by the number of steps done."""
         steps = sorted(int(name) for name in storage.list_folder(self.checkpoints).folders if name.isdecimal())
-        marks = [PROGRESS_FILE] if storage.is_local(self.path) else [PROGRESS_FILE, _COMMIT_MARK]
+        marks = [PROGRESS_FILE] if storage.is_local(self.path) else [PROGRESS_FILE, COMMIT_MARK]
         whole = (step for step in steps if all(storage.stat(f"{self.checkpoint(step)}/{mark}") for mark in marks))
         return [step for step in whole if not storage.stat(f"{self.checkpoint(step)}/{_DAMAGE_MARK}")]
 

@@ -4,36 +4,14 @@ from collections.abc import Iterator
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.errors import HeadraceError, how_to_install
+from headrace.errors import how_to_install
 from tasks.runners.stage import StageRunner
 from tasks.stages.discover import discover_dataset
 from tasks.stages.preflight import check_hosts, check_settings, require_writable
 from tasks.tracking.services import require_trackers
 from tpu_jobs.compiling.compilers import libtpu_version
 from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.cloud.slices import region_of
 from tpu_jobs.launchers.interface import Check, checked
-
-
-def _bucket_advice(config: RunConfig) -> Iterator[Check]:
-    from headrace.storage.gcs import bucket_settings
-
-    bucket = storage.bucket_of(config.output.base_output_directory)
-    try:
-        settings = bucket_settings(bucket)
-    except (HeadraceError, OSError):
-        yield Check(
-            "the bucket's region and soft delete", None, "They could not be checked without storage.buckets.get."
-        )
-        return
-    if days := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)) / 86400:
-        cost = f"Each checkpoint that is removed is still billed for {days:g} days."
-        yield Check("soft delete", None, cost, f"gcloud storage buckets update {bucket} --clear-soft-delete")
-    location = settings.get("location", "").lower()
-    elsewhere = [zone for zone in config.cloud.zones if region_of(zone) != location]
-    if elsewhere and launcher_for(config).rents_slice:
-        cost = f"It is in {location}, so a slice in {', '.join(elsewhere)} pays to move each checkpoint."
-        yield Check("the bucket's region", None, cost, "Use a bucket in the slices' region.")
 
 
 def examine(config: RunConfig) -> Iterator[Check]:
@@ -50,8 +28,9 @@ def examine(config: RunConfig) -> Iterator[Check]:
     yield output
     if config.output.cache_dir:
         yield checked("cache_dir is writable", lambda: require_writable(config.cache_dir))
-    if output.ok and storage.backend_of(config.output.base_output_directory) is storage.GCS:
-        yield from _bucket_advice(config)
+    if output.ok:
+        advice = storage.advice(config.output.base_output_directory, config.cloud.zones if launcher.rents_slice else ())
+        yield from (Check(each.name, None, each.detail, each.fix) for each in advice)
     yield from launcher.diagnose()
     # Where the service is out of reach, this would only say so again.
     if launcher.remote and output.ok and checked("", launcher.check_access).ok:

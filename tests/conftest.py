@@ -21,6 +21,7 @@ from tests.support.clock import Clock  # noqa: E402
 from tests.support.in_process import headrace_in_process  # noqa: E402
 from tests.support.nights import Model  # noqa: E402
 from tests.support.prefect_server import PrefectServer  # noqa: E402
+from tests.support.s3 import S3Server  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -126,6 +127,22 @@ def emulator(_emulator):
     _emulator.root = f"gs://bucket/{uuid.uuid4().hex[:8]}"
     yield _emulator
     _emulator.heal()
+
+
+@pytest.fixture(scope="session")
+def s3_servers(tmp_path_factory):
+    """Each is started when it is first asked for."""
+    servers = {}
+    yield lambda kind: servers.get(kind) or servers.setdefault(kind, S3Server(kind, tmp_path_factory.mktemp(kind)))
+    for server in servers.values():
+        server.stop()
+
+
+@pytest.fixture
+def s3(s3_servers, monkeypatch, request):
+    """MinIO, unless a test asks for moto."""
+    with s3_servers(getattr(request, "param", "minio")).in_use(monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

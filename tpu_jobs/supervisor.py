@@ -46,7 +46,7 @@ class Supervisor:
         self._trainer, self._status = trainer, status
         self._started_at, self._started_by_wall_clock = time.monotonic(), time.time()
         signal.signal(signal.SIGTERM, lambda *_: self._ask_to_stop())
-        storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
+        storage.wait_out_outages(JOB_OUTAGE_TIMEOUT_SECONDS)
         self._job = JobFolder(arguments.job)
         self._host: int = arguments.host
         self._has_tpu = bool(arguments.address)

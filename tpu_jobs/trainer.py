@@ -21,6 +21,7 @@ from tpu_jobs.host import parse_arguments
 from tpu_jobs.protocol.host import Activity, Host, quiet_tensorflow
 from tpu_jobs.protocol.job_folder import ERROR_LINE, JOB_OUTAGE_TIMEOUT_SECONDS, JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, JobSpec
+from tpu_jobs.staging import for_the_compilation_cache
 
 _COORDINATOR_PORT = 8482
 
@@ -53,12 +54,12 @@ def _rendezvous(arguments: argparse.Namespace, status: IO[str]) -> str:
 
 
 def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
-    storage.wait_out_outages(arguments.job, JOB_OUTAGE_TIMEOUT_SECONDS)
+    storage.wait_out_outages(JOB_OUTAGE_TIMEOUT_SECONDS)
     spec = JobSpec.load(JobFolder(arguments.job).spec)
     os.environ.update(spec.libtpu_environment() | gpu_environment(spec.gpu_bytes))
     import jax
 
-    jax.config.update("jax_compilation_cache_dir", f"{spec.config.cache_dir}/xla")
+    jax.config.update("jax_compilation_cache_dir", for_the_compilation_cache(f"{spec.config.cache_dir}/xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     # SIGTERM is ours to handle: the hosts spread the notice among themselves.
     jax.config.update("jax_enable_preemption_service", False)

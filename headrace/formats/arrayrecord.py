@@ -1,5 +1,13 @@
-"""ArrayRecord shards. A block is a range of record numbers; the library verifies its own checksums."""
+"""ArrayRecord shards. A block is a range of record numbers; the library verifies its own checksums.
 
+Where the library cannot open a shard, the cache gets a copy that can be read in ranges: each record as a TFRecord
+frame, and then where each frame starts and the last one ends, and the count. A damaged record has no bytes there.
+"""
+
+import contextlib
+import itertools
+import struct
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,10 +16,11 @@ import cachetools
 from array_record.python.array_record_module import ArrayRecordReader as NativeReader
 
 from headrace import storage
-from headrace.cache import Cache
+from headrace.cache import Cache, verifying_reader
 from headrace.errors import TransientError
 from headrace.formats import examples
-from headrace.formats.frames import CHUNK_BYTES
+from headrace.formats.compression import seekable_copy
+from headrace.formats.frames import CHUNK_BYTES, frame, unframe
 from headrace.formats.interface import (
     Columns,
     Damage,
@@ -30,6 +39,7 @@ from headrace.storage.backend import require_unchanged
 # Each open shard holds a file descriptor and its whole index, at up to 16 bytes a record.
 _OPEN_SHARDS, _INDEXED_RECORDS = 128, 16 << 20
 _END_RECORDS = 8
+_ENTRY_BYTES = 8  # of a copy's index
 _STORAGE_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "Retry policy exhausted")
 
 
@@ -75,8 +85,22 @@ class _Handle:
                 return None
 
 
+class _CopyHandle:
+    def __init__(self, file: File, records: int) -> None:
+        self.weight = _INDEXED_RECORDS // _OPEN_SHARDS
+        self._read, self._index_at = verifying_reader(file), file.size - _ENTRY_BYTES * (records + 2)
+
+    def read(self, start: int, stop: int) -> list[bytes] | None:
+        index = self._read(self._index_at + _ENTRY_BYTES * start, _ENTRY_BYTES * (stop - start + 1))
+        first, *ends = (offset for (offset,) in struct.iter_unpack("<Q", index))
+        content = self._read(first, max(ends[-1] - first, 0))
+        records = (unframe(content[at - first : end - first]) for at, end in itertools.pairwise([first, *ends]))
+        sound = [each for each in records if each is not None]
+        return sound if len(sound) == stop - start else None
+
+
 _handle = cachetools.cached(cachetools.LRUCache(_INDEXED_RECORDS, lambda handle: handle.weight), lock=threading.Lock())(
-    lambda layout: _Handle(layout.file, layout.extent)
+    lambda layout: (_CopyHandle if layout.indexed else _Handle)(layout.file, layout.extent)
 )
 
 
@@ -84,31 +108,57 @@ def _records_per_block(layout: Layout, block_bytes: int) -> int:
     return max(1, block_bytes * layout.extent // max(layout.data_bytes, 1))
 
 
+def _gather(
+    handle: _Handle | _CopyHandle, layout: Layout, numbers: range, payloads: dict[int, bytes], damage: list[Damage]
+) -> None:
+    """Halves a range that fails, so that only the damaged records are lost."""
+    records = handle.read(numbers.start, numbers.stop)
+    if records is None and len(numbers) == 1:
+        records = handle.read(numbers.start, numbers.stop)  # storage may have sent bad bytes once
+    if records is not None:
+        payloads.update(zip(numbers, records, strict=True))
+    elif len(numbers) == 1:
+        message = f"record {numbers.start} does not match its checksum"
+        damage.append(Damage("corrupt_record", numbers.start, layout.data_bytes // layout.extent, message))
+    else:
+        for half in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]):
+            _gather(handle, layout, half, payloads, damage)
+
+
+@contextlib.contextmanager
+def _where_the_library_reads(file: File) -> Iterator[Layout]:
+    with tempfile.TemporaryDirectory() as scratch:
+        readable = file
+        if not storage.is_native(file.path):
+            storage.download(file, f"{scratch}/shard")
+            (readable,) = storage.list_folder(scratch).files
+        try:
+            yield Layout(file=readable, extent=int(_open(readable).num_records()), data_bytes=file.size)
+        except UnreadableShardError as error:
+            raise UnreadableShardError(file.path, error.damage) from None
+
+
+def _copy_with_an_index(file: File, to: str) -> None:
+    with _where_the_library_reads(file) as layout, open(to, "wb") as out:
+        handle, step, ends = _Handle(layout.file, layout.extent), _records_per_block(layout, 4 * CHUNK_BYTES), [0]
+        for start in range(0, layout.extent, step):
+            numbers, payloads = range(start, min(start + step, layout.extent)), dict[int, bytes]()
+            _gather(handle, layout, numbers, payloads, [])
+            for number in numbers:
+                ends.append(ends[-1] + out.write(frame(payloads[number]) if number in payloads else b""))
+        out.write(struct.pack(f"<{len(ends) + 1}Q", *ends, layout.extent))
+
+
 class ArrayRecordReader(ShardReader):
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-
-    def _gather(self, start: int, stop: int, payloads: dict[int, bytes], damage: list[Damage]) -> None:
-        """Halves a range that fails, so that only the damaged records are lost."""
-        handle = _handle(self._layout)
-        records = handle.read(start, stop)
-        if records is None and stop - start == 1:
-            records = handle.read(start, stop)  # storage may have sent bad bytes once
-        if records is not None:
-            payloads.update(enumerate(records, start))
-        elif stop - start == 1:
-            size = self._layout.file.size // self._layout.extent
-            damage.append(Damage("corrupt_record", start, size, f"record {start} does not match its checksum"))
-        else:
-            self._gather(start, (start + stop) // 2, payloads, damage)
-            self._gather((start + stop) // 2, stop, payloads, damage)
 
     def _read(self, columns: Columns, *ranges: tuple[int, int]) -> Documents:
         payloads: dict[int, bytes] = {}
         damage: list[Damage] = []
         for start, stop in ranges:
             if start < stop:
-                self._gather(start, stop, payloads, damage)
+                _gather(_handle(self._layout), self._layout, range(start, stop), payloads, damage)
         for number in [number for number, payload in payloads.items() if len(payload) > MAX_RECORD_BYTES]:
             size = len(payloads.pop(number))
             damage.append(Damage("record_too_large", number, min(size, self._layout.file.size), record_too_large(size)))
@@ -129,7 +179,7 @@ class ArrayRecordReader(ShardReader):
         step = _records_per_block(self._layout, 4 * CHUNK_BYTES)
         for start in range(span.start, span.stop, step):
             payloads: dict[int, bytes] = {}
-            self._gather(start, min(start + step, span.stop), payloads, [])
+            _gather(_handle(self._layout), self._layout, range(start, min(start + step, span.stop)), payloads, [])
             yield from examples.fields_of(payloads.values(), payloads, names)
 
     def read_ends(self, span: Span, columns: Columns) -> Documents:
@@ -145,13 +195,18 @@ class Format(RecordFormat):
     open = ArrayRecordReader
 
     def lay_out(self, file: File, cache: Cache, columns: Columns | None = None) -> Layout:
-        return Layout(file=file, extent=self.count_records(file), data_bytes=file.size)
+        if storage.is_native(file.path):
+            return Layout(file=file, extent=self.count_records(file), data_bytes=file.size)
+        copy, _ = seekable_copy(file, cache, "records", _copy_with_an_index)
+        count = int.from_bytes(verifying_reader(copy)(copy.size - _ENTRY_BYTES, _ENTRY_BYTES), "little")
+        return Layout(file=copy, extent=count, data_bytes=file.size, indexed=True)
 
     def read_fields(self, file: File, layout: Layout, span: Span, names: Sequence[str]) -> Iterator[Fields]:
         return ArrayRecordReader(layout).read_fields(span, names)
 
     def count_records(self, file: File) -> int:
-        return int(_open(file).num_records())
+        with _where_the_library_reads(file) as layout:
+            return layout.extent
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
         return -(-(span.stop - span.start) // _records_per_block(layout, block_bytes))

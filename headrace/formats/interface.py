@@ -143,6 +143,7 @@ class Layout(Frozen):
     columns: Annotated[tuple[str, ...], Added(())] = ()  # if it holds for reading these alone
     chunked: Annotated[bool, Added(False)] = False  # `file` is a copy of Parquet's columns, and `row_groups` its chunks
     of_array: Annotated[bool, Added(False)] = False  # `file` is a copy of a JSON array, with a line for each record
+    indexed: Annotated[bool, Added(False)] = False  # `file` is a copy of an ArrayRecord shard's records, with an index
 
 
 class Span(NamedTuple):

@@ -4,11 +4,12 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from headrace import storage
 from headrace.cache import verified
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.datasets.shard_reading import OpenShard, Reading
@@ -25,14 +26,29 @@ from headrace.pipeline.rows import RowMaker, Window
 from headrace.pipeline.spec import PipelineSpec
 from headrace.pipeline.tally import Tally
 from headrace.schema import fingerprint
+from headrace.storage import File
 
 _SHUFFLE_BUFFER = 10_000
 _WINDOW_DOCUMENTS = 1024
 
 
+def _records(files: list[File]) -> tf.data.Dataset:
+    if all(storage.is_native(file.path) for file in files):
+        return tf.data.TFRecordDataset([verified(file.path) for file in files])
+
+    def payloads() -> Iterator[bytes]:
+        for file in files:
+            for frames in stream_frames(file):
+                if frames.damage:
+                    raise DataError(frames.damage[0].describe(file.path))
+                yield from frames.payloads
+
+    return tf.data.Dataset.from_generator(payloads, output_signature=tf.TensorSpec((), tf.string))
+
+
 def _sliced_records(shard: Shard) -> tf.data.Dataset:
     assert shard.layout is not None
-    records = tf.data.TFRecordDataset(verified(shard.layout.file.path))
+    records = _records([shard.layout.file])
     offsets = [offset for frames in stream_frames(shard.layout.file) for offset in frames.offsets]
     first, stop = (sum(offset < edge for offset in offsets) for edge in shard.span)
     return records.skip(first).take(stop - first)
@@ -54,8 +70,8 @@ def tf_dataset(manifest: Manifest, split: Split) -> tf.data.Dataset:
     parts = []
     for sliced, group in itertools.groupby(split.shards, lambda shard: bool(shard.slice)):
         shards = list(group)
-        paths = [verified(shard.layout.file.path) for shard in shards if shard.layout]
-        parts += [*map(_sliced_records, shards)] if sliced else [tf.data.TFRecordDataset(paths)]
+        files = [shard.layout.file for shard in shards if shard.layout]
+        parts += [*map(_sliced_records, shards)] if sliced else [_records(files)]
     ids = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
     text = tf.io.FixedLenFeature([], tf.string, "")
     reading = Reading.of(split.sources[0], split)

@@ -1,22 +1,20 @@
 """Files on disk or in a bucket, behind the same functions.
 
-A path is a plain string: absolute on disk, or like `gs://bucket/name`. It chooses its back end, which says what it can
-do. Ask that, and not where the path is.
+A path is a plain string: absolute on disk, or like `gs://bucket/name` or `s3://bucket/name`. It chooses its back end,
+which says what it can do. Ask that, and not where the path is.
 """
 
-import base64
 import contextlib
 import functools
 import os
 import pkgutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-import google_crc32c
 from fsspec.spec import AbstractBufferedFile
 
-from headrace.errors import SettingsError
+from headrace.errors import SettingsError, how_to_install
 from headrace.parallel import IO_THREADS
 from headrace.retries import rereading as read_twice
 from headrace.storage.backend import (
@@ -24,22 +22,25 @@ from headrace.storage.backend import (
     DISK,
     GCS,
     OBJECT_STORES,
+    Advice,
     Backend,
     Change,
     Client,
     File,
     Listing,
     ReadRange,
+    checksum_of,
     named_if_full,
+    pieces,
 )
 
-__all__ = ["BROKEN_LINK", "GCS", "File", "Listing", "ReadRange", "named_if_full", "read_twice"]
+__all__ = ["BROKEN_LINK", "GCS", "OBJECT_STORES", "File", "Listing", "ReadRange", "named_if_full", "read_twice"]
 
 # A clone that was made without git-LFS holds a few lines of text in place of each large file.
 NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"
 _POINTER_START = b"version https://git-lfs.github.com/spec/"
 _LARGEST_POINTER = 1024
-_CHECKED_BYTES = 8 << 20
+_outage_seconds = 0.0
 
 
 def backend_of(path: str) -> Backend:
@@ -51,7 +52,14 @@ def backend_of(path: str) -> Backend:
 
 @functools.cache
 def _connect(backend: Backend) -> Client:
-    client: Client = pkgutil.resolve_name(backend.client)()
+    try:
+        client: Client = pkgutil.resolve_name(backend.client)()
+    except ImportError as error:
+        if not backend.extra:
+            raise
+        raise SettingsError(f"{backend.prefix} needs its client. {how_to_install(backend.extra)}") from error
+    if _outage_seconds:
+        client.wait_out_outages(_outage_seconds)
     return client
 
 
@@ -61,6 +69,10 @@ def _client(path: str) -> Client:
 
 def is_local(path: str) -> bool:
     return backend_of(path).is_local
+
+
+def is_native(path: str) -> bool:
+    return backend_of(path).is_native
 
 
 def has_latency(path: str) -> bool:
@@ -99,7 +111,7 @@ def absolute(path: str) -> str:
         return prefix + "/".join(part for part in path.removeprefix(prefix).split("/") if part)
     if "://" in path:
         known = " and ".join(each.prefix for each in OBJECT_STORES)
-        raise SettingsError(f"{path}: only local paths and {known} are supported.")
+        raise SettingsError(f"{path}: only local paths, {known} are supported.")
     return os.path.abspath(os.path.expanduser(path))
 
 
@@ -138,17 +150,13 @@ def read_from(path: str, offset: int, most: int | None = None) -> bytes:
 
 
 def checksum(file: File) -> str:
-    """CRC32C. The file is read unless its stamp is that."""
+    """CRC32C. The file is read unless its storage keeps one."""
     return _client(file.path).checksum(file)
 
 
 def checksum_of_start(file: File, size: int) -> str:
     """What `checksum` would give if the file ended there."""
-    crc = google_crc32c.Checksum()
-    read = range_reader(file)
-    for offset in range(0, size, _CHECKED_BYTES):
-        crc.update(read(offset, min(_CHECKED_BYTES, size - offset)))
-    return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
+    return checksum_of(range_reader(file), size)
 
 
 def files_under(folder: str) -> Iterator[File]:
@@ -161,6 +169,13 @@ def files_under(folder: str) -> Iterator[File]:
 def range_reader(file: File) -> ReadRange:
     """Reads ranges of exactly this version of the file, and raises DataError if it was replaced."""
     return _client(file.path).range_reader(file)
+
+
+def download(file: File, to: str) -> None:
+    """For a library that opens only local files."""
+    os.makedirs(os.path.dirname(to), exist_ok=True)
+    with named_if_full(to), open(to, "wb") as out:
+        out.writelines(pieces(range_reader(file), file.size))
 
 
 def write(path: str, content: bytes) -> None:
@@ -207,9 +222,16 @@ def remove(path: str) -> None:
     _client(path).remove(path)
 
 
-def wait_out_outages(path: str, seconds: float) -> None:
-    """From now on, each request of this process to that kind of storage is retried for so long, a library's too."""
-    _client(path).wait_out_outages(seconds)
+def advice(path: str, zones: Collection[str]) -> list[Advice]:
+    """On the settings of its bucket, which machines in these zones of Google Cloud are to use."""
+    return _client(path).advice(bucket_of(path), zones)
+
+
+def wait_out_outages(seconds: float) -> None:
+    """From now on, each request of this process to any storage is retried for so long, a library's too."""
+    global _outage_seconds
+    _outage_seconds = seconds
+    _connect.cache_clear()
 
 
 def is_pointer_text(content: bytes) -> bool:

@@ -1,9 +1,13 @@
 """The kinds of storage, what each can do, and what its client has to offer."""
 
+import base64
 import contextlib
 import errno
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol
+
+import google_crc32c
 
 from headrace.errors import DataError
 
@@ -13,6 +17,8 @@ ReadRange = Callable[[int, int], bytes]
 Change = Callable[[bytes | None], bytes]
 
 BROKEN_LINK = "broken link"  # as a stamp
+_PIECE_BYTES = 8 << 20
+_WRITES, _WRITES_KEPT = "headrace-writes", 64  # S3 keeps 2 KB of metadata
 
 
 class Backend(NamedTuple):
@@ -24,6 +30,8 @@ class Backend(NamedTuple):
     has_latency: bool  # a request takes so long that many at once, and large ones, pay
     stamp_is_checksum: bool  # so `checksum` reads nothing
     link_prefix: str  # in place of `prefix`, for a browser
+    is_native: bool = True  # TensorStore, TensorFlow, ArrayRecord and JAX's cache open its paths themselves
+    extra: str = ""  # that installs its client
 
 
 DISK = Backend(
@@ -42,7 +50,17 @@ GCS = Backend(
     stamp_is_checksum=True,
     link_prefix="https://storage.cloud.google.com/",
 )
-OBJECT_STORES = (GCS,)
+S3 = Backend(
+    prefix="s3://",
+    client="headrace.storage.s3:S3Storage",
+    is_local=False,
+    has_latency=True,
+    stamp_is_checksum=False,
+    link_prefix="s3://",  # each provider has a console of its own
+    is_native=False,
+    extra="s3",
+)
+OBJECT_STORES = (GCS, S3)
 
 
 class File(NamedTuple):
@@ -50,7 +68,7 @@ class File(NamedTuple):
 
     path: str
     size: int
-    stamp: str  # free to get and changes with the content: CRC32C in Cloud Storage, modification time on disk
+    stamp: str  # free to get and changes with the content: a CRC32C, an ETag or a modification time
 
     @property
     def name(self) -> str:
@@ -60,6 +78,14 @@ class File(NamedTuple):
 class Listing(NamedTuple):
     files: list[File]
     folders: list[str]  # names
+
+
+class Advice(NamedTuple):
+    """About a setting of a bucket that costs money."""
+
+    name: str
+    detail: str
+    fix: str = ""
 
 
 class Client(Protocol):
@@ -88,7 +114,38 @@ class Client(Protocol):
 
     def remove(self, path: str) -> None: ...
 
+    def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]: ...
+
     def wait_out_outages(self, seconds: float) -> None: ...
+
+
+def _writes_in(metadata: Mapping[str, str]) -> list[str]:
+    return [name for key, names in metadata.items() if key.lower() == _WRITES for name in names.split(",")]
+
+
+class NamedWrite:
+    """A conditional write whose answer was lost is sent again, and fails its own condition. So an object's metadata
+    names its last writes, which tells a writer that it has won, even if others have followed."""
+
+    def __init__(self, earlier_metadata: Mapping[str, str]) -> None:
+        self._name = os.urandom(6).hex()
+        self.metadata = {_WRITES: ",".join([*_writes_in(earlier_metadata), self._name][-_WRITES_KEPT:])}
+
+    def is_in(self, metadata: Mapping[str, str]) -> bool:
+        return self._name in _writes_in(metadata)
+
+
+def pieces(read: ReadRange, size: int) -> Iterator[bytes]:
+    return (read(offset, min(_PIECE_BYTES, size - offset)) for offset in range(0, size, _PIECE_BYTES))
+
+
+def checksum_of(read: ReadRange, size: int, on_share: Callable[[float], None] = lambda share: None) -> str:
+    crc, done = google_crc32c.Checksum(), 0
+    for piece in pieces(read, size):
+        crc.update(piece)
+        done += len(piece)
+        on_share(done / size)
+    return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
 
 
 def require_unchanged(expected: File, found: File | None) -> None:

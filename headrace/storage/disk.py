@@ -6,11 +6,21 @@ import fcntl
 import os
 import shutil
 import stat
+from collections.abc import Collection
 
 import google_crc32c
 
 from headrace.meter import note_share
-from headrace.storage.backend import BROKEN_LINK, Change, File, Listing, ReadRange, named_if_full, require_unchanged
+from headrace.storage.backend import (
+    BROKEN_LINK,
+    Advice,
+    Change,
+    File,
+    Listing,
+    ReadRange,
+    named_if_full,
+    require_unchanged,
+)
 
 
 def _file(path: str, status: os.stat_result) -> File:
@@ -109,6 +119,9 @@ class Disk:
                 shutil.rmtree(path)
             else:
                 os.unlink(path)
+
+    def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]:
+        return []
 
     def wait_out_outages(self, seconds: float) -> None:
         """The kernel does that for a network disk."""

@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import fsspec
@@ -24,7 +24,7 @@ from headrace import retries
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import share_listener
 from headrace.parallel import map_in_threads
-from headrace.storage.backend import GCS, Change, File, Listing, ReadRange, require_unchanged
+from headrace.storage.backend import GCS, Advice, Change, File, Listing, NamedWrite, ReadRange, require_unchanged
 
 log = logging.getLogger(__name__)
 # gcsfs logs a traceback for each error that it also raises.
@@ -160,14 +160,14 @@ class CloudStorage:
                     break
         return listing
 
-    def _describe(self, path: str) -> tuple[File | None, str | None]:
-        """The object as it is now, and its generation."""
+    def _describe(self, path: str) -> tuple[File | None, dict[str, Any]]:
+        """The object as it is now, and all that the API says of it."""
         bucket, name = _split(path)
         with contextlib.suppress(FileNotFoundError), _translating_errors(path):
             if name:
                 item = _client().call("GET", "b/{}/o/{}", bucket, name, json_out=True)
-                return _file(bucket, item), item["generation"]
-        return None, None
+                return _file(bucket, item), item
+        return None, {}
 
     def stat(self, path: str) -> File | None:
         return self._describe(path)[0]
@@ -212,9 +212,9 @@ class CloudStorage:
                 return b""
             with lock:
                 if generation is None:
-                    found, current = self._describe(file.path)
+                    found, item = self._describe(file.path)
                     require_unchanged(file, found)
-                    generation = current
+                    generation = item["generation"]
                 pinned = generation
             # Asking for one generation makes a replaced object a 404, not a mix of two versions.
             with contextlib.suppress(FileNotFoundError):
@@ -232,29 +232,31 @@ class CloudStorage:
         with _writing_to(path):
             _client().put_file(scratch, path, callback=callback)
 
-    def _write_if(self, path: str, content: bytes, generation: int) -> bool:
-        """Generation 0 stands for an absent object."""
+    def _write_if(self, path: str, content: bytes, item: dict[str, Any]) -> bool:
+        """If the object is still as `item` describes it. Generation 0 stands for an absent one."""
         from google.api_core.exceptions import NotFound, PreconditionFailed
 
         bucket, name = _split(path)
+        write = NamedWrite(item.get("metadata") or {})
         with _writing_to(path):
             try:
                 blob = _conditional_client().bucket(bucket).blob(name)
-                blob.upload_from_string(content, if_generation_match=generation)
+                blob.metadata = write.metadata
+                blob.upload_from_string(content, if_generation_match=int(item.get("generation", 0)))
             except PreconditionFailed:
-                return False
+                return write.is_in(self._describe(path)[1].get("metadata") or {})
             except NotFound as error:
                 raise FileNotFoundError(path) from error
         return True
 
     def create(self, path: str, content: bytes) -> bool:
-        return not self.stat(path) and self._write_if(path, content, 0)
+        return not self.stat(path) and self._write_if(path, content, {})
 
     @retries.on_conflict(_LostRace).wraps
     def update(self, path: str, change: Change) -> None:
         # The generation first: content that is newer than it fails the precondition, and is read again.
-        generation = self._describe(path)[1]
-        if not self._write_if(path, change(self.read(path) if generation else None), int(generation or 0)):
+        found, item = self._describe(path)
+        if not self._write_if(path, change(self.read(path) if found else None), item):
             raise _LostRace(f"{path} is changed by others so often that it could not be updated.")
 
     def remove(self, path: str) -> None:
@@ -266,6 +268,22 @@ class CloudStorage:
     def _remove_object(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _translating_errors(path):
             _client().rm_file(path)
+
+    def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]:
+        try:
+            settings = bucket_settings(bucket)
+        except (HeadraceError, OSError):
+            unknown = "They could not be checked without storage.buckets.get."
+            return [Advice("the bucket's region and soft delete", unknown)]
+        advice = []
+        if days := int(settings.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)) / 86400:
+            cost = f"Each checkpoint that is removed is still billed for {days:g} days."
+            advice.append(Advice("soft delete", cost, f"gcloud storage buckets update {bucket} --clear-soft-delete"))
+        location = settings.get("location", "").lower()
+        if elsewhere := [zone for zone in zones if zone.rpartition("-")[0] != location]:
+            cost = f"It is in {location}, so a slice in {', '.join(elsewhere)} pays to move each checkpoint."
+            advice.append(Advice("the bucket's region", cost, "Use a bucket in the slices' region."))
+        return advice
 
     def wait_out_outages(self, seconds: float) -> None:
         _FileSystem.outage_timeout_seconds = seconds

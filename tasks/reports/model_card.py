@@ -45,7 +45,7 @@ def _model_name(location: str) -> str:
 
 def _data_name(name: str) -> str:
     """Of a split: a path, or those of a mixture. A TFDS name is no path."""
-    return ", ".join(_name(each) if re.search(r"(^|\s)/|gs://", each) else each for each in name.split(";"))
+    return ", ".join(_name(each) if re.search(r"(^|\s)/|\w://", each) else each for each in name.split(";"))
 
 
 def _records(run: Ancestor) -> int | None:

@@ -64,7 +64,7 @@ def check_settings(config: RunConfig, trains: bool = True) -> None:
 
 def require_writable(folder: str) -> None:
     probe = f"{folder}/.writable-{os.urandom(4).hex()}"
-    storage.write(probe, b"")
+    storage.create(probe, b"probe")  # which a server that ignores conditions cannot do
     storage.remove(probe)
 
 

@@ -50,10 +50,14 @@ def write_inputs(folder):
         )
 
 
-def follow(guide, folder, scripts, shortened=True):
+def follow(guide, folder, scripts, shortened=True, changes=None):
     """Returns what each block printed. `scripts` is the `bin` folder of an environment."""
     environment, printed = os.environ | {"PATH": f"{scripts}:{os.environ['PATH']}"}, []
-    for is_left_out, language, text in _BLOCK.findall((GUIDES / f"{guide}.md").read_text()):
+    page = (GUIDES / f"{guide}.md").read_text()
+    for old, new in (changes or {}).items():
+        assert old in page
+        page = page.replace(old, new)
+    for is_left_out, language, text in _BLOCK.findall(page):
         if language == "yaml":
             (folder / text.partition("\n")[0].removeprefix("# ")).write_text(text)
         elif not is_left_out:

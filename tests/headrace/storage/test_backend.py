@@ -7,7 +7,7 @@ def test_a_path_says_what_its_storage_can_do():
     assert storage.is_local("/data/a") and not storage.is_local("gs://b/a")
     assert (storage.threads_for("/data/a", 8), storage.threads_for("gs://b/a", 8)) == (1, 8)
     assert storage.backend_of("gs://b/a").stamp_is_checksum and not storage.backend_of("/data/a").stamp_is_checksum
-    with pytest.raises(SettingsError, match="only local paths and gs:// are supported"):
+    with pytest.raises(SettingsError, match="only local paths, gs:// and s3:// are supported"):
         storage.absolute("ftp://b/a")
 
 
@@ -16,6 +16,7 @@ def test_a_path_says_what_its_storage_can_do():
     [
         ("/a/b c/d", ["/a/b c", "/a"], "", "file:///a/b%20c/d"),
         ("gs://a/b c/d", ["gs://a/b c", "gs://a"], "gs://a", "https://storage.cloud.google.com/a/b%20c/d"),
+        ("s3://a/b c/d", ["s3://a/b c", "s3://a"], "s3://a", "s3://a/b%20c/d"),
         ("gs://a", [], "gs://a", "https://storage.cloud.google.com/a"),
     ],
 )
