@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import re
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +20,8 @@ from headrace import storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.meter import metered
 from headrace.pipeline.batches import State
-from headrace.run_folder import RunFolder, require_intact, write_checksums
+from headrace.run_folder import COMMIT_MARK, PROGRESS_FILE, RunFolder, require_intact, write_checksums
+from tpu_jobs import staging
 from tpu_jobs.model.model import AbstractWeights, TrainState, Weights
 from tpu_jobs.progress import Progress
 from tpu_jobs.protocol.job_folder import WATCHER_OUTAGE_TIMEOUT_SECONDS
@@ -27,6 +30,9 @@ _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED")
 _TRANSIENT_STATUS = (408, 429, 500, 502, 503, 504)
 _CHUNK_BYTES = 32 << 20
 _USUAL_BYTES_A_SECOND = 500e6  # a guess for the time left, since Orbax says nothing until it is done
+_UPLOADS = itertools.count()  # a barrier's name can be used only once
+_ON_SHARED_STORAGE = ocp.options.MultiprocessingOptions()
+_EACH_ON_ITS_DISK = ocp.options.MultiprocessingOptions(primary_host=None)
 
 
 @contextlib.contextmanager
@@ -52,18 +58,30 @@ def _translating_errors(action: str, path: str) -> Iterator[None]:
         raise HeadraceError(f"Cannot {action} {path}: {causes[:400]}.{fix}") from error
 
 
-def _array_handler() -> Any:
+def _array_handler(hosts: Any = _ON_SHARED_STORAGE) -> Any:
     # Plain Zarr. OCDBT pays for thousands of small arrays; with layers stacked there are a dozen large ones.
     # And without the hosts' notes on how they cut each array, which nothing reads and a long outage would make fatal.
-    handlers = ocp.type_handlers.create_type_handler_registry((jax.Array, ocp.type_handlers.ArrayHandler()))
-    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers)
+    of_arrays = ocp.type_handlers.ArrayHandler(primary_host=hosts.primary_host)
+    handlers = ocp.type_handlers.create_type_handler_registry((jax.Array, of_arrays))
+    return ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=handlers, multiprocessing_options=hosts)
+
+
+def _own_regions(array: jax.ShapeDtypeStruct) -> list[staging.Region]:
+    return [*array.sharding.addressable_devices_indices_map(array.shape).values()] if array.sharding else [()]
 
 
 def _restore_item(checkpoint: str, item: str, tree: Any) -> Any:
-    with _translating_errors("restore", checkpoint), ocp.Checkpointer(_array_handler()) as reader:
+    own_regions = {
+        jax.tree_util.keystr(path, simple=True, separator="."): _own_regions(array)
+        for path, array in jax.tree.leaves_with_path(tree)
+    }
+    with (
+        _translating_errors("restore", checkpoint),
+        staging.readable(f"{checkpoint}/{item}", own_regions) as folder,
+        ocp.Checkpointer(_array_handler()) as reader,
+    ):
         how = ocp.checkpoint_utils.construct_restore_args(tree)
-        wanted = ocp.args.PyTreeRestore(tree, restore_args=how)
-        return reader.restore(f"{checkpoint}/{item}", args=wanted)
+        return reader.restore(folder, args=ocp.args.PyTreeRestore(tree, restore_args=how))
 
 
 def restore(checkpoint: str, abstract: TrainState) -> TrainState:
@@ -93,24 +111,25 @@ class SavedWeights:
         self._checkpoint = checkpoint
         self._blocks: dict[str, tuple[range, npt.NDArray[np.float32]]] = {}
 
-    def _open(self, name: str) -> Any:
-        folder = f"{self._checkpoint}/weights/{name}/"
-        place = {"driver": "file", "path": folder} if storage.is_local(folder) else folder
-        return tensorstore.open({"driver": "zarr", "kvstore": place}, read=True).result()
+    def _read(self, name: str, region: staging.Region) -> npt.NDArray[np.float32]:
+        with staging.readable(f"{self._checkpoint}/weights", {name: [region]}) as weights:
+            folder = f"{weights}/{name}/"
+            place = {"driver": "file", "path": folder} if storage.is_local(folder) else folder
+            array = tensorstore.open({"driver": "zarr", "kvstore": place}, read=True).result()
+            return np.asarray(array[region].read().result())
 
     def whole(self, name: str) -> npt.NDArray[np.float32]:
         with _translating_errors("restore", self._checkpoint):
-            return np.asarray(self._open(name).read().result())
+            return self._read(name, ())
 
     def layer(self, name: str, layer: int) -> npt.NDArray[np.float32]:
         """Layers that were saved together are read together, and held until the last has been asked for."""
         layers, values = self._blocks.pop(name, (range(0), np.empty(0, np.float32)))
         if layer not in layers:
             with _translating_errors("restore", self._checkpoint):
-                array = self._open(name)
-                together = array.chunk_layout.read_chunk.shape[0]
-                layers = range(array.shape[0])[layer - layer % together :][:together]
-                values = array[layers.start : layers.stop].read().result()
+                (count, *_), (together, *_) = staging.zarr_layout(f"{self._checkpoint}/weights/{name}")
+                layers = range(count)[layer - layer % together :][:together]
+                values = self._read(name, (slice(layers.start, layers.stop),))
         if layer != layers[-1]:
             self._blocks[name] = layers, values
         return np.asarray(values[layers.index(layer)])
@@ -134,6 +153,8 @@ class Checkpoints:
         self.latest = folder.steps_saved()
         self._writer: Any = None
         self._saving = Progress()
+        self._scratch = None if storage.is_native(folder.path) else tempfile.TemporaryDirectory(prefix="headrace-")
+        self._written_in = self._scratch.name if self._scratch else folder.checkpoints
 
     def prune(self, sound_until: int) -> None:
         """Keeps the newest, the pinned ones, and the last one that later steps have shown to be sound."""
@@ -145,10 +166,39 @@ class Checkpoints:
 
     def _before_commit(self) -> None:
         """On Orbax's thread, once every host has written. On disk the folder still has its temporary name."""
-        names, step = storage.list_folder(self._folder.checkpoints).folders, str(self._saving.steps)
+        names, step = storage.list_folder(self._written_in).folders, str(self._saving.steps)
         (name,) = (name for name in names if name.partition(".orbax")[0] == step)
-        write_checksums(f"{self._folder.checkpoints}/{name}")
+        if self._scratch:
+            self._upload_and_commit(f"{self._written_in}/{name}")
+        else:
+            write_checksums(f"{self._written_in}/{name}")
         self.prune(self._saving.health.sound_until)
+
+    def _upload_and_commit(self, own_part: str) -> None:
+        """Every host runs this. The marks are those that Orbax leaves in a bucket."""
+        checkpoint = self._folder.checkpoint(self._saving.steps)
+        staging.upload(own_part, checkpoint)
+        wait_for_all = ocp.multihost.get_barrier_sync_fn()
+        wait_for_all(key=f"uploaded-{next(_UPLOADS)}", timeout_ms=1000 * WATCHER_OUTAGE_TIMEOUT_SECONDS)
+        if jax.process_index() == 0:
+            for item in storage.list_folder(checkpoint).folders:
+                storage.write(f"{checkpoint}/{item}/{COMMIT_MARK}", b"Uploaded.")
+            write_checksums(checkpoint)
+            storage.write(f"{checkpoint}/{COMMIT_MARK}", b"Uploaded.")
+
+    def _new_writer(self, state: TrainState) -> Any:
+        hosts = _EACH_ON_ITS_DISK if self._scratch else _ON_SHARED_STORAGE
+        handler = ocp.CompositeCheckpointHandler(
+            **{item: _array_handler(hosts) for item in state},
+            progress=ocp.JsonCheckpointHandler(multiprocessing_options=hosts),
+            composite_options=ocp.CompositeOptions(multiprocessing_options=hosts),
+        )
+        options = ocp.AsyncOptions(
+            timeout_secs=WATCHER_OUTAGE_TIMEOUT_SECONDS,
+            post_finalization_callback=self._before_commit,
+            create_directories_asynchronously=False,  # it would give an outage only five minutes
+        )
+        return ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=hosts)
 
     def save(self, state: TrainState, progress: Progress) -> None:
         """Returns once the arrays are copied to the host; writing and checksums go on beside training."""
@@ -157,27 +207,23 @@ class Checkpoints:
         self.wait()
         self._saving = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
         items = {item: ocp.args.PyTreeSave(tree, jax.tree.map(_in_chunks, tree)) for item, tree in state.items()}
-        with _translating_errors("write a checkpoint in", self._folder.checkpoints):
-            self._writer = self._writer or ocp.AsyncCheckpointer(
-                ocp.CompositeCheckpointHandler(
-                    **{item: _array_handler() for item in state}, progress=ocp.JsonCheckpointHandler()
-                ),
-                async_options=ocp.AsyncOptions(
-                    timeout_secs=WATCHER_OUTAGE_TIMEOUT_SECONDS,
-                    post_finalization_callback=self._before_commit,
-                    create_directories_asynchronously=False,  # it would give an outage only five minutes
-                ),
-            )
+        if self._scratch and jax.process_index() == 0:  # as `force` would; no host writes before all have got there
+            storage.remove(f"{self._folder.checkpoint(progress.steps)}/{PROGRESS_FILE}")
+            storage.remove(self._folder.checkpoint(progress.steps))
+        with _translating_errors("write a checkpoint in", self._written_in):
+            self._writer = self._writer or self._new_writer(state)
             saved = ocp.args.Composite(**items, progress=ocp.args.JsonSave(self._saving.model_dump()))
-            self._writer.save(self._folder.checkpoint(progress.steps), args=saved, force=True)
+            self._writer.save(f"{self._written_in}/{progress.steps}", args=saved, force=True)
         self.latest = progress.steps
 
     def raise_if_failed(self) -> None:
         if self._writer:
-            with _translating_errors("write a checkpoint in", self._folder.checkpoints):
+            with _translating_errors("write a checkpoint in", self._written_in):
                 self._writer.check_for_errors()
 
     def wait(self) -> None:
         if self._writer:
-            with _translating_errors("write a checkpoint in", self._folder.checkpoints):
+            with _translating_errors("write a checkpoint in", self._written_in):
                 self._writer.wait_until_finished()
+        for name in storage.list_folder(self._scratch.name).folders if self._scratch else ():
+            storage.remove(f"{self._written_in}/{name}")
