@@ -1,6 +1,7 @@
-"""The settings of a TPU slice on Google Cloud or in a Kubernetes cluster."""
+"""The settings of a job's machines on Google Cloud, in a Kubernetes cluster or under Slurm."""
 
 import re
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -12,10 +13,14 @@ OWNER_LABEL = "managed-by"
 
 _ResourceName = Annotated[str, Field(pattern=r"^[\w./:@-]*$")]
 _KubernetesName = Annotated[str, Field(pattern=r"^([a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?)?$")]
+_SET_BY_HEADRACE = re.compile(
+    r"-[JNnaWDMHoe]|--(job-name|nodes|ntasks[\w-]*|array|wait|requeue|chdir|clusters|hold|output|error|export|wrap"
+    r"|test-only)(=|$)"
+)
 
 
 class CloudOptions(Options):
-    """The TPU slice, for every launcher but `local`."""
+    """The machines, for every launcher but `local`."""
 
     project: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = Field(default="", pattern=r"^[a-z0-9.:-]*$")
     """The Google Cloud project's id."""
@@ -45,10 +50,20 @@ class CloudOptions(Options):
     """A Kueue LocalQueue in that namespace, in which the job waits for its turn."""
     image: Annotated[_ResourceName, Role.EXECUTION, Added("")] = ""
     """The pods' image, which needs `python3` with pip. Unset: the stock image of the flow's Python version."""
-    chips_per_host: Annotated[int | None, Role.EXECUTION | Role.COMPILED | Role.PLACEMENT, Added(None)] = None
-    """4 where the eight chips of a v5e or v6e slice are on two machines. Unset: on one, as `queued_resource` needs."""
+    node_selector: Annotated[tuple[str, ...], Role.EXECUTION, Added(())] = ()
+    """Labels that the pods' nodes must have, each as `key=value`, such as one that names their kind of GPU."""
+    runtime_class: Annotated[_KubernetesName, Role.EXECUTION, Added("")] = ""
+    """The pods' RuntimeClass: `nvidia` where that is not the cluster's default runtime, as in k3s."""
+    partition: Annotated[str, Role.EXECUTION | Role.PLACEMENT, Added("")] = Field(default="", pattern=r"^[\w.,-]*$")
+    """Slurm's partition. Unset: the default one."""
+    slurm_options: Annotated[str, Role.EXECUTION, Added("")] = ""
+    """More options for `sbatch`, as you would type them, such as `--account=ml --constraint=h100`."""
+    chips_per_host: Annotated[int | None, Role.EXECUTION | Role.COMPILED | Role.PLACEMENT, Added(None)] = Field(
+        default=None, gt=0
+    )
+    """The GPUs of each node, by default up to 8; or 4 where the eight chips of a v5e or v6e are on two machines."""
     disk_gb: Annotated[int | None, Role.EXECUTION, Added(None)] = Field(default=None, gt=0)
-    """Each host's disk; not for `queued_resource`. Unset: 100 on Compute Engine, and none is asked of Kubernetes."""
+    """Each host's disk; not for `queued_resource`. Unset: 100 on Compute Engine, and none is asked of a cluster."""
     libtpu_flags: Annotated[str, Role.EXECUTION | Role.COMPILED, Added("none")] = ""
     """Flags for the TPU compiler, which add to and override those for the TPU's generation. `none` drops those."""
     zone_wait_seconds: Annotated[float, Role.EXECUTION] = Field(default=600, gt=0)
@@ -80,7 +95,34 @@ class CloudOptions(Options):
             raise ValueError(f"{wrong!r} is not a flag such as --xla_tpu_scoped_vmem_limit_kib=65536")
         return " ".join(words)
 
-    @pydantic.field_validator("labels", mode="before")
+    @pydantic.field_validator("slurm_options", "partition", mode="before")
+    @classmethod
+    def _accept_a_list(cls, words: Any, about: pydantic.ValidationInfo) -> Any:
+        between = "," if about.field_name == "partition" else " "
+        return between.join(map(str, words)) if isinstance(words, list | tuple) else words
+
+    @pydantic.field_validator("slurm_options")
+    @classmethod
+    def _are_options(cls, options: str) -> str:
+        words = shlex.split(options)
+        if words and not words[0].startswith("-"):
+            raise ValueError(f"{words[0]!r} is not an option such as --account=ml")
+        if wrong := next((word for word in words if re.match(r"-p|--partition", word)), None):
+            raise ValueError(f"give {wrong} as the setting partition, by which Headrace finds the nodes' limits")
+        if wrong := next(filter(_SET_BY_HEADRACE.match, words), None):
+            raise ValueError(f"Headrace sets {wrong} itself. For more nodes, set accelerator_type or hosts")
+        if wrong := next((word for word in words if re.match(r"-G|--gpus", word)), None):
+            raise ValueError(f"give the GPUs as accelerator_type or chips_per_host, and not as {wrong}")
+        return options
+
+    @pydantic.field_validator("node_selector")
+    @classmethod
+    def _are_node_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+        if wrong := next((label for label in labels if not re.fullmatch(r"[\w./-]+=[\w.-]*", label)), None):
+            raise ValueError(f"{wrong!r} is not key=value, such as nvidia.com/gpu.product=NVIDIA-L4")
+        return labels
+
+    @pydantic.field_validator("labels", "node_selector", mode="before")
     @classmethod
     def _accept_a_mapping(cls, labels: Any) -> Any:
         return [f"{key}={value or ''}" for key, value in labels.items()] if isinstance(labels, dict) else labels

@@ -21,7 +21,7 @@ Count = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(_
 CountFromZero = Annotated[Annotated[int, Field(ge=0)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 Attention = Literal["autoselected", "dot_product", "flash"]
 RematPolicy = Literal["", "none", "minimal", "full", "auto"]
-LauncherName = Literal["local", "queued_resource", "compute_engine", "kubernetes"]
+LauncherName = Literal["local", "queued_resource", "compute_engine", "kubernetes", "slurm"]
 TrackerName = Literal["mlflow", "wandb"]
 
 
@@ -31,7 +31,7 @@ class OutputOptions(Options):
     run_name: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = ""
     """The run's folder. The same name again resumes. Unset: the Run Name of Prefect's form, or a new name."""
     base_output_directory: Annotated[PathText, Role.EXECUTION | Role.PLACEMENT] = Field(default="runs", min_length=1)
-    """Holds the run folders, on disk or on gs://."""
+    """Holds the run folders, on disk or in a bucket."""
     cache_dir: Annotated[PathText, Role.EXECUTION] = ""
     """Shared by runs and machines. Unset: `.cache` under `base_output_directory`."""
     model_name: Annotated[str, Role.EXECUTION | Role.PLACEMENT] = Field(default="default", min_length=1, max_length=100)
@@ -245,11 +245,11 @@ class ComputeOptions(Options):
     """Where the job runs."""
 
     launcher: Annotated[LauncherName, Role.EXECUTION | Role.PLACEMENT] = "local"
-    """This machine; or a slice from the Cloud TPU API (v4, v5e), Compute Engine (v5p, v6e) or a GKE cluster."""
+    """This machine; TPUs from the Cloud TPU API (v4, v5e) or Compute Engine (v5p, v6e); or a cluster."""
     hosts: Annotated[int, Role.EXECUTION | Role.PLACEMENT] = Field(default=1, ge=1, le=64)
-    """Local processes under `jax.distributed`."""
+    """Local processes under `jax.distributed`; or under Slurm, whole nodes, if `accelerator_type` is unset."""
     accelerator_type: Annotated[str, Role.EXECUTION | Role.COMPILED | Role.PLACEMENT] = ""
-    """A TPU slice, such as v5p-8, v5litepod-16 or v6e-256; or for `compile`, GPUs by kind and count, such as h100-8."""
+    """A TPU slice, such as v5p-8, v5litepod-16 or v6e-256; or GPUs by kind and count, such as h100-8."""
     ici_data_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = 1
     """Devices that hold a whole copy of the weights each. One of the three axes may be -1: all that are left."""
     ici_fsdp_parallelism: Annotated[int, Role.EXECUTION | Role.COMPILED] = -1

@@ -39,7 +39,7 @@ class RetrainingOptions(Options):
     keep_runs: Annotated[int | None, Role.EXECUTION, Added(None)] = Field(default=None, ge=1)
     """After each night, remove the model's retraining runs but for this many, and unused cache. Unset: keep all."""
     publish_to: Annotated[PathText, Role.EXECUTION, Added("")] = ""
-    """A folder, on disk or on gs://, into which each champion is exported. `current` there names the present one."""
+    """A folder, on disk or in a bucket, into which each champion is exported. `current` there names the present one."""
     publish_format: Annotated[ExportFormat, Role.EXECUTION, Added("safetensors")] = "safetensors"
     """As `export --format`: for transformers and vLLM, a LoRA adapter alone, or for llama.cpp and Ollama."""
     alert_block: Annotated[str, Role.EXECUTION, Added("")] = ""

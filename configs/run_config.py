@@ -55,7 +55,7 @@ class RunConfig(Options):
 
     @property
     def has_slices_to_sweep(self) -> bool:
-        return self.compute.launcher == "kubernetes" or bool(self.cloud.project and self.cloud.zones)
+        return self.compute.launcher in ("kubernetes", "slurm") or bool(self.cloud.project and self.cloud.zones)
 
     @property
     def cache_dir(self) -> str:

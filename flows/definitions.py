@@ -185,7 +185,7 @@ def export(
 
     Args:
         model: A run's folder or a checkpoint. Empty: the champion of model_name.
-        to: The folder to write, on disk or on gs://.
+        to: The folder to write, on disk or in a bucket.
         format: For transformers and vLLM, a LoRA adapter alone, or one file for llama.cpp and Ollama.
     """
     form = Form.of(locals())
@@ -239,7 +239,7 @@ def tune(
 
 @prefect.flow(name="sweep", **_OPTIONS)
 def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
-    """Releases Headrace's TPU slices that no live run owns, and marks the runs whose process has died as Crashed."""
+    """Releases Headrace's slices and cluster jobs that no live run owns, and marks runs that have died as Crashed."""
 
     def body(config: RunConfig) -> State[Any]:
         try:

@@ -1,4 +1,4 @@
-"""The files of a tokenizer or model, from a folder on disk or gs://, or from the Hugging Face hub."""
+"""The files of a tokenizer or model, from a folder on disk or in a bucket, or from the Hugging Face hub."""
 
 import io
 import re

@@ -9,6 +9,7 @@ from tasks.runners.stage import StageRunner
 from tasks.stages.discover import discover_dataset
 from tasks.stages.preflight import check_hosts, check_settings, require_writable
 from tasks.tracking.services import require_trackers
+from tpu_jobs.accelerators import slice_of
 from tpu_jobs.compiling.compilers import libtpu_version
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import Check, checked
@@ -35,7 +36,8 @@ def examine(config: RunConfig) -> Iterator[Check]:
     # Where the service is out of reach, this would only say so again.
     if launcher.remote and output.ok and checked("", launcher.check_access).ok:
         yield checked("the hosts can get the packages, the model and the buckets", lambda: check_hosts(config))
-    if launcher.rents_slice and not libtpu_version():
+    is_a_tpu = launcher.rents_slice and config.compute.accelerator_type and not slice_of(config).has_gpus
+    if is_a_tpu and not libtpu_version():
         yield Check(
             "libtpu", None, "Without it, a step that does not fit shows only on the slice.", how_to_install("tpu")
         )

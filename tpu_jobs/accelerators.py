@@ -126,6 +126,9 @@ _GPUS = (
     Gpu(name="gh200", jax_kind="GH200", peak_tflops=989, memory_bytes=96_700 << 20, capability="9.0"),
     Gpu(name="b200", jax_kind="B200", peak_tflops=2250, memory_bytes=182_600 << 20, capability="10.0"),
 )
+# What a cluster gives where no `accelerator_type` is named.
+ANY_GPU = Gpu(name="gpu", jax_kind="", peak_tflops=0, memory_bytes=0, capability="")
+NODE = Device(name="node", jax_kind="", jax_extra="", peak_tflops=0, memory_bytes=0)
 
 
 def _known(device_kind: str, memory_bytes: int = 0) -> Device | None:
@@ -172,7 +175,8 @@ class Slice(NamedTuple):
         """For what works only with TPUs."""
         if not isinstance(self.device, TpuGeneration):
             raise SettingsError(
-                f"{self.name} is no TPU slice. To train on GPUs, run on their machine with launcher=local."
+                f"{self.name} is no TPU slice. To train on GPUs, set launcher=slurm or launcher=kubernetes, "
+                "or run on their machine with launcher=local."
             )
         return self.device
 
@@ -181,17 +185,20 @@ class Slice(NamedTuple):
         return self.generation.topologies[self.chips]
 
 
-def _gpus(card: Gpu, count: int) -> Slice:
-    if not 0 < count <= _MOST_GPUS or (count > _GPUS_A_HOST and count % _GPUS_A_HOST):
-        raise SettingsError(f"accelerator_type={card.slice_name(count)}: give 1 to 8 cards, or whole hosts of 8.")
-    return Slice(card, count, min(count, _GPUS_A_HOST))
+def _gpus(card: Gpu, count: int, most: int) -> Slice:
+    if not 0 < count <= _MOST_GPUS or (count > most and count % most):
+        raise SettingsError(
+            f"accelerator_type={card.slice_name(count)}: give 1 to {most} cards, or whole hosts of {most}. "
+            "For hosts of another size, set chips_per_host."
+        )
+    return Slice(card, count, min(count, most))
 
 
-def parse_slice(accelerator_type: str) -> Slice:
+def parse_slice(accelerator_type: str, gpus_a_host: int | None = None) -> Slice:
     match = re.fullmatch(r"(\w+)-(\d{1,6})", accelerator_type.lower())
     card = next((each for each in _GPUS if match and match[1] == each.name), None)
     if match and card:
-        return _gpus(card, int(match[2]))
+        return _gpus(card, int(match[2]), gpus_a_host or _GPUS_A_HOST)
     generation = next((each for each in _TPUS if match and match[1] in (each.name, each.api_name)), None)
     if not match or not generation:
         raise SettingsError(
@@ -207,9 +214,11 @@ def parse_slice(accelerator_type: str) -> Slice:
 
 
 def slice_of(config: RunConfig) -> Slice:
-    named = parse_slice(config.compute.accelerator_type)
     chosen = config.cloud.chips_per_host
-    offered = (4, 8) if not named.has_gpus and named.topology == "2x4" else (named.chips_per_host,)
+    named = parse_slice(config.compute.accelerator_type, chosen)
+    if named.has_gpus:
+        return named
+    offered = (4, 8) if named.topology == "2x4" else (named.chips_per_host,)
     if chosen is not None and chosen not in offered:
         raise SettingsError(f"chips_per_host={chosen}: a host of {named.name} has {' or '.join(map(str, offered))}.")
     return named._replace(chips_per_host=chosen or named.chips_per_host)
@@ -218,7 +227,7 @@ def slice_of(config: RunConfig) -> Slice:
 def _default_flags(config: RunConfig) -> tuple[str, ...]:
     if not config.compute.accelerator_type or "none" in config.cloud.libtpu_flags.split():
         return ()
-    device = parse_slice(config.compute.accelerator_type).device
+    device = parse_slice(config.compute.accelerator_type, config.cloud.chips_per_host).device
     return device.libtpu_flags if isinstance(device, TpuGeneration) else ()
 
 

@@ -5,10 +5,12 @@ import gzip
 import hashlib
 import importlib.metadata
 import importlib.resources
+import importlib.util
 import io
 import pathlib
 import sys
 import tarfile
+from collections.abc import Iterable
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -73,12 +75,9 @@ def _pin(requirement: Requirement, needed_by: str | None) -> str:
     return version
 
 
-def locked_requirements(with_tensorflow: bool, extras: tuple[str, ...], jax_extra: str) -> str:
-    """Every package that the job needs, at the version that is running here. JAX pins its device's plugin itself."""
-    left_out = _NOT_FOR_THE_JOB - ({"tensorflow"} if with_tensorflow else set())
-    pending: list[tuple[Requirement, str | None]] = [
-        (each, None) for extra in ("", *extras) for each in _needs("headrace", extra) if each.name not in left_out
-    ]
+def _pins(requirements: Iterable[Requirement]) -> dict[str, str]:
+    """With all that they need, at the versions that are running here."""
+    pending: list[tuple[Requirement, str | None]] = [(each, None) for each in requirements]
     pins: dict[str, str] = {}
     seen: set[tuple[str, str]] = set()
     while pending:
@@ -88,8 +87,24 @@ def locked_requirements(with_tensorflow: bool, extras: tuple[str, ...], jax_extr
         for key in {(name, extra) for extra in ("", *requirement.extras)} - seen:
             seen.add(key)
             pending += [(each, name) for each in _needs(*key)]
-    pins[f"jax[{jax_extra}]"] = pins.pop("jax")
+    return pins
+
+
+def _as_lines(pins: dict[str, str]) -> str:
     return "".join(f"{name}=={version}\n" for name, version in sorted(pins.items()))
+
+
+@functools.cache
+def pinned(requirement: str) -> str:
+    return _as_lines(_pins([Requirement(requirement)]))
+
+
+def locked_requirements(with_tensorflow: bool, extras: tuple[str, ...], jax_extra: str) -> str:
+    """Every package that the job needs. JAX pins its device's plugin itself."""
+    left_out = _NOT_FOR_THE_JOB - ({"tensorflow"} if with_tensorflow else set())
+    pins = _pins(each for extra in ("", *extras) for each in _needs("headrace", extra) if each.name not in left_out)
+    pins[f"jax[{jax_extra}]"] = pins.pop("jax")
+    return _as_lines(pins)
 
 
 @functools.cache
@@ -109,6 +124,7 @@ def build_bundle(with_tensorflow: bool, extras: tuple[str, ...] = (), jax_extra:
 
 
 def bundle_for(config: RunConfig) -> bytes:
-    is_needed = {"eval": config.training.eval_tasks, "redact": LIBRARIES.keys() & config.data.redact}
+    is_needed: dict[str, object] = {"eval": config.training.eval_tasks, "redact": LIBRARIES.keys() & config.data.redact}
+    is_needed["s3"] = importlib.util.find_spec("boto3")  # a stored run may name a path there that no setting does
     extras = tuple(extra for extra in is_needed if is_needed[extra])
     return build_bundle(config.pipeline.dataset_type == "tfds", extras, slice_of(config).device.jax_extra)

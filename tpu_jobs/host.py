@@ -5,6 +5,7 @@ It is a process of its own, so that it can still report when the trainer is kill
 
 import argparse
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -31,8 +32,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--host", type=int, required=True)
     parser.add_argument("--hosts", type=int, required=True)
     parser.add_argument("--coordinator", help="For hosts that start together on one machine.")
-    parser.add_argument("--address", help="For the host of a slice: its own, at which the others reach it.")
+    parser.add_argument("--address", help="For the host of a slice: its own, with or without a port.")
     parser.add_argument("--lease-seconds", type=float, required=True)
+    parser.add_argument("--deadline-seconds", type=float, default=math.inf, help="When to save and end.")
     parser.add_argument("--status", type=int, help="For the trainer: the pipe to its supervisor.")
     return parser.parse_args()
 

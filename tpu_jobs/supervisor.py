@@ -21,6 +21,7 @@ _BEAT_SECONDS = 1.0
 _BUCKET_BEAT_SECONDS = 3.0
 _SECONDS_TO_SAVE = 120
 _SECONDS_OF_A_HANG = 300
+_SECONDS_BETWEEN_HOSTS = 5  # another may reach its deadline first
 _TPU_LOG_BYTES = 1 << 20
 
 
@@ -53,6 +54,7 @@ class Supervisor:
         self._log = GrowingFile(self._job.log(self._host))
         self._lease = ChangeTimer()
         self._lease_seconds: float = arguments.lease_seconds
+        self._deadline: float = self._started_at + arguments.deadline_seconds
         self._beat_seconds = _BUCKET_BEAT_SECONDS if storage.has_latency(arguments.job) else _BEAT_SECONDS
         # What the trainer last said of each.
         self._messages: dict[str, Any] = {
@@ -112,7 +114,7 @@ class Supervisor:
     def _beat(self) -> None:
         with self._excusing_an_outage():
             is_stopped = self._report()
-        if is_stopped or self._lease.seconds > self._lease_seconds:
+        if is_stopped or self._lease.seconds > self._lease_seconds or time.monotonic() > self._deadline:
             self._ask_to_stop()
         if self._asked_at and time.monotonic() - self._asked_at > _SECONDS_TO_SAVE:
             self._trainer.kill()
@@ -148,6 +150,8 @@ class Supervisor:
     def _finish(self, returncode: int) -> None:
         reported = self._messages.get("exit")
         record = ExitRecord.model_validate(reported) if reported else _record_of_silent_exit(returncode)
+        if record.kind == "preempted" and time.monotonic() > self._deadline - _SECONDS_BETWEEN_HOSTS:
+            record = record.replace(message="The job has reached its time limit.")
         with contextlib.suppress(TransientError):
             self._log.close()
             if record.kind in ("crashed", "lost"):

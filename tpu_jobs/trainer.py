@@ -44,7 +44,8 @@ def _rendezvous(arguments: argparse.Namespace, status: IO[str]) -> str:
     while True:
         files = {file.path for file in storage.list_folder(job.path).files}
         if all(job.address(host) in files for host in hosts):
-            return f"{storage.read(job.address(0)).decode()}:{_COORDINATOR_PORT}"
+            address = storage.read(job.address(0)).decode()
+            return address if address.count(":") == 1 else f"{address}:{_COORDINATOR_PORT}"
         if missing := sum(job.heartbeat(host) not in files for host in hosts):
             _tell(status)  # a machine that is late is no hang of this one
             if missing not in announced:

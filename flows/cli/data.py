@@ -58,7 +58,7 @@ def curate(*settings: Settings, to: str | None = None, name: str | None = None, 
     """Remove junk, copies and what the evaluation sets hold, and account for each document.
 
     Args:
-        to: A folder in which what is kept is written as a TFDS dataset, on disk or on gs://.
+        to: A folder in which what is kept is written as a TFDS dataset, on disk or in a bucket.
         name: That dataset's name, as `name[/config][:version]`.
         removed: A file for a line of JSON about each removed document.
     """
@@ -185,7 +185,7 @@ def convert(
 
     Args:
         pattern: Files, a pattern in quotes or a dataset's folder. on_bad_data=skip and max_bad_fraction may follow.
-        to: The folder that becomes `dataset_path`, on disk or on gs://.
+        to: The folder that becomes `dataset_path`, on disk or in a bucket.
         name: The dataset's name, as `name[/config][:version]`.
         split: The split that the files become.
         validation: A pattern of files for a `validation` split.

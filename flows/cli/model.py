@@ -110,7 +110,7 @@ def export(
 
     Args:
         run_dir: A run's folder, one of its checkpoints, or like runs/NAME@champion.
-        to: The folder to write, on disk or on gs://.
+        to: The folder to write, on disk or in a bucket.
         format: The whole model for transformers and vLLM, its LoRA adapter alone, or one file for llama.cpp and Ollama.
         dtype: Unset: float16 for GGUF, and else the model's own precision if that keeps what was trained, or float32.
     """

@@ -65,7 +65,7 @@ def _choice(values: Sequence[str], unset: str = "As deployed") -> WithJsonSchema
 Steps = Annotated[int, Field(ge=0, description="Empty or 0: as deployed.")]
 LearningRate = Annotated[float, Field(ge=0, description="Empty or 0: as deployed.")]
 Preset = Annotated[str, _choice([*PRESETS])]
-Data = Annotated[str, Field(description="A dataset's folder, a file or a pattern, on disk or on gs://.")]
+Data = Annotated[str, Field(description="A dataset's folder, a file or a pattern, on disk or in a bucket.")]
 QualityFilters = Annotated[
     list[str], WithJsonSchema({"type": "array", "items": {"type": "string", "enum": choices_of("quality_filters")}})
 ]

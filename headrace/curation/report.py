@@ -128,7 +128,7 @@ class CurationReport:
                 yield Removal(*place_of(path, record), reason, original)
 
     def write_removals(self, path: str | os.PathLike[str]) -> None:
-        """A line of JSON for each, on disk or on gs://."""
+        """A line of JSON for each, on disk or in a bucket."""
         meter = Meter("listing removals", sum(self.removed.values()), "documents")
         with new_file(storage.absolute(os.fspath(path))) as out:
             for each in meter.each(self.removals()):

@@ -71,7 +71,7 @@ class DataOptions(Options):
     """
 
     dataset_path: Annotated[PathText, Role.DATA | Role.EVAL_DATA] = ""
-    """A dataset's folder, or one that holds TFDS datasets, on disk or on gs://."""
+    """A dataset's folder, or one that holds TFDS datasets, on disk or in a bucket."""
     dataset_name: Annotated[str, Role.DATA] = ""
     """`name[/config][:version]`, or a Hugging Face dataset's config. Not needed if the path holds one."""
     eval_dataset_name: Annotated[str, Role.DATA] = ""

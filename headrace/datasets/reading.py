@@ -44,7 +44,7 @@ def _messages(pattern: str | os.PathLike[str], kind: Any) -> Iterator[Any]:
 def read_examples(pattern: str | os.PathLike[str]) -> Iterator[dict[str, Values]]:
     """Yields each `tf.train.Example` of the matching files as `{feature: [values]}`.
 
-    Files may be plain, gzip or zlib, on disk or on gs://. Values are bytes, floats or integers.
+    Files may be plain, gzip or zlib, on disk or in a bucket. Values are bytes, floats or integers.
     Damage raises `DataError` with the file and offset, after the records before it.
 
     >>> shard = headrace.discover(headrace.DataOptions(dataset_path="builtin:python")).train.shards[0]

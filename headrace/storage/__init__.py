@@ -22,6 +22,7 @@ from headrace.storage.backend import (
     DISK,
     GCS,
     OBJECT_STORES,
+    S3,
     Advice,
     Backend,
     Change,
@@ -34,7 +35,19 @@ from headrace.storage.backend import (
     pieces,
 )
 
-__all__ = ["BROKEN_LINK", "GCS", "OBJECT_STORES", "File", "Listing", "ReadRange", "named_if_full", "read_twice"]
+__all__ = [
+    "BROKEN_LINK",
+    "DISK",
+    "GCS",
+    "OBJECT_STORES",
+    "S3",
+    "Backend",
+    "File",
+    "Listing",
+    "ReadRange",
+    "named_if_full",
+    "read_twice",
+]
 
 # A clone that was made without git-LFS holds a few lines of text in place of each large file.
 NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"

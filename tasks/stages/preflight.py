@@ -12,16 +12,17 @@ from headrace.registry import Registry
 from tasks.reports.description import Description
 from tasks.runners.stage import stage
 from tasks.starting import starting_point
-from tpu_jobs.accelerators import Slice, slice_of
+from tpu_jobs.accelerators import Slice
 from tpu_jobs.bundle import bundle_for
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import hub_model_to_download
 from tpu_jobs.local_devices import attached_gpus, unused_gpu
-from tpu_jobs.model.weight_specs import weight_count
+from tpu_jobs.model.weight_specs import trained_count, weight_count
 
 log = logging.getLogger(__name__)
 
-_PACKAGES_GB = 5
+_PACKAGES_GB, _PACKAGES_WITH_CUDA_GB = 5, 10
+_SAVED_BYTES_A_WEIGHT = 12  # with AdamW's two moments
 
 
 def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
@@ -48,13 +49,9 @@ def check_settings(config: RunConfig, trains: bool = True) -> None:
     problems = [f"launcher={config.compute.launcher} needs {key}." for key in missing]
     if trains and not config.data.dataset_path and not config.data.grain_train_files:
         problems.append("No data is set. Give dataset_path or grain_train_files.")
-    problems += [
-        f"{key} is {path}, which a TPU host cannot reach. Put it on gs://."
-        for key, path in _read_by_hosts(config)
-        if path and not launcher.can_reach(path)
-    ]
-    if config.compute.hosts > 1:
-        problems.append("hosts is for launcher=local; a slice's hosts follow from accelerator_type.")
+    problems += filter(None, (launcher.out_of_reach(key, path) for key, path in _read_by_hosts(config) if path))
+    if config.compute.hosts > 1 and config.compute.accelerator_type and config.compute.hosts != launcher.hosts:
+        problems.append(f"Leave hosts unset: accelerator_type and chips_per_host make it {launcher.hosts}.")
     if trains and not config.training.enable_checkpointing and config.cloud.provisioning_model == "spot":
         problems.append("A spot slice with enable_checkpointing=false would start anew at every preemption.")
     if problems:
@@ -69,16 +66,23 @@ def require_writable(folder: str) -> None:
 
 
 def _require_disk(config: RunConfig) -> None:
-    model = hub_model_to_download(config)
-    needed = _PACKAGES_GB
+    launcher, model = launcher_for(config), hub_model_to_download(config)
+    available = launcher.disk_gb()
+    if available == math.inf:
+        return
+    needs: dict[str, float] = {
+        "the job's packages": _PACKAGES_WITH_CUDA_GB if launcher.slice.has_gpus else _PACKAGES_GB
+    }
     if model:  # every host downloads all of it, and a weight takes at least two bytes
-        needed += math.ceil(2 * weight_count(starting_point.architecture(config)) / (1 << 30))
-    available = launcher_for(config).disk_gb()
+        needs[model] = 2 * weight_count(starting_point.architecture(config)) / (1 << 30)
+    if not storage.is_native(config.output.base_output_directory):
+        saved = _SAVED_BYTES_A_WEIGHT * trained_count(starting_point.architecture(config))
+        needs["its part of a checkpoint"] = saved / launcher.hosts / (1 << 30)
+    needed = math.ceil(sum(needs.values()))
     if available < needed:
-        what, other_fix = (f" and {model}", ", or copy the model to gs://") if model else ("", "")
         raise SettingsError(
-            f"Each host would have {available:g} GB of disk, too little for the job's packages{what}. "
-            f"Set disk_gb={needed} or more{other_fix}."
+            f"Each host would have {available:g} GB of disk, too little for {' and '.join(needs)}. "
+            f"Set disk_gb={needed} or more{', or copy the model to the bucket' if model else ''}."
         )
 
 
@@ -111,7 +115,8 @@ def check_cloud(config: RunConfig, trains: bool = True) -> tuple[Slice, Descript
     for folder in (config.output.base_output_directory, config.cache_dir):
         require_writable(folder)
     # Missing credentials or a disabled API show now, not after hours of validation.
-    launcher_for(config).check_access()
+    launcher = launcher_for(config)
+    launcher.check_access()
     check_hosts(config)
-    wanted = slice_of(config)
+    wanted = launcher.slice
     return wanted, Description(f"ready to ask for {wanted.name}", {"chips": wanted.chips, "hosts": wanted.hosts})

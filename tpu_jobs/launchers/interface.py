@@ -1,6 +1,7 @@
 """What any way of running a job needs and offers."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, SettingsError
+from tpu_jobs.accelerators import Slice, slice_of
 from tpu_jobs.huggingface.base_model import base_to_load
 from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
@@ -50,12 +52,15 @@ class Launcher(abc.ABC):
     needed_settings: ClassVar[tuple[str, ...]] = ()
     remote: ClassVar[bool] = False
     """Its hosts are other machines. They can vanish without a word, and a run checks beforehand what they need."""
-    shares_disk: ClassVar[bool] = True
-    """Its hosts see this machine's paths. Else all that they read has to be in a bucket, or public on the hub."""
+    reaches: ClassVar[tuple[storage.Backend, ...]] = (storage.DISK, *storage.OBJECT_STORES)
+    """The storage that its hosts can use. All that they read has to be there, or on the hub."""
     ships_code: ClassVar[bool] = False
     """Its hosts install the job from a bundle. Else they run in this environment."""
     rents_slice: ClassVar[bool] = False
-    """It asks for the slice that `accelerator_type` names, which is paid for by the chip-hour."""
+    """It asks for a `slice`, which is paid for by the chip-hour."""
+    _advice_without_report = (
+        "Check that their service account may read and write there, and that their network reaches the bucket."
+    )
 
     def __init__(self, config: RunConfig) -> None:
         self._config = config
@@ -64,8 +69,21 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def hosts(self) -> int: ...
 
-    def can_reach(self, path: str) -> bool:
-        return self.shares_disk or not storage.is_local(path)
+    @functools.cached_property
+    def slice(self) -> Slice:
+        return slice_of(self._config)
+
+    def gpu_bytes(self) -> int:
+        """The memory of each of the job's cards, or 0 if it is not known to have any."""
+        return self.slice.device.memory_bytes if self.rents_slice and self.slice.has_gpus else 0
+
+    def out_of_reach(self, name: str, path: str) -> str | None:
+        """What to tell the user if the hosts cannot use this path."""
+        if storage.backend_of(path) in self.reaches:
+            return None
+        places = " or ".join(each.prefix for each in self.reaches)
+        launcher = self._config.compute.launcher
+        return f"{name} is {path}, which the hosts of launcher={launcher} cannot reach. Put it on {places}."
 
     def dry_run(self) -> DryRun | None:
         """What `submit` would send first, if it sends anything. Raises for settings that cannot be asked for."""
@@ -76,21 +94,21 @@ class Launcher(abc.ABC):
         return None
 
     def check_bucket(self, bucket: str) -> None:
-        """Raises if this bucket, as `gs://name`, is set up so that it would refuse the hosts."""
+        """Raises if this bucket, like `gs://name`, is set up so that it would refuse the hosts."""
         return None
 
     def check_model(self) -> None:
         """Raises if the hosts could not read the model that the job starts from."""
-        if self.shares_disk:
+        if storage.DISK in self.reaches:  # and so this environment, with its token
             return
         for location in (self._config.model.starting_model, base_to_load(self._config)):
-            if location and not model_files.on_hub(location) and not self.can_reach(location):
-                raise SettingsError(f"A TPU host cannot reach the model {location}. Put it on gs://.")
+            if location and not model_files.on_hub(location) and (problem := self.out_of_reach("The model", location)):
+                raise SettingsError(problem)
         model = hub_model_to_download(self._config)
         if model and model_files.needs_token(model):
             raise SettingsError(
                 f"{model} is gated, private or absent on the Hugging Face hub, and a slice's hosts have no HF_TOKEN. "
-                f"Get it with `hf download {model} --local-dir FOLDER`, copy that to gs://, and name the copy instead."
+                f"Get it with `hf download {model} --local-dir FOLDER`, copy that to the bucket, and name the copy."
             )
 
     def disk_gb(self) -> float:
@@ -113,6 +131,12 @@ class Launcher(abc.ABC):
         """What a host's own record means on these machines."""
         return record
 
+    def never_reported(self, job: JobFolder, may_be_chance: bool = False) -> ExitRecord:
+        """Unless the hosts of an earlier attempt could write, another slice would fare no better."""
+        may_be_chance = may_be_chance or any(each.hosts_have_reported() for each in job.earlier())
+        message = f"The slice ran, but its hosts never wrote to {job.path}. {self._advice_without_report}"
+        return ExitRecord(kind="lost" if may_be_chance else "failed", message=message)
+
     @abc.abstractmethod
     def release(self, job: JobFolder) -> Usage:
         """Ends whatever still runs and gives the machines back. Safe to call again."""
@@ -123,13 +147,3 @@ def hub_model_to_download(config: RunConfig) -> str | None:
     is_resumed = config.output.run_name and config.run_folder.checkpoint_steps()
     model = base_to_load(config) or ("" if is_resumed else config.model.starting_model)
     return model if model and model_files.on_hub(model) else None
-
-
-def never_reported(job: JobFolder, may_be_chance: bool = False) -> ExitRecord:
-    """Unless the hosts of an earlier attempt could write, another slice would fare no better."""
-    may_be_chance = may_be_chance or any(each.hosts_have_reported() for each in job.earlier())
-    return ExitRecord(
-        kind="lost" if may_be_chance else "failed",
-        message=f"The slice ran, but its hosts never wrote to {job.path}. Check that their service account may read "
-        "and write there, and that their network reaches Cloud Storage.",
-    )

@@ -14,7 +14,7 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.schema import Stored
 from tpu_jobs.launchers.interface import Check, Launcher, Status
-from tpu_jobs.local_devices import devices_that_jax_finds, unused_gpu
+from tpu_jobs.local_devices import attached_gpu_bytes, devices_that_jax_finds, unused_gpu
 from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitKind, ExitRecord
@@ -59,6 +59,9 @@ class LocalLauncher(Launcher):
     @property
     def hosts(self) -> int:
         return self._config.compute.hosts
+
+    def gpu_bytes(self) -> int:
+        return attached_gpu_bytes(self._config)
 
     def diagnose(self) -> list[Check]:
         found = devices_that_jax_finds(self._config)

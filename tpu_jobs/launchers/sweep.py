@@ -8,9 +8,9 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import Meter
 from headrace.parallel import map_in_threads
 from headrace.run_folder import RunFolder
+from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, CloudLauncher, delete_and_wait
 from tpu_jobs.launchers.cloud.slices import LabelledSlice, Launch, Provisioner, grace_seconds
-from tpu_jobs.launchers.kubernetes.launcher import KubernetesLauncher
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import placement_of
 
@@ -85,19 +85,22 @@ def _release_strays(provisioners: list[Provisioner], judged: list[LabelledSlice 
 def _launchers_to_search(config: RunConfig) -> dict[str, CloudLauncher]:
     if not config.has_slices_to_sweep:
         raise SettingsError(
-            "Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b, or launcher=kubernetes"
+            "Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b, "
+            "or launcher=kubernetes, or launcher=slurm"
         )
     launchers: dict[str, CloudLauncher] = {}
     if config.cloud.project and config.cloud.zones:
         launchers = {name: CloudLauncher(config.replace(launcher=name)) for name in PROVISIONERS}
-    if config.compute.launcher == "kubernetes":
-        launchers["kubernetes"] = KubernetesLauncher(config)
+    own = launcher_for(config)
+    if isinstance(own, CloudLauncher) and config.compute.launcher not in PROVISIONERS:  # a cluster
+        launchers[config.compute.launcher] = own
     return launchers
 
 
 def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
     labelled, refusals, outages = [], {}, []
-    for launcher, searched in _launchers_to_search(config).items():
+    launchers = _launchers_to_search(config)
+    for launcher, searched in launchers.items():
         provisioner = searched.provisioner
         for zone in searched.zones():
             try:
@@ -111,7 +114,7 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
         results = _release_strays([provisioner for provisioner, _ in labelled], results)
     # A project often has only one of the two APIs enabled.
     in_vain = {zone for _, zone in refusals if all((each, zone) in refusals for each in PROVISIONERS)}
-    if config.compute.launcher == "kubernetes":
+    if launchers.keys() - PROVISIONERS:
         in_vain = set()
     needed = [
         text for (launcher, zone), text in refusals.items() if launcher == config.compute.launcher or zone in in_vain

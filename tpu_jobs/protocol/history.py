@@ -8,7 +8,6 @@ from headrace import storage
 from headrace.errors import HeadraceError
 from headrace.run_folder import RunFolder, stream_lines
 from headrace.schema import Added, Stored
-from tpu_jobs.accelerators import parse_slice
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, Heartbeat
 
@@ -93,22 +92,21 @@ class OutOfChipHours(HeadraceError):
     """The run has used `max_chip_hours`."""
 
 
-def _seconds_left(config: RunConfig, chip_hours: float) -> float:
-    chips = parse_slice(config.compute.accelerator_type).chips
+def _seconds_left(config: RunConfig, chips: int, chip_hours: float) -> float:
     return ((config.cloud.max_chip_hours or math.inf) - chip_hours) * 3600 / chips
 
 
-def slice_seconds(config: RunConfig, chip_hours: float) -> int:
+def slice_seconds(config: RunConfig, chips: int, chip_hours: float) -> int:
     """The next slice's deadline, when the run has used `chip_hours`."""
     hours = config.cloud.max_slice_hours
     if config.cloud.provisioning_model == "flex_start":
         hours = min(hours, _FLEX_START_HOURS)
-    return max(math.ceil(min(_seconds_left(config, chip_hours), hours * 3600)), 1)
+    return max(math.ceil(min(_seconds_left(config, chips, chip_hours), hours * 3600)), 1)
 
 
-def require_chip_hours_left(config: RunConfig) -> None:
-    used = chip_hours_used(config.run_folder) if config.cloud.max_chip_hours else 0
-    if used and _seconds_left(config, used) < _SECONDS_WORTH_A_SLICE:
+def require_chip_hours_left(config: RunConfig, chips: int) -> None:
+    used = chip_hours_used(config.run_folder)
+    if used and _seconds_left(config, chips, used) < _SECONDS_WORTH_A_SLICE:
         raise OutOfChipHours(
             f"The run has used {used:.4g} of max_chip_hours={config.cloud.max_chip_hours:g}, and stops. "
             "Raise it and run again under the same run_name to resume."

@@ -68,6 +68,7 @@ class JobFolder:
         self.lease = f"{path}/lease"  # rewritten while somebody watches
         self.stop = f"{path}/stop"  # asks the job to save and end
         self.launch = f"{path}/launch.json"  # the launcher's own notes
+        self.launcher_log = f"{path}/launcher.log"  # what Slurm said
         self.code = f"{path}/code.tar.gz"  # what a cloud machine runs
         self.outcome = f"{path}/outcome.json"  # written once the machines are released
 

@@ -12,7 +12,6 @@ from headrace import storage
 from headrace.errors import HeadraceError, SettingsError, TransientError, counted
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import Launcher
-from tpu_jobs.local_devices import attached_gpu_bytes
 from tpu_jobs.protocol.history import Outcome, last_job, require_chip_hours_left
 from tpu_jobs.protocol.job_folder import FolderActivity, JobFolder, retry_through_outage
 from tpu_jobs.protocol.spec import ExitRecord, JobResult, JobSpec, placement_of
@@ -39,8 +38,9 @@ class Cancelled(HeadraceError):
 
 
 def _require_budget(config: RunConfig) -> None:
-    if launcher_for(config).rents_slice:
-        require_chip_hours_left(config)
+    launcher = launcher_for(config)
+    if launcher.rents_slice and config.cloud.max_chip_hours:
+        require_chip_hours_left(config, launcher.slice.chips)
 
 
 def _release(job: JobFolder, launcher: Launcher, record: ExitRecord, interruption: BaseException | None) -> None:
@@ -175,8 +175,7 @@ def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[Jo
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
     config = work.spec.config
-    if not launcher_for(config).remote:
-        work = work._replace(spec=work.spec.replace(gpu_bytes=attached_gpu_bytes(config)))
+    work = work._replace(spec=work.spec.replace(gpu_bytes=retry_through_outage(launcher_for(config).gpu_bytes)))
     steps_saved = config.run_folder.steps_saved
     attempts = losses = device_failures = 0
     while True:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from configs.groups import ComputeOptions
 from headrace import storage
-from tpu_jobs.launchers.interface import Launcher, never_reported
+from tpu_jobs.launchers.interface import Launcher
 from tpu_jobs.protocol.history import Outcome
 from tpu_jobs.protocol.job_folder import ERROR_LINE, ChangeTimer, JobFolder, now, retry_through_outage
 from tpu_jobs.protocol.spec import ExitKind, ExitRecord, Heartbeat, JobSpec
@@ -90,7 +90,7 @@ class Watcher:
             limit = min(self._silence_seconds, self._stall_seconds) if file else self._stall_seconds
             if host not in self._exits and timer.seconds > limit:
                 if self._launcher.remote and not self._job.hosts_have_reported():
-                    return never_reported(self._job)
+                    return self._launcher.never_reported(self._job)
                 return ExitRecord(kind="lost", message=f"Host {host} has sent no heartbeat for {limit:g} seconds.")
         # The hosts step together, so the first one's progress is everyone's.
         heartbeat = Heartbeat.load(self._job.heartbeat(0)) if self._job.heartbeat(0) in files else None

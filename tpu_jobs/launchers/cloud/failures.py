@@ -17,13 +17,17 @@ State = Literal[
     # Like the next two; but for one that never ran, first wait to hear why.
     "stopping",
     # Resume on another slice; or, for one that never ran, try another zone.
-    "preempted", "lost",
+    "preempted", "lost", "node_failed",
+    # Somebody meant it to end, so stop and tell the user.
+    "cancelled",
     # A host ran and failed. Resume on another slice, unless no host of the run has ever reached the bucket.
     "crashed",
     # Stop and tell the user; but if the job had got to its steps, resume on another slice.
     "failed", "out_of_memory",
 ]  # fmt: skip
-Source = Literal["error", "queued_resource", "machine", "topology", "host", "pod", "pod_creation", "workload"]
+Source = Literal[
+    "error", "queued_resource", "machine", "topology", "host", "pod", "pod_creation", "workload", "sbatch", "slurm"
+]
 
 ZONE_REFUSALS: tuple[State, ...] = ("no_quota", "refused")
 
@@ -113,6 +117,37 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
         _Row(r"unavailable in ClusterQueue|Queue \S+ doesn't exist", "failed", "its queue can never admit it ({})"),
         _Row(r".", "waiting", "it is queued ({})"),
         _Row(r"", "waiting", "it is queued"),
+    ),
+    # Why Slurm has not taken a job.
+    "sbatch": (
+        _Row(r"MaxSubmit|not available \(down", "no_capacity"),
+        _Row(r"", "failed"),
+    ),
+    # A Slurm job's state and reason; and for one that has ended, each line of its output. Slurm's own state for a lack
+    # of memory depends on the cluster's set-up.
+    "slurm": (
+        _Row(
+            r"^OUT_OF_MEMORY|oom.kill|: Out Of Memory|exceeded.* memory limit",
+            "out_of_memory",
+            "it ran out of memory ({}); ask for more in slurm_options",
+        ),
+        _Row(r"^(TIMEOUT|DEADLINE)", "preempted", "it has reached its time limit ({})"),
+        _Row(r"^PREEMPTED", "preempted", "another job needed its nodes ({})"),
+        _Row(r"^(NODE|BOOT)_FAIL", "node_failed"),
+        _Row(r"^CANCELLED", "cancelled"),
+        _Row(r"^(FAILED|SPECIAL_EXIT|REVOKED)", "crashed", "it ended ({})"),
+        _Row(r"^COMPLETED", "absent"),
+        _Row(
+            r"^PENDING.*(Wall|PartitionTimeLimit)", "failed", "its time limit is too long ({}); lower max_slice_hours"
+        ),
+        _Row(
+            r"^PENDING.*(PerJob|Partition(NodeLimit|Config)|BadConstraints|Invalid|NotAllowed|NeverSatisfied)",
+            "failed",
+            "it can never start ({})",
+        ),
+        _Row(r"^(PENDING|REQUEUE|RESV_DEL_HOLD)", "waiting"),
+        _Row(r"^CONFIGURING", "starting"),
+        _Row(r"", "running"),
     ),
     # What a host's trainer crashed with.
     "host": (

@@ -11,11 +11,11 @@ from configs.run_config import RunConfig
 from headrace import storage
 from headrace.errors import HeadraceError, TransientError
 from headrace.schema import DamagedFileError
-from tpu_jobs.accelerators import Slice, slice_of
+from tpu_jobs.accelerators import Slice
 from tpu_jobs.bundle import bundle_for
 from tpu_jobs.launchers.cloud.failures import ZONE_REFUSALS, SliceStatus, classify
 from tpu_jobs.launchers.cloud.slices import BOOT_DISK_GB, Launch, Provisioner, SliceRequest, grace_seconds, script
-from tpu_jobs.launchers.interface import Check, DryRun, Launcher, Status, checked, never_reported
+from tpu_jobs.launchers.interface import Check, DryRun, Launcher, Status, checked
 from tpu_jobs.protocol.history import Usage, chip_hours_used
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitKind, ExitRecord, Heartbeat
@@ -77,7 +77,7 @@ def _was_partly_up(job: JobFolder) -> bool:
 class CloudLauncher(Launcher):
     needed_settings: ClassVar[tuple[str, ...]] = ("accelerator_type", "project", "zones")
     remote = True
-    shares_disk = False
+    reaches: ClassVar[tuple[storage.Backend, ...]] = (storage.GCS,)  # they have no credentials but their own
     ships_code = True
     rents_slice = True
     _advice_without_capacity = "Add zones, or run again later."
@@ -92,24 +92,23 @@ class CloudLauncher(Launcher):
         self._next_poll = 0.0
 
     @functools.cached_property
-    def _slice(self) -> Slice:
-        return slice_of(self._config)
-
-    @functools.cached_property
     def provisioner(self) -> Provisioner:
         connect = pkgutil.resolve_name(PROVISIONERS[self._config.compute.launcher])
         return connect(self._options.project)  # type: ignore[no-any-return]
 
     @property
     def hosts(self) -> int:
-        return self._slice.hosts
+        return self.slice.hosts
 
     def zones(self) -> tuple[str, ...]:
         return self._options.zones
 
-    def first_request(self, zone: str) -> SliceRequest:
-        job = JobFolder.of_attempt(self._config.run_folder, 1)
-        return Launch.first(self._config, (zone,), 0).slice_request(self._config, job)
+    def first_request(self, zone: str, devices: Slice | None = None) -> SliceRequest:
+        job, devices = JobFolder.of_attempt(self._config.run_folder, 1), devices or self.slice
+        return Launch.first(self._config, (zone,), devices.chips, 0).slice_request(self._config, job, devices)
+
+    def _request(self, launch: Launch, job: JobFolder) -> SliceRequest:
+        return launch.slice_request(self._config, job, self.slice)
 
     def dry_run(self) -> DryRun:
         wanted = self.first_request(self._options.zones[0])
@@ -166,11 +165,13 @@ class CloudLauncher(Launcher):
                 refusals[zone] = "refused", str(error).rstrip(".")
                 log.warning("%s", f"{zone} is left out. {error}")
         zones = tuple(zone for zone in self._zones_in_turn(job) if zone not in refusals)
-        return Launch.first(self._config, zones, chip_hours_used(self._config.run_folder)).replace(refusals=refusals)
+        used = chip_hours_used(self._config.run_folder)
+        return Launch.first(self._config, zones, self.slice.chips, used).replace(refusals=refusals)
 
     def submit(self, job: JobFolder) -> None:
         if not storage.stat(job.launch):
-            storage.write(job.code, bundle_for(self._config))
+            if self.ships_code:
+                storage.write(job.code, bundle_for(self._config))
             launch = self._first_launch(job)
             storage.create(job.launch, launch.model_dump_json(indent=1).encode())
         self._submitted = True
@@ -201,7 +202,7 @@ class CloudLauncher(Launcher):
         return status
 
     def _advance(self, job: JobFolder, launch: Launch) -> Status:
-        wanted = launch.slice_request(self._config, job)
+        wanted = self._request(launch, job)
         may_request = self._submitted and not job.is_stopped()
         if launch.withdrawing and job.is_stopped():
             return _ended("preempted", "The job was told to stop before it had started.")
@@ -217,7 +218,7 @@ class CloudLauncher(Launcher):
             seen = self.provisioner.status(wanted)
         if seen.state == "running":
             return self._running(job, launch)
-        if launch.running_since or seen.state == "crashed":
+        if launch.running_since or seen.state in ("crashed", "cancelled"):
             return self._gone(job, launch, seen)
         # Some hosts start while the slice is provisioned, and a slice may come and go while nobody watches.
         if seen.state not in ("waiting", "starting") and job.hosts_have_reported():
@@ -238,17 +239,21 @@ class CloudLauncher(Launcher):
             launch.replace(requested=True, running_since=launch.running_since or now, held_until=now).save(job.launch)
         if now - (launch.running_since or now) > launch.deadline_seconds + grace_seconds(self._options):
             return _ended("preempted", "The slice has passed its deadline.")
-        return Status("running", f"{self._slice.name} in {launch.zone}, as {launch.name}")
+        return Status("running", f"{self.slice.name} in {launch.zone}, as {launch.name}")
 
     def _gone(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> Status:
         why = f": {seen.detail}" if seen.detail else ""
         stopped = seen.state in ("stopping", "preempted")
+        if seen.state == "cancelled":
+            return _ended("failed", f"Somebody has cancelled the job in {launch.zone}{why}. Run again to resume.")
+        if seen.state == "node_failed":
+            return _ended("lost", f"A node of the slice in {launch.zone} has failed{why}.")
         if seen.state in ("failed", "out_of_memory") and not _got_to_its_steps(job):
             return _ended("failed", f"The slice in {launch.zone} failed{why}.")
         if not job.hosts_have_reported():
             # A host that cannot reach the bucket shuts down, which looks like a preemption.
             is_likely = self._options.provisioning_model == "spot" or job.attempt == 1
-            record = never_reported(job, stopped and is_likely)
+            record = self.never_reported(job, stopped and is_likely)
             return _ended(record.kind, f"{record.message} Then {seen.detail}." if seen.detail else record.message)
         if stopped:
             return _ended("preempted", f"The slice in {launch.zone} was preempted{why}.")
@@ -274,7 +279,7 @@ class CloudLauncher(Launcher):
         pending = may_appear or seen.state in ("waiting", "starting", "stopping")
         if not may_request or (pending and not self._has_waited_enough(job, launch, seen)):
             return Status(
-                "waiting", f"{self._slice.name} in {launch.zone} is {seen.state}: {seen.detail or 'requested'}"
+                "waiting", f"{self.slice.name} in {launch.zone} is {seen.state}: {seen.detail or 'requested'}"
             )
         why = seen.detail or ("the request is gone" if seen.state == "absent" else "it was taken back before it ran")
         if pending:
@@ -292,14 +297,14 @@ class CloudLauncher(Launcher):
         reasons = "; ".join(f"{zone}: {detail}" for zone, (_, detail) in launch.refusals.items())
         answers = [launch.refusals.get(zone, ("waiting", "")) for zone in launch.zones]
         if all(kind == "no_quota" for kind, _ in answers):
-            return _ended("failed", f"No quota for {self._slice.name} ({reasons}). Ask for more, or set other zones.")
+            return _ended("failed", f"No quota for {self.slice.name} ({reasons}). Ask for more, or set other zones.")
         if all(kind in ZONE_REFUSALS for kind, _ in answers):
             is_invalid = all(words.startswith(("HTTP 400", "HTTP 404")) for _, words in answers)
-            problem = f"Every zone refused {self._slice.name} ({reasons}). Run `headrace doctor`, or set other zones."
+            problem = f"Every zone refused {self.slice.name} ({reasons}). Run `headrace doctor`, or set other zones."
             return _ended("settings" if is_invalid else "failed", problem)
         timeout = self._options.capacity_wait_seconds
         if time.time() - launch.submitted_at > timeout:
-            problem = f"No capacity for {self._slice.name} within capacity_wait_seconds={timeout:g} ({reasons})."
+            problem = f"No capacity for {self.slice.name} within capacity_wait_seconds={timeout:g} ({reasons})."
             return _ended("failed", f"{problem} {self._advice_without_capacity}")
         if Launch.load(job.launch).turn == launch.turn:  # another flow that watches too may have gone on already
             launch.next_turn(min(_ROUND_PAUSE_SECONDS, self._options.zone_wait_seconds)).save(job.launch)
@@ -315,7 +320,7 @@ class CloudLauncher(Launcher):
         if not launch:
             return Usage(place="")
         # A slice that has stopped by itself was billed only until about when it was last seen.
-        wanted = launch.slice_request(self._config, job)
+        wanted = self._request(launch, job)
         billed = self._status.state == "running" or self.provisioner.status(wanted).state == "running"
         until = time.time() if billed else launch.held_until or 0
         since = launch.running_since
@@ -325,4 +330,4 @@ class CloudLauncher(Launcher):
         if launch.running_since:
             log.info("%s", f"Releasing {launch.name} in {launch.zone}.")
         delete_and_wait(self.provisioner, launch.name, launch.zone)
-        return Usage(launch.zone, until - since if since else 0, self._slice.chips, since)
+        return Usage(launch.zone, until - since if since else 0, self.slice.chips, since)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol, Self
 from configs.cloud import OWNER_LABEL, CloudOptions
 from configs.run_config import RunConfig
 from headrace.schema import Stored
-from tpu_jobs.accelerators import Slice, slice_of
+from headrace.storage import GCS
+from tpu_jobs.accelerators import Slice
 from tpu_jobs.launchers.cloud.failures import SliceStatus
 from tpu_jobs.protocol.history import slice_seconds
 from tpu_jobs.protocol.job_folder import JobFolder
@@ -29,7 +30,7 @@ def region_of(zone: str) -> str:
 
 
 def is_ours(name: str) -> bool:
-    return bool(re.fullmatch(rf"{OWNER}-[0-9a-f]{{12}}-\d+-[a-z0-9]+", name))
+    return bool(re.fullmatch(rf"{OWNER}-[0-9a-f]{{12}}-\d+-[\w.]+", name))
 
 
 def script(name: str) -> str:
@@ -59,16 +60,23 @@ class SliceRequest(NamedTuple):
 
     def for_hosts(self) -> dict[str, str]:
         """What a host needs to find its job."""
+        return self._cloud_storage_urls() | {
+            JOB_KEY: self.job.path,
+            "headrace-hosts": str(self.tpu.hosts),
+            "headrace-unwatched-seconds": f"{self.options.unwatched_seconds:f}",
+        }
+
+    def _cloud_storage_urls(self) -> dict[str, str]:
+        """For a host that has no client yet."""
+        if not self.job.path.startswith(GCS.prefix):
+            return {}
         storage = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
-        bucket, _, folder = self.job.path.removeprefix("gs://").partition("/")
+        bucket, _, folder = self.job.path.removeprefix(GCS.prefix).partition("/")
         objects = f"storage/v1/b/{urllib.parse.quote(bucket, safe='')}/o"
         prefix = urllib.parse.quote(f"{folder}/", safe="")
         return {
-            JOB_KEY: self.job.path,
-            "headrace-hosts": str(self.tpu.hosts),
             "headrace-code-url": f"{storage}/download/{objects}/{prefix}{self.job.code.rpartition('/')[2]}?alt=media",
             "headrace-upload-url": f"{storage}/upload/{objects}?uploadType=media&name={prefix}",
-            "headrace-unwatched-seconds": f"{self.options.unwatched_seconds:f}",
         }
 
     def metadata(self, release_url: str) -> dict[str, str]:
@@ -127,9 +135,9 @@ class Launch(Stored):
     """When the slice was last seen running."""
 
     @classmethod
-    def first(cls, config: RunConfig, zones: tuple[str, ...], chip_hours_used: float) -> Self:
+    def first(cls, config: RunConfig, zones: tuple[str, ...], chips: int, chip_hours_used: float) -> Self:
         now = time.time()
-        seconds = slice_seconds(config, chip_hours_used)
+        seconds = slice_seconds(config, chips, chip_hours_used)
         token = os.urandom(6).hex()
         return cls(token=token, zones=zones, deadline_seconds=seconds, submitted_at=now, due_at=now)
 
@@ -146,5 +154,5 @@ class Launch(Stored):
         due_at = time.time() + (0 if turn % len(self.zones) else round_pause_seconds)
         return self.replace(turn=turn, due_at=due_at, requested=False, withdrawing=False, starting_since=None)
 
-    def slice_request(self, config: RunConfig, job: JobFolder) -> SliceRequest:
-        return SliceRequest(self.name, self.zone, job, slice_of(config), config.cloud, self.deadline_seconds)
+    def slice_request(self, config: RunConfig, job: JobFolder, devices: Slice) -> SliceRequest:
+        return SliceRequest(self.name, self.zone, job, devices, config.cloud, self.deadline_seconds)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.cloud.slices import Provisioner, SliceRequest
@@ -51,15 +52,16 @@ def _nodes(cluster: Cluster, wanted: SliceRequest) -> Check:
     except Refused:
         return Check(name, None, "It could not be checked, since you may not list nodes.")
     chips = wanted.tpu.chips_per_host
-    sizes = [int(node["status"].get("allocatable", {}).get("google.com/tpu", 0)) for node in nodes]
-    found = sizes.count(chips)
-    other_size = max({*sizes} - {chips}, default=0)
+    sizes = [int(node["status"].get("allocatable", {}).get(manifests.resource_of(wanted), 0)) for node in nodes]
+    found = sum(size // chips for size in sizes) if wanted.tpu.has_gpus else sizes.count(chips)
+    other_size = max((size for size in sizes if size < chips or (size > chips and not wanted.tpu.has_gpus)), default=0)
     if found >= wanted.tpu.hosts:
         return Check(name, True)
     fix = "Unless the cluster adds them on demand, create such a node pool."
     if other_size:
         fix = f"Set chips_per_host={other_size} to use the nodes that have {other_size} chips."
-    return Check(name, None, f"{found} of the {wanted.tpu.hosts} needed have {chips} chips and {selector}.", fix)
+    offer = f"{chips} chips and {selector}" if selector else f"{chips} of {manifests.resource_of(wanted)}"
+    return Check(name, None, f"{found} of the {wanted.tpu.hosts} needed have {offer}.", fix)
 
 
 def _diagnose(wanted: SliceRequest) -> Iterator[Check]:
@@ -86,6 +88,7 @@ def _diagnose(wanted: SliceRequest) -> Iterator[Check]:
 
 class KubernetesLauncher(CloudLauncher):
     needed_settings = ("accelerator_type",)
+    reaches = storage.OBJECT_STORES
     _advice_without_capacity = "Check the cluster's nodes with `headrace doctor`, or run again later."
 
     @functools.cached_property
@@ -104,9 +107,15 @@ class KubernetesLauncher(CloudLauncher):
             return False
         return "iam.gke.io/gcp-service-account" in account["metadata"].get("annotations", {})
 
+    def _is_on_gke(self) -> bool:
+        """Elsewhere, pods have a key in place of Workload Identity."""
+        return not self.slice.has_gpus or "gke" in Cluster(self.zones()[0]).ask("GET", "/version")["gitVersion"]
+
     def check_bucket(self, bucket: str) -> None:
         from headrace.storage.gcs import bucket_settings
 
+        if storage.backend_of(bucket) != storage.GCS or not self._is_on_gke():
+            return
         try:
             access = bucket_settings(bucket).get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
         except (HeadraceError, OSError):  # a run needs no right to read a bucket's settings

@@ -1,20 +1,32 @@
 """What a cluster is asked for: an Indexed Job with a pod for each host, and a headless service that names them."""
 
 import importlib.resources
+import json
 import math
+import os
 import sys
 from typing import Any
 
+from headrace import storage
 from headrace.errors import SettingsError
+from tpu_jobs.bundle import pinned
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, SECONDS_TO_BOOT, SliceRequest, grace_seconds
 
 SLICE_LABEL = "headrace-slice"
-_NODE_POOL = "cloud.google.com/gke-nodepool"
+_NODE_POOL, _SPOT = "cloud.google.com/gke-nodepool", "cloud.google.com/gke-spot"
 _SECONDS_KEPT_AFTER_THE_END = 600  # for a flow that comes back to read why it ended
+_SECRET, _SECRET_FOLDER = "headrace", "/var/run/headrace"  # a namespace's own credentials for buckets, if it has any
+# With which a pod fetches the job. The first is installed only where a key stands in for Workload Identity.
+_CLIENTS = {storage.GCS: "google-auth[requests]", storage.S3: "boto3"}
+_NO_SECRETS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REQUEST_CHECKSUM_CALCULATION")
 
 
 def pod_script() -> str:
     return importlib.resources.files(__package__).joinpath("pod.py").read_text()
+
+
+def resource_of(wanted: SliceRequest) -> str:
+    return "nvidia.com/gpu" if wanted.tpu.has_gpus else "google.com/tpu"
 
 
 def node_labels(wanted: SliceRequest) -> dict[str, str]:
@@ -23,24 +35,44 @@ def node_labels(wanted: SliceRequest) -> dict[str, str]:
         raise SettingsError("provisioning_model=reserved on Kubernetes needs the name as `reservation`.")
     payment = {
         "on_demand": {},
-        "spot": {"cloud.google.com/gke-spot": "true"},
+        "spot": {_SPOT: "true"},
         "flex_start": {"cloud.google.com/gke-flex-start": "true"},
         "reserved": {"cloud.google.com/reservation-name": options.reservation},
     }
-    return payment[options.provisioning_model] | {
+    chosen = payment[options.provisioning_model] | dict(label.split("=") for label in options.node_selector)
+    if wanted.tpu.has_gpus:  # clusters have no common label for the kind of card
+        return chosen
+    return chosen | {
         "cloud.google.com/gke-tpu-accelerator": wanted.tpu.generation.gke_name,
         "cloud.google.com/gke-tpu-topology": wanted.tpu.topology,
     }
 
 
+def _volumes(wanted: SliceRequest) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Each with its folder. NCCL needs far more shared memory than a container's 64 MB."""
+    secret = {"credentials": (_SECRET_FOLDER, {"secret": {"secretName": _SECRET, "optional": True}})}
+    return secret | ({"shared-memory": ("/dev/shm", {"emptyDir": {"medium": "Memory"}})} if wanted.tpu.has_gpus else {})
+
+
+def _defaults(wanted: SliceRequest) -> dict[str, str]:
+    """Variables that the image or the Secret may set otherwise. Naming the platform makes a device that does not start
+    an error, where JAX would fall back to the CPU."""
+    for_gpus = {"JAX_PLATFORMS": "cuda,cpu", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}  # GKE has the driver there
+    own = {name: os.environ[name] for name in _NO_SECRETS if name in os.environ}
+    return own | (for_gpus if wanted.tpu.has_gpus else {"JAX_PLATFORMS": "tpu,cpu"})
+
+
 def _container(wanted: SliceRequest) -> dict[str, Any]:
+    client = pinned(_CLIENTS[storage.backend_of(wanted.job.path)])
+    given = wanted.for_hosts() | {"headrace-client": client, "headrace-defaults": json.dumps(_defaults(wanted))}
+    if wanted.tpu.has_gpus:  # what CUDA's own images say, so that the runtime mounts the driver
+        given["NVIDIA_DRIVER_CAPABILITIES"] = "compute,utility"
     # Kubernetes would take `$(...)` in a run's name for a variable.
     variables: list[dict[str, Any]] = [
-        {"name": key.upper().replace("-", "_"), "value": value.replace("$", "$$")}
-        for key, value in wanted.for_hosts().items()
+        {"name": key.upper().replace("-", "_"), "value": value.replace("$", "$$")} for key, value in given.items()
     ]
     variables.append({"name": "HEADRACE_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
-    chips = {"google.com/tpu": str(wanted.tpu.chips_per_host)}
+    chips = {resource_of(wanted): str(wanted.tpu.chips_per_host)}
     # Kueue admits nothing that asks for a resource which its queue does not cover, and few TPU queues cover disk.
     disk = {"ephemeral-storage": f"{wanted.options.disk_gb}Gi"} if wanted.options.disk_gb else {}
     return {
@@ -48,9 +80,15 @@ def _container(wanted: SliceRequest) -> dict[str, Any]:
         "image": wanted.options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}-slim",
         "command": ["python3", "-c", pod_script()],
         "env": variables,
+        "envFrom": [{"secretRef": {"name": _SECRET, "optional": True}}],
+        "volumeMounts": [{"name": name, "mountPath": folder} for name, (folder, _) in _volumes(wanted).items()],
         "resources": {"requests": chips | disk, "limits": chips},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
+
+
+def _has_affinity(wanted: SliceRequest) -> bool:
+    return wanted.tpu.hosts > 1 and not wanted.tpu.has_gpus
 
 
 def _on_one_slice(name: str) -> dict[str, Any]:
@@ -75,14 +113,16 @@ def _pod(wanted: SliceRequest) -> dict[str, Any]:
         "restartPolicy": "Never",
         "subdomain": wanted.name,
         "nodeSelector": selector,
-        "tolerations": [{"key": key, "operator": "Exists"} for key in ("google.com/tpu", "cloud.google.com/gke-spot")],
+        "tolerations": [{"key": key, "operator": "Exists"} for key in (resource_of(wanted), _SPOT)],
         "serviceAccountName": account or "default",
         "automountServiceAccountToken": False,
         "activeDeadlineSeconds": wanted.deadline_seconds,
         "terminationGracePeriodSeconds": math.ceil(grace_seconds(wanted.options)),
         "containers": [_container(wanted)],
+        "volumes": [{"name": name} | source for name, (_, source) in _volumes(wanted).items()],
     }
-    return pod | ({"affinity": _on_one_slice(wanted.name)} if wanted.tpu.hosts > 1 else {})
+    pod |= {"runtimeClassName": wanted.options.runtime_class} if wanted.options.runtime_class else {}
+    return pod | ({"affinity": _on_one_slice(wanted.name)} if _has_affinity(wanted) else {})
 
 
 def job(wanted: SliceRequest) -> dict[str, Any]:
@@ -92,7 +132,7 @@ def job(wanted: SliceRequest) -> dict[str, Any]:
     eviction = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     # The autoscaler must not take a running job's node. Autopilot refuses this beside spot nodes, or a pod's affinity.
     kept = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
-    annotations = {} if options.provisioning_model == "spot" or wanted.tpu.hosts > 1 else kept
+    annotations = {} if options.provisioning_model == "spot" or _has_affinity(wanted) else kept
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
