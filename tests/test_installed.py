@@ -52,6 +52,7 @@ def follow_the_guides_and_miss_each_extra(scripts, folder, here):
         "tpu": (["compile", "1b-v5p-8"], {}),
         "kubernetes": (["sweep"], gke),
         "redact": (["validate", "demo"], {"redact": "email,phone"}),
+        "s3": (["discover"], {"dataset_path": "s3://b/data"}),
         "ray": (["run", "demo"], {"ray_address": "local", "cache_dir": "empty"}),
     }
     for extra, (command, settings) in needs.items():

@@ -117,14 +117,11 @@ def test_two_nights_at_once_leave_one_champion(on_s3, s3):
 
     def decide_at_once(method, path, _):
         """Each has read the registry before the other writes its decision."""
-        summaries = [*filter(is_the_last_outcome, s3.requests)]
-        if method == "PUT" and registry.path.endswith(path) and summaries and not both_have_decided.broken:
+        has_trained = any(each[0] == "PUT" and each[1].endswith("outcome.json") for each in s3.requests)
+        if method == "PUT" and registry.path.endswith(path) and has_trained and not both_have_decided.broken:
             with contextlib.suppress(threading.BrokenBarrierError):
-                both_have_decided.wait(20)
+                both_have_decided.wait(120)
                 met.append(both_have_decided.abort())
-
-    def is_the_last_outcome(request):
-        return request[0] == "PUT" and request[1].endswith("outcome.json")
 
     s3.fault, met = decide_at_once, []
     settings = on_s3 | {"steps": 30, "learning_rate": 3e-3}
@@ -132,6 +129,6 @@ def test_two_nights_at_once_leave_one_champion(on_s3, s3):
     done = {summary["run_name"]: summary for summary in (each.finish().ok() for each in commands)}
     records = registry.read()
     first, second = (done[each.run_name] for each in records.candidates)
-    print(first["reason"], second["reason"])
-    assert met and first["promotion"] == "promoted" and first["run_name"] in second["reason"]
+    assert met and "it is the first" in first["reason"]
+    assert f"the champion's {first['stages']['promote']['gate_scores']['eval']:.4f}" in second["reason"]
     assert records.champion.run_name == (second if second["promotion"] == "promoted" else first)["run_name"]

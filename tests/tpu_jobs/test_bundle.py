@@ -23,3 +23,9 @@ def test_the_hosts_get_the_libraries_of_redaction_where_its_kinds_need_them(kind
     with tarfile.open(fileobj=io.BytesIO(bundle_for(config))) as archive:
         pinned = archive.extractfile("requirements.txt").read().decode()
     assert ("python-stdnum==" in pinned) == ("phonenumberslite==" in pinned) == is_needed
+
+
+@pytest.mark.parametrize(("devices", "plugin"), [("v5p-8", "tpu"), ("h100-8", "cuda13")])
+def test_the_hosts_get_jax_for_their_devices(devices, plugin):
+    with tarfile.open(fileobj=io.BytesIO(bundle_for(load_config(["tiny", f"accelerator_type={devices}"])))) as archive:
+        assert f"jax[{plugin}]==" in archive.extractfile("requirements.txt").read().decode()

@@ -1,4 +1,4 @@
-"""A namespace of the real control plane, with TPU nodes and exactly the permissions that the docs list."""
+"""A namespace of the real control plane, with TPU or GPU nodes and exactly the permissions that the docs list."""
 
 import re
 import sys
@@ -43,19 +43,26 @@ class TpuCluster:
 
     def add_slice(self, hosts=2, topology="2x2x2", accelerator="tpu-v5p-slice"):
         """A node pool with four chips a node, labelled and tainted as GKE does."""
-        pool, room = (
-            f"pool-{uuid.uuid4().hex[:6]}",
-            {"cpu": "200", "memory": "400Gi", "ephemeral-storage": "90Gi", "pods": "10", "google.com/tpu": "4"},
-        )
+        pool = f"pool-{uuid.uuid4().hex[:6]}"
         labels = {"gke-tpu-accelerator": accelerator, "gke-tpu-topology": topology, "gke-nodepool": pool}
         for host in range(hosts):
-            metadata = {"name": f"{pool}-{host}", "labels": {f"cloud.google.com/{k}": v for k, v in labels.items()}}
-            self.plane.ask(
-                "POST", "/api/v1/nodes", {"metadata": metadata, "status": {"capacity": room, "allocatable": room}}
+            self._add_node(
+                f"{pool}-{host}", "google.com/tpu", 4, {f"cloud.google.com/{k}": v for k, v in labels.items()}
             )
-            taint = {"key": "google.com/tpu", "value": "present", "effect": "NoSchedule"}
-            self.plane.ask("PATCH", path := f"/api/v1/nodes/{pool}-{host}", {"spec": {"taints": [taint]}})
-            self._nodes.append(path)
+
+    def add_gpu_node(self, gpus, product="NVIDIA-H100"):
+        return self._add_node(
+            f"gpu-{uuid.uuid4().hex[:6]}", "nvidia.com/gpu", gpus, {"nvidia.com/gpu.product": product}
+        )
+
+    def _add_node(self, name, resource, count, labels):
+        room = {"cpu": "200", "memory": "400Gi", "ephemeral-storage": "90Gi", "pods": "10", resource: str(count)}
+        node = {"metadata": {"name": name, "labels": labels}, "status": {"capacity": room, "allocatable": room}}
+        self.plane.ask("POST", "/api/v1/nodes", node)
+        taint = {"key": resource, "value": "present", "effect": "NoSchedule"}
+        self.plane.ask("PATCH", path := f"/api/v1/nodes/{name}", {"spec": {"taints": [taint]}})
+        self._nodes.append(path)
+        return name
 
     def evict(self, container):
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": container.name}}

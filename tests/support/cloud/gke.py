@@ -82,7 +82,7 @@ def act_as_autopilot(cluster):
 @contextlib.contextmanager
 def uniform_access(enabled):
     """`gcloud` leaves it off, and the bucket then refuses the pods' token, which is a `principal://` one."""
-    usual = bucket._Handler._answer
+    usual = bucket._Handler.answer
 
     def answer(handler, body):
         if not enabled and handler.headers.get("Authorization") == f"Bearer {TOKEN}":
@@ -95,5 +95,5 @@ def uniform_access(enabled):
             content = json.dumps(json.loads(content) | access).encode()
         return status, headers, content
 
-    with mock.patch.object(bucket._Handler, "_answer", answer):
+    with mock.patch.object(bucket._Handler, "answer", answer):
         yield

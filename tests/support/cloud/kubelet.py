@@ -1,5 +1,7 @@
 """Stands in for the kubelets of a namespace's pods: runs their own commands, and reports as a kubelet does."""
 
+import base64
+import json
 import os
 import re
 import signal
@@ -25,9 +27,18 @@ def _field(pod, path):
     return {"status.podIP": pod["status"]["podIP"]}[path]
 
 
+def _value(pod, name):
+    return next(each["value"] for each in pod["spec"]["containers"][0]["env"] if each["name"] == name)
+
+
 class Container(Machine):
     def __init__(self, home, pod, environment):
         super().__init__(home, {}, environment | {"TMPDIR": str(home)}, pod["status"]["podIP"])
+        for name in {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"} - {*environment}:
+            del self._environment[name]
+        if _value(pod, "HEADRACE_JOB").startswith("s3://"):
+            assert "127.0.0.1" in json.loads(_value(pod, "HEADRACE_DEFAULTS"))["AWS_ENDPOINT_URL"]
+            del self._environment["AWS_ENDPOINT_URL"]  # the pod brings the test's own
         self.name, self.kill_at, self.reason = pod["metadata"]["name"], None, None
         (spec,), variables = pod["spec"]["containers"], {}
         for each in spec["env"]:
@@ -71,6 +82,13 @@ class Kubelet:
         status |= {"phase": phase, "containerStatuses": [container | {"state": state}]}
         self._plane.ask("PATCH", f"{self._pods}/{pod['metadata']['name']}/status", {"status": status}, True)
 
+    def _secrets_of(self, pod):
+        variables = {}
+        for source in (each["secretRef"] for each in pod["spec"]["containers"][0].get("envFrom", ())):
+            path = self._pods.replace("/pods", f"/secrets/{source['name']}")
+            variables |= self._plane.ask("GET", path, gone_is_fine=source.get("optional")).get("data", {})
+        return {name: base64.b64decode(value).decode() for name, value in variables.items()}
+
     def _start(self, pod):
         if (image := pod["spec"]["containers"][0]["image"]) in self.missing_images:
             return self._report(
@@ -79,7 +97,7 @@ class Kubelet:
         pod["status"]["podIP"] = address = "127." + ".".join(str(byte % 250 + 2) for byte in os.urandom(3))
         if not self.runs_commands:
             pod["spec"]["containers"][0]["command"] = ["sleep", "600"]
-        container = Container(self._folder / pod["metadata"]["uid"], pod, self.environment)
+        container = Container(self._folder / pod["metadata"]["uid"], pod, self.environment | self._secrets_of(pod))
         container.started_at, self._by_uid[pod["metadata"]["uid"]] = time.monotonic(), container
         self.containers.append(container)
         self._report(pod, "Running", {"running": {}}, podIP=address)

@@ -20,15 +20,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _serve(self):
         url, cloud = urllib.parse.urlsplit(self.path), self.server
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         try:
-            if url.path.startswith("/machines/"):
+            if url.path == "/token":
+                assert b"assertion=" in body
+                code, answer = 200, cloud.metadata("/service-accounts/default/token")
+            elif url.path.startswith("/machines/"):
                 assert self.headers["Metadata-Flavor"] == "Google"
                 code, answer = 200, cloud.metadata(url.path)
             else:
                 cloud.requests.append((self.command, url.path, self.headers.get("Authorization")))
                 with cloud.lock:
-                    result = cloud.answer(self.command, url.path, dict(urllib.parse.parse_qsl(url.query)), body)
+                    query = dict(urllib.parse.parse_qsl(url.query))
+                    result = cloud.answer(self.command, url.path, query, json.loads(body or "{}"))
                 code, answer = 200, json.dumps(result)
         except Refused as refusal:
             code, answer = refusal.code, json.dumps({"error": {"code": refusal.code, "message": refusal.message}})
@@ -44,7 +48,7 @@ class FakeCloud(GoogleApis, http.server.ThreadingHTTPServer):
     def __init__(self, folder, linked_packages, storage_environment, real_uv=None):
         GoogleApis.__init__(self)
         http.server.ThreadingHTTPServer.__init__(self, ("127.0.0.1", 0), _Handler)
-        self.worker_metadata_is_late = False
+        self.worker_metadata_is_late, self.token_url = False, f"http://127.0.0.1:{self.server_port}/token"
         self.lock, self._folder = threading.Lock(), folder
         self.requests, self.machines, self._stopped = [], [], threading.Event()
         write_replacements(folder / "bin", real_uv)

@@ -1,12 +1,13 @@
 """`uv` without downloads. It links exactly the pinned packages from this environment, so a gap in the pins shows.
 
-Given the path of a real uv, it only replaces the downloads of Python and libtpu.
+Given the path of a real uv, it only replaces the downloads of Python and a device's plugin.
 """
 
 import hashlib
 import importlib.metadata
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import sysconfig
@@ -39,10 +40,14 @@ if os.environ.get("PACKAGE_INDEX_IS_DOWN"):
 if arguments[0] == "venv":
     assert option("--python") == sysconfig.get_python_version()
     venv.create(arguments[-1], clear=True, symlinks=True)
+elif "--target" in arguments:
+    pathlib.Path(option("--target")).symlink_to(linked_packages(pathlib.Path(option("--requirements")).read_text()))
 else:
     pins = pathlib.Path(option("--requirements"))
-    assert "jax[tpu]==" in pins.read_text()
-    pins.write_text(pins.read_text().replace("jax[tpu]", "jax"))
+    pathlib.Path("asked-for.txt").write_text(pins.read_text())
+    without_plugin, found = re.subn(r"jax\[(tpu|cuda13)\]==", "jax==", pins.read_text())
+    assert found
+    pins.write_text(without_plugin)
     if real_uv:
         os.execv(real_uv, [real_uv, *arguments])
     (site_packages,) = pathlib.Path(option("--python")).glob("lib/*/site-packages")
