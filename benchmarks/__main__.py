@@ -15,6 +15,7 @@ from benchmarks import data  # noqa: E402
 SUITES = {
     "validation": "validation:run",
     "pipeline": "pipeline:run",
+    "buckets": "pipeline:from_buckets",
     "scale": "scale:run",
     "deliveries": "deliveries:run",
     "curation": "curation:run",

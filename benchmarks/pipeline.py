@@ -15,6 +15,7 @@ from headrace.cache import Cache
 from headrace.parallel import usable_cores
 from headrace.pipeline.pretokenize import pretokenize
 from tests.support.bucket import Emulator
+from tests.support.s3 import S3Server
 
 ROWS, LENGTH = 48, 2048
 _ROUNDS = 3
@@ -63,15 +64,32 @@ def _maxtext(corpus: Corpus, pattern: str, tokenizer: str, *settings: str) -> Me
     return last_json_line([MAXTEXT_PYTHON, "-m", "benchmarks.maxtext_runner", "pipeline", *shared, *shape, *settings])
 
 
-def _from_slow_bucket(corpus: Corpus, pattern: str, tokenizer: str) -> Measures:
-    emulator = Emulator(corpus.folder)
+def _from_slow_bucket(server: Any, prefix: str, pattern: str, tokenizer: str) -> Measures:
     try:
-        emulator.upload(pathlib.Path(pattern).parent, "gs://bucket/data")
-        emulator.fault = lambda *request: time.sleep(_LATENCY_SECONDS)
-        measures = measure(one_epoch, "gs://bucket/data/c4-*", tokenizer, 1, environment=emulator.environment)
-        return measures | {"requests": len(emulator.requests)}
+        server.upload(pathlib.Path(pattern).parent, f"{prefix}bucket/data")
+        server.fault = lambda *request: time.sleep(_LATENCY_SECONDS)
+        measures = measure(one_epoch, f"{prefix}bucket/data/c4-*", tokenizer, 1, environment=server.environment)
+        return measures | {"requests": len(server.requests)}
     finally:
-        emulator.stop()
+        server.stop()
+
+
+def from_buckets(corpus: Corpus) -> Iterator[Figure]:
+    """One worker on both sides, which leaves the other core to the server."""
+    pattern, tokenizer = corpus.shards(8, 8), corpus.tokenizer("bpe")
+    servers = {
+        "gs://": lambda: Emulator(corpus.folder),
+        "s3://": lambda: S3Server("minio", pathlib.Path(corpus.empty_folder("minio"))),
+    }
+    for prefix, server in servers.items():
+        rounds = [
+            (measure(one_epoch, pattern, tokenizer, 1), _from_slow_bucket(server(), prefix, pattern, tokenizer))
+            for _ in range(3)
+        ]
+        local, remote = medians(rounds)
+        assert local["tokens"] == remote["tokens"]
+        name = f"From {prefix} with 50 ms a request, rate over the local rate"
+        yield Figure(name, local["wall"] / remote["wall"], at_least=0.8, detail=f"{remote['requests']} requests")
 
 
 def _rate(measures: Measures, clock: str = "cpu") -> float:
@@ -111,13 +129,4 @@ def run(corpus: Corpus) -> Iterator[Figure]:
         stored / max(peers),
         at_least=30,
         detail=f"{stored / 1e6:.1f} M",
-    )
-
-    # One worker on both sides, which leaves the other core to the emulator.
-    local, remote = measure(one_epoch, pattern, tokenizer, 1), _from_slow_bucket(corpus, pattern, tokenizer)
-    yield Figure(
-        "With 50 ms a request, rate over the local rate",
-        local["wall"] / remote["wall"],
-        at_least=0.8,
-        detail=f"{remote['requests']} requests",
     )
