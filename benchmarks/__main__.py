@@ -30,7 +30,7 @@ SUITES = {
     "chat-tuning": "chat_tuning:run",
     "chat-lora": "chat_tuning:with_lora",
     "assistant": "assistant:run",
-    "rehearsal": "assistant:on_documents_alone",
+    "rehearsal": "rehearsal:run",
     "generation": "generation:run",
     "lora": "lora:run",
     "tuning-data": "tuning_data:run",

@@ -10,19 +10,19 @@ from typing import Any
 import yaml
 
 from benchmarks import instructions
-from benchmarks.chat_tuning import MODEL, some_orders
+from benchmarks.chat_tuning import MODEL, answers_of, some_orders
 from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, measure
 from headrace.registry import Registry
 
 _NEW_SCHEMA, _WRONG_LABELS = 4, 6  # the nights with a bad delivery
-_SHARED = [f"load_parameters_path={MODEL}", "global_batch_size=2", "max_target_length=256", "sample_prompt="]
-_SHARED += ["dtype=float32"]  # few CPUs are fast in bfloat16
+SHARED = [f"load_parameters_path={MODEL}", "global_batch_size=2", "max_target_length=256", "sample_prompt="]
+SHARED += ["dtype=float32"]  # few CPUs are fast in bfloat16
 _UNGUARDED = ["rehearse_chat=false", "promotion_tolerance=1000", "task_tolerance=1"]
 
 
-def _write(path: pathlib.Path, records: Iterable[dict[str, Any]]) -> None:
+def write_lines(path: pathlib.Path, records: Iterable[dict[str, Any]]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"{json.dumps(each)}\n" for each in records))
 
@@ -32,17 +32,17 @@ def _chats(orders: list[tuple[str, str]]) -> Iterator[dict[str, Any]]:
         yield {"messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]}
 
 
-def _documents(corpus: Corpus, rng: random.Random, chars: int) -> Iterator[dict[str, str]]:
+def shuffled_documents(corpus: Corpus, rng: random.Random, chars: int) -> Iterator[dict[str, str]]:
     texts = [*dict.fromkeys(text[:chars] for text in corpus.texts if len(text) > 300)]
     return ({"text": text} for text in rng.sample(texts, len(texts)))
 
 
-def _next(documents: Iterator[dict[str, str]], count: int) -> list[dict[str, str]]:
+def next_documents(documents: Iterator[dict[str, str]], count: int) -> list[dict[str, str]]:
     return [next(documents) for _ in range(count)]
 
 
 def write_task(folder: pathlib.Path, orders: list[tuple[str, str]]) -> None:
-    _write(folder / "orders.jsonl", ({"question": asked, "answer": said} for asked, said in orders))
+    write_lines(folder / "orders.jsonl", ({"question": asked, "answer": said} for asked, said in orders))
     task = {
         "task": "orders",
         "dataset_path": "json",
@@ -69,19 +69,19 @@ def _delivery(night: int, rng: random.Random) -> list[tuple[str, str]]:
 
 def _week(corpus: Corpus, folder: pathlib.Path, more: list[str]) -> list[dict[str, Any]]:
     rng = random.Random(0)
-    documents = _documents(corpus, rng, 700)
-    _write(folder / "held-out/docs.jsonl", _next(documents, 32))
-    _write(folder / "held-out/chats.jsonl", _chats(some_orders(32, slice(-3), rng)))
+    documents = shuffled_documents(corpus, rng, 700)
+    write_lines(folder / "held-out/docs.jsonl", next_documents(documents, 32))
+    write_lines(folder / "held-out/chats.jsonl", _chats(some_orders(32, slice(-3), rng)))
     write_task(folder / "tasks", some_orders(64, slice(-3, None), rng))
-    settings = [*_SHARED, *more, f"grain_train_files={folder}/docs,0.85;{folder}/chats,0.15", "keep_runs=1"]
+    settings = [*SHARED, *more, f"grain_train_files={folder}/docs,0.85;{folder}/chats,0.15", "keep_runs=1"]
     settings += [f"eval_sets=docs={folder}/held-out/docs.jsonl,chats={folder}/held-out/chats.jsonl"]
     settings += ["eval_tasks=orders", f"eval_task_path={folder}/tasks", f"base_output_directory={folder}/runs"]
     settings += ["eval_steps=1", "remat_policy=none"]  # for time: the gate scores all of each set anyway
     nights = []
     for night in range(1, 8):
-        _write(folder / f"docs/{night}.jsonl", _next(documents, 20))
+        write_lines(folder / f"docs/{night}.jsonl", next_documents(documents, 20))
         if orders := _delivery(night, rng):
-            _write(folder / f"chats/{night}.jsonl", _chats(orders))
+            write_lines(folder / f"chats/{night}.jsonl", _chats(orders))
         started = time.perf_counter()
         nights.append(summary := measure(command, "retrain", *settings, f"publish_to={folder}/served"))
         scores = f"{_on_documents(summary):.4f} bits per byte, {_on_the_task(summary):.2f} on the task"
@@ -99,14 +99,21 @@ def _on_the_task(summary: dict[str, Any]) -> float:
     return summary["tasks"]["orders"]["exact_match"]
 
 
+def _followed_by(model: str) -> set[str]:
+    """As transformers has it answer."""
+    return instructions.followed(lambda asked: answers_of(model, asked, instructions.MOST_TOKENS), instructions.TOPICS)
+
+
 def _instructions_kept(label: str, model: str, before: set[str], at_least: float | None) -> Figure:
-    after = instructions.followed_by(model)
-    detail = f"{len(after)} against {len(before)} of {instructions.COUNT}, and {len(after & before)} are the same"
-    return Figure(f"Instructions followed, over the start's{label}", len(after) / len(before), at_least, detail=detail)
+    after = _followed_by(model)
+    detail = f"{len(after & before)} of {len(before)}, and it follows {len(after - before)} others"
+    return Figure(
+        f"Instructions kept of the start's{label}", len(after & before) / len(before), at_least, detail=detail
+    )
 
 
 def run(corpus: Corpus) -> Iterator[Figure]:
-    before = instructions.followed_by(MODEL)
+    before = _followed_by(MODEL)
     for label, more in (("", []), (", with no rehearsal and no gate", _UNGUARDED)):
         nights = _week(corpus, folder := pathlib.Path(corpus.empty_folder("unguarded" if more else "assistant")), more)
         served = [each for each in nights if each["promotion"] == "promoted"]
@@ -126,21 +133,3 @@ def run(corpus: Corpus) -> Iterator[Figure]:
             held = nights[-1]["quarantined"]
             is_held = f"{folder}/chats/{_WRONG_LABELS}.jsonl" in held
             yield Figure("The wrong labels are in quarantine", is_held, at_least=1, detail=f"{len(held)} shards are")
-
-
-def on_documents_alone(corpus: Corpus) -> Iterator[Figure]:
-    """One night at five times the default rate, which wears the model down in minutes."""
-    before = instructions.followed_by(MODEL)
-    documents = _documents(corpus, random.Random(2), 1000)
-    _write((folder := pathlib.Path(corpus.empty_folder("rehearsal"))) / "held-out.jsonl", _next(documents, 24))
-    _write(folder / "docs.jsonl", _next(documents, 120))
-    data = [f"grain_train_files={folder}/docs.jsonl", f"grain_eval_files={folder}/held-out.jsonl", "learning_rate=1e-4"]
-    for name, more in (("with", []), ("without", ["rehearse_chat=false"])):
-        own = [f"base_output_directory={folder}/runs", f"model_name={name}"]
-        summary = measure(command, "retrain", *_SHARED, *data, *own, *more)
-        measure(command, "export", summary["run_dir"], "--to", f"{folder}/{name}", "--dtype", "float32")
-        scores, label = summary["evaluations"]["eval"], f", {name} rehearsal"
-        yield Figure(f"Loss on documents, over the start's{label}", scores["loss"] / scores["start_loss"])
-        if "chat" in (gates := summary["stages"]["promote"]["gate_scores"]):
-            yield Figure("Divergence on the gate set chat", gates["chat"], detail=summary["promotion"])
-        yield _instructions_kept(label, f"{folder}/{name}", before, None if more else 0.9)

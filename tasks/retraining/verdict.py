@@ -20,7 +20,7 @@ from tpu_jobs.protocol.spec import ExampleScores, TaskResult
 # How far beyond the tolerance a loss is much larger, and so has to be ruled out.
 MARGIN = 0.01
 _TASK_MARGIN = 0.1  # of a metric's range. A right or wrong answer tells far less than a document's bits do.
-CHAT_TOLERANCE = 0.1  # nats a token
+CHAT_TOLERANCE = 0.05  # nats a token. At twice that, a model has lost a tenth of the instructions that it followed.
 # An interval knows only the kinds of item that are in the set. One more item might have lost this much.
 _LOSS_OF_AN_UNSEEN_ITEM = 0.4
 _DOCUMENTS_FOR_AN_ESTIMATE = 30  # on fewer, chance alone could hold every later candidate back

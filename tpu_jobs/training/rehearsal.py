@@ -18,6 +18,7 @@ import numpy as np
 import numpy.typing as npt
 import yaml
 
+from configs.groups import TrainingOptions
 from headrace.schema import Added, Stored, fingerprint
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.model.attention import xla_attention
@@ -35,6 +36,8 @@ _ANSWER_TOKENS, _ANSWER_TOKENS_WITH_TEXT = 24, 64
 _LIKELIEST = 16
 _LEAST_ROWS = 8
 _STEPS_TO_A_REHEARSAL, _MOST_REHEARSALS = 2, 100  # documents go on wearing a model down, so with them there is no most
+# A step on documents is nearly always clipped, and a rehearsal is not. At its full weight, it overshoots.
+_WEIGHT_WITH_TEXT = 0.25
 _HELD_OUT = 48  # the last prompts
 
 
@@ -86,11 +89,15 @@ def _cross_entropies(decoder: Decoder, rows: Arrays) -> jax.Array:
 
 
 class _DistillationLoss(Loss):
+    def __init__(self, options: TrainingOptions, weight: float) -> None:
+        super().__init__(options)
+        self._weight = weight
+
     def count(self, batch: Arrays) -> jax.Array:
         return jnp.sum(batch["probabilities"][..., 0] > 0)
 
     def sums(self, decoder: Decoder, state: TrainState, batch: Arrays) -> Arrays:
-        return {"loss": _cross_entropies(decoder, batch).sum()}
+        return {"loss": self._weight * _cross_entropies(decoder, batch).sum()}
 
 
 def _batch_size(steps: StepFunctions) -> int:
@@ -149,7 +156,8 @@ class Rehearsal:
         self._size = _batch_size(steps)
         self._lengths = _longest(self.answers)
         self._interval = max(0 if has_text else schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL)
-        self._step = dataclasses.replace(steps, loss=_DistillationLoss(steps.options)).training()
+        loss = _DistillationLoss(steps.options, _WEIGHT_WITH_TEXT if has_text else 1.0)
+        self._step = dataclasses.replace(steps, loss=loss).training()
 
     def follows(self, step: int) -> bool:
         return step % self._interval == 0
