@@ -160,6 +160,12 @@ def write_checksums(checkpoint: str) -> None:
     storage.write(f"{checkpoint}/{_CHECKSUMS}", "".join(f"{checksum} {name}\n" for checksum, name in lines).encode())
 
 
+def stored_checksums(checkpoint: str) -> dict[str, str]:
+    """By each file's path."""
+    lines = storage.read_from(f"{checkpoint}/{_CHECKSUMS}", 0).decode(errors="replace").splitlines()
+    return {f"{checkpoint}/{name}": checksum for checksum, _, name in (line.partition(" ") for line in lines)}
+
+
 def _is_of_the_first_release(checkpoint: str) -> bool:
     """It wrote no checksums, and kept no health."""
     return b'"health"' not in storage.read_from(f"{checkpoint}/{PROGRESS_FILE}", 0)

@@ -5,7 +5,6 @@ import errno
 import itertools
 import math
 import re
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ from headrace.errors import HeadraceError, TransientError
 from headrace.meter import metered
 from headrace.pipeline.batches import State
 from headrace.run_folder import COMMIT_MARK, PROGRESS_FILE, RunFolder, require_intact, write_checksums
+from headrace.storage.scratch import temporary_folder
 from tpu_jobs import staging
 from tpu_jobs.model.model import AbstractWeights, TrainState, Weights
 from tpu_jobs.progress import Progress
@@ -153,8 +153,8 @@ class Checkpoints:
         self.latest = folder.steps_saved()
         self._writer: Any = None
         self._saving = Progress()
-        self._scratch = None if storage.is_native(folder.path) else tempfile.TemporaryDirectory(prefix="headrace-")
-        self._written_in = self._scratch.name if self._scratch else folder.checkpoints
+        self._is_staged, self._written_in = not storage.is_native(folder.path), folder.checkpoints
+        self._scratch = contextlib.ExitStack()  # of the save that is under way
 
     def prune(self, sound_until: int) -> None:
         """Keeps the newest, the pinned ones, and the last one that later steps have shown to be sound."""
@@ -168,7 +168,7 @@ class Checkpoints:
         """On Orbax's thread, once every host has written. On disk the folder still has its temporary name."""
         names, step = storage.list_folder(self._written_in).folders, str(self._saving.steps)
         (name,) = (name for name in names if name.partition(".orbax")[0] == step)
-        if self._scratch:
+        if self._is_staged:
             self._upload_and_commit(f"{self._written_in}/{name}")
         else:
             write_checksums(f"{self._written_in}/{name}")
@@ -187,7 +187,7 @@ class Checkpoints:
             storage.write(f"{checkpoint}/{COMMIT_MARK}", b"Uploaded.")
 
     def _new_writer(self, state: TrainState) -> Any:
-        hosts = _EACH_ON_ITS_DISK if self._scratch else _ON_SHARED_STORAGE
+        hosts = _EACH_ON_ITS_DISK if self._is_staged else _ON_SHARED_STORAGE
         handler = ocp.CompositeCheckpointHandler(
             **{item: _array_handler(hosts) for item in state},
             progress=ocp.JsonCheckpointHandler(multiprocessing_options=hosts),
@@ -207,7 +207,9 @@ class Checkpoints:
         self.wait()
         self._saving = progress.replace(position=_gathered(progress.position, self._lanes, self._sources))
         items = {item: ocp.args.PyTreeSave(tree, jax.tree.map(_in_chunks, tree)) for item, tree in state.items()}
-        if self._scratch and jax.process_index() == 0:  # as `force` would; no host writes before all have got there
+        if self._is_staged:
+            self._written_in = self._scratch.enter_context(temporary_folder())
+        if self._is_staged and jax.process_index() == 0:  # as `force` would; no host writes before all have got there
             storage.remove(f"{self._folder.checkpoint(progress.steps)}/{PROGRESS_FILE}")
             storage.remove(self._folder.checkpoint(progress.steps))
         with _translating_errors("write a checkpoint in", self._written_in):
@@ -223,7 +225,5 @@ class Checkpoints:
 
     def wait(self) -> None:
         if self._writer:
-            with _translating_errors("write a checkpoint in", self._written_in):
+            with self._scratch, _translating_errors("write a checkpoint in", self._written_in):
                 self._writer.wait_until_finished()
-        for name in storage.list_folder(self._scratch.name).folders if self._scratch else ():
-            storage.remove(f"{self._written_in}/{name}")

@@ -5,16 +5,20 @@ import io
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import fsspec
+import jax
 
 from headrace import storage
 from headrace.parallel import map_in_threads
+from headrace.run_folder import stored_checksums
+from headrace.storage.scratch import temporary_folder
 
 Region = tuple[slice, ...]  # of an array; a dimension that it leaves out is whole
+
+_DOWNLOADS_AT_ONCE = 8  # each in several pieces
 
 
 def zarr_layout(array_folder: str) -> tuple[list[int], list[int]]:
@@ -43,8 +47,13 @@ def readable(item: str, wanted: Mapping[str, list[Region]]) -> Iterator[str]:
         return
     parts = map_in_threads(lambda name: _files_that_hold(f"{item}/{name}", wanted[name]), [*wanted])
     files = [*storage.list_folder(item).files, *(file for part in parts for file in part)]
-    with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
-        map_in_threads(lambda file: storage.download(file, scratch + file.path.removeprefix(item)), files)
+    checksums = stored_checksums(item.rpartition("/")[0])
+    with temporary_folder() as scratch:
+
+        def download(file: storage.File) -> None:
+            storage.download(file, scratch + file.path.removeprefix(item), checksums.get(file.path))
+
+        map_in_threads(download, files, _DOWNLOADS_AT_ONCE)
         yield scratch
 
 
@@ -77,7 +86,9 @@ class _WholeFiles(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return _Upload(path) if "w" in mode else io.BytesIO(storage.read(path))
 
 
-def for_the_compilation_cache(folder: str) -> str:
+def keep_compilations_in(folder: str) -> None:
+    jax.config.update("jax_compilation_cache_dir", folder)
+    if not storage.is_local(folder):  # XLA would open a GPU's tuning results there itself, and knows no bucket
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if not storage.is_native(folder):
         fsspec.register_implementation(folder.partition("://")[0], _WholeFiles, clobber=True)
-    return folder

@@ -21,7 +21,6 @@ from tpu_jobs.host import parse_arguments
 from tpu_jobs.protocol.host import Activity, Host, quiet_tensorflow
 from tpu_jobs.protocol.job_folder import ERROR_LINE, JOB_OUTAGE_TIMEOUT_SECONDS, JobFolder
 from tpu_jobs.protocol.spec import ExitRecord, JobSpec
-from tpu_jobs.staging import for_the_compilation_cache
 
 _COORDINATOR_PORT = 8482
 
@@ -45,7 +44,9 @@ def _rendezvous(arguments: argparse.Namespace, status: IO[str]) -> str:
         files = {file.path for file in storage.list_folder(job.path).files}
         if all(job.address(host) in files for host in hosts):
             address = storage.read(job.address(0)).decode()
-            return address if address.count(":") == 1 else f"{address}:{_COORDINATOR_PORT}"
+            if address.count(":") == 1:
+                return address
+            return f"[{address}]:{_COORDINATOR_PORT}" if ":" in address else f"{address}:{_COORDINATOR_PORT}"
         if missing := sum(job.heartbeat(host) not in files for host in hosts):
             _tell(status)  # a machine that is late is no hang of this one
             if missing not in announced:
@@ -60,7 +61,9 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     os.environ.update(spec.libtpu_environment() | gpu_environment(spec.gpu_bytes))
     import jax
 
-    jax.config.update("jax_compilation_cache_dir", for_the_compilation_cache(f"{spec.config.cache_dir}/xla"))
+    from tpu_jobs.staging import keep_compilations_in
+
+    keep_compilations_in(f"{spec.config.cache_dir}/xla")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     # SIGTERM is ours to handle: the hosts spread the notice among themselves.
     jax.config.update("jax_enable_preemption_service", False)

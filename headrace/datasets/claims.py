@@ -1,10 +1,7 @@
 """Lets one process at a time write a dataset, and clears what a killed one left."""
 
 import contextlib
-import fcntl
 import json
-import os
-import shutil
 import socket
 import tempfile
 import time
@@ -15,6 +12,7 @@ from headrace import storage
 from headrace.errors import HeadraceError, SettingsError
 from headrace.parallel import repeating
 from headrace.schema import fingerprint
+from headrace.storage.scratch import held_folder
 
 _RENEWAL_SECONDS, _ABANDONED_SECONDS = 10, 120
 
@@ -23,45 +21,21 @@ def _taken(folder: str) -> SettingsError:
     return SettingsError(f"Another command is writing {folder}. Wait for it, or give another name or version.")
 
 
-def _locked(scratch: Path, wait: bool) -> int:
-    """The kernel releases the lock if this process is killed."""
-    while True:
-        scratch.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_held:
-            lock = os.open(scratch, os.O_RDONLY)
-            unless_held.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            if os.path.samestat(os.fstat(lock), scratch.stat()):  # its last holder may have removed it just now
-                unless_held.pop_all()
-                return lock
-
-
-def _clear_abandoned(parent: Path) -> None:
-    for scratch in parent.glob(".incomplete-*"):
-        with contextlib.suppress(OSError):
-            lock = _locked(scratch, wait=False)
-            shutil.rmtree(scratch, ignore_errors=True)
-            os.close(lock)
-
-
 @contextlib.contextmanager
 def scratch_folder(root: str, folder: str, wait: bool) -> Iterator[str]:
     """Empty, and on this machine held by nobody else who writes `folder`."""
     # Under the root where possible, so that finishing is a rename.
     parent = Path(root if storage.is_local(root) else tempfile.gettempdir())
     made = [each for each in (parent, *parent.parents) if not each.exists()]
-    _clear_abandoned(parent)
-    scratch = parent / f".incomplete-{fingerprint(folder.removeprefix(str(parent)))}"
     try:
-        lock = _locked(scratch, wait)
-    except BlockingIOError as error:
-        raise _taken(folder) from error
-    try:
-        with storage.named_if_full(str(parent)):
-            yield str(scratch)
+        with contextlib.ExitStack() as stack:
+            try:
+                scratch = stack.enter_context(held_folder(parent, fingerprint(folder.removeprefix(str(parent))), wait))
+            except BlockingIOError as error:
+                raise _taken(folder) from error
+            with storage.named_if_full(str(parent)):
+                yield scratch
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        os.close(lock)
         with contextlib.suppress(OSError):  # they stay once they hold something
             for each in made:
                 each.rmdir()

@@ -7,7 +7,6 @@ frame, and then where each frame starts and the last one ends, and the count. A 
 import contextlib
 import itertools
 import struct
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,7 +33,8 @@ from headrace.formats.interface import (
 )
 from headrace.limits import MAX_RECORD_BYTES, record_too_large
 from headrace.storage import File, read_twice
-from headrace.storage.backend import require_unchanged
+from headrace.storage.backend import pieces, require_unchanged
+from headrace.storage.scratch import temporary_folder
 
 # Each open shard holds a file descriptor and its whole index, at up to 16 bytes a record.
 _OPEN_SHARDS, _INDEXED_RECORDS = 128, 16 << 20
@@ -126,27 +126,51 @@ def _gather(
 
 
 @contextlib.contextmanager
-def _where_the_library_reads(file: File) -> Iterator[Layout]:
-    with tempfile.TemporaryDirectory() as scratch:
-        readable = file
-        if not storage.is_native(file.path):
-            storage.download(file, f"{scratch}/shard")
-            (readable,) = storage.list_folder(scratch).files
+def _downloaded(file: File, tail_bytes: int) -> Iterator[Layout]:
+    """Its start and so much of its end, with a hole between them."""
+    read, tail = storage.range_reader(file), max(file.size - tail_bytes, 0)
+    with temporary_folder() as scratch:
+        with storage.named_if_full(scratch), open(f"{scratch}/shard", "wb") as out:
+            out.write(read(0, min(tail, CHUNK_BYTES)))
+            out.seek(tail)
+            out.writelines(pieces(lambda offset, size: read(tail + offset, size), file.size - tail))
+        (local,) = storage.list_folder(scratch).files
         try:
-            yield Layout(file=readable, extent=int(_open(readable).num_records()), data_bytes=file.size)
+            yield Layout(file=local, extent=int(_open(local).num_records()), data_bytes=file.size)
         except UnreadableShardError as error:
             raise UnreadableShardError(file.path, error.damage) from None
 
 
-def _copy_with_an_index(file: File, to: str) -> None:
-    with _where_the_library_reads(file) as layout, open(to, "wb") as out:
+def _count_by_its_end(file: File, tail_bytes: int = 4 * CHUNK_BYTES) -> int:
+    """The library needs only the index, which is at the end, but does not tell how long that is."""
+    try:
+        with _downloaded(file, tail_bytes) as layout:
+            return layout.extent
+    except UnreadableShardError:
+        if tail_bytes >= 8 * max(file.size, 4 * CHUNK_BYTES):  # it has been read whole twice
+            raise
+    return _count_by_its_end(file, 8 * tail_bytes)
+
+
+def _copy_once(file: File, to: str) -> list[Damage]:
+    damage: list[Damage] = []
+    with _downloaded(file, file.size) as layout, open(to, "wb") as out:
         handle, step, ends = _Handle(layout.file, layout.extent), _records_per_block(layout, 4 * CHUNK_BYTES), [0]
         for start in range(0, layout.extent, step):
             numbers, payloads = range(start, min(start + step, layout.extent)), dict[int, bytes]()
-            _gather(handle, layout, numbers, payloads, [])
+            _gather(handle, layout, numbers, payloads, damage)
             for number in numbers:
                 ends.append(ends[-1] + out.write(frame(payloads[number]) if number in payloads else b""))
         out.write(struct.pack(f"<{len(ends) + 1}Q", *ends, layout.extent))
+    return damage
+
+
+def _copy_with_an_index(file: File, to: str) -> None:
+    """Storage may have sent bad bytes once, and the cache would keep that damage for good."""
+    with contextlib.suppress(UnreadableShardError):
+        if not _copy_once(file, to):
+            return
+    _copy_once(file, to)
 
 
 class ArrayRecordReader(ShardReader):
@@ -205,8 +229,7 @@ class Format(RecordFormat):
         return ArrayRecordReader(layout).read_fields(span, names)
 
     def count_records(self, file: File) -> int:
-        with _where_the_library_reads(file) as layout:
-            return layout.extent
+        return int(_open(file).num_records()) if storage.is_native(file.path) else _count_by_its_end(file)
 
     def count_blocks(self, layout: Layout, span: Span, block_bytes: int) -> int:
         return -(-(span.stop - span.start) // _records_per_block(layout, block_bytes))

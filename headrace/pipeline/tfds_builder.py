@@ -14,7 +14,7 @@ from headrace.cache import verified
 from headrace.datasets.manifest import Manifest, Shard, Split
 from headrace.datasets.shard_reading import OpenShard, Reading
 from headrace.datasets.tuning_columns import in_pair_order
-from headrace.errors import DataError, SettingsError, listed
+from headrace.errors import DataError, HeadraceError, SettingsError, listed
 from headrace.formats.hashing import without
 from headrace.formats.interface import Columns, Documents, is_labelled, mask_names
 from headrace.formats.tfrecord import stream_frames
@@ -30,20 +30,25 @@ from headrace.storage import File
 
 _SHUFFLE_BUFFER = 10_000
 _WINDOW_DOCUMENTS = 1024
+_RAISED: list[HeadraceError] = []  # on its way through TensorFlow, which keeps only the words of an error
 
 
-def _records(files: list[File]) -> tf.data.Dataset:
-    if all(storage.is_native(file.path) for file in files):
-        return tf.data.TFRecordDataset([verified(file.path) for file in files])
-
-    def payloads() -> Iterator[bytes]:
+def _payloads(files: list[File]) -> Iterator[bytes]:
+    try:
         for file in files:
             for frames in stream_frames(file):
                 if frames.damage:
                     raise DataError(frames.damage[0].describe(file.path))
                 yield from frames.payloads
+    except HeadraceError as error:
+        _RAISED.append(error)
+        raise
 
-    return tf.data.Dataset.from_generator(payloads, output_signature=tf.TensorSpec((), tf.string))
+
+def _records(files: list[File]) -> tf.data.Dataset:
+    if all(storage.is_native(file.path) for file in files):
+        return tf.data.TFRecordDataset([verified(file.path) for file in files])
+    return tf.data.Dataset.from_generator(lambda: _payloads(files), output_signature=tf.TensorSpec((), tf.string))
 
 
 def _sliced_records(shard: Shard) -> tf.data.Dataset:
@@ -109,6 +114,8 @@ class _Stream(WindowStream):
             self._iterator = iter(self._groups.skip(number).prefetch(2))
         try:
             group = next(self._iterator, None)
+        except tf.errors.UnknownError as error:
+            raise (_RAISED.pop() if _RAISED else error) from None
         except (tf.errors.DataLossError, tf.errors.InvalidArgumentError) as error:
             raise DataError(
                 f"tf.data cannot read the data: {error.message}. `headrace validate` says where."

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator
 
 from fsspec.spec import AbstractBufferedFile
 
-from headrace.errors import SettingsError, how_to_install
+from headrace.errors import SettingsError, TransientError, how_to_install
 from headrace.parallel import IO_THREADS
 from headrace.retries import rereading as read_twice
 from headrace.storage.backend import (
@@ -53,6 +53,7 @@ __all__ = [
 NOT_DOWNLOADED = "not downloaded: it is only a git-LFS pointer. Run `git lfs pull`, or `hf download`"
 _POINTER_START = b"version https://git-lfs.github.com/spec/"
 _LARGEST_POINTER = 1024
+_DOWNLOADS = 3
 _outage_seconds = 0.0
 
 
@@ -184,11 +185,15 @@ def range_reader(file: File) -> ReadRange:
     return _client(file.path).range_reader(file)
 
 
-def download(file: File, to: str) -> None:
+def download(file: File, to: str, expected_checksum: str | None = None) -> None:
     """For a library that opens only local files."""
     os.makedirs(os.path.dirname(to), exist_ok=True)
-    with named_if_full(to), open(to, "wb") as out:
-        out.writelines(pieces(range_reader(file), file.size))
+    for _ in range(_DOWNLOADS):
+        with named_if_full(to), open(to, "wb") as out:
+            out.writelines(pieces(range_reader(file), file.size))
+        if not expected_checksum or checksum(File(to, file.size, "")) == expected_checksum:
+            return
+    raise TransientError(f"Storage keeps sending bytes of {file.path} that do not match their checksum.")
 
 
 def write(path: str, content: bytes) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import google_crc32c
 
 from headrace.errors import DataError
+from headrace.parallel import map_in_threads
 
 # (offset, size) to bytes; fewer than `size` only at the end of the file.
 ReadRange = Callable[[int, int], bytes]
@@ -17,7 +18,7 @@ ReadRange = Callable[[int, int], bytes]
 Change = Callable[[bytes | None], bytes]
 
 BROKEN_LINK = "broken link"  # as a stamp
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES, _PIECES_AT_ONCE = 8 << 20, 4
 _WRITES, _WRITES_KEPT = "headrace-writes", 64  # S3 keeps 2 KB of metadata
 
 
@@ -136,7 +137,10 @@ class NamedWrite:
 
 
 def pieces(read: ReadRange, size: int) -> Iterator[bytes]:
-    return (read(offset, min(_PIECE_BYTES, size - offset)) for offset in range(0, size, _PIECE_BYTES))
+    """Several are read at once, since one request gets only a part of a bucket's speed."""
+    offsets = range(0, size, _PIECE_BYTES)
+    for first in range(0, len(offsets), _PIECES_AT_ONCE):
+        yield from map_in_threads(lambda at: read(at, min(_PIECE_BYTES, size - at)), offsets[first:][:_PIECES_AT_ONCE])
 
 
 def checksum_of(read: ReadRange, size: int, on_share: Callable[[float], None] = lambda share: None) -> str:

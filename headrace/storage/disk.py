@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -10,6 +11,7 @@ from collections.abc import Collection
 
 import google_crc32c
 
+from headrace import retries
 from headrace.meter import note_share
 from headrace.storage.backend import (
     BROKEN_LINK,
@@ -25,6 +27,23 @@ from headrace.storage.backend import (
 
 def _file(path: str, status: os.stat_result) -> File:
     return File(path, status.st_size, f"mtime:{status.st_mtime_ns}")
+
+
+class _StaleHandle(OSError): ...
+
+
+@retries.rereading(_StaleHandle, attempts=5).wraps
+def _read(path: str, offset: int = 0, most: int | None = None) -> bytes:
+    """On NFS, an open file goes stale when another machine replaces it, as a job's hosts do every second."""
+    try:
+        with open(path, "rb") as file:
+            if offset:
+                file.seek(offset)
+            return file.read(most)
+    except OSError as error:
+        if error.errno == errno.ESTALE:
+            raise _StaleHandle(error.errno, error.strerror, path) from error
+        raise
 
 
 class Disk:
@@ -59,13 +78,11 @@ class Disk:
         return f"crc32c:{base64.b64encode(crc.digest()).decode()}"
 
     def read(self, path: str) -> bytes:
-        with open(path, "rb") as file:
-            return file.read()
+        return _read(path)
 
     def read_from(self, path: str, offset: int, most: int | None) -> bytes:
-        with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-            file.seek(offset)
-            return file.read(most)
+        with contextlib.suppress(FileNotFoundError):
+            return _read(path, offset, most)
         return b""
 
     def range_reader(self, file: File) -> ReadRange:

@@ -12,6 +12,7 @@ from typing import Any
 import boto3
 import botocore.config
 import google_crc32c
+import urllib3
 from botocore import exceptions
 
 from headrace import retries
@@ -34,7 +35,17 @@ from headrace.storage.disk import Disk
 _REQUEST_TIMEOUT_SECONDS = 120
 _READ_ATTEMPTS = 3
 _LARGEST_SINGLE_UPLOAD = 256 << 20
-_OUTAGES = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+_CHECKSUM_OF_PARTS = "headrace-checksum"  # in the metadata of a larger one
+_OUTAGES = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.CredentialRetrievalError)
+_BROKEN_OFF = (exceptions.ResponseStreamingError, exceptions.IncompleteReadError, urllib3.exceptions.HTTPError)
+_PASSING = (
+    "RequestTimeout",
+    "BadDigest",
+    "IncompleteBody",
+    "NoSuchUpload",
+    "OperationAborted",
+    "KMS.ThrottlingException",
+)
 _BAD_CREDENTIALS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 _NO_CREDENTIALS = "No valid AWS credentials for {}. Log in with the AWS CLI, or set AWS_PROFILE or AWS_ACCESS_KEY_ID."
 _UNMET = {"IfNoneMatch": "*", "IfMatch": f'"{"0" * 32}"'}  # by any object that is there
@@ -78,9 +89,11 @@ def _file(path: str, size: int, etag: str) -> File:
 
 
 def _stored_checksum(answer: dict[str, Any]) -> str | None:
-    """That of an upload in parts may be one of its parts' checksums, and then ends with their count."""
+    """Of an upload in parts, the server may keep only a checksum of their checksums, which ends with their count."""
     value = answer.get("ChecksumCRC32C", "-")
-    return None if "-" in value or answer.get("ChecksumType") == "COMPOSITE" else f"crc32c:{value}"
+    if "-" not in value and answer.get("ChecksumType") != "COMPOSITE":
+        return f"crc32c:{value}"
+    return next((each for key, each in answer["Metadata"].items() if key.lower() == _CHECKSUM_OF_PARTS), None)
 
 
 def _stating(checksum: str) -> dict[str, str]:
@@ -95,20 +108,17 @@ def _crc32c(content: bytes) -> str:
 
 def _refusal(error: exceptions.ClientError, path: str) -> Exception:
     status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
+    if status in (408, 429) or code in _PASSING or (status >= 500 and status != 501):
+        return TransientError(f"S3 keeps failing for {path}: {error}")
     if status == 404:
         return (_NoBucket if code == "NoSuchBucket" else FileNotFoundError)(path)
     if status in (409, 412, 416):  # 409 is another writer's request that is under way
         return _ConditionFailed(f"S3 refused a condition for {path}: {error}")
     if code in _BAD_CREDENTIALS:
         return HeadraceError(_NO_CREDENTIALS.format(path))
-    if status == 403:
-        return HeadraceError(
-            f"No permission for {path}. Check the AWS credentials. They need s3:ListBucket and s3:GetObject on a "
-            "bucket that they read, and s3:PutObject and s3:DeleteObject too on one that they write."
-        )
-    if status in (408, 429) or code in ("RequestTimeout", "BadDigest") or (status >= 500 and status != 501):
-        return TransientError(f"S3 keeps failing for {path}: {error}")
-    return HeadraceError(f"S3 refused the request for {path}: {error}")
+    is_unexplained = code in ("AccessDenied", "400", "403")  # the answer to HEAD has no words
+    advice = " Check that the AWS credentials are valid, and have the rights in docs/buckets.md." * is_unexplained
+    return HeadraceError(f"S3 refused the request for {path}: {str(error).rstrip('.')}.{advice}")
 
 
 @contextlib.contextmanager
@@ -118,15 +128,17 @@ def _translating_errors(path: str) -> Iterator[None]:
         yield
     except exceptions.ClientError as error:
         raise _refusal(error, path) from error
-    except (exceptions.ResponseStreamingError, exceptions.IncompleteReadError) as error:
+    except _BROKEN_OFF as error:
         raise _BadAnswer(f"S3 keeps breaking off its answer for {path}: {error}") from error
     except exceptions.FlexibleChecksumError as error:
         raise _BadAnswer(f"S3 keeps sending bytes of {path} that do not match their checksum.") from error
-    except exceptions.SSLError as error:
-        raise HeadraceError(f"{error} For a private authority's certificate, set AWS_CA_BUNDLE.") from error
-    except (*_OUTAGES, exceptions.CredentialRetrievalError) as error:
+    except _OUTAGES as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise HeadraceError(f"{error} For a private authority's certificate, set AWS_CA_BUNDLE.") from error
         raise TransientError(f"S3 keeps failing for {path}: {error}") from error
-    except exceptions.NoCredentialsError as error:
+    except (exceptions.NoCredentialsError, RuntimeError) as error:
+        if "credentials" not in str(error):  # botocore has no class for those that have expired
+            raise
         raise HeadraceError(_NO_CREDENTIALS.format(path)) from error
     except (exceptions.BotoCoreError, ValueError) as error:  # a profile, a login, an endpoint or a bucket's name
         raise SettingsError(f"Cannot use {path}: {error}") from error
@@ -220,6 +232,7 @@ class S3Storage:
 
     def publish(self, scratch: str, path: str) -> None:
         size, note, sent = os.path.getsize(scratch), share_listener(), [0]
+        checksum = Disk().checksum(File(scratch, size, ""))
 
         def count(more: int) -> None:  # on boto3's own threads
             sent[0] += more
@@ -228,9 +241,9 @@ class S3Storage:
         def upload(client: Any) -> None:
             with open(scratch, "rb") as content:
                 if size > _LARGEST_SINGLE_UPLOAD:
-                    client.upload_fileobj(content, **_place(path), Callback=count)
+                    noted = {"Metadata": {_CHECKSUM_OF_PARTS: checksum}}
+                    client.upload_fileobj(content, **_place(path), ExtraArgs=noted, Callback=count)
                 else:
-                    checksum = Disk().checksum(File(scratch, size, ""))
                     client.put_object(**_place(path), Body=content, **_stating(checksum))
 
         with _writing_to(path):

@@ -14,6 +14,7 @@ from tasks.runners.stage import stage
 from tasks.starting import starting_point
 from tpu_jobs.accelerators import Slice
 from tpu_jobs.bundle import bundle_for
+from tpu_jobs.huggingface.sources import run_at
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.interface import hub_model_to_download
 from tpu_jobs.local_devices import attached_gpus, unused_gpu
@@ -65,6 +66,16 @@ def require_writable(folder: str) -> None:
     storage.remove(probe)
 
 
+def _staged_bytes(config: RunConfig) -> int:
+    """Of the largest checkpoint that passes through the hosts' disks."""
+    sizes = [0]
+    if not storage.is_native(config.output.base_output_directory):
+        sizes.append(_SAVED_BYTES_A_WEIGHT * trained_count(starting_point.architecture(config)))
+    if not storage.is_native(start := config.model.starting_model) and run_at(start):
+        sizes.append(4 * weight_count(starting_point.architecture(config)))
+    return max(sizes)
+
+
 def _require_disk(config: RunConfig) -> None:
     launcher, model = launcher_for(config), hub_model_to_download(config)
     available = launcher.disk_gb()
@@ -75,9 +86,9 @@ def _require_disk(config: RunConfig) -> None:
     }
     if model:  # every host downloads all of it, and a weight takes at least two bytes
         needs[model] = 2 * weight_count(starting_point.architecture(config)) / (1 << 30)
-    if not storage.is_native(config.output.base_output_directory):
-        saved = _SAVED_BYTES_A_WEIGHT * trained_count(starting_point.architecture(config))
-        needs["its part of a checkpoint"] = saved / launcher.hosts / (1 << 30)
+    if staged := _staged_bytes(config):
+        sharers = launcher.hosts if config.compute.mesh_axes[0] == 1 else 1  # else each may hold a whole copy
+        needs["its part of a checkpoint"] = staged / sharers / (1 << 30)
     needed = math.ceil(sum(needs.values()))
     if available < needed:
         raise SettingsError(

@@ -38,7 +38,7 @@ def test_two_hosts_save_their_parts_and_one_goes_on_as_it_would_on_disk(on_s3, m
             assert done.ok()["steps"] == steps and "Error" not in done.stderr
         runs.append(done.json["run_dir"])
         headrace_in_process("export", runs[-1], "--to", f"{runs[-1]}/exported").ok()
-    assert losses(runs[0]) == losses(runs[1]) and not [*storage.files_under(str(scratch))]
+    assert losses(runs[0]) == losses(runs[1]) and not [*scratch.iterdir()]
     assert len({storage.read(f"{each}/exported/model.safetensors") for each in runs}) == 1
     assert storage.list_folder(f"{s3.root}/cache/xla").files
 
@@ -47,6 +47,8 @@ def test_two_hosts_save_their_parts_and_one_goes_on_as_it_would_on_disk(on_s3, m
     models = (*runs, tmp_path / "copy", *(f"{each}/exported" for each in runs))
     said = [headrace_in_process("generate", each, "--prompt", "The", "--temperature", 0).ok() for each in models]
     assert said[0] == said[1] == said[2] and said[3] == said[4]
+    hits = s3.fail_once(lambda content: content[::-1], lambda _, path, byte_range: byte_range and path.endswith("/0.0"))
+    assert headrace_in_process("generate", runs[0], "--prompt", "The", "--temperature", 0).ok() == said[0] and hits
     chunk = next(file for file in storage.files_under(f"{runs[0]}/checkpoints/9/weights") if file.name == "0.0")
     s3.put(chunk.path, storage.read(chunk.path)[::-1])
     assert "does not match its checksum" in damage_in(f"{runs[0]}/checkpoints/9")

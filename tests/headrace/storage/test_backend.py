@@ -1,3 +1,7 @@
+import errno
+import io
+from unittest import mock
+
 import pytest
 
 from headrace import SettingsError, storage
@@ -22,3 +26,9 @@ def test_a_path_says_what_its_storage_can_do():
 )
 def test_the_parts_of_a_path(path, parents, bucket, link):
     assert ([*storage.parents(path)], storage.bucket_of(path), storage.link_to(path)) == (parents, bucket, link)
+
+
+def test_a_file_that_goes_stale_on_nfs_is_opened_again(tmp_path):
+    storage.write(path := str(tmp_path / "heartbeat"), b"new")
+    with mock.patch("builtins.open", side_effect=[OSError(errno.ESTALE, "Stale file handle"), io.BytesIO(b"new")]):
+        assert storage.read(path) == b"new"

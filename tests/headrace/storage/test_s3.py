@@ -1,12 +1,16 @@
 """What is particular to S3."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
 import headrace
 from headrace import HeadraceError, SettingsError, TransientError, storage
+from headrace.formats import format_for
 from headrace.storage import s3 as client
+from headrace.storage.scratch import temporary_folder
 from tests.support import corpus
 from tests.support.in_process import headrace_in_process
 from tests.support.s3 import reconnect
@@ -101,10 +105,11 @@ def test_an_etag_is_never_taken_for_a_checksum(s3, gives_its_crc32c, monkeypatch
     storage.write(f"{s3.root}/in-parts", content)
     in_parts, whole = storage.list_folder(s3.root).files
     assert in_parts.stamp != whole.stamp and storage.read(in_parts.path) == content
-    assert storage.checksum(in_parts) == storage.checksum(storage.stat(local))
-    s3.requests.clear()
-    assert storage.checksum(whole) == storage.checksum(storage.stat(local))
-    assert ([method for method, *_ in s3.requests] == ["HEAD"]) == gives_its_crc32c
+    s3.client.upload_file(local, "bucket", f"{s3.root.removeprefix('s3://bucket/')}/theirs")
+    for file, is_kept in ((in_parts, True), (whole, gives_its_crc32c), (storage.stat(f"{s3.root}/theirs"), False)):
+        s3.requests.clear()
+        assert storage.checksum(file) == storage.checksum(storage.stat(local))
+        assert ([method for method, *_ in s3.requests] == ["HEAD"]) == is_kept
 
 
 def test_a_damaged_array_record_shard_is_reported_as_on_disk(s3, tmp_path, cache_dir):
@@ -120,3 +125,42 @@ def test_a_damaged_array_record_shard_is_reported_as_on_disk(s3, tmp_path, cache
 
     assert problems(s3.root) == (local := problems(str(tmp_path / "data")))
     assert all(any(words in each for each in local) for words in ("does not match its checksum", "cut off"))
+
+
+def spoil(content):
+    return content[:3000] + bytes(byte ^ 0xFF for byte in content[3000:3010]) + content[3010:]
+
+
+def test_one_bad_download_of_an_array_record_shard_is_no_damage_and_counting_reads_its_end(s3, tmp_path, cache_dir):
+    corpus.write_shard(tmp_path / "data/a.array_record", [os.urandom(9000).hex() for _ in range(1500)], "arrayrecord")
+    s3.upload(tmp_path / "data", s3.root)
+    manifest = headrace.discover(headrace.DataOptions(dataset_path=s3.root))
+    file, sent = manifest.train.shards[0].file, []
+    s3.fault = lambda *request: lambda content: sent.append(len(content)) or content
+    assert format_for("arrayrecord").count_records(file) == 1500 and sum(sent) < file.size / 2
+    hits = s3.fail_once(spoil, lambda method, path, byte_range: byte_range and path.endswith("a.array_record"))
+    assert headrace.validate(manifest, cache_dir=cache_dir).ok and hits
+
+
+def test_tf_data_passes_on_that_a_shard_was_replaced(s3, micro):
+    s3.upload(micro["dataset_path"], s3.root)
+    settings = micro | {"dataset_path": s3.root, "dataset_type": "tfds"}
+    headrace_in_process("validate", "tiny", **settings).ok()
+    last = [file for file in storage.files_under(s3.root) if "-train." in file.name][-1]
+
+    def replace_it(method, path, byte_range):
+        if byte_range and last.path.endswith(path):
+            s3.put(last.path, b"other")
+
+    s3.fault = replace_it
+    headrace_in_process("batches", "tiny", **settings, steps=-1).refused(3, f"{last.name} was changed")
+
+
+def test_the_folder_of_a_killed_process_is_removed_by_the_next(tmp_path, monkeypatch):
+    program = "import os; from headrace.storage.scratch import *\nwith temporary_folder(): os._exit(0)"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (abandoned,) = tmp_path.iterdir()
+    with temporary_folder() as own, temporary_folder():
+        assert not abandoned.exists() and os.stat(own).st_mode & 0o777 == 0o700
+    assert not [*tmp_path.iterdir()]
