@@ -19,6 +19,11 @@ _SET_BY_HEADRACE = re.compile(
 )
 
 
+def _as_typed(value: object) -> str:
+    """YAML has made something of `true`, or of nothing."""
+    return str(value).lower() if isinstance(value, bool) else "" if value is None else str(value)
+
+
 class CloudOptions(Options):
     """The machines, for every launcher but `local`."""
 
@@ -52,6 +57,8 @@ class CloudOptions(Options):
     """The pods' image, which needs `python3` with pip. Unset: the stock image of the flow's Python version."""
     node_selector: Annotated[tuple[str, ...], Role.EXECUTION, Added(())] = ()
     """Labels that the pods' nodes must have, each as `key=value`, such as one that names their kind of GPU."""
+    pod_resources: Annotated[tuple[str, ...], Role.EXECUTION, Added(())] = ()
+    """What each pod asks for beside its chips, such as `cpu=32,memory=256Gi`."""
     runtime_class: Annotated[_KubernetesName, Role.EXECUTION, Added("")] = ""
     """The pods' RuntimeClass: `nvidia` where that is not the cluster's default runtime, as in k3s."""
     partition: Annotated[str, Role.EXECUTION | Role.PLACEMENT, Added("")] = Field(default="", pattern=r"^[\w.,-]*$")
@@ -115,17 +122,17 @@ class CloudOptions(Options):
             raise ValueError(f"give the GPUs as accelerator_type or chips_per_host, and not as {wrong}")
         return options
 
-    @pydantic.field_validator("node_selector")
+    @pydantic.field_validator("node_selector", "pod_resources")
     @classmethod
-    def _are_node_labels(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+    def _are_pairs(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
         if wrong := next((label for label in labels if not re.fullmatch(r"[\w./-]+=[\w.-]*", label)), None):
-            raise ValueError(f"{wrong!r} is not key=value, such as nvidia.com/gpu.product=NVIDIA-L4")
+            raise ValueError(f"{wrong!r} is not key=value")
         return labels
 
-    @pydantic.field_validator("labels", "node_selector", mode="before")
+    @pydantic.field_validator("labels", "node_selector", "pod_resources", mode="before")
     @classmethod
     def _accept_a_mapping(cls, labels: Any) -> Any:
-        return [f"{key}={value or ''}" for key, value in labels.items()] if isinstance(labels, dict) else labels
+        return [f"{key}={_as_typed(value)}" for key, value in labels.items()] if isinstance(labels, dict) else labels
 
     @pydantic.field_validator("labels")
     @classmethod

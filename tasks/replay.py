@@ -31,7 +31,8 @@ from headrace.tokenizers.tokenizer import Tokenizer
 from tasks.reports.training import source_names
 from tasks.starting.resuming import plan_to_keep
 from tasks.starting.starting_point import PreparedData, job_spec, with_learning_rate
-from tpu_jobs.accelerators import parse_slice
+from tpu_jobs.accelerators import slice_of
+from tpu_jobs.launchers import launcher_for
 from tpu_jobs.objectives import objective_for
 from tpu_jobs.progress import Progress
 from tpu_jobs.run_record import RunRecord
@@ -100,7 +101,9 @@ def _devices(config: RunConfig) -> int:
     if config.training.global_batch_size:
         return 1
     if config.compute.accelerator_type:
-        return parse_slice(config.compute.accelerator_type).chips
+        return slice_of(config).chips
+    if (launcher := launcher_for(config)).rents_slice:
+        return launcher.slice.chips
     import jax
 
     return jax.local_device_count() * config.compute.hosts

@@ -126,8 +126,8 @@ _GPUS = (
     Gpu(name="gh200", jax_kind="GH200", peak_tflops=989, memory_bytes=96_700 << 20, capability="9.0"),
     Gpu(name="b200", jax_kind="B200", peak_tflops=2250, memory_bytes=182_600 << 20, capability="10.0"),
 )
-# What a cluster gives where no `accelerator_type` is named.
-ANY_GPU = Gpu(name="gpu", jax_kind="", peak_tflops=0, memory_bytes=0, capability="")
+# What a cluster gives where no `accelerator_type` is named. That card's size only decides the job's share of it.
+ANY_GPU = Gpu(name="gpu", jax_kind="", peak_tflops=0, memory_bytes=80 << 30, capability="")
 NODE = Device(name="node", jax_kind="", jax_extra="", peak_tflops=0, memory_bytes=0)
 
 

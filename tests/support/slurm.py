@@ -96,7 +96,7 @@ class Slurm:
     def queue(self, columns="%i", *filters):
         return self.run("squeue", "--noheader", "--sort=i", f"--format={columns}", *filters).splitlines()
 
-    def processes(self, *nodes):
+    def processes(self, *nodes, with_steps=True):
         """Of this cluster's jobs, with the slurmstepd that each step has."""
         found = []
         for process in psutil.process_iter():
@@ -104,7 +104,8 @@ class Slurm:
                 variables = process.environ()
                 is_ours = variables.get("SLURM_CONF") == self.environment["SLURM_CONF"]
                 if is_ours and variables.get("SLURMD_NODENAME") in (nodes or NODES):
-                    found += [process, *(each for each in [process.parent()] if each.name() == "slurmstepd")]
+                    parent = process.parent()
+                    found += [process, parent] if with_steps and parent.name() == "slurmstepd" else [process]
         return found
 
     def _kill(self, processes):
@@ -120,7 +121,7 @@ class Slurm:
 
     def clear(self):
         self.run("scancel", f"--user={getpass.getuser()}")
-        self._kill(each for each in self.processes() if each.name() != "slurmstepd")
+        self._kill(self.processes(with_steps=False))
         self.bring_back()
         self._wait_until_idle()
 

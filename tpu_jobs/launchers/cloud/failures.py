@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 State = Literal[
     # Nothing to do.
     "absent", "waiting", "starting", "running",
+    # Its hosts are stopped or ending, and their silence means nothing. Wait to hear what comes of it.
+    "held",
     # Try again.
     "busy",
     # The node tries again. Stop and tell the user after ten minutes.
@@ -120,7 +122,7 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
     ),
     # Why Slurm has not taken a job.
     "sbatch": (
-        _Row(r"MaxSubmit|not available \(down", "no_capacity"),
+        _Row(r"Submit\w*Limit|MaxSubmit|not available \((down|inactive)", "no_capacity"),
         _Row(r"", "failed"),
     ),
     # A Slurm job's state and reason; and for one that has ended, each line of its output. Slurm's own state for a lack
@@ -136,12 +138,12 @@ _TABLE: dict[Source, tuple[_Row, ...]] = {
         _Row(r"^(NODE|BOOT)_FAIL", "node_failed"),
         _Row(r"^CANCELLED", "cancelled"),
         _Row(r"^(FAILED|SPECIAL_EXIT|REVOKED)", "crashed", "it ended ({})"),
-        _Row(r"^COMPLETED", "absent"),
+        _Row(r"^(COMPLETING|COMPLETED|SUSPENDED|STOPPED)", "held"),  # on NFS, the hosts' records may show late
         _Row(
             r"^PENDING.*(Wall|PartitionTimeLimit)", "failed", "its time limit is too long ({}); lower max_slice_hours"
         ),
         _Row(
-            r"^PENDING.*(PerJob|Partition(NodeLimit|Config)|BadConstraints|Invalid|NotAllowed|NeverSatisfied)",
+            r"^PENDING.*(PerJob|Partition(NodeLimit|Config)|InvalidQOS|NotAllowed|NeverSatisfied)",
             "failed",
             "it can never start ({})",
         ),

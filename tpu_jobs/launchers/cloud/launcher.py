@@ -81,6 +81,7 @@ class CloudLauncher(Launcher):
     ships_code = True
     rents_slice = True
     _advice_without_capacity = "Add zones, or run again later."
+    _shortest_poll_seconds = 0.0
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
@@ -198,7 +199,8 @@ class CloudLauncher(Launcher):
         if status != self._status:
             self._status, self._changed_at = status, time.monotonic()
         # Often after a change, and rarely once things are steady: the APIs limit requests a minute.
-        self._next_poll = time.monotonic() + min((time.monotonic() - self._changed_at) / 20, _LONGEST_POLL_SECONDS)
+        pause = max((time.monotonic() - self._changed_at) / 20, self._shortest_poll_seconds)
+        self._next_poll = time.monotonic() + min(pause, _LONGEST_POLL_SECONDS)
         return status
 
     def _advance(self, job: JobFolder, launch: Launch) -> Status:
@@ -218,6 +220,8 @@ class CloudLauncher(Launcher):
             seen = self.provisioner.status(wanted)
         if seen.state == "running":
             return self._running(job, launch)
+        if seen.state == "held":
+            return Status("waiting", seen.detail)
         if launch.running_since or seen.state in ("crashed", "cancelled"):
             return self._gone(job, launch, seen)
         # Some hosts start while the slice is provisioned, and a slice may come and go while nobody watches.
@@ -259,12 +263,15 @@ class CloudLauncher(Launcher):
             return _ended("preempted", f"The slice in {launch.zone} was preempted{why}.")
         return _ended("lost", f"The slice in {launch.zone}, or one of its hosts, is gone{why}.")
 
+    def _seconds_to_start(self) -> float:
+        return _SECONDS_TO_START
+
     def _has_waited_enough(self, job: JobFolder, launch: Launch, seen: SliceStatus) -> bool:
         now = time.time()
         if seen.state in ("starting", "stopping"):
             if not launch.starting_since:
                 launch.replace(starting_since=now).save(job.launch)
-            return now - (launch.starting_since or now) > _SECONDS_TO_START
+            return now - (launch.starting_since or now) > self._seconds_to_start()
         # With one zone, asking anew would only lose the place in its queue.
         others_wait = len(launch.zones) > 1 and now - launch.due_at > self._options.zone_wait_seconds
         return others_wait or now - launch.submitted_at > self._options.capacity_wait_seconds

@@ -13,6 +13,7 @@ from tpu_jobs.launchers.kubernetes import manifests
 from tpu_jobs.launchers.kubernetes.cluster import KUEUE_VERSIONS, Cluster, Refused, place_of
 from tpu_jobs.launchers.kubernetes.jobs import KubernetesJobs
 
+_SECONDS_FOR_THE_OTHER_NODES = 900  # enough for an autoscaler
 _NEEDED = {
     ("batch", "jobs"): ("create", "get", "list", "delete"),
     ("", "services"): ("create", "get", "delete"),
@@ -97,6 +98,12 @@ class KubernetesLauncher(CloudLauncher):
 
     def zones(self) -> tuple[str, ...]:
         return (place_of(self._options),)
+
+    def _seconds_to_start(self) -> float:
+        """GPU pods are scheduled one by one, and those that have a node hold cards that others could use."""
+        if not self.slice.has_gpus:
+            return super()._seconds_to_start()
+        return min(_SECONDS_FOR_THE_OTHER_NODES, self._options.capacity_wait_seconds)
 
     def _pods_act_as_a_google_account(self) -> bool:
         cluster = Cluster(self.zones()[0])

@@ -25,6 +25,10 @@ def pod_script() -> str:
     return importlib.resources.files(__package__).joinpath("pod.py").read_text()
 
 
+def _pairs(words: tuple[str, ...]) -> dict[str, str]:
+    return dict(word.split("=") for word in words)
+
+
 def resource_of(wanted: SliceRequest) -> str:
     return "nvidia.com/gpu" if wanted.tpu.has_gpus else "google.com/tpu"
 
@@ -39,7 +43,7 @@ def node_labels(wanted: SliceRequest) -> dict[str, str]:
         "flex_start": {"cloud.google.com/gke-flex-start": "true"},
         "reserved": {"cloud.google.com/reservation-name": options.reservation},
     }
-    chosen = payment[options.provisioning_model] | dict(label.split("=") for label in options.node_selector)
+    chosen = payment[options.provisioning_model] | _pairs(options.node_selector)
     if wanted.tpu.has_gpus:  # clusters have no common label for the kind of card
         return chosen
     return chosen | {
@@ -72,7 +76,7 @@ def _container(wanted: SliceRequest) -> dict[str, Any]:
         {"name": key.upper().replace("-", "_"), "value": value.replace("$", "$$")} for key, value in given.items()
     ]
     variables.append({"name": "HEADRACE_ADDRESS", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
-    chips = {resource_of(wanted): str(wanted.tpu.chips_per_host)}
+    resources = _pairs(wanted.options.pod_resources) | {resource_of(wanted): str(wanted.tpu.chips_per_host)}
     # Kueue admits nothing that asks for a resource which its queue does not cover, and few TPU queues cover disk.
     disk = {"ephemeral-storage": f"{wanted.options.disk_gb}Gi"} if wanted.options.disk_gb else {}
     return {
@@ -82,7 +86,7 @@ def _container(wanted: SliceRequest) -> dict[str, Any]:
         "env": variables,
         "envFrom": [{"secretRef": {"name": _SECRET, "optional": True}}],
         "volumeMounts": [{"name": name, "mountPath": folder} for name, (folder, _) in _volumes(wanted).items()],
-        "resources": {"requests": chips | disk, "limits": chips},
+        "resources": {"requests": resources | disk, "limits": resources},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
@@ -109,11 +113,13 @@ def _pod(wanted: SliceRequest) -> dict[str, Any]:
     account, selector = wanted.options.service_account, node_labels(wanted)
     if "@" in account:
         raise SettingsError(f"service_account={account}: on Kubernetes, name a ServiceAccount of the namespace.")
+    # Nodes that are set aside for some work usually have a taint and a label of one name.
+    tolerated = [resource_of(wanted), _SPOT, *_pairs(wanted.options.node_selector)]
     pod = {
         "restartPolicy": "Never",
         "subdomain": wanted.name,
         "nodeSelector": selector,
-        "tolerations": [{"key": key, "operator": "Exists"} for key in (resource_of(wanted), _SPOT)],
+        "tolerations": [{"key": key, "operator": "Exists"} for key in tolerated],
         "serviceAccountName": account or "default",
         "automountServiceAccountToken": False,
         "activeDeadlineSeconds": wanted.deadline_seconds,

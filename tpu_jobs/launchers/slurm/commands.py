@@ -12,7 +12,8 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 
 _TIMEOUT_SECONDS = 120
 _OUTAGE = re.compile(
-    "timed out|unable to contact|zero bytes|temporarily|connect failure|communication|standby mode|try again",
+    "timed out|unable to contact|zero bytes|temporarily|connect|communication|standby mode|try again|socket"
+    "|unexpected message|authentication|configuration source",
     re.IGNORECASE,
 )
 # A user's own filters would hide our job, and a job that the flow runs in would lend the new one its shape.
@@ -32,10 +33,11 @@ def run(*command: str, script: str = "") -> str:
         raise SettingsError(f"launcher=slurm needs {command[0]} on the PATH. Run it on a login node.") from error
     except subprocess.TimeoutExpired as error:
         raise TransientError(f"{command[0]} has not answered for {_TIMEOUT_SECONDS} seconds.") from error
-    if not done.returncode:
+    if not done.returncode or "Invalid job id" in done.stderr:  # which is a job that Slurm has forgotten
         return done.stdout
     words = " ".join((done.stderr or done.stdout).split()).rstrip(".")[-600:]
-    if done.returncode < 0 or _OUTAGE.search(words):
+    # A question cannot be wrong, and a passing fault must not end the run that it asks about.
+    if done.returncode < 0 or _OUTAGE.search(words) or command[0] not in ("sbatch", "scancel"):
         raise TransientError(f"Slurm does not answer: {words or f'{command[0]} was killed'}.")
     raise Refused(f"Slurm refused: {words}.")
 
@@ -71,6 +73,7 @@ def _minutes(limit: str) -> int | None:
 
 def partition(names: str) -> Partition:
     """The default one, which sinfo marks with a star, if none is named."""
+    names = names or os.environ.get("SBATCH_PARTITION", "")
     rows = [
         line.split("|") for line in run("sinfo", "--all", "--noheader", "--exact", "--format=%P|%l|%G").splitlines()
     ]

@@ -1,6 +1,5 @@
 """Slices as batch jobs. Where Google's APIs have a zone, these have the cluster's name."""
 
-import contextlib
 import functools
 import importlib.resources
 import math
@@ -20,7 +19,8 @@ from tpu_jobs.launchers.slurm import commands
 from tpu_jobs.launchers.slurm.commands import Partition, QueuedJob
 
 _COMMENT = f"{OWNER}:"
-_SHARE_OF_A_NODE = ("--mem", "--cpus", "-c", "--oversubscribe", "--exclusive")
+# What takes a whole node, and the options by which a user asks for a share of it instead.
+_WHOLE_NODE = {"--exclusive": ("--cpus", "-c", "--oversubscribe", "--exclusive"), "--mem=0": ("--mem",)}
 _LAST_LINES = 4
 
 
@@ -49,25 +49,29 @@ def script(wanted: SliceRequest) -> str:
 def sbatch(wanted: SliceRequest, partition: Partition) -> list[str]:
     """The user's own options come last, so that they win."""
     options, nodes, own = wanted.options, wanted.tpu, shlex.split(wanted.options.slurm_options)
-    minutes = math.ceil((wanted.deadline_seconds + grace_seconds(options)) / 60)
+    with_a_save = math.ceil((wanted.deadline_seconds + grace_seconds(options)) / 60)
+    minutes = min(with_a_save, math.ceil(options.max_slice_hours * 60), partition.minutes or with_a_save)
     command = ["sbatch", f"--job-name={wanted.name}", f"--comment={_COMMENT}{urllib.parse.quote(wanted.job.path)}"]
-    command += [f"--nodes={nodes.hosts}", "--ntasks-per-node=1", f"--time={min(minutes, partition.minutes or minutes)}"]
+    command += [f"--nodes={nodes.hosts}", "--ntasks-per-node=1", f"--time={minutes}"]
     # One host cannot rejoin a running job, and each attempt has a folder of its own.
     command += ["--no-requeue", "--export=ALL", "--chdir=/tmp", "--output=/dev/null"]
     gpus = 0 if nodes.device == NODE else nodes.chips_per_host
     command += [f"--gres=gpu:{gpus}"] if gpus else []
-    if gpus >= partition.gpus_per_node and not any(word.startswith(_SHARE_OF_A_NODE) for word in own):
-        command += ["--exclusive", "--mem=0"]
+    if gpus >= partition.gpus_per_node:
+        command += [whole for whole, shares in _WHOLE_NODE.items() if not any(word.startswith(shares) for word in own)]
     command += [f"--partition={options.partition}"] if options.partition else []
     command += [f"--tmp={options.disk_gb}G"] if options.disk_gb else []
     return command + own
 
 
 def _is_in_the_queue(job: QueuedJob) -> bool:
-    return classify("slurm", job.state).state in ("waiting", "starting", "running")
+    return classify("slurm", job.state).state in ("waiting", "starting", "running", "held") and job.state != "COMPLETED"
 
 
 class SlurmJobs:
+    def __init__(self) -> None:
+        self._running: dict[str, str] = {}  # ids by name. To find a name, squeue loads all of the cluster's jobs.
+
     @functools.cached_property
     def cluster(self) -> str:
         return commands.cluster_name()
@@ -78,7 +82,8 @@ class SlurmJobs:
             raise HeadraceError(
                 f"{name} was started on the cluster {cluster}, and this is {self.cluster}. Run it there."
             )
-        return commands.queue("--states=all", f"--name={name}")
+        known = [f"--jobs={self._running[name]}"] if name in self._running else []
+        return commands.queue("--states=all", f"--name={name}", *known)
 
     def requests(self, wanted: SliceRequest) -> list[dict[str, Any]]:
         return [{"type": "sbatch", "body": {"command": sbatch(wanted, Partition()), "script": script(wanted)}}]
@@ -100,13 +105,15 @@ class SlurmJobs:
     def _cancel(self, jobs: list[QueuedJob]) -> None:
         for job in jobs:
             if _is_in_the_queue(job) and job.state != "COMPLETING":
-                commands.run("scancel", "--quiet", job.id)
+                commands.run("scancel", "--quiet", job.id)  # it may have ended just now
 
     def status(self, wanted: SliceRequest) -> SliceStatus:
         if not (jobs := self.named(wanted.name, wanted.zone)):
             return SliceStatus("absent")
         job, *copies = jobs
         self._cancel(copies)
+        if job.state == "RUNNING":
+            self._running[wanted.name] = job.id
         state = f"{job.state} as job {job.id}" + ("" if job.reason == "None" else f", for the reason {job.reason}")
         if _is_in_the_queue(job):
             return classify("slurm", state)
@@ -116,9 +123,8 @@ class SlurmJobs:
         return seen
 
     def delete(self, name: str, zone: str) -> bool:
-        jobs = self.named(name, zone)
-        with contextlib.suppress(commands.Refused):  # it may have ended just now
-            self._cancel(jobs)
+        self._running.pop(name, None)
+        self._cancel(jobs := self.named(name, zone))
         return not any(map(_is_in_the_queue, jobs))
 
     def list_slices(self, zone: str) -> list[LabelledSlice]:

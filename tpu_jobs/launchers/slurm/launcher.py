@@ -1,6 +1,7 @@
 """Runs a job under Slurm. Waiting, losing and releasing its nodes go as they do with a slice in the cloud."""
 
 import functools
+import logging
 import math
 import os
 import time
@@ -11,7 +12,7 @@ from tpu_jobs.accelerators import ANY_GPU, NODE, Slice, slice_of
 from tpu_jobs.launchers.cloud.failures import classify
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
 from tpu_jobs.launchers.cloud.slices import Launch
-from tpu_jobs.launchers.interface import Check, DryRun, checked
+from tpu_jobs.launchers.interface import Check, DryRun, Status, checked
 from tpu_jobs.launchers.slurm import commands, jobs
 from tpu_jobs.launchers.slurm.commands import Partition
 from tpu_jobs.local_devices import cuda_plugin_version
@@ -19,7 +20,9 @@ from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitRecord
 
-_SECONDS_TO_COMPLETE = 60  # Slurm kills what is left of a job after 30
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_COMPLETE = 1200  # an epilog may check each GPU
 _SECONDS_TO_NOTICE = 10
 
 
@@ -29,6 +32,7 @@ class SlurmLauncher(CloudLauncher):
     ships_code = False
     _advice_without_capacity = "Raise it, or choose another partition."
     _advice_without_report = "Check that the nodes see this folder, and the environment that Headrace is installed in."
+    _shortest_poll_seconds = 2.0  # a controller serves all of a cluster's users
 
     @functools.cached_property
     def provisioner(self) -> jobs.SlurmJobs:
@@ -69,8 +73,13 @@ class SlurmLauncher(CloudLauncher):
             commands.run(*jobs.sbatch(wanted, self._partition), "--test-only", script=jobs.script(wanted))
         except commands.Refused as refusal:
             if classify("sbatch", str(refusal)).state == "failed":
-                raise SettingsError(f"{refusal} Check partition, slurm_options and the number of GPUs.") from refusal
-        if self.slice.has_gpus and not cuda_plugin_version() and not os.environ.get("JAX_PLATFORMS"):
+                raise SettingsError(
+                    f"{refusal} Check partition, slurm_options, max_slice_hours and the GPUs."
+                ) from refusal
+        is_on_the_cpu = os.environ.get("JAX_PLATFORMS", "").startswith("cpu")
+        if self.slice.has_gpus and is_on_the_cpu:
+            log.warning("JAX_PLATFORMS=cpu goes to the job too, which will hold GPUs and train on the CPU. Unset it.")
+        elif self.slice.has_gpus and not cuda_plugin_version():
             raise SettingsError(f"The job runs in this environment, which cannot use a GPU. {how_to_install('cuda')}")
 
     def disk_gb(self) -> float:
@@ -83,6 +92,11 @@ class SlurmLauncher(CloudLauncher):
         unknown = "Only a job tells whether they see this environment, the data and the runs."
         return [answers, checked("Slurm accepts the job", self.check_access), Check("the nodes", None, unknown)]
 
+    def poll(self, job: JobFolder, fresh: bool = False) -> Status:
+        if fresh:  # as the watcher asks ten times a second, once a host has ended
+            time.sleep(min(max(self._next_poll - time.monotonic(), 0), self._shortest_poll_seconds / 2))
+        return super().poll(job, fresh)
+
     def explain(self, job: JobFolder, host: int, record: ExitRecord) -> ExitRecord:
         """To a host, an administrator's scancel is a SIGTERM like a preemption. Slurm tells once the job has ended."""
         launch = Launch.load_if_present(job.launch)
@@ -90,11 +104,11 @@ class SlurmLauncher(CloudLauncher):
             return record
         started = time.monotonic()
         patience = {"COMPLETING": _SECONDS_TO_COMPLETE, "RUNNING": _SECONDS_TO_NOTICE * (record.kind == "lost")}
-        while any(
+        while not job.is_stopped() and any(
             time.monotonic() - started < patience.get(each.state, 0)
             for each in self.provisioner.named(launch.name, launch.zone)
         ):
-            time.sleep(1)
+            time.sleep(self._shortest_poll_seconds)
         seen = self.provisioner.status(self._request(launch, job))
         is_the_cause = seen.state in ("cancelled", "preempted", "node_failed", "out_of_memory")
         return (is_the_cause and self._gone(job, launch, seen).exit_record) or record

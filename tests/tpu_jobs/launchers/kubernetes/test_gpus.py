@@ -33,12 +33,22 @@ def test_a_job_waits_with_the_scheduler_s_words_and_then_gets_the_nodes_that_off
     assert launcher.release(job).chips == 16 and cluster.is_empty()
 
 
+def test_half_a_job_gives_its_gpus_back(job_of, cluster):
+    cluster.add_gpu_node(8)
+    with pytest.raises(HeadraceError, match=r"No capacity .*Insufficient nvidia\.com/gpu"):
+        run_job(Work(job_of("accelerator_type=h100-16", "capacity_wait_seconds=4")), print, set())
+    assert len(cluster.kubelet.containers) == 1 and cluster.is_empty()
+
+
 def test_a_selector_chooses_the_kind_of_card_and_doctor_knows_the_nodes_size(job_of, cluster, bucket_settings):
     cluster.add_gpu_node(4, "NVIDIA-L4")
     wanted = cluster.add_gpu_node(4, "NVIDIA-H100")
-    job, launcher = submitted(job_of("accelerator_type=h100-2", "node_selector=nvidia.com/gpu.product=NVIDIA-H100"))
+    taint = {"key": "nvidia.com/gpu.product", "effect": "NoSchedule"}
+    cluster.plane.ask("PATCH", f"/api/v1/nodes/{wanted}", {"spec": {"taints": [taint]}})
+    more = "node_selector=nvidia.com/gpu.product=NVIDIA-H100", "pod_resources=cpu=8,memory=64Gi"
+    job, launcher = submitted(job_of("accelerator_type=h100-2", *more))
     wait_for(lambda: launcher.poll(job, fresh=True).state == "running", 60, 0.2)
-    assert [pod["spec"]["nodeName"] for pod in cluster.items("pods")] == [wanted]
+    assert [(x["spec"]["nodeName"], x["status"]["qosClass"]) for x in cluster.items("pods")] == [(wanted, "Guaranteed")]
     own = {"launcher": "kubernetes", "accelerator_type": "h100-8", "kube_context": "admin"}
     notes = [
         str(headrace_in_process("doctor", "tiny", **bucket_settings | own | more).ok()["notes"])

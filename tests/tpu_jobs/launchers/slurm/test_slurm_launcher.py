@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import threading
+from unittest import mock
 
 import pytest
 
@@ -11,11 +13,12 @@ from headrace import storage
 from headrace.errors import HeadraceError, TransientError
 from tests.support.commands import wait_for
 from tests.support.in_process import headrace_in_process
-from tests.support.slices import spec_for, submitted
+from tests.support.slices import spec_for, started, submitted
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.launchers.cloud.failures import classify
 from tpu_jobs.launchers.slurm import commands
 from tpu_jobs.launchers.sweep import sweep
+from tpu_jobs.protocol.spec import ExitRecord
 from tpu_jobs.watching.attempts import Work, run_job
 
 drill = pytest.mark.drill
@@ -53,7 +56,8 @@ def test_the_dry_run_needs_no_slurm_and_shows_the_command(monkeypatch):
     own = {"accelerator_type": "a100-12", "chips_per_host": 4, "partition": "a,b", "max_slice_hours": 2}
     (request,) = dry_run(**own, slurm_options="--exclude=x,y --comment 'a b' --mem-per-gpu=9G").ok()["requests"]
     command = request["body"]["command"]
-    assert {"--nodes=3", "--gres=gpu:4", "--partition=a,b", "--time=122"} <= {*command} and "--mem=0" not in command
+    assert {"--nodes=3", "--gres=gpu:4", "--partition=a,b", "--time=120", "--exclusive"} <= {*command}
+    assert "--mem=0" not in command
     assert command[-4:] == ["--exclude=x,y", "--comment", "a b", "--mem-per-gpu=9G"]
     headrace_in_process("train", "tiny", dataset_path="builtin:python", launcher="slurm").refused(2, "on the PATH")
 
@@ -84,6 +88,7 @@ def test_what_cannot_be_asked_for_is_refused(settings, words):
         (["TIMEOUT as job 7, for the reason TimeLimit"], "preempted"),
         (["PENDING as job 7, for the reason QOSMaxWallDurationPerJobLimit"], "failed"),
         (["PENDING as job 7, for the reason QOSMaxGRESPerJob"], "failed"),
+        (["PENDING as job 7, for the reason InvalidAccount"], "waiting"),  # as 23.11 says without accounts
         (["PENDING as job 7, for the reason QOSMaxGRESPerUser"], "waiting"),
         (["PENDING as job 7, for the reason ReqNodeNotAvail, Reserved for maintenance"], "waiting"),
     ],
@@ -93,9 +98,11 @@ def test_what_only_a_cluster_with_cgroups_or_accounts_says(sayings, state):
 
 
 @drill
-def test_the_partition_tells_its_limit_and_its_gpus(slurm):
+def test_the_partition_tells_its_limit_and_its_gpus(slurm, monkeypatch):
     found = [commands.partition(name) for name in ("", "short", "gpu", "gpu,main")]
     assert found == [(0, 2 * 24 * 60), (0, 1), (2, None), (2, 2 * 24 * 60)]
+    monkeypatch.setenv("SBATCH_PARTITION", "gpu")
+    assert commands.partition("") == (2, None)
 
 
 @drill
@@ -105,7 +112,6 @@ def test_the_partition_tells_its_limit_and_its_gpus(slurm):
         (["capacity_wait_seconds=3"], "No capacity .* PENDING as job .* reason Resources"),
         (["slurm_options=--time=9-0"], "PartitionTimeLimit.* lower max_slice_hours"),
         (["partition=absent"], "invalid partition specified: absent"),
-        (["accelerator_type=h100-8", "partition=gpu"], "can never start .*BadConstraints"),
     ],
 )
 def test_a_job_that_cannot_start_says_why_and_leaves_nothing(job_of, busy, overrides, words):
@@ -157,6 +163,25 @@ def test_a_user_s_own_variables_hide_no_job_and_a_pending_one_may_be_cancelled(j
 
 
 @drill
+def test_a_running_job_outlasts_any_fault_of_squeue_a_suspension_and_a_slow_end(job_of, slurm, in_place_of, tmp_path):
+    (sleeper := tmp_path / "python").write_text("#!/bin/sh\ntrap '' TERM; sleep 600")
+    sleeper.chmod(0o755)
+    with mock.patch("sys.executable", str(sleeper)):
+        job, launcher = started(job_of())
+    (number,), broken = slurm.queue(), tmp_path / "broken"
+    in_place_of("squeue", f'[ -e {broken} ] && echo "error: Insane message length" >&2 && exit 1; exec $REAL "$@"')
+    broken.touch()
+    assert launcher.poll(job, fresh=True).state == "running"
+    broken.unlink()
+    wait_for(slurm.processes, 30)
+    for words, state in (("scontrol suspend", "waiting"), ("scontrol resume", "running"), ("scancel", "waiting")):
+        slurm.run(*words.split(), number)
+        assert launcher.poll(job, fresh=True).state == state
+    threading.Timer(3, slurm.clear).start()
+    assert launcher.explain(job, 0, ExitRecord(kind="preempted")).kind == "failed"
+
+
+@drill
 def test_another_cluster_never_takes_a_job_for_gone(job_of, busy, in_place_of):
     job, launcher = submitted(spec := job_of())
     launcher.poll(job)
@@ -183,5 +208,6 @@ def test_doctor_asks_slurm_and_submits_nothing(slurm, micro, monkeypatch):
         return " ".join(each["fix"] for each in checks if not each["ok"])
 
     assert not misses(hosts=2) and "invalid partition" in misses(partition="absent")
+    assert "configuration is not available" in misses(partition="gpu", accelerator_type="h100-8")
     monkeypatch.delenv("JAX_PLATFORMS")
     assert "`cuda` extra" in misses(partition="gpu") and not slurm.queue()
