@@ -96,7 +96,7 @@ def test_paths_become_absolute_but_hub_names_do_not(tmp_path, monkeypatch):
         (["global_batch_size=8", "per_device_batch_size=1"], "give one"),
         (["base_num_kv_heads=3"], "does not divide"),
         (["use_dpo=true", "train_data_columns=chosen"], r"\[chosen, rejected\]"),
-        (["dataset_path=s3://bucket"], "only local paths and gs://"),
+        (["dataset_path=az://bucket"], "only local paths, gs:// and s3://"),
     ],
 )
 def test_wrong_settings_name_the_cause(arguments, message):

@@ -130,8 +130,8 @@ def test_the_job_takes_most_of_a_card_unless_the_user_has_chosen(monkeypatch):
         assert card.usable_bytes
 
 
-@pytest.mark.parametrize("launcher", ["queued_resource", "compute_engine", "kubernetes"])
-def test_a_launcher_that_rents_tpus_refuses_gpus(launcher):
+@pytest.mark.parametrize("launcher", ["queued_resource", "compute_engine"])
+def test_a_launcher_that_rents_only_tpus_refuses_gpus(launcher):
     cloud = {"project": "p", "zones": "us-east5-a", "base_output_directory": "gs://b/r", "dataset_path": "gs://b/d"}
     answer = headrace_in_process("train", "1b-h100-1", "--dry-run", launcher=launcher, **cloud)
     answer.refused(2, "h100-1 is no TPU slice", "launcher=local")

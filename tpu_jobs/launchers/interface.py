@@ -77,13 +77,16 @@ class Launcher(abc.ABC):
         """The memory of each of the job's cards, or 0 if it is not known to have any."""
         return self.slice.device.memory_bytes if self.rents_slice and self.slice.has_gpus else 0
 
+    @property
+    def _places(self) -> str:
+        return " or ".join(each.prefix for each in self.reaches)
+
     def out_of_reach(self, name: str, path: str) -> str | None:
         """What to tell the user if the hosts cannot use this path."""
         if storage.backend_of(path) in self.reaches:
             return None
-        places = " or ".join(each.prefix for each in self.reaches)
         launcher = self._config.compute.launcher
-        return f"{name} is {path}, which the hosts of launcher={launcher} cannot reach. Put it on {places}."
+        return f"{name} is {path}, which the hosts of launcher={launcher} cannot reach. Put it on {self._places}."
 
     def dry_run(self) -> DryRun | None:
         """What `submit` would send first, if it sends anything. Raises for settings that cannot be asked for."""
@@ -108,7 +111,7 @@ class Launcher(abc.ABC):
         if model and model_files.needs_token(model):
             raise SettingsError(
                 f"{model} is gated, private or absent on the Hugging Face hub, and a slice's hosts have no HF_TOKEN. "
-                f"Get it with `hf download {model} --local-dir FOLDER`, copy that to the bucket, and name the copy."
+                f"Get it with `hf download {model} --local-dir FOLDER`, copy that to {self._places}, and name the copy."
             )
 
     def disk_gb(self) -> float:

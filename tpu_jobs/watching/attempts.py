@@ -175,7 +175,8 @@ def run_job(work: Work, on_progress: OnProgress, followed: set[str]) -> tuple[Jo
     """The result, and the attempts that it took: none if an earlier job had done this work.
     `followed` collects the attempts that this command has watched, over all its retries."""
     config = work.spec.config
-    work = work._replace(spec=work.spec.replace(gpu_bytes=retry_through_outage(launcher_for(config).gpu_bytes)))
+    if gpu_bytes := retry_through_outage(launcher_for(config).gpu_bytes):
+        work = work._replace(spec=work.spec.replace(gpu_bytes=gpu_bytes))
     steps_saved = config.run_folder.steps_saved
     attempts = losses = device_failures = 0
     while True:
