@@ -58,7 +58,7 @@ _FILE_SUFFIXES = {b"png", b"jpg", b"jpeg", b"gif", b"svg", b"webp", b"js", b"css
 # Each ends at the @ of a mail's ID. People also write `References:` before their referees, so it is not enough alone.
 _MESSAGE_IDS = (
     rb"""(message[-_]id|content-id|in[-_]reply[-_]to)(["']?:(\r?\n[ \t])?|["'\]]*[ \t]*[,=])[ \t"']*<[^\s<>:]+""",
-    rb"<(\w+\$[\w$]+|\d{5,}+(\.\d{5,}+){2,})",  # as Outlook and Python make them up
+    rb"<([a-z]*+\d\w*\$[\w$]+|\d{5,}+(\.\d{5,}+){2,})",  # as Outlook and Python make them up
     rb"(?<![a-z])references:(\s*<\d[^\s<>]*>)+\s*<\d[^\s<>]*",
 )
 _MESSAGE_ID = re.compile(rb"(%b)\Z" % b"|".join(_MESSAGE_IDS))
@@ -257,7 +257,8 @@ _IN_COMMAND = re.compile(rb"-u (?<= -u )[^\s:]{1,64}:(?P<value>[^\s\"']{6,128})"
 _IN_HEADER = re.compile(rb"b(?:earer|asic(?<=: basic)) (?P<value>[\w~+/.-]{15,}[\w=]=?)")
 _VALUE = (
     rb"""(?:\\?["'`*]{1,2}\]?)?[ \t]{0,20}(?P<sign>=>|:=|[=:>|]|(?<= )is:?(?= )|(?<=[ \t]))[*]{0,2}[ \t]{0,20}"""
-    rb"""(?:b?\\?(?P<quote>["'`])(?P<quoted>(?!\\?(?P=quote))[^\n]{4,500}?)\\?(?P=quote)|(?P<bare>[^\s"'`<>]{6,500}))"""
+    rb"""(?:b?\\?(?P<quote>["'`])(?!\\?(?P=quote)[\s,;)])(?P<quoted>[^\n]{4,500}?)\\?(?P=quote)"""
+    rb"""|(?P<bare>[^\s"'`<>]{6,500}))"""
 )
 _PASSWORDS = [
     re.compile(name + _VALUE)

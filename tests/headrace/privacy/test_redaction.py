@@ -76,12 +76,18 @@ def test_what_only_looks_like_a_value_stays(text):
         *((each, [ADDRESS, "12345678@qq.com"]) for each in ("References: <{}>", "In reply to: <{}>", "to=<{}>")),
         *((each, [ADDRESS]) for each in ("References: <{}> and", "Message-ID: <mailto:{}>", "Price: <5$ {}>")),
         ("<{}>", ["555.123.4567@txt.example.net", "lisa-@example.fr", "s@example.org", "kim [@] example.org"]),
+        ("Kim <ca${}>", ["h@example.org"]),
         ('if ip == "{}"', ["203.0.113.57"]),
     ],
 )
 def test_values_in_logs_tables_and_configuration(around, values):
     for value in values:
         assert re.sub(r"\[[A-Z]+\]", "{}", masked(around.format(value))) == around
+
+
+@pytest.mark.parametrize("quote", ['"""', '""', "``"])
+def test_a_password_in_several_quotes_is_no_empty_one(quote):
+    assert "Xk29fjq7" not in masked(f"password: {quote}Xk29fjq7{quote}")
 
 
 def test_references_are_spared_only_as_a_chain_of_numbered_ids():
