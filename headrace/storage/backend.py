@@ -136,6 +136,14 @@ class NamedWrite:
         return self._name in _writes_in(metadata)
 
 
+def remove_objects(path: str, list_folder: Callable[[str], Listing], remove_object: Callable[[str], None]) -> None:
+    """A bucket has no folders, so each object under the path is removed, and one of that very name."""
+    files, folders = list_folder(path)
+    for folder in folders:
+        remove_objects(f"{path}/{folder}", list_folder, remove_object)
+    map_in_threads(remove_object, [*(file.path for file in files), path])
+
+
 def pieces(read: ReadRange, size: int) -> Iterator[bytes]:
     """Several are read at once, since one request gets only a part of a bucket's speed."""
     offsets = range(0, size, _PIECE_BYTES)

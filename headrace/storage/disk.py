@@ -11,7 +11,6 @@ from collections.abc import Collection
 
 import google_crc32c
 
-from headrace import retries
 from headrace.meter import note_share
 from headrace.storage.backend import (
     BROKEN_LINK,
@@ -29,11 +28,7 @@ def _file(path: str, status: os.stat_result) -> File:
     return File(path, status.st_size, f"mtime:{status.st_mtime_ns}")
 
 
-class _StaleHandle(OSError): ...
-
-
-@retries.rereading(_StaleHandle, attempts=5).wraps
-def _read(path: str, offset: int = 0, most: int | None = None) -> bytes:
+def _read(path: str, offset: int = 0, most: int | None = None, attempts: int = 5) -> bytes:
     """On NFS, an open file goes stale when another machine replaces it, as a job's hosts do every second."""
     try:
         with open(path, "rb") as file:
@@ -41,9 +36,9 @@ def _read(path: str, offset: int = 0, most: int | None = None) -> bytes:
                 file.seek(offset)
             return file.read(most)
     except OSError as error:
-        if error.errno == errno.ESTALE:
-            raise _StaleHandle(error.errno, error.strerror, path) from error
-        raise
+        if error.errno != errno.ESTALE or attempts == 1:
+            raise
+    return _read(path, offset, most, attempts - 1)
 
 
 class Disk:

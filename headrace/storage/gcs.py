@@ -23,8 +23,17 @@ from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
 from headrace import retries
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import share_listener
-from headrace.parallel import map_in_threads
-from headrace.storage.backend import GCS, Advice, Change, File, Listing, NamedWrite, ReadRange, require_unchanged
+from headrace.storage.backend import (
+    GCS,
+    Advice,
+    Change,
+    File,
+    Listing,
+    NamedWrite,
+    ReadRange,
+    remove_objects,
+    require_unchanged,
+)
 
 log = logging.getLogger(__name__)
 # gcsfs logs a traceback for each error that it also raises.
@@ -260,10 +269,7 @@ class CloudStorage:
             raise _LostRace(f"{path} is changed by others so often that it could not be updated.")
 
     def remove(self, path: str) -> None:
-        files, folders = self.list_folder(path)
-        for folder in folders:
-            self.remove(f"{path}/{folder}")
-        map_in_threads(self._remove_object, [*(file.path for file in files), path])
+        remove_objects(path, self.list_folder, self._remove_object)
 
     def _remove_object(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _translating_errors(path):

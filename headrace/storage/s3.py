@@ -18,7 +18,7 @@ from botocore import exceptions
 from headrace import retries
 from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import note_share, share_listener
-from headrace.parallel import IO_THREADS, map_in_threads
+from headrace.parallel import IO_THREADS
 from headrace.storage.backend import (
     S3,
     Advice,
@@ -28,6 +28,7 @@ from headrace.storage.backend import (
     NamedWrite,
     ReadRange,
     checksum_of,
+    remove_objects,
     require_unchanged,
 )
 from headrace.storage.disk import Disk
@@ -306,10 +307,7 @@ class S3Storage:
             raise _LostRace(f"{path} is changed by others so often that it could not be updated.")
 
     def remove(self, path: str) -> None:
-        files, folders = self.list_folder(path)
-        for folder in folders:
-            self.remove(f"{path}/{folder}")
-        map_in_threads(self._remove_object, [*(file.path for file in files), path])
+        remove_objects(path, self.list_folder, self._remove_object)
 
     def _remove_object(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):

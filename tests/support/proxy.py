@@ -10,6 +10,10 @@ import urllib.parse
 from tests.support.commands import free_port, is_listening, wait_for
 
 
+def spoil(content):
+    return content[:3000] + bytes(byte ^ 0xFF for byte in content[3000:3010]) + content[3010:]
+
+
 class Handler(http.server.BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -15,6 +15,7 @@ from headrace.cache import Cache
 from headrace.datasets.blocks import block_sources, laid_out
 from headrace.storage.appending import GrowingFile
 from tests.support import bucket, corpus
+from tests.support.proxy import spoil
 
 TEXTS = corpus.documents(1200)
 BUCKETS = ["gcs", *(pytest.param(kind, marks=pytest.mark.drill) for kind in ("minio", "moto"))]
@@ -152,10 +153,6 @@ def test_a_replaced_file_is_refused(store, upload, cache_dir):
     store.put(second.path, storage.read(first.path))
     with pytest.raises(DataError, match=f"{second.name} was changed"):
         all_texts(manifest, cache_dir)
-
-
-def spoil(content):
-    return content[:3000] + bytes(byte ^ 0xFF for byte in content[3000:3010]) + content[3010:]
 
 
 @in_buckets

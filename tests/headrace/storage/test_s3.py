@@ -13,6 +13,7 @@ from headrace.storage import s3 as client
 from headrace.storage.scratch import temporary_folder
 from tests.support import corpus
 from tests.support.in_process import headrace_in_process
+from tests.support.proxy import spoil
 from tests.support.s3 import reconnect
 
 pytestmark = pytest.mark.drill
@@ -125,10 +126,6 @@ def test_a_damaged_array_record_shard_is_reported_as_on_disk(s3, tmp_path, cache
 
     assert problems(s3.root) == (local := problems(str(tmp_path / "data")))
     assert all(any(words in each for each in local) for words in ("does not match its checksum", "cut off"))
-
-
-def spoil(content):
-    return content[:3000] + bytes(byte ^ 0xFF for byte in content[3000:3010]) + content[3010:]
 
 
 def test_one_bad_download_of_an_array_record_shard_is_no_damage_and_counting_reads_its_end(s3, tmp_path, cache_dir):
