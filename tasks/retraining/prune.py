@@ -239,8 +239,18 @@ class _Others(NamedTuple):
     def of(cls, cache: Cache, folders: list[RunFolder]) -> "_Others":
         uses = uses_of(cache.folder)
         of_live_uses = [RunFolder(use.run_dir) for use in uses.values() if use.is_live and use.run_dir]
-        runs = {each.path: each for each in (*folders, *folders_in(f"{cache.folder}/scoring-jobs"), *of_live_uses)}
-        jobs = zip(runs, map_in_threads(live_job, list(runs.values())), strict=True)
+        own = {each.path: each for each in (*folders, *folders_in(f"{cache.folder}/scoring-jobs"))}
+        runs = own | {each.path: each for each in of_live_uses}
+
+        def job_of(run: RunFolder) -> JobFolder | None:
+            try:
+                return live_job(run)
+            except (HeadraceError, OSError):
+                if run.path in own:
+                    raise
+                return None  # its live note alone keeps the whole cache
+
+        jobs = zip(runs, map_in_threads(job_of, list(runs.values())), strict=True)
         return cls(uses, {path: job for path, job in jobs if job})
 
     @property
@@ -257,15 +267,21 @@ class _Others(NamedTuple):
         )
 
 
+def _may_exist(run_dir: str) -> bool:
+    """A run that shares the cache may lie in a bucket that this machine cannot read."""
+    try:
+        return any(storage.list_folder(run_dir))
+    except (HeadraceError, OSError):
+        return True
+
+
 def _leftovers(config: RunConfig, others: _Others, kept: list[RunFolder], gone: list[str]) -> list[str]:
     cache = Cache(config.cache_dir)
     found = cache.entry_names()
     kept_runs = {each.path.rpartition("/")[2] for each in kept}
     of_registry = list(_unneeded_registry_files(Registry.of(config.output), kept_runs))
     stay = {
-        path: use
-        for path, use in others.uses.items()
-        if use.run_dir and use.run_dir not in gone and any(storage.list_folder(use.run_dir))
+        path: use for path, use in others.uses.items() if use.run_dir not in ("", *gone) and _may_exist(use.run_dir)
     }
     needed = {name for path in others.paths_in_use + _paths_in(config) for name in entries_named_in(path)}
     needed |= {name for use in stay.values() for name in use.entries}

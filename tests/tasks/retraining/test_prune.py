@@ -8,6 +8,9 @@ from unittest import mock
 import pytest
 
 from headrace import storage
+from headrace.cache import entries_named_in
+from headrace.errors import SettingsError
+from headrace.storage.s3 import S3Storage
 from tasks.runners import cache_use
 from tasks.runners.stage import StageRunner
 from tests.support import corpus, stand_in
@@ -122,6 +125,19 @@ def test_the_cache_is_left_alone_while_another_command_prepares_data(model):
         wait_for(lambda: any(use.is_live for use in cache_use.uses_of(model.config.cache_dir).values()))
         assert model.command("prune").ok()["removed"] == []
     assert model.command("prune").ok()["removed"]
+
+
+@pytest.mark.parametrize("live_until", [0, 1e12])
+def test_a_run_in_a_bucket_that_cannot_be_read_keeps_its_entries_and_stops_no_pruning(model, live_until, monkeypatch):
+    old, *_ = (model.night(name) for name in "abc")
+    model.command("validate", grain_train_files=model.write("other.jsonl", texts("other"))).ok()
+    unused = [path for path in model.command("prune", "--dry-run").ok()["removed"] if entries_named_in(path)]
+    theirs = tuple(name for path in unused for name in entries_named_in(path))
+    use = cache_use.CacheUse(run_dir="s3://theirs/run", starting_model="", entries=theirs, live_until=live_until)
+    use.save(f"{model.config.cache_dir}/.users/theirs.json")
+    monkeypatch.setattr(S3Storage, "list_folder", mock.Mock(side_effect=SettingsError("Access is denied.")))
+    removed = model.command("prune", keep_runs=1).ok()["removed"]
+    assert old["run_dir"] in removed and unused and all(map(os.path.exists, unused))
 
 
 def test_a_run_that_starts_while_pruning_looks_around_keeps_the_cache_too(model):
