@@ -64,7 +64,7 @@ def _train(arguments: argparse.Namespace, status: IO[str]) -> ExitRecord:
     from tpu_jobs.staging import keep_compilations_in
 
     keep_compilations_in(f"{spec.config.cache_dir}/xla")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # so that a second night compiles nothing
     # SIGTERM is ours to handle: the hosts spread the notice among themselves.
     jax.config.update("jax_enable_preemption_service", False)
     if arguments.hosts > 1:

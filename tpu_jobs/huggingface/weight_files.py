@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -20,12 +19,18 @@ from tpu_jobs.model.weight_specs import base_specs, huggingface_sizes
 
 INDEX_FILE, ONLY_FILE = "model.safetensors.index.json", "model.safetensors"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _READ_BYTES, _LARGEST_HEADER = 64 << 20, 100 << 20
 _FIX = "Download or save the model again."
 # What JSON of the wrong form raises in the code that reads it.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 FILE_BYTES = 5_000_000_000
+
+
+def _numpy_type(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # which takes as long as all else that a command imports
+
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 class Tensor(NamedTuple):
@@ -39,7 +44,7 @@ class Tensor(NamedTuple):
         if self.kind not in _TYPES:
             raise SettingsError(f"In {self.file.path}, {self.name} is {self.kind}. Quantized weights cannot be read.")
         rows = range(self.shape[0]) if rows is None else rows
-        values = np.empty((len(rows), *self.shape[1:]), _TYPES[self.kind])
+        values = np.empty((len(rows), *self.shape[1:]), _numpy_type(_TYPES[self.kind]))
         content, read = values.reshape(-1).view(np.uint8), storage.range_reader(self.file)
         start = self.start + rows.start * math.prod(self.shape[1:]) * values.itemsize
         for at in range(0, len(content), _READ_BYTES):
@@ -90,7 +95,7 @@ def _size_of(name: str, entry: dict[str, Any]) -> int:
     if not all(type(each) is int and each >= 0 for each in (start, stop - start, *entry["shape"])):
         raise ValueError(f"{name} has a shape or offsets that are no counts")
     kind, size = _TYPES.get(entry["dtype"]), int(stop - start)
-    if kind and size != math.prod(entry["shape"]) * np.dtype(kind).itemsize:
+    if kind and size != math.prod(entry["shape"]) * _numpy_type(kind).itemsize:
         raise ValueError(f"{name} has {size:,} bytes, which do not fit its type {entry['dtype']} and its shape")
     return size
 
@@ -186,11 +191,11 @@ Sizes = dict[str, tuple[int, ...]]
 
 def _header(sizes: Sizes, dtype: str) -> tuple[bytes, dict[str, int]]:
     """Its length, and then JSON that is padded so that the numbers are aligned. With where each tensor starts."""
-    kind = next(name for name, each in _TYPES.items() if np.dtype(each).name == dtype)
+    kind = next(name for name, each in _TYPES.items() if each == dtype)
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
     for name in sorted(sizes):
-        stop = start + math.prod(sizes[name]) * np.dtype(dtype).itemsize
+        stop = start + math.prod(sizes[name]) * _numpy_type(dtype).itemsize
         entries[name] = {"dtype": kind, "shape": sizes[name], "data_offsets": [start, stop]}
         start = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
@@ -214,7 +219,7 @@ def write_model(folder: str, sizes: Sizes, tensors: Tensors, dtype: str) -> None
     files: list[Sizes] = []
     in_last = total = 0
     for name in sizes:
-        size = math.prod(sizes[name]) * np.dtype(dtype).itemsize
+        size = math.prod(sizes[name]) * _numpy_type(dtype).itemsize
         if not files or in_last + size > FILE_BYTES:
             files.append({})
             in_last = 0
