@@ -46,7 +46,7 @@ def alternating_steps(settings: list[str]) -> Measures:
         inputs, seconds = placer.put(batch), {}
         for guarded in (True, False) if number % 2 else (False, True):  # the second finds the batch in the cache
             started = time.perf_counter()
-            controls = step_controls(1e-3, health.limits(number) if guarded else None)
+            controls = step_controls(1e-3, 0.1, health.limits(number) if guarded else None)
             state, outputs = jax.block_until_ready(compiled[guarded](state, *inputs, controls))
             loss, norm, terms = jax.device_get((outputs.sums["loss"], outputs.gradient_norm, outputs.terms))
             if guarded:

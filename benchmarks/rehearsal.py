@@ -34,8 +34,9 @@ def trained(folder: str, rate: float, interval: int, weight: float) -> Measures:
     """The real job in this process, since a user has no setting for the share."""
     from configs.loader import load_config
     from flows.chain import checked_manifest, prepare_tokens
+    from tasks.starting.defaults import with_defaults
     from tasks.starting.resuming import prepare_folder
-    from tasks.starting.starting_point import job_spec, with_learning_rate
+    from tasks.starting.starting_point import job_spec
     from tpu_jobs.protocol.host import Host
     from tpu_jobs.protocol.job_folder import JobFolder
     from tpu_jobs.training import rehearsal
@@ -55,7 +56,7 @@ def trained(folder: str, rate: float, interval: int, weight: float) -> Measures:
 
     files = [f"grain_train_files={folder}/docs.jsonl", f"grain_eval_files={folder}/held-out.jsonl"]
     own = [f"learning_rate={rate}", "steps=32", "remat_policy=none", f"base_output_directory={folder}", "run_name=run"]
-    config = with_learning_rate(load_config([*SHARED, *files, *own]))
+    config = with_defaults(load_config([*SHARED, *files, *own]))
     data = prepare_tokens(config, checked_manifest(config))
     prepare_folder(spec := job_spec(config, data), data)
     if first_answers.exists():

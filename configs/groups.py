@@ -9,7 +9,9 @@ from pydantic import Field
 from headrace.datasets.options import PathText
 from headrace.schema import Added, ChangedDefault, Options, Role
 
-RATE_FOR_NEW_WEIGHTS = 3e-4
+# What goes with a cosine schedule, and all that releases up to 0.2.0 knew.
+USUAL_RATE, USUAL_WARMUP, USUAL_FINAL_SHARE, USUAL_WEIGHT_DECAY = 3e-4, 0.1, 0.1, 0.1
+USUAL_MOMENTUM = 0.9
 
 
 def _minus_one_is_unset(value: Any) -> Any:
@@ -21,6 +23,7 @@ Count = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(_
 CountFromZero = Annotated[Annotated[int, Field(ge=0)] | None, pydantic.BeforeValidator(_minus_one_is_unset)]
 Attention = Literal["autoselected", "dot_product", "flash"]
 RematPolicy = Literal["", "none", "minimal", "full", "auto"]
+Schedule = Literal["linear", "cosine", "wsd"]
 LauncherName = Literal["local", "queued_resource", "compute_engine", "kubernetes", "slurm"]
 TrackerName = Literal["mlflow", "wandb"]
 
@@ -116,6 +119,8 @@ class ModelOptions(Options):
     """What is computed twice: nothing, all but the products, or each layer. Unset: `auto` on a GPU, and else `full`."""
     init_weights_seed: Annotated[int, Role.MODEL] = Field(default=0, ge=0, lt=1 << 32)
     """Decides the starting weights."""
+    init_scale: Annotated[float | None, Role.MODEL, Added(1.0)] = Field(default=None, gt=0)
+    """Scales new matrices, other than the embedding. Unset: by [the recipe](training.md#the-recipe)."""
 
     @pydantic.model_validator(mode="after")
     def _check_model(self) -> Self:
@@ -153,32 +158,40 @@ class TrainingOptions(Options):
     """Rows in a step, over all devices and accumulation steps. Instead of `per_device_batch_size`."""
     gradient_accumulation_steps: Annotated[int, Role.OPTIMIZATION | Role.COMPILED | Role.BATCH] = Field(default=1, ge=1)
     """Cut each step's batch into this many parts, weighted by their tokens."""
-    opt_type: Annotated[Literal["adamw", "muon"], Role.OPTIMIZER | Role.COMPILED, Added("adamw")] = "adamw"
-    """`muon` trains the layers' matrices with Muon and the rest with AdamW, and needs fewer tokens for a loss."""
-    learning_rate: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(RATE_FOR_NEW_WEIGHTS)] = Field(
-        default=None, ge=0
-    )
-    """The peak, on AdamW's scale. Unset: 3e-4, or from a trained model 2e-5, with DPO 1e-6; tenfold with LoRA."""
-    lr_schedule_type: Annotated[Literal["cosine", "wsd"], Role.OPTIMIZATION] = "cosine"
-    """After the warm-up: cosine decay, or constant and then linear decay."""
+    opt_type: Annotated[
+        Literal["adamw", "muon"] | None, Role.OPTIMIZER | Role.COMPILED, Added("adamw"), ChangedDefault("adamw")
+    ] = None
+    """Muon trains the layers' matrices, and AdamW the rest. Unset: `muon` for new weights, and else `adamw`."""
+    learning_rate: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(USUAL_RATE)] = Field(default=None, ge=0)
+    """The peak. Unset: by [the recipe](training.md#the-recipe), or 2e-5 for a trained model, 1e-6 with DPO."""
+    lr_schedule_type: Annotated[Schedule | None, Role.OPTIMIZATION, ChangedDefault("cosine")] = None
+    """The decay; `wsd` is constant and then linear. Unset: `linear` for new weights, and else `cosine`."""
     learning_rate_schedule_steps: Annotated[Count, Role.OPTIMIZATION] = None
-    """Unset: `steps`, or an estimate of the epochs' steps. Past it, the final rate holds."""
-    warmup_steps_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
-    """The share of the schedule that warms up."""
+    """Unset: `steps`, or an estimate of the epochs' steps. Past it, the last rate holds."""
+    warmup_steps_fraction: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(USUAL_WARMUP)] = Field(
+        default=None, ge=0, le=1
+    )
+    """The share of the schedule that warms up. Unset: 0.1, and for new weights at most 200 steps."""
     min_warmup_steps: Annotated[CountFromZero, Role.OPTIMIZATION, Added(0)] = None
     """The warm-up is at least this long. Unset: 20 from a trained model if no rate is set, and else 0."""
     wsd_decay_steps_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
     """The share of a `wsd` schedule that decays."""
-    learning_rate_final_fraction: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0, le=1)
-    """The last rate, as a share of the peak."""
-    adam_b1: Annotated[float, Role.OPTIMIZATION] = Field(default=0.9, ge=0, lt=1)
-    """The decay of the mean gradient, for AdamW and for Muon."""
+    learning_rate_final_fraction: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(USUAL_FINAL_SHARE)] = Field(
+        default=None, ge=0, le=1
+    )
+    """Where the decay ends, as a share of the peak. Unset: 0 if it is `linear`, and else 0.1."""
+    adam_b1: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(USUAL_MOMENTUM)] = Field(
+        default=None, ge=0, lt=1
+    )
+    """The decay of the mean gradient, for AdamW and for Muon. Unset: 0.9, or 0.8 in a short run from new weights."""
     adam_b2: Annotated[float, Role.OPTIMIZATION] = Field(default=0.95, ge=0, lt=1)
     """AdamW's decay of the mean squared gradient."""
     adam_eps: Annotated[float, Role.OPTIMIZATION] = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
-    adam_weight_decay: Annotated[float, Role.OPTIMIZATION] = Field(default=0.1, ge=0)
-    """Of all weights but the norms' scales."""
+    adam_weight_decay: Annotated[float | None, Role.OPTIMIZATION, ChangedDefault(USUAL_WEIGHT_DECAY)] = Field(
+        default=None, ge=0
+    )
+    """Of all weights but the norms' scales. Unset: 0.1, and more for new weights on data that repeats."""
     gradient_clipping_threshold: Annotated[float, Role.OPTIMIZATION] = Field(default=1.0, ge=0)
     """The largest global gradient norm; 0 turns clipping off."""
     rehearse_chat: Annotated[bool | Literal["auto"] | None, Role.OPTIMIZATION, Added(False)] = None
@@ -233,7 +246,25 @@ class TrainingOptions(Options):
 
     @property
     def peak_rate(self) -> float:
-        return RATE_FOR_NEW_WEIGHTS if self.learning_rate is None else self.learning_rate
+        return USUAL_RATE if self.learning_rate is None else self.learning_rate
+
+    @property
+    def warmup_share(self) -> float:
+        return USUAL_WARMUP if self.warmup_steps_fraction is None else self.warmup_steps_fraction
+
+    @property
+    def final_share(self) -> float:
+        if self.learning_rate_final_fraction is not None:
+            return self.learning_rate_final_fraction
+        return 0.0 if self.lr_schedule_type == "linear" else USUAL_FINAL_SHARE
+
+    @property
+    def momentum(self) -> float:
+        return USUAL_MOMENTUM if self.adam_b1 is None else self.adam_b1
+
+    @property
+    def weight_decay(self) -> float:
+        return USUAL_WEIGHT_DECAY if self.adam_weight_decay is None else self.adam_weight_decay
 
     @property
     def epochs(self) -> int | None:

@@ -85,6 +85,13 @@ def migrate(path: str) -> Migration:
                 not_carried[key] = error.errors()[0]["msg"].replace("Input should", "here it should")
     if str(source.get("steps")).strip() == "-1" and (schedule := carried.get("learning_rate_schedule_steps")):
         carried["steps"] = schedule  # as MaxText reads it; here it would mean one epoch
+    if carried.keys() & {"learning_rate", "opt_type"}:  # its rate was tuned for MaxText's defaults, not for the recipe
+        carried = {
+            "opt_type": "adamw",
+            "lr_schedule_type": "cosine",
+            "adam_b1": 0.9,
+            "adam_weight_decay": 0.1,
+        } | carried
     if carried.get("opt_type") == "muon":
         notes.append("With Muon, learning_rate is on AdamW's scale here, which MaxText's may not be.")
     if carried.get("use_truncation"):

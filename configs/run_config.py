@@ -72,10 +72,13 @@ class RunConfig(Options):
         """For a fingerprint. Those at the first release's default are left out, so that a setting which a later
         release adds does not make finished work look new, and a default that it changes does."""
         values, chosen = self.flat(), {}
+        by_recipe = self.model.init_scale not in (None, 1)  # then to give an earlier default differs from giving none
         for group in (getattr(self, name) for name in GROUPS):
             for key in names_with(roles, type(group)):
-                is_unset = getattr(group, key) is None and type(group).model_fields[key].default is None
-                if not is_unset and getattr(group, key) != first_default(type(group), key):
+                value, is_optional = getattr(group, key), type(group).model_fields[key].default is None
+                if is_optional and value is None:
+                    continue
+                if value != first_default(type(group), key) or (by_recipe and is_optional):
                     chosen[key] = values[key]
         return chosen
 

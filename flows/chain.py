@@ -25,7 +25,8 @@ from tasks.stages.preflight import check_cloud, check_this_machine
 from tasks.stages.tokenizer import needs_tokenizer, prepare_tokenizer, write_token_shards
 from tasks.stages.train import train_model
 from tasks.stages.validate import validate_shards
-from tasks.starting.starting_point import PreparedData, require_base_for_adapters, with_champions, with_learning_rate
+from tasks.starting.defaults import with_defaults
+from tasks.starting.starting_point import PreparedData, require_base_for_adapters, with_champions
 from tasks.starting.withholding import without_evaluation_documents
 from tasks.tracking.services import require_trackers
 from tpu_jobs.accelerators import Slice, slice_of
@@ -40,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 def train(config: RunConfig) -> SummaryFields:
-    config = with_learning_rate(with_champions(named(config, config.output.run_name)))
+    config = with_defaults(with_champions(named(config, config.output.run_name)))
     require_trackers(config)
     check_tasks(config)
     check_launcher(config)

@@ -223,7 +223,7 @@ def tune(
     """Trains a model for each combination of some settings, and ranks them on the held-out data.
 
     Args:
-        vary: Settings with their values, each like learning_rate=1e-3,3e-3,1e-2.
+        vary: Settings with their values, each like learning_rate=0.003,0.01,0.03.
         at_once: How many trials run at a time, each on its own slice.
     """
     form = Form.of(locals())

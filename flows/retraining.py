@@ -32,7 +32,8 @@ from tasks.runners.progress import terminal_progress
 from tasks.runners.stage import named
 from tasks.stages.discover import discover_dataset
 from tasks.stages.train import train_model
-from tasks.starting.starting_point import data_rules, with_champions, with_learning_rate
+from tasks.starting.defaults import kept_by_night, with_decay_for, with_defaults
+from tasks.starting.starting_point import data_rules, with_champions
 from tasks.starting.withholding import evaluation_hashes
 from tasks.tracking.services import require_trackers
 from tpu_jobs.watching.attempts import Cancelled
@@ -48,7 +49,7 @@ def retrain(config: RunConfig) -> SummaryFields:
     night = Night(config)
     require_retrainable(night)
     require_trackers(config)
-    night.config = with_learning_rate(config, is_night=True)
+    night.config = with_defaults(config, is_night=True)
     if config.output.run_name and not config.run_folder.is_night():
         log.warning("%s", f"run_name={config.output.run_name} is not used. {_HOW_NIGHTS_ARE_NAMED}")
     fields = _run_stages(night)
@@ -99,7 +100,8 @@ def _run_stages(night: Night) -> SummaryFields:
             return _unchanged(night, checked.manifest, finished, selection.waiting_documents)
         return _skipped(selection.reason, selection.waiting_documents)
     work = (by_stamps.key, work_key(night, selection.data_fingerprint))
-    night.config = as_planned(named(given, night.name), night.plan)
+    defaults = kept_by_night(given.replace(run_name=night.name), continues=bool(night.plan.parent))
+    night.config = as_planned(named(given, night.name), night.plan, defaults)
     chosen_plan = chain.plan_step(night.config)
     data = chain.prepare_tokens(night.config, curated.replace(train=selection.train))
     night.reread()  # this run may have waited for another, and is compared with the champion of this moment
@@ -111,6 +113,7 @@ def _run_stages(night: Night) -> SummaryFields:
     score_champion_if_needed(night)
     data = data._replace(
         chosen_plan=chosen_plan,
+        defaults=with_decay_for(night.config, data, defaults),
         keeps_optimizer=night.plan.is_on_new_data,
         keeps_answers=night.plan.keeps_answers,
         gates=tuple(night.registry.gate_splits(night.gates).values()),

@@ -21,11 +21,14 @@ from tasks.runners.progress import CURRENT_NAME
 from tasks.runners.stage import StageRunner, current_runner, named
 from tasks.stages.rank import rank_trials
 from tasks.stages.train import train_model
-from tasks.starting.starting_point import PreparedData, with_champions, with_learning_rate
+from tasks.starting.defaults import OF_EARLIER_PRESETS, defaults_for, filled, with_defaults
+from tasks.starting.recipe import BY_LENGTH, FOR_ANY_LENGTH
+from tasks.starting.starting_point import PreparedData, record_as_begun, with_champions
 from tasks.tracking.services import require_trackers
 from tasks.trials import Trial, TrialList, TrialResult, earlier_result, require_comparable
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.local_devices import attached_gpus
+from tpu_jobs.run_record import Defaults, RunRecord
 from tpu_jobs.step_plan import ChosenPlan
 from tpu_jobs.watching.attempts import Cancelled
 from tpu_jobs.watching.watcher import INTERRUPTED, Interruption, Stop
@@ -132,9 +135,32 @@ def _name(trials: Sequence[Trial], data: _Data) -> str:
         if storage.stat(config.run_folder.record):
             raise SettingsError(f"{config.run_folder.path} holds a training run. Choose another run_name.")
         return config.output.run_name
-    shared = {key: value for key, value in config.settings_with(Role.TRAINED_MODEL).items() if key not in varied}
     content = None if varied.keys() & DataOptions.model_fields else data.checked.content_fingerprint
-    return f"tune-{fingerprint(shared, sorted(varied), content)[:10]}"
+
+    def name_under(config: RunConfig) -> str:
+        shared = {key: value for key, value in config.settings_with(Role.TRAINED_MODEL).items() if key not in varied}
+        return f"tune-{fingerprint(shared, sorted(varied), content)[:10]}"
+
+    def is_from_before_the_recipe(name: str) -> bool:
+        listed = TrialList.load_if_present(config.replace(run_name=name).run_folder.trials)
+        folders = (config.replace(run_name=each).run_folder for each in (listed.run_names if listed else ()))
+        records = (RunRecord.load_if_present(each.record) for each in folders)
+        return any(each and not each.defaults.chosen_for for each in records)
+
+    stored = (name_under(filled(config, Defaults.with_cosine(*numbers))) for numbers in OF_EARLIER_PRESETS)
+    unvaried = config.replace(**{key: None for key in (*FOR_ANY_LENGTH, *BY_LENGTH) if key in varied})
+    return next(filter(is_from_before_the_recipe, stored), None) or name_under(with_defaults(unvaried))
+
+
+def _with_defaults(trials: Sequence[Trial], data: Mapping[str, _Data]) -> list[Trial]:
+    """Trials that join those from before the recipe take their defaults, or the two would not compare."""
+    begun = filter(None, (record_as_begun(each.config) for each in trials))
+    shared = next((each.defaults for each in begun if not each.defaults.chosen_for), None)
+    found = []
+    for trial in trials:
+        config = with_defaults(filled(trial.config, shared) if shared else trial.config)
+        found.append(trial._replace(config=filled(config, defaults_for(config, data[_data_key(config)].prepared))))
+    return found
 
 
 def _planned(trials: Sequence[Trial]) -> dict[str, ChosenPlan | HeadraceError | None]:
@@ -178,7 +204,7 @@ def tune(trials: Sequence[Trial], at_once: int, start: StartTrial = _without_pre
     data = _prepare_data(trials)
     name = _name(trials, data[_data_key(trials[0].config)])
     trials = [each.named_after(name) for each in trials]
-    trials = [each._replace(config=with_learning_rate(each.config)) for each in trials]
+    trials = _with_defaults(trials, data)
     earlier = {trial.label: earlier_result(trial, data[_data_key(trial.config)].prepared) for trial in trials}
     left = [trial for trial in trials if not earlier[trial.label]]
     folder = named(trials[0].config, name).run_folder  # only now, so that a refusal leaves an earlier ranking alone

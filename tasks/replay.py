@@ -29,8 +29,9 @@ from headrace.tokenizers.conversion import as_huggingface
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import Tokenizer
 from tasks.reports.training import source_names
+from tasks.starting.defaults import with_defaults
 from tasks.starting.resuming import plan_to_keep
-from tasks.starting.starting_point import PreparedData, job_spec, with_learning_rate
+from tasks.starting.starting_point import PreparedData, job_spec
 from tpu_jobs.accelerators import slice_of
 from tpu_jobs.launchers import launcher_for
 from tpu_jobs.objectives import objective_for
@@ -163,7 +164,7 @@ def replay(config: RunConfig, data: PreparedData, start: int, out: str | None, t
     stop = config.training.steps
     if stop is not None and start > stop:
         raise SettingsError(f"--start {start} is past steps={stop}. To see that step alone, add steps={start + 1}.")
-    spec = job_spec(with_learning_rate(config), data)
+    spec = job_spec(with_defaults(config), data)
     plan = plan_to_keep(spec, data) if config.output.run_name else None
     tokenizer = load_tokenizer(data.tokenizer.path) if data.tokenizer else None
     rows = objective_for(config, data.to_read).rows

@@ -64,7 +64,7 @@ def _typed_values(text: str) -> tuple[str, list[str]]:
     key, _, values = text.partition("=")
     typed = [each.strip() for each in re.findall(r"\s*\[[^\]]*\]|[^,]+", values) if each.strip()]
     if not key.strip() or not typed:
-        raise SettingsError(f"--vary takes KEY=A,B,C, such as learning_rate=1e-3,3e-3,1e-2, and not {text!r}.")
+        raise SettingsError(f"--vary takes KEY=A,B,C, such as learning_rate=0.003,0.01,0.03, and not {text!r}.")
     (name,) = given_settings([f"{key}="])
     if GROUP_OF[name] == "output":
         raise SettingsError(f"{name} cannot be varied: it is the same for all trials.")
@@ -77,7 +77,7 @@ def trials_of(vary: Sequence[str], resolve: Resolve) -> list[Trial]:
     for key, values in map(_typed_values, vary):
         varied.setdefault(key, []).extend(values)
     if not varied:
-        raise SettingsError("Say what to vary, such as --vary learning_rate=1e-3,3e-3,1e-2.")
+        raise SettingsError("Say what to vary, such as --vary learning_rate=0.003,0.01,0.03.")
     trials = {}
     for combination in itertools.product(*varied.values()):
         config = resolve([f"{key}={value}" for key, value in zip(varied, combination, strict=True)])

@@ -131,7 +131,7 @@ ANY_GPU = Gpu(name="gpu", jax_kind="", peak_tflops=0, memory_bytes=80 << 30, cap
 NODE = Device(name="node", jax_kind="", jax_extra="", peak_tflops=0, memory_bytes=0)
 
 
-def _known(device_kind: str, memory_bytes: int = 0) -> Device | None:
+def known_device(device_kind: str, memory_bytes: int = 0) -> Device | None:
     """One kind of card may come in several sizes."""
     named = [each for each in (*_TPUS, *_GPUS) if re.search(rf"\b{each.jax_kind}(?!\d)", device_kind)]
     sizes = (each for each in named if each.jax_kind == named[0].jax_kind)
@@ -140,13 +140,13 @@ def _known(device_kind: str, memory_bytes: int = 0) -> Device | None:
 
 def peak_flops(device_kind: str) -> float | None:
     """What MFU is measured against."""
-    known = _known(device_kind)
+    known = known_device(device_kind)
     return known.peak_tflops * 1e12 if known else None
 
 
 def attached_gpu(device_kind: str, capability: str, memory_bytes: int) -> Gpu:
     """Any card, as JAX describes it."""
-    known = _known(device_kind, memory_bytes)
+    known = known_device(device_kind, memory_bytes)
     name, peak = (known.name, known.peak_tflops) if known else (device_kind, 0)
     return Gpu(name=name, jax_kind=device_kind, peak_tflops=peak, memory_bytes=memory_bytes, capability=capability)
 

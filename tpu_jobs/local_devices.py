@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from configs.run_config import RunConfig
 from headrace.errors import how_to_install
-from tpu_jobs.accelerators import Slice, attached_gpu, libtpu_environment
+from tpu_jobs.accelerators import Slice, attached_gpu, known_device, libtpu_environment
 
 _ASKING = """
 import json, jax
@@ -80,6 +81,14 @@ def attached_gpus(config: RunConfig) -> Slice | None:
     if not found.capability:
         return None
     return Slice(attached_gpu(found.kind, found.capability, found.memory_bytes), found.devices, found.devices)
+
+
+def attached_tpus(config: RunConfig) -> Slice | None:
+    if os.environ.get("JAX_PLATFORMS", "").startswith("cpu") or not importlib.util.find_spec("libtpu"):
+        return None
+    found = devices_that_jax_finds(config)
+    device = known_device(found.kind)
+    return Slice(device, found.devices, found.devices) if device else None
 
 
 def attached_gpu_bytes(config: RunConfig) -> int:

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from configs.groups import RATE_FOR_NEW_WEIGHTS
+from configs.groups import USUAL_MOMENTUM, USUAL_RATE, USUAL_WARMUP, USUAL_WEIGHT_DECAY
 from configs.run_config import added_settings, setting_names
 from headrace.datasets.manifest import RULES, Shard, Split
 from headrace.errors import DataError, listed
@@ -37,6 +37,26 @@ class Correction(Frozen):
     """Whether its files are known to give other documents than they did, such as with their labels."""
 
 
+class Defaults(Frozen):
+    """What it means for a run to leave the optimizer's settings unset."""
+
+    chosen_for: Literal["new weights", "a trained model", ""]
+    """Empty if the run, or its model's first night, is from before there was a choice."""
+    learning_rates: dict[str, float]
+    """By `opt_type`."""
+    settings: dict[str, Any]
+
+    @classmethod
+    def with_cosine(cls, rate: float = USUAL_RATE, warmup: float = USUAL_WARMUP) -> Self:
+        settings = {"opt_type": "adamw", "lr_schedule_type": "cosine", "warmup_steps_fraction": warmup}
+        settings |= {"adam_b1": USUAL_MOMENTUM, "adam_weight_decay": USUAL_WEIGHT_DECAY, "init_scale": 1.0}
+        return cls(chosen_for="", learning_rates={"adamw": rate, "muon": rate}, settings=settings)
+
+    @property
+    def is_recipe(self) -> bool:
+        return self.chosen_for == "new weights"
+
+
 class RunRecord(Stored):
     settings: dict[str, Any]
     architecture: Architecture
@@ -46,18 +66,23 @@ class RunRecord(Stored):
     changes: Annotated[tuple[Change, ...], Added(())] = ()
     """Oldest first. `settings` has the last values."""
     chosen_plan: Annotated[ChosenPlan | None, Added(None)] = None
-    default_learning_rate: Annotated[float, Added(RATE_FOR_NEW_WEIGHTS)] = RATE_FOR_NEW_WEIGHTS
-    """What it means for this run to give none."""
+    defaults: Defaults = Defaults.with_cosine()
     trained_on_conversations: Annotated[bool, Added(False)] = False
     """This run was, or one that it comes from."""
     correction: Annotated[Correction | None, Added(None)] = None
     attention: Annotated[KernelCheck | None, Added(None)] = None
-    """Of its last job."""
+    """Of its last job, as are its devices, whose kind is in JAX's words."""
+    device_kind: Annotated[str, Added("")] = ""
+    devices: Annotated[int, Added(0)] = 0
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
         settings = added_settings() | fields["settings"]
-        return super()._upgraded({"trained_on_conversations": settings["use_sft"]} | fields | {"settings": settings})
+        # These two may have come from a preset, which no longer has them.
+        rate, warmup = settings["learning_rate"], settings["warmup_steps_fraction"]
+        defaults = fields.get("defaults") or Defaults.with_cosine(rate, warmup)
+        earlier = {"trained_on_conversations": settings["use_sft"], "defaults": defaults}
+        return super()._upgraded(earlier | fields | {"settings": settings})
 
     @classmethod
     def of(cls, spec: JobSpec) -> "RunRecord":

@@ -9,7 +9,5 @@ model:
   remat_policy: auto
 training:
   global_batch_size: 256
-  learning_rate: 1e-3
-  warmup_steps_fraction: 0.02
 compute:
   accelerator_type: v5litepod-8

@@ -7,7 +7,5 @@ model:
   base_mlp_dim: 8192
 training:
   global_batch_size: 256
-  learning_rate: 5e-4
-  warmup_steps_fraction: 0.02
 compute:
   accelerator_type: h100-1

@@ -8,7 +8,5 @@ model:
   remat_policy: auto
 training:
   global_batch_size: 256
-  learning_rate: 5e-4
-  warmup_steps_fraction: 0.02
 compute:
   accelerator_type: v5p-8

@@ -13,7 +13,5 @@ model:
   rope_max_timescale: 500_000
 training:
   global_batch_size: 256
-  learning_rate: 3e-4
-  warmup_steps_fraction: 0.01
 compute:
   accelerator_type: h100-8

@@ -14,7 +14,5 @@ model:
   remat_policy: auto
 training:
   global_batch_size: 256
-  learning_rate: 3e-4
-  warmup_steps_fraction: 0.01
 compute:
   accelerator_type: v5p-128

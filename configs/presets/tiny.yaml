@@ -14,4 +14,3 @@ model:
 training:
   steps: 100
   global_batch_size: 8
-  learning_rate: 3e-3

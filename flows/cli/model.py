@@ -18,11 +18,12 @@ def compile(*settings: Settings, hlo: str = "") -> Output:
         hlo: A file for the compiled step's text.
     """
     from headrace import storage
+    from tasks.starting.defaults import with_defaults
     from tasks.starting.starting_point import architecture
     from tpu_jobs.compiling.choosing import compile_for_slice
     from tpu_jobs.local_devices import attached_gpus
 
-    config = load_config(settings)
+    config = with_defaults(load_config(settings))
     with terminal_progress("compile"):
         attached = None if config.compute.accelerator_type else attached_gpus(config)
         verdict, text, _ = compile_for_slice(config, architecture(config), target=attached)

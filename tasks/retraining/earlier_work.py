@@ -11,6 +11,7 @@ from headrace.tokenizers.loading import load_to_compare
 from tasks.reports.summary import RunSummary
 from tasks.retraining.feed import known_backlog
 from tasks.retraining.night import Night
+from tasks.starting.recipe import BY_LENGTH
 from tpu_jobs.run_record import RunRecord
 
 
@@ -87,7 +88,15 @@ def had_settings(candidate: Candidate, config: RunConfig) -> bool:
     inherited = {"load_parameters_path", "tokenizer_path", "tokenizer_type", "vocab_size"}
     then = added_settings() | candidate.lineage.settings
     now = config.flat()
+    inherited |= {key for key in BY_LENGTH if now[key] is None}  # and what the recipe gave that
     return all(then[key] == now[key] for key in setting_names(Role.TRAINED_MODEL) if key not in inherited)
+
+
+def had_tokenizer(candidate: Candidate, config: RunConfig) -> bool:
+    """Only a night from scratch reads the one at `tokenizer_path`, which may have been replaced."""
+    if not config.retraining.from_scratch or not config.tokenizer.tokenizer_path or config.tokenizer.chat_template_path:
+        return True
+    return load_to_compare(config.tokenizer.tokenizer_path).fingerprint == candidate.lineage.tokenizer_fingerprint
 
 
 def departs_from(champion: Candidate, config: RunConfig) -> bool:

@@ -21,7 +21,7 @@ from tasks.retraining import quarantine
 from tasks.retraining.arrivals import Arrivals, Delivered, newest_first
 from tasks.retraining.conversation_share import ConversationShare, size_of
 from tasks.retraining.copying import copy_documents, copy_replay
-from tasks.retraining.earlier_work import had_settings, look_up_work
+from tasks.retraining.earlier_work import had_settings, had_tokenizer, look_up_work
 from tasks.retraining.feed import note_small_delivery, require_fresh
 from tasks.retraining.hashes import BY_SHARD, GATE_RUNS, HASH, QUEUE, WITHHELD, Hashes, HashFiles, Mask, joined
 from tasks.retraining.ledger import Edit, Given, all_documents, write_ledger
@@ -92,7 +92,9 @@ def _choose(night: Night, arrivals: Arrivals, checked: Manifest) -> Selection | 
     options = night.config.retraining
     queue, junk = arrivals.queue, arrivals.junk.entries
     wants_all = options.from_scratch or options.retrain_on == "all"
-    has_tried_settings = any(had_settings(each, night.config) for each in arrivals.line.since_champion)
+    has_tried_settings = any(
+        had_settings(each, night.config) and had_tokenizer(each, night.config) for each in arrivals.line.since_champion
+    )
     is_asked_for = options.force_retraining or not has_tried_settings
     fills_a_batch = queue.batches.sum() >= 1
     if not queue.fresh or not (wants_all or fills_a_batch):

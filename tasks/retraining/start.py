@@ -16,8 +16,10 @@ from tasks.retraining.gate import choose_gate_sets
 from tasks.retraining.night import Night, NightPlan, Selection, plan_if_begun
 from tasks.retraining.taught import require_nothing_forgotten
 from tasks.runners.stage import current_runner, stage
+from tasks.starting.defaults import filled
+from tasks.starting.recipe import for_one_more_pass
 from tpu_jobs.model.architecture import ADAPTER_FIELDS
-from tpu_jobs.run_record import RunRecord
+from tpu_jobs.run_record import Defaults, RunRecord
 
 # The optimizer's state is kept, so the warm-up can be short. A night has to end no worse than it began on every set,
 # which takes a long cooldown.
@@ -142,13 +144,14 @@ def _with_schedule_for(config: RunConfig, selection: Selection) -> RunConfig:
     return config
 
 
-def as_planned(config: RunConfig, plan: NightPlan) -> RunConfig:
+def as_planned(config: RunConfig, plan: NightPlan, defaults: Defaults | None) -> RunConfig:
     """The settings that the night trains with, which the runner reports from now on."""
     if plan.parent:
         config = config.replace(
             load_parameters_path=plan.parent, tokenizer_path="", tokenizer_type=None, vocab_size=None
         )
     if plan.selection and plan.is_on_new_data:
+        config = filled(config, for_one_more_pass(defaults)) if defaults else config
         config = _with_schedule_for(config, plan.selection)
     current_runner().config = config
     return config

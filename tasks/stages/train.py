@@ -12,6 +12,7 @@ from tasks.reports.quotations import excerpts, without_quotations
 from tasks.reports.summary import eval_data_of, evaluations_of
 from tasks.reports.training import attempts_table, curves, mixture_figures, rollbacks, sets_table
 from tasks.runners.stage import current_runner, stage
+from tasks.starting.defaults import announce_recipe, defaults_for, filled
 from tasks.starting.resuming import finished_result, prepare_folder
 from tasks.starting.starting_point import PreparedData, job_spec
 from tpu_jobs.protocol.spec import JobResult
@@ -61,6 +62,7 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
         "fill": tally.tokens / result.positions,
         "jobs": jobs,
         "rehearsed_answers": result.rehearsed_answers,
+        "opt_type": config.training.opt_type,
         "learning_rate": config.training.peak_rate,
     }
     attention = RunRecord.load(config.run_folder.record).attention
@@ -109,8 +111,12 @@ def _describe(config: RunConfig, data: PreparedData, result: JobResult, jobs: in
 
 @stage("train")
 def train_model(config: RunConfig, data: PreparedData) -> tuple[JobResult, Description]:
+    runner, defaults = current_runner(), defaults_for(config, data)
+    data = data._replace(defaults=defaults)
+    runner.config = config = filled(config, defaults)
+    if defaults.is_recipe:
+        announce_recipe(config, data, defaults)
     spec = job_spec(config, data)
-    runner = current_runner()
     work = Work(spec, lambda: finished_result(spec, data), lambda: prepare_folder(spec, data))
 
     def on_progress(done: int, planned: int) -> None:

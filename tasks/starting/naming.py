@@ -7,7 +7,8 @@ from configs.run_config import RunConfig, setting_names
 from headrace import storage
 from headrace.schema import Role, Stored, fingerprint
 from tasks.reports.summary import RunSummary
-from tasks.starting.starting_point import has_settings, with_learning_rate
+from tasks.starting.defaults import filled, with_defaults
+from tasks.starting.starting_point import has_settings
 from tpu_jobs.run_record import RunRecord
 
 _LONGEST_BYTES = 160
@@ -28,8 +29,8 @@ def _is_unfinished_twin(config: RunConfig, earlier: _Claim | None, claim: _Claim
     if summary and summary.status in ("completed", "skipped"):
         return False
     record = RunRecord.load_if_present(config.run_folder.record)
-    if record:  # which has its rate filled in
-        return has_settings(record, with_learning_rate(config), setting_names(Role.TRAINED_MODEL))
+    if record:  # which has its defaults filled in
+        return has_settings(record, filled(with_defaults(config), record.defaults), setting_names(Role.TRAINED_MODEL))
     # One that ended before it trained has nothing to resume, and keeps its report.
     return bool(earlier and earlier.settings == claim.settings and not summary)
 

@@ -17,7 +17,8 @@ from headrace.run_folder import RunFolder, damage_in
 from headrace.schema import Role
 from headrace.tokenizers.loading import load_tokenizer
 from headrace.tokenizers.tokenizer import chat_of
-from tasks.starting.starting_point import PreparedData, default_learning_rate
+from tasks.starting.defaults import defaults_for
+from tasks.starting.starting_point import PreparedData
 from tpu_jobs.huggingface.base_model import is_base_of
 from tpu_jobs.huggingface.origin import keep_origin
 from tpu_jobs.huggingface.sources import is_trained_on_conversations, open_run
@@ -214,16 +215,14 @@ def _record(spec: JobSpec, data: PreparedData, done: int) -> RunRecord:
     config, folder = spec.config, spec.config.run_folder
     earlier, start = RunRecord.load_if_present(folder.record), config.model.starting_model
     if earlier and done:  # its start may be gone by now
-        rate, for_chat = earlier.default_learning_rate, earlier.trained_on_conversations
+        defaults, for_chat = earlier.defaults, earlier.trained_on_conversations
         correction = earlier.correction or _correction(config, folder, done, data)
     else:
-        rate = default_learning_rate(config, is_night=folder.is_night())
+        defaults = defaults_for(config, data)
         for_chat = data.checked.train.has_messages or bool(start and is_trained_on_conversations(start))
         parent = open_run(start) if config.model.load_full_state_path else None
         correction = _correction(config, parent.folder, parent.step, data) if parent else None
-    now = RunRecord.of(spec).replace(
-        default_learning_rate=rate, trained_on_conversations=for_chat, correction=correction
-    )
+    now = RunRecord.of(spec).replace(defaults=defaults, trained_on_conversations=for_chat, correction=correction)
     if not earlier:
         return now
     remedies = {*setting_names(Role.OPTIMIZATION | Role.RECOVERY)} - {*setting_names(Role.DURATION)}

@@ -1,34 +1,29 @@
 """What a run inherits, from the model that it continues and from its own earlier start, and the job that follows."""
 
-import contextlib
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from configs.groups import RATE_FOR_NEW_WEIGHTS
 from configs.run_config import RunConfig
-from headrace import storage
 from headrace.datasets.manifest import EVAL, RULES, Manifest, Split
 from headrace.datasets.options import DataOptions
 from headrace.errors import SettingsError
 from headrace.pipeline.tally import Tally
 from headrace.registry import Registry
 from headrace.run_folder import RunFolder
-from headrace.schema import DamagedFileError, Role, names_with
+from headrace.schema import Role, names_with
 from headrace.tokenizers.loading import load_to_compare, load_tokenizer
 from headrace.tokenizers.options import DEFAULT_VOCAB_SIZE
 from headrace.tokenizers.report import TokenizerReport
 from tpu_jobs.huggingface import sources
 from tpu_jobs.model.architecture import Architecture
 from tpu_jobs.protocol.spec import JobSpec
-from tpu_jobs.run_record import RunRecord
+from tpu_jobs.run_record import Defaults, RunRecord
 from tpu_jobs.step_plan import ChosenPlan
 
 log = logging.getLogger(__name__)
 
-_TUNING_RATE, _DPO_RATE = 2e-5, 1e-6  # as in TRL
-_LORA_RATE, _LORA_DPO_RATE, _LORA_ALPHA = 2e-4, 1e-5, 32.0  # tenfold, which at this alpha suits any rank
-_MIN_WARMUP_STEPS = 20  # a shorter run never reaches the full rate
+_LORA_ALPHA = 32.0  # at which one learning rate suits any rank
 
 
 def record_to_resume(config: RunConfig) -> RunRecord | None:
@@ -171,6 +166,7 @@ class PreparedData(NamedTuple):
     keeps_answers: bool = False  # that it rehearsed
     left_out: Tally = Tally()  # while pretokenizing, so that the job never sees it
     chosen_plan: ChosenPlan | None = None
+    defaults: Defaults | None = None  # that a night keeps from its model's earlier ones
 
 
 def job_spec(config: RunConfig, data: PreparedData) -> JobSpec:
@@ -204,59 +200,3 @@ def with_champions(config: RunConfig, is_night: bool = False) -> RunConfig:
         was_its_champion = earlier in (f"{named.base}/{each.id}" for each in named.read().candidates)
         config = config.replace(**{key: earlier if was_its_champion else named.champion_checkpoint()})
     return config
-
-
-def _earlier_nights(config: RunConfig) -> Iterator[RunRecord]:
-    registry = Registry.of(config.output)
-    base, champion = registry.base, registry.read().champion
-    if champion and not config.retraining.from_scratch:
-        yield RunRecord.load(registry.run_folder(champion).record)
-    for name in sorted(storage.list_folder(base).folders):
-        folder = RunFolder(f"{base}/{name}")
-        is_its_night = name.startswith(f"{config.output.model_name}-") and folder.is_night()
-        record = None
-        with contextlib.suppress(DamagedFileError):
-            record = RunRecord.load_if_present(folder.record) if is_its_night else None
-        if record and has_settings(record, config, ("load_parameters_path", "use_dpo")):
-            yield record
-
-
-def default_learning_rate(config: RunConfig, is_night: bool = False) -> float:
-    """A run that has begun, its branches and a model's later nights keep the one that they had."""
-    adapts = bool(config.model.lora_rank)
-    alike = (each for each in _earlier_nights(config) if bool(each.architecture.lora_rank) == adapts)
-    earlier = next(alike, None) if is_night else record_as_begun(config)
-    if earlier:
-        return earlier.default_learning_rate
-    if adapts:
-        return _LORA_DPO_RATE if config.data.use_dpo else _LORA_RATE
-    if not config.model.starting_model:
-        return RATE_FOR_NEW_WEIGHTS
-    return _DPO_RATE if config.data.use_dpo else _TUNING_RATE
-
-
-def _default_rehearsal(config: RunConfig, is_night: bool, is_rate_chosen: bool) -> Literal["auto", False] | None:
-    """None leaves it to the job, which rehearses a chat model on documents alone."""
-    if config.data.is_tuning:
-        return "auto" if is_rate_chosen and config.data.use_sft else False
-    earlier = next(_earlier_nights(config), None) if is_night else record_as_begun(config)
-    was_tuned = earlier and (earlier.settings["use_sft"] or earlier.settings["use_dpo"])
-    if earlier and earlier.settings["rehearse_chat"] is False and not was_tuned:  # as all of 0.2.0's have it
-        return False
-    return "auto" if is_rate_chosen else None
-
-
-def with_learning_rate(config: RunConfig, is_night: bool = False) -> RunConfig:
-    """Fills in the rate, the warm-up and the rehearsal. A run that gives its own rate gets only what it asks for."""
-    options = config.training
-    rate = default_learning_rate(config, is_night) if options.learning_rate is None else options.learning_rate
-    is_chosen = options.learning_rate is None and rate != RATE_FOR_NEW_WEIGHTS
-    if is_chosen:
-        kind = "DPO on" if config.data.use_dpo else "adapting" if config.model.lora_rank else "tuning"
-        log.info(f"Chose learning_rate={rate:g}, which suits {kind} a trained model.")
-    defaults = {
-        "learning_rate": rate,
-        "min_warmup_steps": _MIN_WARMUP_STEPS if is_chosen and options.warmup_steps_fraction else 0,
-        "rehearse_chat": _default_rehearsal(config, is_night, is_chosen),
-    }
-    return config.replace(**{key: value for key, value in defaults.items() if getattr(options, key) is None})

@@ -49,6 +49,8 @@ def test_a_maxtext_config_becomes_one_that_loads(tmp_path):
     expected |= {
         "steps": 10,
         "learning_rate": 3e-5,
+        "opt_type": "adamw",
+        "lr_schedule_type": "cosine",
         "per_device_batch_size": 12,
         "eval_interval": None,
         "use_truncation": True,

@@ -10,6 +10,7 @@ from headrace.formats.conversations import spoken
 from tests.support import chat, corpus, families
 from tests.support.assistant import Assistant, exchanges, write_chats, write_task
 from tests.support.in_process import headrace_in_process
+from tests.support.releases import WITH_ADAMW
 
 pytestmark = pytest.mark.drill
 
@@ -125,7 +126,8 @@ def test_ids_and_pairs_gate(kind, train, tmp_path):
     sound, harmful = KINDS[kind]
     own = {"train_data_columns": "ids", "tokenize_train_data": False, "tokenizer_path": "", "vocab_size": 512}
     if kind == "pairs":
-        own = {"use_dpo": True, "load_parameters_path": train(run_name="start").ok()["run_dir"], "tokenizer_path": ""}
+        start = train(run_name="start", **WITH_ADAMW, learning_rate=3e-3).ok()["run_dir"]
+        own = {"use_dpo": True, "load_parameters_path": start, "tokenizer_path": ""}
     (tmp_path / "data").mkdir()
     texts = [*{text[:40]: None for text in corpus.documents(3000)}]
     own |= {"grain_train_files": tmp_path / "data", "steps": -1, "learning_rate": 3e-3, "promotion_tolerance": 0.03}
@@ -133,7 +135,7 @@ def test_ids_and_pairs_gate(kind, train, tmp_path):
     outcomes = []
     for name, rows in enumerate([map(sound, texts[70:400]), map(sound, texts[400:700]), map(harmful, texts[700:1600])]):
         chat.write_lines(tmp_path / f"data/{name}.jsonl", rows)
-        outcomes.append(train("retrain", **own, replay_fraction=0).ok())
+        outcomes.append(train("retrain", **own, **WITH_ADAMW, replay_fraction=0).ok())
     assert [each["promotion"] for each in outcomes] == ["promoted", "promoted", "rejected"]
     assert outcomes[0]["stages"]["train"]["withheld_documents"] == 10
     assert f"bits per {'token' if kind == 'ids' else 'pair'}" in outcomes[-1]["reason"]

@@ -33,7 +33,7 @@ def test_a_night_goes_on_with_the_champion_s_optimizer_and_its_batches_can_be_sh
     night = real.night()
     assert (night["outcome"], night["stages"]["train"]["withheld_documents"]) == ("promoted", 3)
     assert night["stages"]["train"]["documents"] == night["new_documents"] + night["replayed_documents"]
-    assert optimizer_state(night["run_dir"], night["steps"])["count"] == first["steps"] + night["steps"]
+    assert optimizer_state(night["run_dir"], night["steps"])["adam"]["count"] == first["steps"] + night["steps"]
     for name, score in night["stages"]["promote"]["gate_scores"].items():
         assert score == pytest.approx(night["evaluations"][name]["bits_per_byte"], rel=1e-5)
     os.remove(f"{real.root}/data/c.jsonl")

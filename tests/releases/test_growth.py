@@ -47,7 +47,8 @@ IS_FINISHED = """if True:
     from tasks.retraining.earlier_work import look_up_work
     from tasks.retraining.night import Night
     from tasks.stages.discover import discover_dataset
-    config = load_config(sys.argv[1:])
+    from tasks.starting.defaults import with_defaults
+    config = with_defaults(load_config(sys.argv[1:]), is_night=True)
     print("true" if look_up_work(Night(config), discover_dataset(config).fingerprint).finished else "false")
 """
 

@@ -6,6 +6,7 @@ import yaml
 
 from tests.support import chat, corpus
 from tests.support.in_process import headrace_in_process
+from tests.support.releases import WITH_ADAMW
 
 ANSWERS = {"class": "yes", "module": "no"}
 
@@ -42,6 +43,7 @@ class Assistant:
             "base_output_directory": root / "runs",
             "steps": -1,
             "learning_rate": 1e-2,
+            **WITH_ADAMW,  # as the open model that this one stands for
             "holdout_fraction": 0.1,
             "promotion_tolerance": 0.05,
         }

@@ -57,10 +57,10 @@ def test_a_checkpoint_whose_checksums_are_emptied_cut_or_removed_is_damaged(trai
 def test_a_promoted_checkpoint_is_never_written_over(train, tmp_path):
     run = pathlib.Path(train().ok()["run_dir"])
     headrace_in_process("promote", run).ok()
-    corpus.flip(next(run.glob("checkpoints/12/optimizer/mu.up/0*")), 20)
+    corpus.flip(next(run.glob("checkpoints/12/optimizer/muon.trace.up/0*")), 20)
     before = contents(run)
     for changes in ({}, {"learning_rate": 0.01}, {"steps": 20}):
-        train(**changes).refused(2, "mu.up", "never written over")
+        train(**changes).refused(2, "muon.trace.up", "never written over")
     assert contents(run) == before
     (run / "checkpoints/12/progress/metadata").unlink()
     train().refused(2, "never written over")
@@ -89,7 +89,9 @@ def test_a_branch_goes_on_with_the_optimizer_and_the_data_and_can_cool_down(trai
     assert same["stages"]["train"]["tokens"] == sum(line["total_weights"] for line in trunk[6:])
     cooled = metrics(branch("cooled", steps=10, wsd_decay_steps_fraction=0.4).ok()["run_dir"])
     assert [line["batch_digest"] for line in cooled] == [line["batch_digest"] for line in trunk[6:10]]
-    assert cooled[0]["loss"] == trunk[6]["loss"] and cooled[-1]["learning_rate"] == pytest.approx(3e-4)
+    assert cooled[0]["loss"] == trunk[6]["loss"] and cooled[-1]["learning_rate"] == pytest.approx(
+        trunk[6]["learning_rate"] / 10
+    )
     branch("other", data_shuffle_seed=1).refused(2, "Cannot branch from", "data_shuffle_seed was 0")
     branch("short", steps=6).refused(2, "above 6")
     branch("run").refused(2, "load_full_state_path was")

@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from configs.run_config import RunConfig
 from headrace import model_files, storage
 from headrace.errors import HeadraceError, SettingsError
-from tpu_jobs.accelerators import Slice, slice_of
+from tpu_jobs.accelerators import NODE, Slice, slice_of
 from tpu_jobs.huggingface.base_model import base_to_load
+from tpu_jobs.local_devices import attached_gpus, attached_tpus
 from tpu_jobs.protocol.history import Usage
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import ExitRecord
@@ -72,6 +73,12 @@ class Launcher(abc.ABC):
     @functools.cached_property
     def slice(self) -> Slice:
         return slice_of(self._config)
+
+    def devices(self) -> Slice:
+        """Those that a job would train on."""
+        if self.rents_slice:
+            return self.slice
+        return attached_gpus(self._config) or attached_tpus(self._config) or Slice(NODE, self.hosts, 1)
 
     def gpu_bytes(self) -> int:
         """The memory of each of the job's cards, or 0 if it is not known to have any."""

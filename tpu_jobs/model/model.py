@@ -113,7 +113,7 @@ class Model:
 
         return dict(jax.tree.map_with_path(with_place, state))
 
-    def initial_weights(self, seed: int) -> Weights:
+    def initial_weights(self, seed: int, scale: float = 1.0) -> Weights:
         """Those that are trained. The same for a seed on any mesh, and never whole on one device."""
         specs = self.trained(self.specs)
 
@@ -123,7 +123,8 @@ class Model:
                 if spec.deviation is None:
                     weights[name] = jnp.full(spec.sizes, spec.start, jnp.float32)
                 else:
-                    weights[name] = spec.deviation * _uniform(key, spec.sizes)
+                    deviation = spec.deviation * (1 if name == "embedding" else scale)
+                    weights[name] = deviation * _uniform(key, spec.sizes)
             return weights
 
         keys = seeded_hashes(range(len(specs)), seed).astype("uint32")

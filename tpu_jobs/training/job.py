@@ -77,9 +77,16 @@ def _tokenizer_of(spec: JobSpec) -> Tokenizer | None:
     return tokenizer
 
 
-def _new_plan(spec: JobSpec, pipelines: Pipelines) -> Plan:
-    config, devices = spec.config, len(jax.devices())
-    plan = pipelines.plan(devices, spec.keeps_optimizer)
+def _plan(spec: JobSpec, pipelines: Pipelines) -> Plan:
+    config, options, devices = spec.config, spec.config.training, len(jax.devices())
+    # A linear decay always ends with the run. One that is resumed with more steps would else learn nothing in them.
+    ends_with_the_run = options.lr_schedule_type == "linear" and not options.learning_rate_schedule_steps
+    if kept := Plan.load_if_present(config.run_folder.plan):
+        if not ends_with_the_run:
+            return kept
+        steps = pipelines.under(kept).schedule_steps(kept.global_batch_size, kept.data_lanes, steps_are_a_limit=True)
+        return kept.replace(learning_rate_schedule_steps=steps)
+    plan = pipelines.plan(devices, spec.keeps_optimizer or ends_with_the_run)
     if plan.global_batch_size != global_batch_size(config.training, devices) or plan.fill_to:
         tokens = plan.fill_to or plan.row_length or config.pipeline.max_target_length
         rows = counted(plan.global_batch_size, "row")
@@ -101,7 +108,7 @@ class Job:
         self._chat_tokenizer = tokenizer if manifest.train.has_messages else None
         hosts = jax.process_index(), jax.process_count()
         pipelines = Pipelines(config, objective.rows, manifest, tokenizer, spec.architecture.vocab_size, *hosts)
-        plan = self._plan = Plan.load_if_present(self._folder.plan) or _new_plan(spec, pipelines)
+        plan = self._plan = _plan(spec, pipelines)
         pipelines = self._pipelines = pipelines.under(plan)
         self._builder = pipelines.training(plan.global_batch_size, plan.data_lanes)
 
@@ -127,7 +134,8 @@ class Job:
         self._data_bytes = manifest.train.data_bytes
         if host.is_first:
             plan.save(self._folder.plan)
-            RunRecord.load(self._folder.record).replace(attention=kernel_check).save(self._folder.record)
+            devices = {"device_kind": jax.devices()[0].device_kind, "devices": len(jax.devices())}
+            RunRecord.load(self._folder.record).replace(attention=kernel_check, **devices).save(self._folder.record)
 
     def run(self) -> JobResult | None:
         """None if the job was asked to stop, and has saved a checkpoint to resume from."""

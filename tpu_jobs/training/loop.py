@@ -155,7 +155,8 @@ class Loop:
         inputs = self.placer.put(batch, self.stop_requested(), self.save_timer.is_due(start), is_slow)
         if self._stops_after(running):
             return None
-        self.state, outputs = self.train_step(self.state, *inputs, step_controls(rate, self._limits(step)))
+        controls = step_controls(rate, self.options.weight_decay, self._limits(step))
+        self.state, outputs = self.train_step(self.state, *inputs, controls)
         return _InFlight(outputs, inputs, batch.state, rate, waited)
 
     def _finish_and_rehearse(self, rehearsal: Rehearsal, step: int, in_flight: _InFlight) -> None:

@@ -64,8 +64,8 @@ def scale_by_muon_and_adam(options: TrainingOptions, model: Model) -> optax.Grad
 
     Not `optax.partition`, whose private names would become the checkpoints' format."""
     matrices = [name for name, spec in model.trained(model.specs).items() if spec.is_stacked and spec.is_matrix]
-    momentum = optax.trace(options.adam_b1, nesterov=True)
-    adam = optax.scale_by_adam(options.adam_b1, options.adam_b2, options.adam_eps)
+    momentum = optax.trace(options.momentum, nesterov=True)
+    adam = optax.scale_by_adam(options.momentum, options.adam_b2, options.adam_eps)
 
     def split(tree: Weights) -> tuple[Weights, Weights]:
         return {name: tree[name] for name in matrices}, {name: tree[name] for name in tree if name not in matrices}
@@ -90,15 +90,17 @@ def scale_by_muon_and_adam(options: TrainingOptions, model: Model) -> optax.Grad
 
 def learning_rate(options: TrainingOptions, schedule_steps: int, step: int) -> float:
     """Computed on the host, so that a change of schedule needs no new compilation."""
-    warmup = max(int(options.warmup_steps_fraction * schedule_steps), options.min_warmup_steps or 0)
+    warmup = max(int(options.warmup_share * schedule_steps), options.min_warmup_steps or 0)
     if step < warmup:
         return options.peak_rate * (step + 1) / warmup
-    if options.lr_schedule_type == "cosine":
-        left = (1 + math.cos(math.pi * min((step - warmup) / max(schedule_steps - 1 - warmup, 1), 1))) / 2
-    else:
+    if options.lr_schedule_type == "linear":  # zero comes after the last step, so that no batch is wasted
+        left = max(schedule_steps - step, 1) / max(schedule_steps - warmup, 1)
+    elif options.lr_schedule_type == "wsd":
         decay = min(int(options.wsd_decay_steps_fraction * schedule_steps), schedule_steps - warmup)
         left = min(max(schedule_steps - 1 - step, 0) / decay, 1) if decay else 1.0
-    final = options.learning_rate_final_fraction
+    else:
+        left = (1 + math.cos(math.pi * min((step - warmup) / max(schedule_steps - 1 - warmup, 1), 1))) / 2
+    final = options.final_share
     return options.peak_rate * (final + (1 - final) * left)
 
 
@@ -107,18 +109,20 @@ def _clip(limit: float) -> optax.GradientTransformation:
     return optax.stateless(lambda tree, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(tree), limit), tree))
 
 
-def optimizer_for(options: TrainingOptions, model: Model, rate: jax.Array | float) -> optax.GradientTransformation:
-    """`rate` is this step's, and an argument of the compiled step."""
+def optimizer_for(
+    options: TrainingOptions, model: Model, rate: jax.Array | float, weight_decay: jax.Array | float
+) -> optax.GradientTransformation:
+    """The last two are arguments of the compiled step, so that a night with other values compiles nothing."""
     limit = options.gradient_clipping_threshold
     decayed = {name: spec.is_matrix for name, spec in model.trained(model.specs).items()}
     if options.opt_type == "muon":
         direction = scale_by_muon_and_adam(options, model)
     else:
-        direction = optax.scale_by_adam(options.adam_b1, options.adam_b2, options.adam_eps)
+        direction = optax.scale_by_adam(options.momentum, options.adam_b2, options.adam_eps)
     return optax.chain(
         _clip(limit) if limit else optax.identity(),
         direction,
-        optax.add_decayed_weights(options.adam_weight_decay, decayed),
+        optax.add_decayed_weights(weight_decay, decayed),
         optax.scale_by_learning_rate(rate),
     )
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from headrace.pipeline.builder import PipelineBuilder, for_job
 from headrace.pipeline.chat_rows import ChatRows
 from headrace.pipeline.rows import RowMaker
 from headrace.pipeline.spec import LATEST_ORDER_VERSION, bos_and_eos
+from headrace.pipeline.tally import Tally
 from headrace.pipeline.text_rows import TextRows
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.objectives import objective_to_score
@@ -115,7 +118,7 @@ class Pipelines:
     def _fitted_to_a_small_set(self, size: int, devices: int) -> tuple[int, "Pipelines"]:
         """The batch that gives an epoch enough steps: fewer rows, and then less in each. No record is cut for it."""
         options, lanes = self.config.pipeline, self.config.pipeline.data_lanes
-        rows = self.training(size, lanes, "grain").estimate_steps_per_epoch() * size
+        rows = self.steps_per_epoch(size, lanes) * size
         if rows >= _ENOUGH_STEPS * size:
             return size, self
         least = math.lcm(lanes or 1, self.config.training.gradient_accumulation_steps)
@@ -141,15 +144,30 @@ class Pipelines:
         is_night = config.output.run_name and config.run_folder.is_night()
         return (size, self) if is_night else self._fitted_to_a_small_set(size, devices)
 
-    def plan(self, devices: int, steps_are_a_limit: bool = False) -> Plan:
+    def steps_per_epoch(self, batch_size: int, lanes: int | None) -> float:
+        """An estimate."""
+        return float(self.training(batch_size, lanes, "grain").estimate_steps_per_epoch())
+
+    def targets_in_a_row(self, batches: int) -> float:
+        """The mean over the first batches of eight rows."""
+        with contextlib.closing(iter(self.training(8, 1, "grain").build_steps())) as steps:
+            tally = functools.reduce(Tally.plus, (step.tally for step in itertools.islice(steps, batches)), Tally())
+        return tally.tokens / max(tally.rows, 1)
+
+    def schedule_steps(self, batch_size: int, lanes: int | None, steps_are_a_limit: bool) -> int:
         """With `steps_are_a_limit`, the schedule ends with the epochs if they end first."""
-        config, options, lanes = self.config, self.config.training, self.config.pipeline.data_lanes
-        size, fitted = self.first_batch(devices)
+        options = self.config.training
         steps = options.learning_rate_schedule_steps or options.steps
-        builder = fitted.training(size, lanes, "grain")
-        lanes = builder.count_lanes() if config.pipeline.dataset_type == "grain" else lanes or 1
-        if not steps or (steps_are_a_limit and options.epochs):
-            estimate = max(math.ceil(builder.estimate_steps_per_epoch() * options.epochs), 1)
-            steps = min(steps or estimate, estimate)
+        if steps and not (steps_are_a_limit and options.epochs):
+            return steps
+        estimate = max(math.ceil(self.steps_per_epoch(batch_size, lanes) * (options.epochs or 1)), 1)
+        return min(steps or estimate, estimate)
+
+    def plan(self, devices: int, steps_are_a_limit: bool = False) -> Plan:
+        size, fitted = self.first_batch(devices)
+        lanes = self.config.pipeline.data_lanes
+        is_grain = self.config.pipeline.dataset_type == "grain"
+        lanes = fitted.training(size, lanes, "grain").count_lanes() if is_grain else lanes or 1
+        steps = fitted.schedule_steps(size, lanes, steps_are_a_limit)
         rows: Any = {"order_version": self.order_version, "row_length": fitted.row_length, "fill_to": fitted.fill_to}
         return Plan(global_batch_size=size, data_lanes=lanes, learning_rate_schedule_steps=steps, **rows)

@@ -76,7 +76,7 @@ def _loss_on(loop: Loop, batches: Sequence[Inputs]) -> float:
     """Through the training step, which is compiled already and can be told to change nothing."""
     loss = terms = 0.0
     for inputs in batches:
-        loop.state, outputs = loop.train_step(loop.state, *inputs, step_controls(0.0, NO_UPDATE))
+        loop.state, outputs = loop.train_step(loop.state, *inputs, step_controls(0, 0, NO_UPDATE))
         if not math.isfinite(outputs.gradient_norm):  # weights that overflow in a norm give the loss of guessing
             return math.nan
         loss, terms = loss + float(outputs.sums["loss"]), terms + float(outputs.terms)

@@ -153,7 +153,7 @@ class Rehearsal:
     def __init__(self, steps: StepFunctions, stored: Answers, schedule_steps: int, has_text: bool) -> None:
         self.answers = stored.answers
         self.held_out = stored.held_out if has_text else []
-        self._size = _batch_size(steps)
+        self._size, self._weight_decay = _batch_size(steps), steps.options.weight_decay
         self._lengths = _longest(self.answers)
         self._interval = max(0 if has_text else schedule_steps // _MOST_REHEARSALS, _STEPS_TO_A_REHEARSAL)
         loss = _DistillationLoss(steps.options, _WEIGHT_WITH_TEXT if has_text else 1.0)
@@ -167,5 +167,5 @@ class Rehearsal:
         first = step // self._interval * self._size
         members = [self.answers[at % len(self.answers)] for at in range(first, first + self._size)]
         one_part = {name: array[None] for name, array in _rows(members, *self._lengths).items()}
-        state, _ = self._step(state, one_part, None, step_controls(rate))
+        state, _ = self._step(state, one_part, None, step_controls(rate, self._weight_decay))
         return state

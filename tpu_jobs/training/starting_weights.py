@@ -81,7 +81,7 @@ def starting_weights(config: RunConfig, model: Model, chat_tokenizer: Tokenizer 
     """Those that are trained. `chat_tokenizer` is given if the run's data goes through its template."""
     location, seed = config.model.starting_model, config.model.init_weights_seed
     if not location:
-        return Start(model.initial_weights(seed))
+        return Start(model.initial_weights(seed, config.model.init_scale or 1.0))
     weights = load_trained(location, model, seed)
     if not chat_tokenizer or is_trained_on_conversations(location):
         return Start(weights)

@@ -101,9 +101,9 @@ class Outputs(NamedTuple):
     accepted: jax.Array | bool = False
 
 
-def step_controls(rate: float, limits: Limits | None = None) -> npt.NDArray[np.float32]:
+def step_controls(rate: float, weight_decay: float, limits: Limits | None = None) -> npt.NDArray[np.float32]:
     """As one array, which is one transfer to the devices."""
-    return np.array([rate, *(limits or Limits())], np.float32)
+    return np.array([rate, weight_decay, *(limits or Limits())], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +138,7 @@ class StepFunctions:
 
     def _state_around(self, weights: Weights) -> TrainState:
         trained = self.model.trained(weights)
-        optimizer = optimizer_for(self.options, self.model, 0.0).init(trained)
+        optimizer = optimizer_for(self.options, self.model, 0.0, 0.0).init(trained)
         return {"weights": weights, "optimizer": as_named(optimizer)} | self.loss.extra_state(trained)
 
     def abstract_state(self) -> TrainState:
@@ -157,13 +157,14 @@ class StepFunctions:
     def _train(
         self, state: TrainState, batch: Arrays, metadata: jax.Array, controls: jax.Array
     ) -> tuple[TrainState, Outputs]:
-        rate, limits = controls[0], Limits(*controls[1:])
+        rate, weight_decay, limits = controls[0], controls[1], Limits(*controls[2:])
         summing = _with_one_exchange if self.model.gathers_once and self.model.mesh.size > 1 else _accumulated
         gradients, sums, by_row = summing(self.model, self.loss, self.as_computed(state), batch)
         terms = self.loss.count(batch)
         gradients = optax.tree.scale(1 / jnp.maximum(terms, 1), optax.tree.cast(gradients, jnp.float32))
 
-        trained, optimizer = self.model.trained(state["weights"]), optimizer_for(self.options, self.model, rate)
+        trained = self.model.trained(state["weights"])
+        optimizer = optimizer_for(self.options, self.model, rate, weight_decay)
         before = from_named(state["optimizer"], jax.eval_shape(optimizer.init, trained))
         updates, after = optimizer.update(gradients, before, trained)
 
@@ -193,7 +194,7 @@ class StepFunctions:
         self, batch: dict[str, jax.ShapeDtypeStruct], metadata: jax.ShapeDtypeStruct
     ) -> jax.stages.Lowered:
         """Needs only shapes, so it can compile while weights and data load, or for a TPU that is not there."""
-        controls = jax.ShapeDtypeStruct(step_controls(0.0).shape, jnp.float32, sharding=replicated(self.model.mesh))
+        controls = jax.ShapeDtypeStruct(step_controls(0, 0).shape, jnp.float32, sharding=replicated(self.model.mesh))
         return self.training().lower(self.abstract_state(), batch, metadata, controls)
 
     def evaluation(self) -> Callable[[TrainState, Arrays, jax.Array], Outputs]:

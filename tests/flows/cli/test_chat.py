@@ -172,7 +172,7 @@ def test_dpo_on_messages_goes_on_from_it_with_its_template(tuned, tmp_path):
     pairs.append({"chosen": chat.turns("a", "b")[::-1], "rejected": chat.turns("a", "b")})
     settings = {"grain_train_files": chat.write_lines(tmp_path / "a.jsonl", pairs), "use_dpo": "true", "steps": 6}
     settings |= {"train_data_columns": "chosen,rejected", "base_output_directory": tmp_path, "max_target_length": 64}
-    settings |= {"load_parameters_path": tuned[0] / "run", "sample_prompt": ""}
+    settings |= {"load_parameters_path": tuned[0] / "run", "sample_prompt": "", "learning_rate": 3e-3}
     headrace_in_process("train", "tiny", **settings).refused(3, "line 81")
     done = headrace_in_process("train", "tiny", **settings, on_bad_data="skip", max_bad_fraction=0.1).ok()
     losses = metrics(done["run_dir"], "loss")

@@ -1,8 +1,5 @@
 """What a run chooses and obeys when it starts from a trained model."""
 
-import json
-import pathlib
-
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -10,15 +7,12 @@ import safetensors.numpy
 from tests.support import chat, corpus, families, nights
 from tests.support.commands import headrace, metrics
 from tests.support.in_process import headrace_in_process
+from tests.support.releases import as_0_2_0_stored_it
+from tpu_jobs.run_record import RunRecord
 
 QUESTIONS = [f"{at} {text[:20]}" for at, text in enumerate(corpus.documents(120, mean_words=6))]
 ROWS = [{"instruction": question, "output": "Yes."} for question in QUESTIONS]
 START, END = (chat.SPECIAL.index(each) for each in ("<|im_start|>", "<|im_end|>"))
-
-
-def as_released(folder):
-    record = json.loads((path := pathlib.Path(folder, "run.json")).read_text())
-    path.write_text(json.dumps({key: value for key, value in record.items() if key != "default_learning_rate"}))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +64,7 @@ def test_a_batch_that_is_given_is_kept_and_a_long_conversation_is_not_lost_to_a_
 @pytest.mark.drill
 def test_a_stored_run_keeps_the_rate_that_it_had(tune):
     folder = tune("stored", steps=2, learning_rate=3e-4).ok()["run_dir"]
-    as_released(folder)
+    as_0_2_0_stored_it(folder)
     assert tune("stored", steps=3).ok()["stages"]["train"]["learning_rate"] == 3e-4
 
 
@@ -148,8 +142,8 @@ def test_a_model_s_nights_keep_the_rate_that_its_first_one_chose_or_had(model, t
     new, stored = (nights.Model(tmp_path / name, tokenizer_path, real) for name in ("new", "stored"))
     first = rate(new, "a")["stages"]["train"]["learning_rate"]
     assert first < 3e-4 and rate(new)["outcome"] == "skipped"
-    assert json.loads(pathlib.Path(rate(new, "b")["run_dir"], "run.json").read_text())["default_learning_rate"] == first
-    as_released(stored.night("a", load_parameters_path=model, tokenizer_path="", learning_rate=3e-4)["run_dir"])
+    assert RunRecord.load(f"{rate(new, 'b')['run_dir']}/run.json").defaults.learning_rates["adamw"] == first
+    as_0_2_0_stored_it(stored.night("a", load_parameters_path=model, tokenizer_path="", learning_rate=3e-4)["run_dir"])
     assert rate(stored)["outcome"] == "skipped"
 
 

@@ -41,10 +41,10 @@ def test_a_night_continues_on_a_schedule_of_its_own_and_all_of_the_data_on_the_g
         return training["lr_schedule_type"], training["learning_rate_schedule_steps"], training["steps"]
 
     given = {"learning_rate_schedule_steps": 5000, "steps": 30}
-    assert schedule(model.night("a", **given)) == ("cosine", 5000, 30)
+    assert schedule(model.night("a", **given)) == ("linear", 5000, 30)
     assert schedule(model.night("b", **given)) == ("wsd", None, 30)
     assert model.night(**given)["outcome"] == "skipped"
-    assert schedule(model.night(**given, force_retraining=True)) == ("cosine", 5000, 30)
+    assert schedule(model.night(**given, force_retraining=True)) == ("linear", 5000, 30)
 
 
 def test_with_nothing_new_only_a_changed_setting_or_force_trains_and_then_on_everything(model):
@@ -213,7 +213,7 @@ def test_a_small_delivery_gets_a_rate_that_follows_its_size(model):
         ]
 
     first, small, double, large = map(rate, (100, 10, 20, 400))
-    assert first == large == 3e-3 and double == pytest.approx(2 * small, rel=0.25) and double < 2e-3
+    assert (first, large) == (0.032, 0.0053) and double == pytest.approx(2 * small, rel=0.25) and double < 2 / 3 * large
 
 
 @pytest.mark.parametrize("settings", [{}, {"packing": False}, {"replay_fraction": 0}, {"data_lanes": 4}])

@@ -78,6 +78,7 @@ def test_a_terminal_gets_a_bar_few_step_lines_and_no_library_s_noise(micro, tmp_
         "validate",
         "tokenizer",
         "train",
+        "By the recipe",
         "Training",
         "completed step",
         "Sav",

@@ -113,7 +113,7 @@ def test_against_gives_the_difference_with_an_interval_and_the_record_only_grows
 
 def test_a_run_that_starts_from_a_model_says_what_it_gained_and_forgot(run, sets, train, tmp_path):
     data = corpus.write_shard(tmp_path / "noise", corpus.noise(200, 2))
-    answer = train(load_parameters_path=run["run_dir"], grain_train_files=data, eval_sets=sets)
+    answer = train(load_parameters_path=run["run_dir"], grain_train_files=data, eval_sets=sets, learning_rate=3e-3)
     found = answer.ok()["evaluations"]
     assert found["odd"]["loss_change"] < 0 < found["long"]["loss_change"]
     assert found["long"]["start_bits_per_byte"] == pytest.approx(run["evaluations"]["long"]["bits_per_byte"])

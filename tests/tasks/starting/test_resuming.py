@@ -18,7 +18,7 @@ def test_a_finished_run_is_left_as_it_is(train, tmp_path):
     data = {"grain_train_files": corpus.write_shard(tmp_path / "few", corpus.documents(20)), "steps": -1}
     first = train(**data, num_epoch=2).ok()
     before = contents(tmp_path / "run")
-    train(**data, num_epoch=2, learning_rate=0.5).refused(2, "is finished", "learning_rate was 0.003 and is now 0.5")
+    train(**data, num_epoch=2, learning_rate=0.5).refused(2, "is finished", "learning_rate was 0.064 and is now 0.5")
     train(**data, num_epoch=1).refused(2, "num_epoch was 2 and is now 1")
     again = train(**data, num_epoch=2, checkpoint_period=7, eval_interval=3, grain_worker_count=1).ok()
     assert (again["stages"]["train"]["jobs"], again["train_loss"]) == (0, first["train_loss"])
@@ -39,7 +39,7 @@ def test_the_record_says_from_which_step_each_value_held(train, tmp_path):
     rates = [
         (each["from_step"], each["before"], each["after"]) for each in changes if each["setting"] == "learning_rate"
     ]
-    assert rates == [(4, 0.003, 0.002), (8, 0.002, 0.001)]
+    assert rates == [(4, 0.064, 0.002), (8, 0.002, 0.001)]
     cells = re.findall("<td.*?>(.*?)</td>", (tmp_path / "run/report.html").read_text())
     assert "|8|learning_rate|0.002|0.001|" in "|".join(["", *cells])
 
@@ -65,7 +65,7 @@ def test_the_loser_of_a_race_for_a_name_writes_nothing(train, tmp_path):
         return update(path, change)
 
     with mock.patch.object(storage, "update", after_another_command):
-        train(learning_rate=0.5).refused(2, "learning_rate was 0.003")
+        train(learning_rate=0.5).refused(2, "learning_rate was 0.064")
     assert won.pop("started") and contents(tmp_path / "run") == won
 
 

@@ -165,9 +165,8 @@ def test_an_epoch_of_a_pretokenized_mixture_trains_on_every_token(micro, tmp_pat
         for ids in sentencepiece.SentencePieceProcessor(tokenizer_path).encode(texts)
     )
     assert summary["stages"]["train"]["tokens"] == summary["stages"]["pretokenize"]["tokens"] + 50 == tokens
-    assert (
-        summary["eval_loss"] is None and metrics(summary["run_dir"], "learning_rate")[-1] < 4e-4
-    )  # the estimated schedule ends too
+    rates = metrics(summary["run_dir"], "learning_rate")
+    assert summary["eval_loss"] is None and rates[-1] < max(rates) / 7.5  # the estimated schedule ends too
 
 
 def test_token_ids_train_without_a_tokenizer(micro, tmp_path):
@@ -201,7 +200,10 @@ def test_continued_pretraining_and_dpo_start_from_an_earlier_run(first, micro, t
         "train_data_columns": "prompt,chosen,rejected",
     }
     seen = metrics(
-        headrace_in_process("train", "tiny", **start, **data, use_dpo=True, steps=10).ok()["run_dir"], "loss"
+        headrace_in_process("train", "tiny", **start, **data, use_dpo=True, steps=10, learning_rate=3e-3).ok()[
+            "run_dir"
+        ],
+        "loss",
     )
     assert seen[0] == pytest.approx(math.log(2), abs=1e-4) and seen[-1] < 0.6
 

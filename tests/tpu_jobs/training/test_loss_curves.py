@@ -11,6 +11,7 @@ import pytest
 
 from tests.support import chat, corpus
 from tests.support.commands import metrics
+from tests.support.releases import WITH_ADAMW
 
 CURVES = pathlib.Path(__file__).with_name("loss_curves.json")
 TEXTS = corpus.documents(240, seed=7, mean_words=4)
@@ -31,10 +32,11 @@ def tuning_data(folder, name):
     }
 
 
-@pytest.mark.parametrize("name", ["adamw", "muon", "dpo", "chat"])
+@pytest.mark.parametrize("name", ["adamw", "muon", "dpo", "chat", "recipe"])
 def test_a_run_has_its_stored_curve(train, tmp_path, name):
     own = tuning_data(tmp_path, name) if name in ("dpo", "chat") else {"opt_type": name}
-    run = train(dtype="float32", learning_rate=3e-3, global_batch_size=8, steps=16, **own).ok()["run_dir"]
+    own = {} if name == "recipe" else WITH_ADAMW | {"learning_rate": 3e-3} | own
+    run = train(dtype="float32", global_batch_size=8, steps=16, **own).ok()["run_dir"]
     losses, digests = metrics(run, "loss"), metrics(run, "batch_digest")
     stored = json.loads(CURVES.read_text())
     if os.environ.get("HEADRACE_WRITE_CURVES"):

@@ -37,7 +37,7 @@ def random_like(weights, count):
 def test_each_layer_s_matrix_gets_optax_s_muon_and_the_rest_its_adamw(small):
     weights = small.initial_weights(0)
     gradients = random_like(weights, 60)  # by then Optax's correction of the momentum's bias has faded
-    updates, state = last_update(optimizer_for(OPTIONS, small, RATE), weights, gradients)
+    updates, state = last_update(optimizer_for(OPTIONS, small, RATE, 0.1), weights, gradients)
 
     def as_plain_matrices(tree):
         return {f"{name}{layer}": tree[name][layer] for name in MATRICES for layer in range(2)}
@@ -60,7 +60,7 @@ def test_only_a_large_embedding_of_its_own_gets_a_higher_rate(small, scale, tied
     model = Model(SHAPE.replace(logits_via_embedding=tied), small.mesh)
     weights = model.initial_weights(0)
     weights["embedding"] *= scale
-    optimizer = optimizer_for(OPTIONS.model_copy(update={"adam_weight_decay": 0}), model, RATE)
+    optimizer = optimizer_for(OPTIONS, model, RATE, 0)
     updates, _ = last_update(optimizer, weights, random_like(weights, 1))
     assert np.median(np.abs(updates["embedding"])) == pytest.approx(RATE * factor, rel=0.02)
 
@@ -70,7 +70,7 @@ def test_a_muon_run_resumes_to_the_same_bits_and_keeps_its_optimizer(train, tmp_
     muon = {"opt_type": "muon", "learning_rate_schedule_steps": 12}
     whole = train(run_name="whole", **muon).ok()
     train(steps=6, **muon).ok()
-    train(steps=12).refused(2, "opt_type was muon and is now adamw")
-    train(run_name="branch", load_full_state_path=tmp_path / "run").refused(2, "opt_type was muon")
+    train(steps=12, opt_type="adamw").refused(2, "opt_type was muon and is now adamw")
+    train(run_name="branch", opt_type="adamw", load_full_state_path=tmp_path / "run").refused(2, "opt_type was muon")
     assert metrics(train(**muon).ok()["run_dir"], "loss") == metrics(whole["run_dir"], "loss")
     assert whole["train_loss"] < metrics(whole["run_dir"], "loss")[0]

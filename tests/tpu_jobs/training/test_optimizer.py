@@ -34,4 +34,7 @@ def test_schedules():
     assert [learning_rate(wsd, 100, step) for step in (0, 9, 89, 94, 99, 500)] == pytest.approx(
         [0.1, 1, 1, 0.55, 0.1, 0.1]
     )
-    assert learning_rate(cosine, 1, 0) == 1
+    linear = TrainingOptions(learning_rate=1, lr_schedule_type="linear")
+    expected = [*optax.linear_schedule(1, 0, 90)(np.arange(90)).tolist(), 1 / 90]
+    assert [learning_rate(linear, 100, step) for step in range(10, 101)] == pytest.approx(expected, abs=1e-6)
+    assert learning_rate(cosine, 1, 0) == learning_rate(linear, 1, 0) == 1

@@ -51,7 +51,7 @@ def train(batches, devices, axes=(1, 1, 1), parts=1, pairs=False, options=OPTION
     base = {name: each.astype(steps.model.stored_dtype(name)) for name, each in base.items()}
     state, seen = steps.initial_state(base | steps.model.initial_weights(0)), []
     for batch in batches:
-        state, outputs = step(state, *placer.put(batch), step_controls(RATE))
+        state, outputs = step(state, *placer.put(batch), step_controls(RATE, options.weight_decay))
         assert read_metadata(outputs.metadata)[:3] == (batch.tally, batch_digest(batch.batch, rows), False)
         seen.append((float(outputs.sums["loss"] / max(outputs.terms, 1)), float(outputs.gradient_norm)))
     return np.array(seen), jax.device_get(state)
@@ -168,7 +168,9 @@ def test_dpo_starts_at_ln_2_follows_its_formula_and_keeps_the_reference(tmp_path
 
 
 def test_another_optimizer_needs_only_its_transformation(batches, devices, monkeypatch):
-    monkeypatch.setattr("tpu_jobs.training.step.optimizer_for", lambda options, model, rate: optax.adafactor(rate, 8))
+    monkeypatch.setattr(
+        "tpu_jobs.training.step.optimizer_for", lambda options, model, rate, decay: optax.adafactor(rate, 8)
+    )
     alone, sharded = (train(batches, devices, axes) for axes in ((1, 1, 1), (1, 2, 2)))
     np.testing.assert_allclose(sharded[0], alone[0], rtol=2e-4)
     state = alone[1]["optimizer"]
@@ -240,7 +242,7 @@ def test_a_step_beyond_its_limits_changes_nothing_and_the_guard_is_no_branch(bat
         weights = small.initial_weights(0)
         state = steps.initial_state(weights | {"final_norm": weights["final_norm"] + poison})
         before = jax.tree.map(np.array, state)
-        after, outputs = step(state, *placer.put(batches[0]), step_controls(RATE, limits))
+        after, outputs = step(state, *placer.put(batches[0]), step_controls(RATE, 0.1, limits))
         same = jax.tree.map(lambda a, b: np.array_equal(a, b, equal_nan=True), before, jax.device_get(after))
         assert bool(outputs.accepted) != all(jax.tree.leaves(same))
         return bool(outputs.accepted)

@@ -1,5 +1,6 @@
 """Runs a job under Slurm. Waiting, losing and releasing its nodes go as they do with a slice in the cloud."""
 
+import contextlib
 import functools
 import logging
 import math
@@ -7,7 +8,7 @@ import os
 import time
 
 from headrace import storage
-from headrace.errors import SettingsError, how_to_install
+from headrace.errors import HeadraceError, SettingsError, how_to_install
 from tpu_jobs.accelerators import ANY_GPU, NODE, Slice, slice_of
 from tpu_jobs.launchers.cloud.failures import classify
 from tpu_jobs.launchers.cloud.launcher import CloudLauncher
@@ -58,6 +59,12 @@ class SlurmLauncher(CloudLauncher):
     @property
     def hosts(self) -> int:
         return self._nodes(0).hosts
+
+    def devices(self) -> Slice:
+        if not self._config.compute.accelerator_type:
+            with contextlib.suppress(HeadraceError):  # a dry run needs no Slurm
+                return self.slice
+        return self._nodes(0)
 
     def zones(self) -> tuple[str, ...]:
         return (self.provisioner.cluster,)
