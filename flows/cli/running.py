@@ -16,12 +16,13 @@ from tasks.reports.description import text_table
 
 if TYPE_CHECKING:
     from configs.run_config import RunConfig
+    from tasks.forecast import Forecast
     from tasks.reports.summary import RunSummary
 
 
 log = logging.getLogger(__name__)
 
-DryRun = Annotated[bool, Parameter(help="Check the settings and print the requests for a slice. Contacts nothing.")]
+DryRun = Annotated[bool, Parameter(help="Forecast the steps, memory and hours, and print the requests for a slice.")]
 
 
 def _output(summary: "RunSummary") -> Output:
@@ -53,25 +54,44 @@ def _output(summary: "RunSummary") -> Output:
     return Output(summary.model_dump(mode="json"), lines)
 
 
+def _forecast_lines(found: "Forecast") -> list[str]:
+    adapters = f", and {found.trained_weights:,} in adapters" if found.trained_weights != found.weights else ""
+    speed = f"at the speed of the run {found.speed_from}" if found.speed_from else "at an assumed speed"
+    rows = {
+        "Weights": found.weights and f"{found.weights:,}{adapters}",
+        "Steps": found.steps and f"{found.steps:,}",
+        "Tokens": found.tokens and f"{found.tokens:,}",
+        "Passes over the data": found.passes and f"{found.passes:,.2f}",
+        "Memory a device": found.bytes_per_device
+        and f"{found.bytes_per_device / (1 << 30):.3g} GiB, by {found.memory_from}",
+        "Hours": found.hours and f"{found.hours:.3g} on {found.devices}, {speed}",
+        "Chip-hours": found.chip_hours and f"{found.chip_hours:,.4g}",
+        "Optimizer": found.chosen,
+    }
+    return ["Forecast:", *(f"  {label:<22}{value}" for label, value in rows.items() if value), *found.notes]
+
+
 def _dry_run(config: "RunConfig") -> Output:
+    from tasks.forecast import forecast
     from tasks.runners.stage import named
     from tasks.stages.preflight import check_settings
     from tpu_jobs.launchers import launcher_for
 
-    config = named(config, config.output.run_name)
-    launcher = launcher_for(config)
+    with_name = named(config, config.output.run_name)
+    launcher = launcher_for(with_name)
     if launcher.remote:
-        check_settings(config)
-    planned = launcher.dry_run()
-    if not planned:
-        text = f"The settings are valid. launcher={config.compute.launcher} asks for no slice."
-        return Output({"requests": []}, text)
-    destination, requests, scripts = planned
-    shown = json.dumps(requests, indent=2)
-    for name, text in scripts.items():
-        shown = shown.replace(json.dumps(text), f'"(the {name} script, below)"')
-    lines = [f"The settings are valid. These requests would go to {destination}:", shown, *scripts.values()]
-    return Output({"requests": requests} | {f"{name}_script": text for name, text in scripts.items()}, lines)
+        check_settings(with_name)
+    fields: dict[str, Any] = {"requests": []}
+    lines = [f"launcher={config.compute.launcher} asks for no slice."]
+    if planned := launcher.dry_run():
+        destination, requests, scripts = planned
+        shown = json.dumps(requests, indent=2)
+        for name, text in scripts.items():
+            shown = shown.replace(json.dumps(text), f'"(the {name} script, below)"')
+        fields = {"requests": requests} | {f"{name}_script": text for name, text in scripts.items()}
+        lines = [f"These requests would go to {destination}:", shown, *scripts.values()]
+    found = forecast(config)
+    return Output(fields | found._asdict(), [*lines, *_forecast_lines(found)])
 
 
 @contextlib.contextmanager
@@ -142,7 +162,7 @@ def tune(
     """Train a model for each combination of some settings, and rank them. With `PREFECT_API_URL`, as subflows.
 
     Args:
-        vary: KEY=A,B,C, such as learning_rate=1e-3,3e-3,1e-2. Give it once for each setting.
+        vary: KEY=A,B,C, such as learning_rate=0.003,0.01,0.03. Give it once for each setting.
         at_once: How many trials run at a time, each on its own slice.
     """
     from flows import tuning

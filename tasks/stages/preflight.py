@@ -26,7 +26,7 @@ _PACKAGES_GB, _PACKAGES_WITH_CUDA_GB = 5, 10
 _SAVED_BYTES_A_WEIGHT = 12  # with AdamW's two moments
 
 
-def _read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
+def read_by_hosts(config: RunConfig) -> list[tuple[str, str]]:
     data = config.data
     model = config.model.starting_model
     paths = [("base_output_directory", config.output.base_output_directory), ("cache_dir", config.output.cache_dir)]
@@ -50,7 +50,7 @@ def check_settings(config: RunConfig, trains: bool = True) -> None:
     problems = [f"launcher={config.compute.launcher} needs {key}." for key in missing]
     if trains and not config.data.dataset_path and not config.data.grain_train_files:
         problems.append("No data is set. Give dataset_path or grain_train_files.")
-    problems += filter(None, (launcher.out_of_reach(key, path) for key, path in _read_by_hosts(config) if path))
+    problems += filter(None, (launcher.out_of_reach(key, path) for key, path in read_by_hosts(config) if path))
     if config.compute.hosts > 1 and config.compute.accelerator_type and config.compute.hosts != launcher.hosts:
         problems.append(f"Leave hosts unset: accelerator_type and chips_per_host make it {launcher.hosts}.")
     if trains and not config.training.enable_checkpointing and config.cloud.provisioning_model == "spot":
@@ -103,7 +103,7 @@ def check_hosts(config: RunConfig) -> None:
     if Registry.of(config.output).read().champion:
         config = config.replace(load_parameters_path="")
     launcher = launcher_for(config)
-    buckets = {storage.bucket_of(path) for _, path in _read_by_hosts(config)}
+    buckets = {storage.bucket_of(path) for _, path in read_by_hosts(config)}
     if launcher.ships_code:
         bundle_for(config)
     for bucket in sorted(buckets - {""}):

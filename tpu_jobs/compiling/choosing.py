@@ -33,6 +33,7 @@ _USABLE_SHARE = 0.9
 # The estimate leaves out the waits for collectives, which would make a plan that repeats them look free.
 _BYTES_A_CYCLE = 100
 _TRIES_OF_A_KIND = 2
+_BYTES_A_LOGIT, _MOST_BYTES_OF_LOGITS = 8, 1 << 30  # with its gradient; more are computed in slices
 _STATE_BYTES, _GATHERED_BYTES = 16, 6  # for each weight: with its gradient and moments; a copy and a gradient
 
 # The GPU compiler estimates no time, so there a plan is priced in FLOPs, by the ratios of an H100.
@@ -107,6 +108,11 @@ class Candidates:
         weights = trained_count(shape) * (_STATE_BYTES / sharers + _GATHERED_BYTES * plan.gathers_once)
         weights += self._frozen_bytes * (1 / sharers + (plan.gathers_once and sharers > 1))
         return activations + weights + kernel_scratch(self._config, shape, plan, self._target)
+
+    def rough_bytes_with_logits(self, plan: StepPlan) -> float:
+        """They are small beside a model for which a plan has to be chosen, and most of a small one's memory."""
+        logits = self._rows / plan.gradient_accumulation_steps * self._positions * self._shape.vocab_size
+        return self._rough_bytes(plan) + min(_BYTES_A_LOGIT * logits, _MOST_BYTES_OF_LOGITS)
 
     def _rough_flops(self, plan: StepPlan) -> float:
         parts = plan.gradient_accumulation_steps
