@@ -7,6 +7,7 @@ from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, measure
 from benchmarks.real_corpora import DICTIONARY, dictionary_pages, write_splits
+from benchmarks.recipe import TINY_OF_0_2_0
 
 _PAGES, _HELD_OUT, _STEPS, _SEEDS = 4000, 300, 600, 3
 # Not gopher_quality: a dictionary has so much punctuation that it would go too.
@@ -30,7 +31,7 @@ def run(corpus: Corpus) -> Iterator[Figure]:
     pages, rng = dictionary_pages(_PAGES + _HELD_OUT), random.Random(0)
     mixed = [*pages[_HELD_OUT:], *_junk(pages[_HELD_OUT:], rng)]
     write_splits(folder := corpus.empty_folder("gcide"), rng.sample(mixed, len(mixed)), pages[:_HELD_OUT])
-    shared = ["tiny", f"dataset_path={folder}", f"base_output_directory={corpus.empty_folder('gcide-runs')}"]
+    shared = [*TINY_OF_0_2_0, f"dataset_path={folder}", f"base_output_directory={corpus.empty_folder('gcide-runs')}"]
     # One tokenizer for both, so that their losses and tokens can be compared. It is the raw run's own.
     shared += [f"tokenizer_path={measure(command, 'tokenizer', *shared)['path']}", f"steps={_STEPS}"]
     for seed in range(_SEEDS):

@@ -16,6 +16,7 @@ from benchmarks.data import Corpus
 from benchmarks.feed import Feed, write_shard
 from benchmarks.measuring import Figure, run_headrace
 from benchmarks.real_corpora import DICTIONARY
+from benchmarks.recipe import TINY_OF_0_2_0
 from tests.support.gate_draws import HARMED, SOUND, no_worse, share_promoted, worse_by
 
 _SIZES, _TRIALS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 100, 200, 500, 2000), 1000
@@ -30,7 +31,7 @@ def real_scores(corpus: Corpus, seed: int) -> dict[str, Bits]:
     first = write_shard(folder / "first.jsonl", first_texts)
     pool = write_shard(folder / "pool.jsonl", feed.delivery(2_000_000, 0.3))
     gate = write_shard(folder / "gate.jsonl", feed.held_out["dictionary"][:20])
-    shared = ["tiny", "steps=-1", f"base_output_directory={folder}/runs", f"grain_eval_files={gate}"]
+    shared = [*TINY_OF_0_2_0, "steps=-1", f"base_output_directory={folder}/runs", f"grain_eval_files={gate}"]
 
     def night(name: str, texts: list[str], *settings: str) -> str:
         """The second night of a model of its own."""

@@ -62,6 +62,7 @@ def _long_documents(corpus: Corpus) -> str:
 def _speed(corpus: Corpus, case: str, files: str) -> Measures:
     rows = _TOKENS_A_STEP // int(case.split(":")[1])
     own = [f"global_batch_size={rows}", f"steps={_STEPS}", "enable_checkpointing=false", "learning_rate=1e-4"]
+    own.append("opt_type=adamw")  # as the peer
     settings = [*_settings(corpus, case, "speed", files), *own]
     summary, lines = _train(settings)
     warm = lines[_WARM_STEPS:]

@@ -11,6 +11,7 @@ from benchmarks import curation
 from benchmarks.data import Corpus
 from benchmarks.deliveries import command
 from benchmarks.measuring import Figure, measure
+from benchmarks.recipe import TINY_OF_0_2_0
 from headrace import storage
 from headrace.privacy.finding import FINDERS
 from headrace.privacy.redaction import places_in
@@ -63,7 +64,7 @@ def forgetting(corpus: Corpus) -> Iterator[Figure]:
     """Three nights of the preset `tiny` on a folder of pages, of which the second brings a customer's."""
     folder, rng = pathlib.Path(corpus.empty_folder("forgetting")), random.Random(0)
     texts = iter(rng.sample(pages := [*dict.fromkeys(text[:1000] for text in corpus.texts)], len(pages)))
-    settings = ["tiny", f"dataset_path={folder}/docs", f"base_output_directory={folder}/runs", "steps=none"]
+    settings = [*TINY_OF_0_2_0, f"dataset_path={folder}/docs", f"base_output_directory={folder}/runs", "steps=none"]
     settings += ["holdout_fraction=0.1", f"publish_to={folder}/served", "promotion_tolerance=0.05", "sample_prompt="]
 
     def night(name: str, pages: int, told: int = 0) -> dict:

@@ -1,4 +1,4 @@
-"""Two real corpora of different kinds, each large enough for a benchmark to stay within one epoch."""
+"""Real corpora of different kinds, each large enough for a benchmark to stay within one epoch."""
 
 import gzip
 import json
@@ -8,6 +8,7 @@ import re
 import sysconfig
 
 DICTIONARY = pathlib.Path("/usr/share/dictd/gcide.dict.dz")  # Debian's dict-gcide
+FOLDOC = pathlib.Path("/usr/share/dictd/foldoc.dict.dz")  # Debian's dict-foldoc
 _PAGE_CHARS = 1500
 _MARKUP = re.compile(r"\[[^\]]*\]|\\[^\\]*\\|--[A-Z][\w. ]*|[{}]")
 _NOT_THE_LIBRARY = {"site-packages", "test", "tests", "encodings", "pydoc_data"}
@@ -21,6 +22,16 @@ def dictionary_pages(count: int) -> list[str]:
             pages.append("")
         pages[-1] += re.sub(r" (?=[,.;])", "", " ".join(_MARKUP.sub("", paragraph).split())) + "\n"
     return random.Random(0).sample([page.strip() for page in pages], count)
+
+
+def foldoc_pages() -> list[str]:
+    """The articles of the Free On-line Dictionary of Computing. No default was chosen on them."""
+    pages = [""]
+    for paragraph in gzip.decompress(FOLDOC.read_bytes()).decode().split("\n\n"):
+        if len(pages[-1]) > _PAGE_CHARS:
+            pages.append("")
+        pages[-1] += " ".join(re.sub("[{}]", "", paragraph).split()) + "\n"
+    return random.Random(0).sample(pages, len(pages))
 
 
 def source_pages() -> list[str]:

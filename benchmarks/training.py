@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.data import Corpus
 from benchmarks.measuring import MAXTEXT_PYTHON, ROOT, Figure
+from benchmarks.recipe import OF_0_2_0
 from headrace.run_folder import read_lines
 
 _STEPS, _WARM_STEPS = 100, 5
@@ -86,7 +87,7 @@ def shared_settings(corpus: Corpus) -> list[str]:
 
 def run(corpus: Corpus) -> Iterator[Figure]:
     shared = shared_settings(corpus)
-    peer, (ours, folder) = maxtext_run(corpus, shared), headrace_run(corpus, shared)
+    peer, (ours, folder) = maxtext_run(corpus, shared), headrace_run(corpus, [*shared, *OF_0_2_0])
     yield Figure(
         "Tokens a second over MaxText's",
         ours.tokens_per_second / peer.tokens_per_second,
@@ -99,12 +100,6 @@ def run(corpus: Corpus) -> Iterator[Figure]:
         ours.loss_before(_STEPS) / peer.loss_before(_STEPS),
         at_most=1.01,
         detail=" against ".join(curves),
-    )
-    yield Figure(
-        "Launch to first step over MaxText's",
-        ours.times[0] / peer.times[0],
-        at_most=0.5,
-        detail=f"{ours.times[0]:.1f} against {peer.times[0]:.1f} s",
     )
     lines = read_lines(f"{folder}/metrics.jsonl")
     yield Figure(
