@@ -64,7 +64,7 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     assert third.stages["drift"]["median_length_change"] > 0.25 and "bytes_per_token_change" in third.stages["drift"]
     assert champion.lineage.parent == f"{first.run_dir}/checkpoints/30" and champion.gate.documents == 20
 
-    worse = retrain("learning_rate=1", "steps=5")
+    worse = retrain("learning_rate=0.3", "steps=5")
     assert (worse.status, worse.promotion) == ("completed", "rejected") and registry.read().champion == champion
     flow_run = server.last_flow_run()
     assert (flow_run["state_type"], flow_run["state_name"]) == ("COMPLETED", "Rejected")
@@ -101,7 +101,7 @@ def test_promote_skip_promote_reject_refuse_and_roll_back(server, micro, tmp_pat
     compared = headrace_in_process(
         "runs", f"base_output_directory={tmp_path}/runs", "--compare", first.run_name, worse.run_name
     )
-    assert compared.ok()["settings"]["learning_rate"] == [0.064, 1]
+    assert compared.ok()["settings"]["learning_rate"] == [0.064, 0.3]
     assert headrace_in_process("promote", worse.run_dir).ok()["champion"] == worse.run_name
     assert headrace_in_process("promote", "--rollback", **where, model_name="story").ok()["champion"] == third.run_name
     assert wait_for(lambda: refused.value.summary.run_name in announced("run.failed"), 60, 0.5)
