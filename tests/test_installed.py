@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.commands import Started, free_port
-from tests.support.guides import follow, write_inputs
+from tests.support.guides import LARGER_GATE, follow, write_inputs
 from tests.support.prefect_server import PrefectApi
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
@@ -40,7 +40,7 @@ def follow_the_guides_and_miss_each_extra(scripts, folder, here):
     write_inputs(folder)
     curated, trained = follow("clean-a-crawl", folder, scripts)
     assert "exact_duplicate" in curated and "Run clean completed" in trained
-    nights, exported = follow("retrain-nightly", folder, scripts)
+    nights, exported = follow("retrain-nightly", folder, scripts, changes=LARGER_GATE)
     assert nights.count("The model is promoted") == 2 and "new, " in nights
     assert "champion" in exported and (folder / "champion-model/model.safetensors").exists()
 

@@ -107,7 +107,7 @@ def test_the_nightly_guide_runs_with_everything_on_s3(s3, tmp_path):
         "cp delivery/*.jsonl.zst crawl/": f'python -c "{copy}"',
         "runs/news@champion --to ": f"{s3.root}/runs/news@champion --to {s3.root}/",
     }
-    nights, exported = guides.follow("retrain-nightly", tmp_path, BIN, changes=elsewhere)
+    nights, exported = guides.follow("retrain-nightly", tmp_path, BIN, changes=elsewhere | guides.LARGER_GATE)
     assert nights.count("The model is promoted") == 2 and "champion" in exported
     current = json.loads(storage.read(f"{s3.root}/served/current.json"))
     weights = (storage.read(f"{each}/model.safetensors") for each in (current["path"], f"{s3.root}/champion-model"))

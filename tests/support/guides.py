@@ -11,6 +11,8 @@ from tests.support import chat, corpus, families, pages
 
 GUIDES = pathlib.Path(__file__).parents[2] / "docs/guides"
 _BLOCK = re.compile(r"(<!-- The tests do not run this. -->\n)?```(sh|yaml|python)\n(.*?)```", re.DOTALL)
+# The crawl here has 200 pages, and ten of them are too few to prove a night's model.
+LARGER_GATE = {"holdout_fraction: 0.05": "holdout_fraction: 0.25"}
 
 
 def _page(rng, common, rare):
