@@ -8,6 +8,7 @@ import pydantic
 import yaml
 
 from configs import loader
+from configs.groups import USUAL_MOMENTUM, USUAL_WEIGHT_DECAY
 from configs.run_config import GROUP_OF, GROUPS
 from headrace import storage
 from headrace.errors import SettingsError
@@ -89,8 +90,8 @@ def migrate(path: str) -> Migration:
         carried = {
             "opt_type": "adamw",
             "lr_schedule_type": "cosine",
-            "adam_b1": 0.9,
-            "adam_weight_decay": 0.1,
+            "adam_b1": USUAL_MOMENTUM,
+            "adam_weight_decay": USUAL_WEIGHT_DECAY,
         } | carried
     if carried.get("opt_type") == "muon":
         notes.append("With Muon, learning_rate is on AdamW's scale here, which MaxText's may not be.")

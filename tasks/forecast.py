@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import logging
 import math
 import os
 import queue
@@ -44,8 +43,6 @@ from tpu_jobs.progress import Plan, global_batch_size
 from tpu_jobs.run_record import RunRecord
 from tpu_jobs.step_plan import StepPlan
 from tpu_jobs.training.pipelines import Pipelines
-
-log = logging.getLogger(__name__)
 
 _SECONDS_FOR_AN_ANSWER = 10  # the clients would wait for minutes on a machine that cannot reach the bucket
 _MOST_TOKENIZER_CHARS = 10_000_000

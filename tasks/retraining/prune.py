@@ -281,7 +281,9 @@ def _leftovers(config: RunConfig, others: _Others, kept: list[RunFolder], gone: 
     kept_runs = {each.path.rpartition("/")[2] for each in kept}
     of_registry = list(_unneeded_registry_files(Registry.of(config.output), kept_runs))
     stay = {
-        path: use for path, use in others.uses.items() if use.run_dir not in ("", *gone) and _may_exist(use.run_dir)
+        path: use
+        for path, use in others.uses.items()
+        if use.run_dir and use.run_dir not in gone and _may_exist(use.run_dir)
     }
     needed = {name for path in others.paths_in_use + _paths_in(config) for name in entries_named_in(path)}
     needed |= {name for use in stay.values() for name in use.entries}

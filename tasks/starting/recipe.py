@@ -49,7 +49,7 @@ def _rough_rows(config: RunConfig, train: Split, bytes_per_token: float) -> floa
     return rows if pipeline.packing else max(rows, records or 0)
 
 
-def rough_length(config: RunConfig, train: Split, bytes_per_token: float = 0) -> Length:
+def rough_length(config: RunConfig, train: Split, bytes_per_token: float) -> Length:
     """From the data's size, with nothing read. An error of a tenth moves the rate by 3%."""
     options = config.training
     batch = options.global_batch_size or global_batch_size(options, launcher_for(config).devices().chips)

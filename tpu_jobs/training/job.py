@@ -79,7 +79,7 @@ def _tokenizer_of(spec: JobSpec) -> Tokenizer | None:
 
 def _plan(spec: JobSpec, pipelines: Pipelines) -> Plan:
     config, options, devices = spec.config, spec.config.training, len(jax.devices())
-    # A linear decay always ends with the run. One that is resumed with more steps would else learn nothing in them.
+    # Or a run that is resumed with more steps would spend them at a rate of nearly zero.
     ends_with_the_run = options.lr_schedule_type == "linear" and not options.learning_rate_schedule_steps
     if kept := Plan.load_if_present(config.run_folder.plan):
         if not ends_with_the_run:
