@@ -188,15 +188,16 @@ class Checkpoints:
 
     def _new_writer(self, state: TrainState) -> Any:
         hosts = _EACH_ON_ITS_DISK if self._is_staged else _ON_SHARED_STORAGE
-        handler = ocp.CompositeCheckpointHandler(
-            **{item: _array_handler(hosts) for item in state},
-            progress=ocp.JsonCheckpointHandler(multiprocessing_options=hosts),
-            composite_options=ocp.CompositeOptions(multiprocessing_options=hosts),
-        )
         options = ocp.AsyncOptions(
             timeout_secs=WATCHER_OUTAGE_TIMEOUT_SECONDS,
             post_finalization_callback=self._before_commit,
-            create_directories_asynchronously=False,  # it would give an outage only five minutes
+            # That would give an outage only five minutes, and take one host's folders for a sign that all have theirs.
+            create_directories_asynchronously=False,
+        )
+        handler = ocp.CompositeCheckpointHandler(
+            **{item: _array_handler(hosts) for item in state},
+            progress=ocp.JsonCheckpointHandler(multiprocessing_options=hosts),
+            composite_options=ocp.CompositeOptions(multiprocessing_options=hosts, async_options=options),
         )
         return ocp.AsyncCheckpointer(handler, async_options=options, multiprocessing_options=hosts)
 

@@ -134,3 +134,22 @@ def test_two_nights_at_once_leave_one_champion(on_s3, s3):
     assert met and "it is the first" in first["reason"]
     assert f"the champion's {first['stages']['promote']['gate_scores']['eval']:.4f}" in second["reason"]
     assert records.champion.run_name == (second if second["promotion"] == "promoted" else first)["run_name"]
+
+
+_ONE_SLOW_DISK = """
+import contextlib, os, sys, time
+def delay(event, arguments):
+    if event == "os.mkdir" and "progress.orbax" in str(arguments[0]):
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(os.environ["SLOW_HOST"], os.O_CREAT | os.O_EXCL))
+            time.sleep(2)
+sys.addaudithook(delay)
+"""
+
+
+def test_a_host_with_a_slow_disk_waits_for_its_own_folders(on_s3, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(_ONE_SLOW_DISK)
+    slow = {"PYTHONPATH": str(tmp_path), "SLOW_HOST": str(tmp_path / "slow")}
+    done = headrace("train", "tiny", **on_s3, eval_split="none", data_lanes=2, hosts=2, steps=2, env=slow).ok()
+    assert (tmp_path / "slow").exists() and done["attempts"] == 1
+    assert not damage_in(RunFolder(done["run_dir"]).checkpoint(2))
