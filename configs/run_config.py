@@ -54,10 +54,6 @@ class RunConfig(Options):
         return self
 
     @property
-    def has_slices_to_sweep(self) -> bool:
-        return self.compute.launcher in ("kubernetes", "slurm") or bool(self.cloud.project and self.cloud.zones)
-
-    @property
     def cache_dir(self) -> str:
         return self.output.cache_dir or f"{self.output.base_output_directory}/.cache"
 

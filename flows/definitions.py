@@ -50,6 +50,7 @@ from tasks.stages.evaluate import evaluate_model
 from tasks.stages.export import export_model
 from tasks.stages.sweep import sweep_slices
 from tasks.trials import trials_of
+from tpu_jobs.launchers.sweep import launchers_to_search
 
 log = logging.getLogger(__name__)
 
@@ -243,7 +244,7 @@ def sweep(*, overrides: Overrides = [], config: Settings) -> State[Any]:
 
     def body(config: RunConfig) -> State[Any]:
         try:
-            if not config.cloud.project and not config.has_slices_to_sweep:
+            if not config.cloud.project and not launchers_to_search(config):
                 log.info("No project is set, so there are no slices to sweep. To name one, set project.")
                 return Completed(name="Skipped", message="No project is set.")
             PrefectRunner(config).run(sweep_slices, config)

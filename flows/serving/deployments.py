@@ -27,6 +27,7 @@ from flows.serving.prefect_patches import keeping_cancelled_states
 from flows.serving.server import own_server
 from headrace import storage
 from headrace.errors import SettingsError
+from tpu_jobs.launchers.sweep import launchers_to_search
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def _schedules(config: RunConfig) -> dict[str, list[CronSchedule]]:
     """For each flow that can have one, by its name. A schedule that has nothing to work on could only fail."""
     options = config.retraining
     has_data = config.data.dataset_path or config.data.grain_train_files
-    crons = {"retrain": has_data and options.cron, "sweep": config.has_slices_to_sweep and options.sweep_cron}
+    crons = {"retrain": has_data and options.cron, "sweep": launchers_to_search(config) and options.sweep_cron}
     return {name: [CronSchedule(cron=cron, timezone=options.timezone)] if cron else [] for name, cron in crons.items()}
 
 

@@ -6,6 +6,7 @@ which says what it can do. Ask that, and not where the path is.
 
 import contextlib
 import functools
+import importlib.resources
 import os
 import pkgutil
 import tempfile
@@ -243,6 +244,20 @@ def remove(path: str) -> None:
 def advice(path: str, zones: Collection[str]) -> list[Advice]:
     """On the settings of its bucket, which machines in these zones of Google Cloud are to use."""
     return _client(path).advice(bucket_of(path), zones)
+
+
+def refuses_workload_identity(path: str) -> bool:
+    """Whether its bucket is known to turn away a GKE pod that has no Google service account behind it."""
+    return _client(path).refuses_workload_identity(bucket_of(path))
+
+
+def public_variables() -> dict[str, str]:
+    """What other machines need of this environment to find the same servers."""
+    return {name: os.environ[name] for each in OBJECT_STORES for name in each.public_variables if name in os.environ}
+
+
+def bootstrap_program() -> str:
+    return importlib.resources.files(__package__).joinpath("bootstrap.py").read_text()
 
 
 def wait_out_outages(seconds: float) -> None:

@@ -33,6 +33,8 @@ class Backend(NamedTuple):
     link_prefix: str  # in place of `prefix`, for a browser
     is_native: bool = True  # TensorStore, TensorFlow, ArrayRecord and JAX's cache open its paths themselves
     extra: str = ""  # that installs its client
+    bootstrap_package: str = ""  # that bootstrap.py installs where it needs a client
+    public_variables: tuple[str, ...] = ()  # that say where its server is, and hold no secret
 
 
 DISK = Backend(
@@ -50,6 +52,8 @@ GCS = Backend(
     has_latency=True,
     stamp_is_checksum=True,
     link_prefix="https://storage.cloud.google.com/",
+    bootstrap_package="google-auth[requests]",
+    public_variables=("STORAGE_EMULATOR_HOST",),
 )
 S3 = Backend(
     prefix="s3://",
@@ -60,6 +64,13 @@ S3 = Backend(
     link_prefix="s3://",  # each provider has a console of its own
     is_native=False,
     extra="s3",
+    bootstrap_package="boto3",
+    public_variables=(
+        "AWS_ENDPOINT_URL",
+        "AWS_ENDPOINT_URL_S3",
+        "AWS_DEFAULT_REGION",
+        "AWS_REQUEST_CHECKSUM_CALCULATION",
+    ),
 )
 OBJECT_STORES = (GCS, S3)
 
@@ -116,6 +127,8 @@ class Client(Protocol):
     def remove(self, path: str) -> None: ...
 
     def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]: ...
+
+    def refuses_workload_identity(self, bucket: str) -> bool: ...
 
     def wait_out_outages(self, seconds: float) -> None: ...
 

@@ -132,6 +132,9 @@ class Disk:
             else:
                 os.unlink(path)
 
+    def refuses_workload_identity(self, bucket: str) -> bool:
+        return False
+
     def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]:
         return []
 

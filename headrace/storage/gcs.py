@@ -144,7 +144,7 @@ def _writing_to(path: str) -> Iterator[None]:
         raise SettingsError(f"Cannot write {path}: the bucket does not exist.") from error
 
 
-def bucket_settings(path: str) -> dict[str, Any]:
+def _bucket_settings(path: str) -> dict[str, Any]:
     """Of the bucket itself, as its API names them."""
     with _translating_errors(path):
         return dict(_client().call("GET", "b/{}", _split(path)[0], json_out=True))
@@ -275,9 +275,16 @@ class CloudStorage:
         with contextlib.suppress(FileNotFoundError), _translating_errors(path):
             _client().rm_file(path)
 
+    def refuses_workload_identity(self, bucket: str) -> bool:
+        try:
+            access = _bucket_settings(bucket).get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
+        except (HeadraceError, OSError):  # a run needs no right to read a bucket's settings
+            return False
+        return access.get("enabled") is False
+
     def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]:
         try:
-            settings = bucket_settings(bucket)
+            settings = _bucket_settings(bucket)
         except (HeadraceError, OSError):
             unknown = "They could not be checked without storage.buckets.get."
             return [Advice("the bucket's region and soft delete", unknown)]

@@ -314,6 +314,9 @@ class S3Storage:
             if _place(path)["Key"]:
                 self._ask(path, lambda client: client.delete_object(**_place(path)))
 
+    def refuses_workload_identity(self, bucket: str) -> bool:
+        return False
+
     def advice(self, bucket: str, zones: Collection[str]) -> list[Advice]:
         name = _place(bucket)["Bucket"]
         try:

@@ -8,8 +8,8 @@ from headrace.errors import HeadraceError, SettingsError, TransientError
 from headrace.meter import Meter
 from headrace.parallel import map_in_threads
 from headrace.run_folder import RunFolder
-from tpu_jobs.launchers import launcher_for
-from tpu_jobs.launchers.cloud.launcher import PROVISIONERS, CloudLauncher, delete_and_wait
+from tpu_jobs.launchers import LAUNCHERS
+from tpu_jobs.launchers.cloud.launcher import CloudLauncher, delete_and_wait
 from tpu_jobs.launchers.cloud.slices import LabelledSlice, Launch, Provisioner, grace_seconds
 from tpu_jobs.protocol.job_folder import JobFolder
 from tpu_jobs.protocol.spec import placement_of
@@ -82,24 +82,25 @@ def _release_strays(provisioners: list[Provisioner], judged: list[LabelledSlice 
     return map_in_threads(lambda each: release(*each), [*zip(provisioners, judged, strict=True)])
 
 
-def _launchers_to_search(config: RunConfig) -> dict[str, CloudLauncher]:
-    if not config.has_slices_to_sweep:
-        raise SettingsError(
-            "Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b, "
-            "or launcher=kubernetes, or launcher=slurm"
-        )
-    launchers: dict[str, CloudLauncher] = {}
-    if config.cloud.project and config.cloud.zones:
-        launchers = {name: CloudLauncher(config.replace(launcher=name)) for name in PROVISIONERS}
-    own = launcher_for(config)
-    if isinstance(own, CloudLauncher) and config.compute.launcher not in PROVISIONERS:  # a cluster
-        launchers[config.compute.launcher] = own
-    return launchers
+def launchers_to_search(config: RunConfig) -> dict[str, CloudLauncher]:
+    """Each whose place the settings name. A cluster is searched only if the settings would run a job there."""
+    settings, found = config.flat(), {}
+    for name, kind in LAUNCHERS.items():
+        if issubclass(kind, CloudLauncher):
+            is_named = kind.place_settings and all(settings[key] for key in kind.place_settings)
+            if is_named or (not kind.place_settings and name == config.compute.launcher):
+                found[name] = kind(config.replace(launcher=name))
+    return found
 
 
 def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
     labelled, refusals, outages = [], {}, []
-    launchers = _launchers_to_search(config)
+    launchers = launchers_to_search(config)
+    if not launchers:
+        raise SettingsError(
+            "Say where to look: headrace sweep project=my-project zones=us-east5-a,us-east5-b, "
+            "or launcher=kubernetes, or launcher=slurm"
+        )
     for launcher, searched in launchers.items():
         provisioner = searched.provisioner
         for zone in searched.zones():
@@ -113,9 +114,7 @@ def sweep(config: RunConfig, dry_run: bool = False) -> SweepResult:
     if not dry_run:
         results = _release_strays([provisioner for provisioner, _ in labelled], results)
     # A project often has only one of the two APIs enabled.
-    in_vain = {zone for _, zone in refusals if all((each, zone) in refusals for each in PROVISIONERS)}
-    if launchers.keys() - PROVISIONERS:
-        in_vain = set()
+    in_vain = {zone for _, zone in refusals if all((each, zone) in refusals for each in launchers)}
     needed = [
         text for (launcher, zone), text in refusals.items() if launcher == config.compute.launcher or zone in in_vain
     ]

@@ -33,7 +33,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 with cloud.lock:
                     query = dict(urllib.parse.parse_qsl(url.query))
                     result = cloud.answer(self.command, url.path, query, json.loads(body or "{}"))
-                code, answer = 200, json.dumps(result)
+                code, answer = 200, json.dumps(result, indent=2)
         except Refused as refusal:
             code, answer = refusal.code, json.dumps({"error": {"code": refusal.code, "message": refusal.message}})
         self.send_response(code)
@@ -68,7 +68,7 @@ class FakeCloud(GoogleApis, http.server.ThreadingHTTPServer):
         url = f"http://127.0.0.1:{self.server_port}/"
         return {
             f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{service}": url
-            for service in ("TPU", "COMPUTE", "IAM", "CLOUDRESOURCEMANAGER")
+            for service in ("TPU", "COMPUTE", "IAM", "CLOUDRESOURCEMANAGER", "SECRETMANAGER")
         }
 
     def _keep_ticking(self):

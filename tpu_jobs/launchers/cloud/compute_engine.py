@@ -75,7 +75,12 @@ def _machine(wanted: SliceRequest, project: str, collection: str) -> dict[str, A
         "network_interfaces": [interface],
         "service_accounts": [{"email": options.service_account or "default", "scopes": SCOPES}],
         "labels": wanted.labels,
-        "metadata": {"items": [{"key": key, "value": value} for key, value in wanted.metadata(url).items()]},
+        "metadata": {
+            "items": [
+                {"key": key, "value": value}
+                for key, value in wanted.metadata(url, api.endpoint("secretmanager")).items()
+            ]
+        },
     }
 
 

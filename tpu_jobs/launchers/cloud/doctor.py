@@ -5,10 +5,11 @@ from typing import Any
 
 from google.api_core import exceptions
 
-from headrace.errors import TransientError
+from configs.cloud import CloudOptions
+from headrace.errors import SettingsError, TransientError
 from tpu_jobs.launchers.cloud import api
 from tpu_jobs.launchers.cloud.compute_engine import IMAGE, machine_type_of
-from tpu_jobs.launchers.cloud.slices import SliceRequest, region_of
+from tpu_jobs.launchers.cloud.slices import SliceRequest, region_of, secret_path
 from tpu_jobs.launchers.interface import Check
 
 _VERBS = ("create", "get", "list", "delete")
@@ -124,6 +125,14 @@ def _network(wanted: SliceRequest, is_queued: bool) -> Iterator[Check]:
         fix = "Add it with `gcloud compute routers nats create`, or set external_ips=true."
         lack = "Without it, hosts with no external address cannot install the job."
         yield _exists(f"Cloud NAT in {region}", "compute", path, fix, lack, has_nat)
+
+
+def require_secret(options: CloudOptions) -> None:
+    """Only the hosts' account needs the right to read it."""
+    fix = "Create it, as docs/buckets.md shows, or correct host_secret."
+    found = _exists("host_secret", "secretmanager", f"v1/{secret_path(options)}", fix)
+    if found.ok is False:
+        raise SettingsError(f"{found.detail} {fix}")
 
 
 def diagnose(requests: list[SliceRequest], is_queued: bool) -> list[Check]:

@@ -76,8 +76,10 @@ def _was_partly_up(job: JobFolder) -> bool:
 
 class CloudLauncher(Launcher):
     needed_settings: ClassVar[tuple[str, ...]] = ("accelerator_type", "project", "zones")
+    place_settings: ClassVar[tuple[str, ...]] = ("project", "zones")
+    """That say where its slices are. Without any, they are in the cluster that the environment names."""
     remote = True
-    reaches: ClassVar[tuple[storage.Backend, ...]] = (storage.GCS,)  # they have no credentials but their own
+    reaches: ClassVar[tuple[storage.Backend, ...]] = (storage.GCS,)  # other buckets need `host_secret`
     ships_code = True
     rents_slice = True
     _advice_without_capacity = "Add zones, or run again later."
@@ -113,7 +115,7 @@ class CloudLauncher(Launcher):
 
     def dry_run(self) -> DryRun:
         wanted = self.first_request(self._options.zones[0])
-        scripts = {name: script(name) for name in ("startup", "shutdown")}
+        scripts = {name: script(name) for name in ("startup", "shutdown")} | {"bootstrap": storage.bootstrap_program()}
         return DryRun(wanted.zone, self.provisioner.requests(wanted), scripts)
 
     def _zones_that_fail(self) -> dict[str, HeadraceError]:
@@ -130,6 +132,21 @@ class CloudLauncher(Launcher):
 
     def check_access(self) -> None:
         self._zones_that_fail()
+
+    def _needs_secret(self, path: str) -> bool:
+        return not storage.is_local(path) and storage.backend_of(path) not in self.reaches
+
+    def out_of_reach(self, name: str, path: str) -> str | None:
+        problem = super().out_of_reach(name, path)
+        if not self._needs_secret(path):
+            return problem
+        return None if self._options.host_secret else f"{problem} Or give them keys in host_secret (docs/buckets.md)."
+
+    def check_bucket(self, bucket: str) -> None:
+        if self._needs_secret(bucket):
+            from tpu_jobs.launchers.cloud.doctor import require_secret
+
+            require_secret(self._options)
 
     def disk_gb(self) -> float:
         return self._options.disk_gb or BOOT_DISK_GB

@@ -57,7 +57,10 @@ class QueuedResources:
             },
             "service_account": {"email": options.service_account, "scope": SCOPES},
             "labels": wanted.labels,
-            "metadata": wanted.metadata(f"{api.endpoint('tpu')}/v2/{self._path(wanted.name, wanted.zone)}?force=true"),
+            "metadata": wanted.metadata(
+                f"{api.endpoint('tpu')}/v2/{self._path(wanted.name, wanted.zone)}?force=true",
+                api.endpoint("secretmanager"),
+            ),
         }
         timeout = math.ceil(options.capacity_wait_seconds) + _SECONDS_TO_EXPIRE
         resource: dict[str, Any] = {

@@ -1,18 +1,19 @@
 """What is asked of either API for one slice in one zone, and what it answers."""
 
 import importlib.resources
+import json
 import os
 import re
 import time
-import urllib.parse
 import uuid
 from typing import Any, NamedTuple, Protocol, Self
 
 from configs.cloud import OWNER_LABEL, CloudOptions
 from configs.run_config import RunConfig
+from headrace import storage
 from headrace.schema import Stored
-from headrace.storage import GCS
 from tpu_jobs.accelerators import Slice
+from tpu_jobs.bundle import pinned
 from tpu_jobs.launchers.cloud.failures import SliceStatus
 from tpu_jobs.protocol.history import slice_seconds
 from tpu_jobs.protocol.job_folder import JobFolder
@@ -37,6 +38,12 @@ def script(name: str) -> str:
     return importlib.resources.files(__package__).joinpath(f"{name}.sh").read_text()
 
 
+def secret_path(options: CloudOptions) -> str:
+    """In Secret Manager."""
+    name = options.host_secret
+    return name if "/" in name else f"projects/{options.project}/secrets/{name}"
+
+
 def grace_seconds(options: CloudOptions) -> float:
     """How long a machine waits, once its job has ended or been told to, before it releases itself."""
     return min(_SECONDS_TO_SAVE, options.unwatched_seconds)
@@ -58,29 +65,22 @@ class SliceRequest(NamedTuple):
         """The same for every repeat of a request, so that the service carries it out once."""
         return str(uuid.UUID(bytes=uuid.uuid5(uuid.NAMESPACE_URL, f"{self.name}/{purpose}").bytes, version=4))
 
-    def for_hosts(self) -> dict[str, str]:
-        """What a host needs to find its job."""
-        return self._cloud_storage_urls() | {
+    def for_hosts(self, defaults: dict[str, str]) -> dict[str, str]:
+        """What a host needs to find its job. `defaults` are variables that its image or secret may set otherwise.
+        A `JAX_PLATFORMS` there makes a device that does not start an error, where JAX would fall back to the CPU."""
+        return {
             JOB_KEY: self.job.path,
             "headrace-hosts": str(self.tpu.hosts),
             "headrace-unwatched-seconds": f"{self.options.unwatched_seconds:f}",
+            "headrace-bootstrap": storage.bootstrap_program(),
+            "headrace-client": pinned(storage.backend_of(self.job.path).bootstrap_package),
+            "headrace-defaults": json.dumps(storage.public_variables() | defaults),
         }
 
-    def _cloud_storage_urls(self) -> dict[str, str]:
-        """For a host that has no client yet."""
-        if not self.job.path.startswith(GCS.prefix):
-            return {}
-        storage = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
-        bucket, _, folder = self.job.path.removeprefix(GCS.prefix).partition("/")
-        objects = f"storage/v1/b/{urllib.parse.quote(bucket, safe='')}/o"
-        prefix = urllib.parse.quote(f"{folder}/", safe="")
-        return {
-            "headrace-code-url": f"{storage}/download/{objects}/{prefix}{self.job.code.rpartition('/')[2]}?alt=media",
-            "headrace-upload-url": f"{storage}/upload/{objects}?uploadType=media&name={prefix}",
-        }
-
-    def metadata(self, release_url: str) -> dict[str, str]:
-        return self.for_hosts() | {
+    def metadata(self, release_url: str, secrets_endpoint: str) -> dict[str, str]:
+        secret = f"{secrets_endpoint}/v1/{secret_path(self.options)}/versions/latest:access"
+        return self.for_hosts({}) | {
+            "headrace-secret-url": secret if self.options.host_secret else "none",
             "startup-script": script("startup"),
             "shutdown-script": script("shutdown"),
             "headrace-release-url": release_url,

@@ -26,10 +26,27 @@ google() {
   metadata service-accounts/default/token |
     sed -E 's/.*"access_token" *: *"([^"]+)".*/Authorization: Bearer \1/' | fetch -H @- "$@"
 }
-upload() { google --output /dev/null -H 'Content-Type: text/plain' --data-binary "@$1" "${upload_url}host-$host.$2"; }
+upload() { python3 bootstrap.py "$job_folder/host-$host.$2" "$1"; }
 report() {
   printf '{"format_version": 1, "kind": "%s", "message": "%s"}' "$1" "$2" >exit.json
   upload exit.json exit.json
+}
+
+# The flow's variables, and over them the secret's lines of NAME=value. None is run, and none is kept in a file.
+take_variables() {
+  local url word answer="" status=0
+  url=$(metadata attributes/headrace-secret-url)
+  [ "$url" = none ] || answer=$(google "$url") || status=1
+  export "HEADRACE_CLIENT=$(metadata attributes/headrace-client)"
+  while IFS= read -r -d '' word; do
+    [[ $word =~ ^[A-Za-z_][A-Za-z0-9_]*= ]] && export "${word?}"
+  done < <(printf %s "$answer" | python3 -c '
+import base64, json, shlex, sys
+print(*map("=".join, json.loads(sys.argv[1]).items()), sep="\0", end="\0", flush=True)
+secret = base64.b64decode(json.loads(sys.stdin.read() or "{}").get("payload", {}).get("data", ""))
+print(*shlex.split(secret.decode("utf-8-sig"), comments=True), sep="\0", end="\0")
+' "$(metadata attributes/headrace-defaults)")
+  return "$status"
 }
 
 # The flow normally releases the slice within the first wait. A TPU that is only shut down may still be billed.
@@ -43,7 +60,7 @@ release() {
 }
 
 install_job() {
-  google --output code.tar.gz "$(metadata attributes/headrace-code-url)" && tar -xzmf code.tar.gz -C code || return
+  python3 bootstrap.py "$job_folder/code.tar.gz" >code.tar.gz && tar -xzmf code.tar.gz -C code || return
   if ! command -v uv >/dev/null; then
     fetch "https://github.com/astral-sh/uv/releases/download/0.13.15/uv-$(uname -m)-unknown-linux-gnu.tar.gz" |
       tar -xz --strip-components=1 -C "$HOME" || return
@@ -68,16 +85,17 @@ run_job() {
   cd empty || return
   # Naming the platform makes a TPU that does not start an error, where JAX would fall back to the CPU.
   JAX_PLATFORMS="${JAX_PLATFORMS:-tpu,cpu}" PYTHONPATH="$HOME/code" TPU_LOG_DIR="$HOME/tpu-logs" \
-    "$HOME/venv/bin/python" -P -m tpu_jobs.host "$(metadata attributes/headrace-job)" "${options[@]}" &
+    "$HOME/venv/bin/python" -P -m tpu_jobs.host "$job_folder" "${options[@]}" &
   job=$!
   cd "$HOME" && echo "$job" >job.pid
   pass_on_a_notice &
   wait "$job"
 }
 
-upload_url=$(metadata attributes/headrace-upload-url)
+job_folder=$(metadata attributes/headrace-job)
 grace_seconds=$(metadata attributes/headrace-grace-seconds)
 hosts=$(metadata attributes/headrace-hosts) host=0
+metadata attributes/headrace-bootstrap >bootstrap.py
 
 # The deadline holds whatever becomes of the job, the flow or this script.
 {
@@ -86,7 +104,10 @@ hosts=$(metadata attributes/headrace-hosts) host=0
   release
 } &
 
-if [ "$hosts" -gt 1 ] && ! host=$(worker_number); then
+if ! take_variables; then
+  report failed "A host could not read host_secret. Its service account needs roles/secretmanager.secretAccessor." ||
+    grace_seconds=$((${grace_seconds%.*} / 10))
+elif [ "$hosts" -gt 1 ] && ! host=$(worker_number); then
   host=0
   report lost "A host was never told its place in the slice."
 elif [ -e started ]; then

@@ -79,6 +79,8 @@ def _diagnose(wanted: SliceRequest) -> Iterator[Check]:
     yield checked("the cluster accepts the Job", lambda: cluster.rehearse("jobs", manifests.job(wanted)))
     fix = f"kubectl create serviceaccount {account} --namespace {cluster.namespace}"
     yield _exists(cluster, "the pods' service account", "serviceaccounts", account, fix)
+    if secret := wanted.options.host_secret:
+        yield _exists(cluster, "host_secret", "secrets", secret, "Create it, as docs/buckets.md shows.")
     if queue := wanted.options.queue:
         fix = f"Set queue to one of `kubectl get localqueues --namespace {cluster.namespace}`, or leave it unset."
         yield _exists(cluster, "the queue", "localqueues", queue, fix, *KUEUE_VERSIONS)
@@ -89,6 +91,7 @@ def _diagnose(wanted: SliceRequest) -> Iterator[Check]:
 
 class KubernetesLauncher(CloudLauncher):
     needed_settings = ("accelerator_type",)
+    place_settings = ()
     reaches = storage.OBJECT_STORES
     _advice_without_capacity = "Check the cluster's nodes with `headrace doctor`, or run again later."
 
@@ -119,15 +122,7 @@ class KubernetesLauncher(CloudLauncher):
         return not self.slice.has_gpus or "gke" in Cluster(self.zones()[0]).ask("GET", "/version")["gitVersion"]
 
     def check_bucket(self, bucket: str) -> None:
-        from headrace.storage.gcs import bucket_settings
-
-        if storage.backend_of(bucket) != storage.GCS or not self._is_on_gke():
-            return
-        try:
-            access = bucket_settings(bucket).get("iamConfiguration", {}).get("uniformBucketLevelAccess", {})
-        except (HeadraceError, OSError):  # a run needs no right to read a bucket's settings
-            return
-        if access.get("enabled") is False and not self._pods_act_as_a_google_account():
+        if storage.refuses_workload_identity(bucket) and self._is_on_gke() and not self._pods_act_as_a_google_account():
             raise SettingsError(
                 f"{bucket} has no uniform bucket-level access, so it refuses a pod's Workload Identity. "
                 f"Run `gcloud storage buckets update {bucket} --uniform-bucket-level-access`, or link the pods' "
@@ -153,4 +148,5 @@ class KubernetesLauncher(CloudLauncher):
         namespace = self._options.namespace
         wanted = self.first_request(namespace or "default")
         destination = f"{namespace} in {context}" if namespace else context
-        return DryRun(destination, self.provisioner.requests(wanted), {"startup": manifests.pod_script()})
+        scripts = {"startup": manifests.pod_script(), "bootstrap": storage.bootstrap_program()}
+        return DryRun(destination, self.provisioner.requests(wanted), scripts)

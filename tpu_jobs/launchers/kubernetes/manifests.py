@@ -1,24 +1,17 @@
 """What a cluster is asked for: an Indexed Job with a pod for each host, and a headless service that names them."""
 
 import importlib.resources
-import json
 import math
-import os
 import sys
 from typing import Any
 
-from headrace import storage
 from headrace.errors import SettingsError
-from tpu_jobs.bundle import pinned
 from tpu_jobs.launchers.cloud.slices import JOB_KEY, SECONDS_TO_BOOT, SliceRequest, grace_seconds
 
 SLICE_LABEL = "headrace-slice"
 _NODE_POOL, _SPOT = "cloud.google.com/gke-nodepool", "cloud.google.com/gke-spot"
 _SECONDS_KEPT_AFTER_THE_END = 600  # for a flow that comes back to read why it ended
-_SECRET, _SECRET_FOLDER = "headrace", "/var/run/headrace"  # a namespace's own credentials for buckets, if it has any
-# With which a pod fetches the job. The first is installed only where a key stands in for Workload Identity.
-_CLIENTS = {storage.GCS: "google-auth[requests]", storage.S3: "boto3"}
-_NO_SECRETS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REQUEST_CHECKSUM_CALCULATION")
+_SECRET_FOLDER = "/var/run/headrace"
 
 
 def pod_script() -> str:
@@ -52,23 +45,22 @@ def node_labels(wanted: SliceRequest) -> dict[str, str]:
     }
 
 
+def _secret(wanted: SliceRequest) -> tuple[str, bool]:
+    """Its name, and whether the namespace may lack it."""
+    return wanted.options.host_secret or "headrace", not wanted.options.host_secret
+
+
 def _volumes(wanted: SliceRequest) -> dict[str, tuple[str, dict[str, Any]]]:
     """Each with its folder. NCCL needs far more shared memory than a container's 64 MB."""
-    secret = {"credentials": (_SECRET_FOLDER, {"secret": {"secretName": _SECRET, "optional": True}})}
+    name, is_optional = _secret(wanted)
+    secret = {"credentials": (_SECRET_FOLDER, {"secret": {"secretName": name, "optional": is_optional}})}
     return secret | ({"shared-memory": ("/dev/shm", {"emptyDir": {"medium": "Memory"}})} if wanted.tpu.has_gpus else {})
 
 
-def _defaults(wanted: SliceRequest) -> dict[str, str]:
-    """Variables that the image or the Secret may set otherwise. Naming the platform makes a device that does not start
-    an error, where JAX would fall back to the CPU."""
-    for_gpus = {"JAX_PLATFORMS": "cuda,cpu", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}  # GKE has the driver there
-    own = {name: os.environ[name] for name in _NO_SECRETS if name in os.environ}
-    return own | (for_gpus if wanted.tpu.has_gpus else {"JAX_PLATFORMS": "tpu,cpu"})
-
-
 def _container(wanted: SliceRequest) -> dict[str, Any]:
-    client = pinned(_CLIENTS[storage.backend_of(wanted.job.path)])
-    given = wanted.for_hosts() | {"headrace-client": client, "headrace-defaults": json.dumps(_defaults(wanted))}
+    for_gpus = {"JAX_PLATFORMS": "cuda,cpu", "LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}  # GKE has the driver there
+    given = wanted.for_hosts(for_gpus if wanted.tpu.has_gpus else {"JAX_PLATFORMS": "tpu,cpu"})
+    secret, is_optional = _secret(wanted)
     if wanted.tpu.has_gpus:  # what CUDA's own images say, so that the runtime mounts the driver
         given["NVIDIA_DRIVER_CAPABILITIES"] = "compute,utility"
     # Kubernetes would take `$(...)` in a run's name for a variable.
@@ -84,7 +76,7 @@ def _container(wanted: SliceRequest) -> dict[str, Any]:
         "image": wanted.options.image or f"python:{sys.version_info.major}.{sys.version_info.minor}-slim",
         "command": ["python3", "-c", pod_script()],
         "env": variables,
-        "envFrom": [{"secretRef": {"name": _SECRET, "optional": True}}],
+        "envFrom": [{"secretRef": {"name": secret, "optional": is_optional}}],
         "volumeMounts": [{"name": name, "mountPath": folder} for name, (folder, _) in _volumes(wanted).items()],
         "resources": {"requests": resources | disk, "limits": resources},
         "terminationMessagePolicy": "FallbackToLogsOnError",

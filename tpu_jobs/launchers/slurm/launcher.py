@@ -28,7 +28,7 @@ _SECONDS_TO_NOTICE = 10
 
 
 class SlurmLauncher(CloudLauncher):
-    needed_settings = ()
+    needed_settings = place_settings = ()
     reaches = (storage.DISK, *storage.OBJECT_STORES)
     ships_code = False
     _advice_without_capacity = "Raise it, or choose another partition."

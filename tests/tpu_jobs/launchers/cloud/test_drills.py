@@ -1,5 +1,6 @@
 """Google's real clients against fake services, whose machines really run the startup script and the job."""
 
+import base64
 import os
 import pathlib
 import signal
@@ -8,6 +9,7 @@ import threading
 import pytest
 
 from headrace import storage
+from headrace.run_folder import RunFolder, read_lines
 from tests.support import pages
 from tests.support.cloud.service import TOKEN
 from tests.support.commands import Started, headrace, wait_for
@@ -129,6 +131,35 @@ def test_a_failed_install_is_shown_and_not_tried_on_another_slice(run, cloud):
     result = run.start("compute_engine", "v5p-8").finish()
     result.refused(1, "could not install the job")
     assert "Failed to fetch the package index" in result.stderr and len(cloud.created) == 1 and cloud.is_empty()
+
+
+@pytest.mark.parametrize("launcher", ["queued_resource", "compute_engine"])
+def test_a_slice_works_on_s3_with_keys_that_are_only_in_a_secret(run, cloud, s3, micro, digests, launcher):
+    s3.upload(micro["dataset_path"], f"{s3.root}/data")
+    own = {"dataset_path": f"{s3.root}/data", "host_secret": "keys", "steps": 3}
+    if launcher == "queued_resource":  # the other has its runs in the other cloud
+        own |= {"base_output_directory": s3.root, "cache_dir": ""}
+    run.start(launcher, "v5p-8", "run", **own).finish().refused(2, "There is no projects/p/secrets/keys")
+    assert not cloud.created
+
+    lines = [f'export {name}="{value}"' for name, value in s3.environment.items() if "KEY" in name]
+    as_saved = "\r\n".join(["\ufeff# the team's keys", *lines, "", "NOTE='$(touch x)'"]).encode()
+    secret = "/v1/projects/p/secrets/keys"
+    cloud.catalogue[secret] = {"name": secret}
+    cloud.catalogue[f"{secret}/versions/latest:access"] = {"payload": {"data": base64.b64encode(as_saved).decode()}}
+    folder = RunFolder(run.start(launcher, "v5p-8", **own).finish().ok()["run_dir"])
+    assert [line["batch_digest"] for line in read_lines(folder.metrics)] == digests(3) and cloud.is_empty()
+    assert folder.checkpoint_steps() == [3] and not [*cloud.machines[0].home.rglob("x")]
+    kept = [
+        str(cloud.created[0].body).encode(),
+        *(x.read_bytes() for x in cloud.machines[0].home.iterdir() if x.is_file()),
+    ]
+    assert not any(s3.environment["AWS_SECRET_ACCESS_KEY"].encode() in each for each in kept)
+
+
+def test_hosts_that_may_not_read_their_secret_say_so(run, cloud):
+    run.start("compute_engine", "v5p-8", host_secret="keys").finish().refused(1, "secretmanager.secretAccessor")
+    assert len(cloud.created) == 1 and cloud.is_empty()
 
 
 def test_a_model_in_a_bucket_is_scored_on_a_slice(run, cloud, bucket_settings):

@@ -264,7 +264,7 @@ def test_preflight_names_a_bucket_that_cannot_be_written_and_an_api_that_is_off(
     [
         (["project=", "zones="], "needs project.*\n.*needs zones"),
         (["dataset_path=data", "cache_dir=cache"], "cache_dir is /.*\n.*dataset_path is /"),
-        (["dataset_path=s3://b/a"], "dataset_path is s3://b/a, .*cannot reach. Put it on gs://"),
+        (["dataset_path=s3://b/a"], "dataset_path is s3://b/a, .*cannot reach. Put it on gs://.*host_secret"),
         (["grain_train_files=gs://b/a*,1;b*,1"], "grain_train_files is /.*cannot reach"),
         (["load_parameters_path=/runs/a"], "load_parameters_path is /runs/a"),
         (["accelerator_type=v4-8"], "Set launcher=queued_resource"),

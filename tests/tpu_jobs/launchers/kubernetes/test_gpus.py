@@ -77,7 +77,7 @@ def test_two_hosts_train_with_everything_on_s3_and_the_keys_only_in_a_secret(clu
 def test_pods_without_keys_for_s3_end_the_run_and_say_so(job_of, cluster, s3):
     cluster.add_gpu_node(1)
     cluster.kubelet.runs_commands = True
-    with pytest.raises(HeadraceError, match=r"never wrote to .*Unable to locate credentials.*docs/kubernetes\.md"):
+    with pytest.raises(HeadraceError, match=r"never wrote to .*Unable to locate credentials.*docs/buckets\.md"):
         run_job(Work(job_of("accelerator_type=l4-1", f"base_output_directory={s3.root}")), print, set())
 
 
