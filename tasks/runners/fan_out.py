@@ -2,10 +2,11 @@
 
 import functools
 import importlib.util
+import logging
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import prefect
@@ -17,9 +18,12 @@ from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner
 
 from configs.run_config import RunConfig
 from headrace import storage
-from headrace.errors import SettingsError, TransientError, how_to_install
+from headrace.errors import SettingsError, TransientError, counted, how_to_install
 from tasks.runners.prefect_logs import say_endings_once
 
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LOOKS = 2
 # Enough that no worker idles for long at the end, and few enough for the UI to show.
 _GROUPS_A_PROCESS, _MOST_GROUPS = 4, 256
 
@@ -65,20 +69,41 @@ def _task_runner(ray_address: str, workers: int) -> Any:
     return RayTaskRunner(ray_address, {"log_to_driver": False, **own_cluster})
 
 
+def _until_a_node_is_lost(futures: list[Any]) -> Iterator[Any]:
+    """Each as it ends. Ray itself would wait for many minutes on a group whose node has vanished without a word."""
+    import ray
+
+    def live_nodes() -> set[str]:
+        return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+    nodes, pending = live_nodes(), {future.wrapped_future: future for future in futures}
+    while pending and nodes <= live_nodes():
+        ended, _ = ray.wait([*pending], timeout=_SECONDS_BETWEEN_LOOKS)
+        yield from map(pending.pop, ended)
+    if pending:
+        log.warning("%s", f"Ray has lost a node. Started again: {counted(len(pending), 'group')} of shards.")
+    for each in pending:
+        ray.cancel(each)
+
+
 def _gather(
     runner: TaskRunner[Any], name: str, groups: list[Callable[[], list[Any]]], on_done: Callable[[int], None]
 ) -> list[Any]:
     task = prefect.Task(_run_group, name=f"{name}-shards", cache_policy=NO_CACHE, persist_result=False)
+    as_they_end: Any = as_completed if isinstance(runner, ProcessPoolTaskRunner) else _until_a_node_is_lost
     before = set(multiprocessing.active_children())
+    results: dict[int, list[Any]] = {}
     try:
-        futures = [
-            runner.submit(task.with_options(task_run_name=f"{name} {at}/{len(groups)}"), {"group": group})
-            for at, group in enumerate(groups, 1)
-        ]
-        for future in as_completed(futures):
-            future.result()  # the first error ends the stage
-            on_done(futures.index(future))
-        return [result for future in futures for result in future.result()]
+        while left := [at for at in range(len(groups)) if at not in results]:
+            futures = [
+                runner.submit(task.with_options(task_run_name=f"{name} {at + 1}/{len(groups)}"), {"group": groups[at]})
+                for at in left
+            ]
+            for future in as_they_end(futures):
+                at = left[futures.index(future)]
+                results[at] = future.result()  # the first error ends the stage
+                on_done(at)
+        return [result for at in range(len(groups)) for result in results[at]]
     except BaseException:
         # The pool would wait for the groups that are running. What they have finished is in the cache.
         for worker in set(multiprocessing.active_children()) - before:

@@ -9,6 +9,9 @@ import pytest
 
 import headrace
 from tests.support import corpus, pages
+from tests.support.commands import BIN, command_words, metrics
+from tests.support.in_process import headrace_in_process
+from tests.support.ray_nodes import HEAD, ISOLATED
 
 _CHECK = """if __name__ == "__main__":
     import sys, prefect
@@ -96,3 +99,26 @@ def test_a_real_ray_cluster_gives_the_same_results(check, curate):
     }
     assert "Using Ray cluster with 1 nodes" in check(6, "ray_address=local", isolated, temporary_server)
     assert "Using Ray cluster" in curate("ray_address=local", isolated, temporary_server)
+
+
+@pytest.mark.drill
+def test_the_data_stages_outlast_the_loss_of_one_of_two_ray_nodes(micro, tmp_path):
+    if subprocess.run(["env", *ISOLATED, "ip", "link", "add", "type", "veth"], capture_output=True).returncode:
+        pytest.skip("needs unshare and ip, and the right to make network namespaces")
+    for shard in range(12):
+        texts = ["Short.", *(pages.prose(at) for at in range(8 * shard, 8 * shard + 10))]
+        corpus.write_shard(tmp_path / f"data/{shard}.jsonl", texts, "jsonl")
+    settings = micro | {"dataset_path": tmp_path / "data", "base_output_directory": tmp_path, "steps": 3}
+    settings |= {"quality_filters": "gopher_quality", "deduplicate": "near", "pretokenize": True}
+    on_ray = settings | {"cache_dir": tmp_path / "shared", "run_name": "spread", "ray_address": f"ray://{HEAD}:10001"}
+    command = [BIN / "headrace", *command_words(["run", "tiny"], on_ray, as_json=False)]
+    nodes = [*ISOLATED, sys.executable, "-m", "tests.support.ray_nodes", tmp_path, "curate"]
+    done = subprocess.run([*nodes, *command], capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert done.stdout.split() == ["curate", "validate"]
+    assert "Ray has lost a node" in done.stderr
+
+    alone = headrace_in_process("train", "tiny", **settings, run_name="alone").ok()
+    spread = json.loads((tmp_path / "spread/summary.json").read_text())["stages"]["curate"]
+    assert spread["removed"] == alone["stages"]["curate"]["removed"] and len(spread["removed"]) > 1
+    assert metrics(tmp_path / "spread", "batch_digest") == metrics(alone["run_dir"], "batch_digest")
