@@ -14,7 +14,7 @@ import yaml
 from configs.groups import TrackerName
 from configs.run_config import GROUP_OF, GROUPS, RunConfig, added_settings
 from headrace import storage
-from headrace.errors import SettingsError, listed
+from headrace.errors import IS_IN_A_FORM, SettingsError, listed
 from headrace.limits import MAX_CONFIG_BYTES
 from headrace.run_folder import RunFolder
 from headrace.schema import explain
@@ -33,6 +33,7 @@ _CLEARS = {
     "load_parameters_path": "vocab_size load_full_state_path",
     "load_full_state_path": "vocab_size load_parameters_path",
 }
+_OVERRIDES = "the overrides"  # of a command, or of a form
 _MAXTEXT_ONLY = {"base_config", "hardware", "decoder_block", "logical_axis_rules", "mesh_axes", "weight_dtype"}
 _SWITCH = re.compile("^(use|enable)_")
 _QUOTES = ("''", '""', "\u2018\u2019", "\u201c\u201d")
@@ -136,7 +137,7 @@ def _hint(key: str) -> str:
 
 def _require_known(keys: Iterable[str], where: str) -> None:
     unknown = [key for key in keys if key not in GROUP_OF]
-    if unknown and where != "the command line" and (_MAXTEXT_ONLY & {*unknown} or len(unknown) > 5):
+    if unknown and where != _OVERRIDES and (_MAXTEXT_ONLY & {*unknown} or len(unknown) > 5):
         raise SettingsError(
             f"{where} looks like a MaxText config: Headrace has no {listed(unknown, 3)}. "
             f"`headrace migrate {where}` prints what carries over."
@@ -185,13 +186,13 @@ def _override_layer(overrides: Sequence[str]) -> Layer:
         if not equals or not key.strip():
             raise SettingsError(
                 f"Expected key=value, not {override!r}. "
-                "If the shell expanded a pattern or split a value, put it in quotes."
+                + ("" if IS_IN_A_FORM.get() else "If the shell expanded a pattern or split a value, put it in quotes.")
             )
-        given = flatten({key.strip(): _unquoted(value)}, "the command line")
+        given = flatten({key.strip(): _unquoted(value)}, _OVERRIDES)
         if "keep_where" in given and "keep_where" in layer:  # dropping the first would keep what it excludes
             raise SettingsError("keep_where is given twice. Put all conditions into one, with commas between them.")
         layer |= given
-    _require_known(layer, "the command line")
+    _require_known(layer, _OVERRIDES)
     return layer
 
 

@@ -1,5 +1,8 @@
 """The errors that a user is expected to meet. Each message names the cause and the fix."""
 
+import contextvars
+
+IS_IN_A_FORM = contextvars.ContextVar("is_in_a_form", default=False)  # as opposed to a command
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
 
 
@@ -35,6 +38,11 @@ def in_words(error: BaseException) -> str | None:
 def how_to_install(extra: str) -> str:
     commands = f"pip install 'headrace[{extra}]', or in a checkout, make install EXTRAS={extra}"
     return f"Install Headrace's `{extra}` extra: {commands}"
+
+
+def option(name: str) -> str:
+    """As the user gives it: a command's flag, or a field of a flow's form."""
+    return f"`{name}`" if IS_IN_A_FORM.get() else f"--{name}"
 
 
 def counted(count: int, noun: str) -> str:

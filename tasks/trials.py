@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from configs.loader import given_settings
 from configs.run_config import GROUP_OF, GROUPS, RunConfig, setting_names
 from headrace.datasets.manifest import Manifest
-from headrace.errors import SettingsError, listed
+from headrace.errors import SettingsError, listed, option
 from headrace.run_folder import RunFolder, stream_lines
 from headrace.schema import Role, Stored, fingerprint
 from tasks.reports.summary import RunSummary
@@ -64,7 +64,9 @@ def _typed_values(text: str) -> tuple[str, list[str]]:
     key, _, values = text.partition("=")
     typed = [each.strip() for each in re.findall(r"\s*\[[^\]]*\]|[^,]+", values) if each.strip()]
     if not key.strip() or not typed:
-        raise SettingsError(f"--vary takes KEY=A,B,C, such as learning_rate=0.003,0.01,0.03, and not {text!r}.")
+        raise SettingsError(
+            f"{option('vary')} takes KEY=A,B,C, such as learning_rate=0.003,0.01,0.03, and not {text!r}."
+        )
     (name,) = given_settings([f"{key}="])
     if GROUP_OF[name] == "output":
         raise SettingsError(f"{name} cannot be varied: it is the same for all trials.")
@@ -77,7 +79,7 @@ def trials_of(vary: Sequence[str], resolve: Resolve) -> list[Trial]:
     for key, values in map(_typed_values, vary):
         varied.setdefault(key, []).extend(values)
     if not varied:
-        raise SettingsError("Say what to vary, such as --vary learning_rate=0.003,0.01,0.03.")
+        raise SettingsError(f"Say what to vary, such as {option('vary')} learning_rate=0.003,0.01,0.03.")
     trials = {}
     for combination in itertools.product(*varied.values()):
         config = resolve([f"{key}={value}" for key, value in zip(varied, combination, strict=True)])

@@ -54,7 +54,7 @@ class Condition(NamedTuple):
             raise ValueError(
                 f"keep_where has {condition!r}. Write each condition as a column, one of = != < <= > >=, and a value, "
                 "like 'score>=3' or 'lang=en'. A value is one text, in quotes if it holds a comma or a bar. "
-                "On a command line, put commas between conditions, and one pair of quotes around all"
+                "Put commas between conditions, and in a shell one pair of quotes around all"
             )
         text = next(each for each in match.group("bare", "double", "single") if each is not None)
         number = None

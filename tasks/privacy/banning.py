@@ -37,7 +37,7 @@ class Request(NamedTuple):
         try:
             return cls([*map(storage.absolute, files)], [*map(Condition.parse, where)])
         except ValueError as error:
-            raise SettingsError(str(error).replace("keep_where", "--where").partition(" On a command")[0]) from error
+            raise SettingsError(str(error).replace("keep_where", "--where").partition(" Put commas")[0]) from error
 
     def means(self, path: str) -> bool | None:
         """Whether it means a file's documents. None if that depends on their records.

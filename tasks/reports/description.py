@@ -6,6 +6,7 @@ Text from datasets and settings stays text, in Markdown as on a terminal.
 import base64
 import dataclasses
 import re
+import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ import rich.table
 from headrace.errors import printable
 
 _NO_WRAPPING = 1 << 20
-_CHARACTERS_ACROSS = 100
+_CHARACTERS_ACROSS = 75
 
 
 class Table(NamedTuple):
@@ -34,6 +35,7 @@ class Description(NamedTuple):
     tables: Sequence[Table] = ()
     warnings: Sequence[str] = ()
     charts: Sequence[str] = ()  # SVG
+    links: Sequence[tuple[str, str]] = ()  # each with its text first
 
 
 @dataclasses.dataclass
@@ -41,6 +43,7 @@ class StageRecord:
     seconds: float = 0.0
     attempts: int = 0
     description: Description = Description("", {})  # noqa: RUF009 (no headline until the stage has ended)
+    is_unfinished: bool = False  # it raised, or its result ended the run
 
     def summary(self) -> dict[str, Any]:
         timing = {"seconds": round(self.seconds, 3), "attempts": self.attempts, "cached": self.description.cached}
@@ -73,9 +76,10 @@ def text_table(table: Table) -> list[str]:
 
 
 def _markdown_table(table: Table) -> str:
-    """Prefect's UI gives all columns one width, and prints a long path over its neighbours. Then a list is safer."""
-    longest = max((len(word) for row in table.rows for cell in row[:-1] for word in cell_text(cell).split()), default=0)
-    if longest * len(table.header) <= _CHARACTERS_ACROSS:
+    """Prefect's UI breaks no path, and would print a wide table over the page's margin. Then a list is safer."""
+    columns = zip(table.header, *table.rows, strict=True)
+    words = (re.findall(r"[^\s-]*-?", " ".join(map(cell_text, column))) for column in [*columns][:-1])
+    if sum(max(map(len, each)) for each in words) <= _CHARACTERS_ACROSS:
         return "\n".join(_lines(table, markdown_text, box=rich.box.MARKDOWN)).strip()
     items = []
     for row in table.rows:
@@ -89,6 +93,7 @@ def to_markdown(description: Description) -> str:
     single = {name: value for name, value in description.counts.items() if not isinstance(value, list | dict)}
     rows = [(name, f"{value:.4g}" if isinstance(value, float) else value) for name, value in single.items()]
     blocks = [f"**{markdown_text(description.headline)}**"]
+    blocks += [f"[{markdown_text(text)}]({urllib.parse.quote(url, ':/%')})" for text, url in description.links]
     blocks += [f"> {markdown_text(warning)}" for warning in description.warnings]
     for svg in description.charts:
         blocks.append(f"![chart](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})")

@@ -157,7 +157,7 @@ def _write_page(registry: Registry, records: Records) -> Description:
     kept = {*storage.list_folder(registry.base).folders}
     page = {"headline": headline, "charts": charts, "held": held, "header": header, "rows": rows, "kept": kept}
     storage.write(registry.history, render_page("history", **page, model=registry.model_name).encode())
-    latest = Table(header, [(*row[:3], *row.figures, row.reason) for row in rows[:_NIGHTS_IN_THE_ARTIFACT]])
+    latest = Table((*header[:3], "Why"), [(*row[:3], row.reason) for row in rows[:_NIGHTS_IN_THE_ARTIFACT]])
     return Description(
         headline, {"page": registry.history}, tables=[held, latest] if held.rows else [latest], charts=charts
     )

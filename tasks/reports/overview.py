@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from headrace.datasets.manifest import EVAL, Manifest
@@ -40,34 +41,40 @@ def ending(summary: RunSummary) -> str:
     return f"Completed after {counted(summary.steps, 'step')}{why}." if summary.steps else "Completed."
 
 
-def _score(figures: dict[str, Any]) -> str:
+def _score(figures: dict[str, Any], other: str) -> str:
     key, name = ("bits_per_byte", "bits per byte") if figures["bits_per_byte"] else ("loss", "loss")
     text = f"{figures[key]:.3f} {name}"
     start = figures.get(f"start_{key}")
     if start:
         change = figures[key] / start - 1
         text += f", {abs(change):.1%} {'worse' if change > 0 else 'better'} than its starting model's {start:.3f}"
-    elif figures.get("difference") is not None:
-        text += f", {figures['difference']:+.4f} against the other model"
+    elif figures.get("against", {}).get(key):
+        text += f", against {figures['against'][key]:.3f} for {other}"
     if "exact_match" in figures:
         text += f"; {figures['exact_match']:.1%} answered exactly"
     return text + (f"; loss {figures['loss']:.3f}" if key != "loss" else "")
 
 
+def _metrics(of_a_task: dict[str, Any]) -> str:
+    figures = {name: value for name, value in of_a_task.items() if isinstance(value, int | float)}
+    return ", ".join(f"{name} {value:.4g}" for name, value in figures.items() if not name.endswith("_stderr"))
+
+
 def scores(summary: RunSummary) -> list[Fact]:
     sets = summary.evaluations
+    other = summary.stages.get("evaluate", {}).get("against", "the other model")
     found = []
     if not sets and summary.eval_loss is not None:  # of the first release
         sets = {EVAL: {"loss": summary.eval_loss, "bits_per_byte": summary.eval_bits_per_byte}}
     data = measured_on(summary) if sets else {}
     for name, figures in sets.items():
-        text = _score(figures) + (f"; measured on {data[name]}" if name in data else "")
+        text = _score(figures, other) + (f"; measured on {data[name]}" if name in data else "")
         found.append((f"On {'held-out data' if name == EVAL else name}", text))
     if summary.gate_bits_per_byte:
         found.append(("On the gate set", f"{summary.gate_bits_per_byte:.3f} bits per byte"))
     for task, metrics in summary.tasks.items():
-        shown = (f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))
-        found.append((f"On {task}", ", ".join(shown)))
+        beside = f", against {_metrics(metrics['against'])} for {other}" if "against" in metrics else ""
+        found.append((f"On {task}", _metrics(metrics) + beside))
     if not found and summary.train_loss is not None:
         found.append(("Training loss", f"{summary.train_loss:.3f}; there was no held-out data to score it on"))
     return found
@@ -77,11 +84,10 @@ def whereabouts(summary: RunSummary) -> list[Fact]:
     return [("Folder", summary.run_dir), ("Report", RunFolder(summary.run_dir).report)]
 
 
-def in_short(summary: RunSummary) -> str:
+def in_short(summary: RunSummary, links: Sequence[Fact] = ()) -> str:
     """For the state of a flow run, which the UI shows without its line breaks."""
-    return "\n• ".join(
-        [ending(summary), *(f"{label}: {text}" for label, text in scores(summary) + whereabouts(summary))]
-    )
+    facts = [*links, *scores(summary), *whereabouts(summary)]
+    return "\n• ".join([ending(summary), *(f"{label}: {text}" for label, text in facts)])
 
 
 def _model(summary: RunSummary, record: RunRecord) -> str:

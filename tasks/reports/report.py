@@ -39,6 +39,7 @@ _LOADER = jinja2.DictLoader({file.name: file.read_text(encoding="utf-8") for fil
 _PAGES = jinja2.Environment(loader=_LOADER, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
 _PAGES.filters["text"] = cell_text
 _PAGES.tests["prose"] = lambda cell: len(cell_text(cell)) > _LONGEST_UNBROKEN_CELL
+_PAGES.tests["name"] = lambda cell: len(cell_text(cell)) <= _CHARACTERS_ON_A_PHONE and " " not in cell_text(cell)
 _PAGES.tests["too_wide_for_a_phone"] = _is_too_wide_for_a_phone
 
 
@@ -79,8 +80,10 @@ def _evaluation(summary: RunSummary, trained: Description | None, scored: Descri
     more = [table for table in scored.tables if table.topic != "sets"] if scored else []
     if not sets.rows and not more:
         return Description("There was no held-out data. holdout_fraction sets some aside.", {})
-    headline = "Lower is better. Bits per byte compare across tokenizers, and losses do not."
-    return Description(headline, {}, tables=[sets, *more], warnings=scored.warnings if scored else ())
+    headline = "On a set, lower is better. Bits per byte compare across tokenizers, and losses do not."
+    return Description(
+        headline if sets.rows else "", {}, tables=[sets, *more], warnings=scored.warnings if scored else ()
+    )
 
 
 def _in_detail(summary: RunSummary, trained: Description | None) -> Description:

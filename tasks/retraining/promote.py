@@ -68,15 +68,16 @@ def _describe(candidate: Candidate, night: Night, compared: list[Comparison]) ->
         rows.append((each.run_name, records.standing(each), score, each.reason))
     tables = [Table(("Run", "Standing", "Bits per byte on the gate", "Why"), rows)]
     if compared:
+        names = [each.name for each in compared]
         sets = [
             (
-                each.name.removeprefix("the set "),
+                each.name.removeprefix("the set ") + (", before it grew" if each.name in names[:at] else ""),
                 each.items,
                 f"{each.score:.4f} {each.measure}",
                 f"{each.rival} {each.theirs:.4f}",
                 each.change,
             )
-            for each in compared
+            for at, each in enumerate(compared)
         ]
         tables.insert(0, Table(("Set", "Documents", "Score", "Against", "Change, with its interval"), sets))
     counts: dict[str, object] = {
@@ -86,7 +87,7 @@ def _describe(candidate: Candidate, night: Night, compared: list[Comparison]) ->
     scores = {name: candidate.score_on(each) for name, each in night.gates.items()}
     scores |= {each.task: each.value for each in candidate.task_scores if each.label == f"{CHAT} (divergence)"}
     counts["task_scores"] = {each.label: each.value for each in candidate.task_scores}
-    kept = "The model is kept. `headrace promote` promotes it anyway."
+    kept = "This model's files are kept, and `headrace promote` would promote it anyway."
     return Description(
         f"{candidate.decision}: {candidate.reason}",
         counts | {"gate_scores": scores},

@@ -32,7 +32,8 @@ def server_may_fail(what: str) -> Iterator[None]:
 
 
 class ProgressArtifact:
-    """It appears once the stage shows some progress. With `charts`, a page with those is kept current beside it."""
+    """It appears once the stage shows some progress. With `charts`, a page with those is kept current beside it.
+    The UI reads an artifact once, so each says when it was true."""
 
     def __init__(self, key: str, title: str, charts: Charts | None = None, is_brief: bool = False) -> None:
         """For a stage that `is_brief`, and so usually over at once, it waits before it appears."""
@@ -57,7 +58,8 @@ class ProgressArtifact:
         # On a thread: the caller watches the job, and must not wait for a server that is down.
         if time.monotonic() - self._sent_at > _SECONDS_BETWEEN_UPDATES and not is_busy:
             self._sent_at = time.monotonic()
-            text = ", ".join(filter(None, [progress.time_left, progress.amount, progress.step]))  # a card cuts it short
+            parts = filter(None, [progress.time_left, progress.amount, progress.step])  # a card cuts it short
+            text = f"At {time.strftime('%H:%M:%S', time.gmtime())} UTC: {', '.join(parts)}"
             sending = self._send, text, progress.percent
             self._sender = threading.Thread(target=self._context.copy().run, args=sending, daemon=True)
             self._sender.start()
@@ -92,4 +94,4 @@ class ProgressArtifact:
             with prefect.get_client(sync_client=True) as client:
                 client.update_artifact(self._page_id, ArtifactUpdate(data=page))
         else:
-            self._page_id = create_markdown_artifact(page, key=key, description="The loss, live")
+            self._page_id = create_markdown_artifact(page, key=key, description="The loss so far. Reload for more.")

@@ -71,6 +71,7 @@ class StageRunner:
         record = self.records.setdefault(stage.name, StageRecord())
         started = time.perf_counter()
         record.attempts += 1
+        record.is_unfinished = True
         try:
             with terminal_progress(stage.name, self._publish_progress) as listener:
                 self._listener = listener
@@ -85,6 +86,7 @@ class StageRunner:
         self.publish(stage.name, description)
         if stage.require:
             stage.require(result)
+        record.is_unfinished = False
         return result
 
     def fan_out(self, name: str, config: RunConfig) -> FanOut:

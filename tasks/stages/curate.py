@@ -11,7 +11,7 @@ from headrace.curation.report import CurationReport
 from headrace.curation.scratch import Workers
 from headrace.datasets.manifest import EVAL, GATE, Manifest, Split
 from headrace.datasets.writing import require_unwritten
-from headrace.errors import SettingsError, counted
+from headrace.errors import SettingsError, counted, option
 from headrace.validation.findings import by_kind
 from tasks.reports.description import Description, Table
 from tasks.runners.stage import current_runner, stage
@@ -78,23 +78,28 @@ class Outputs(NamedTuple):
     def checked(cls, to: str, name: str, removed: str) -> "Outputs":
         to, name, removed = (each.strip() for each in (to, name, removed))
         if bool(to) != bool(name):
-            raise SettingsError("Writing a dataset needs both its folder and its name: --to DIR --name NAME.")
+            raise SettingsError(f"Writing a dataset needs both {option('to')}, a folder, and {option('name')}.")
         if to:
             to = storage.absolute(to)
             require_unwritten(to, name)
         if removed:
             removed = storage.absolute(removed)
             if any(storage.list_folder(removed)):
-                raise SettingsError(f"--removed needs a file's name, and {removed} is a folder.")
+                raise SettingsError(f"{option('removed')} needs a file's name, and {removed} is a folder.")
         return cls(to, name, removed)
 
 
 @stage("curate", CurationReport.require_ok)
 def curate_to(config: RunConfig, checked: Manifest, outputs: Outputs) -> tuple[CurationReport, Description]:
     if outputs.removed in {shard.file.path for _, split in checked.splits() for shard in split.shards}:
-        raise SettingsError(f"--removed would write over {outputs.removed}, which is read as data. Give another path.")
+        raise SettingsError(
+            f"{option('removed')} would write over {outputs.removed}, which is read as data. Give another path."
+        )
     report, description = curate_documents.function(config, checked)
     if outputs.removed:  # also for data that is refused, where it is needed most
         report.write_removals(outputs.removed)
     path = report.write_dataset(outputs.to, outputs.name) if outputs.to and report.ok else None
-    return report, description._replace(counts=description.counts | {"path": path})
+    places = [f"and written to {path}" if path else "but only in the cache"] if report.ok else []
+    places += [f"with a list of the others in {outputs.removed}"] if outputs.removed else []
+    headline = ", ".join([description.headline, *places])
+    return report, description._replace(headline=headline, counts=description.counts | {"path": path})

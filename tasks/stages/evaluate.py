@@ -147,14 +147,25 @@ def _beside(evaluation: Evaluation, mine: ModelScores, theirs: ModelScores, mani
     return evaluation._replace(sets=sets, tasks=tasks, cached=mine.cached and theirs.cached)
 
 
-def _tasks_table(tasks: Figures) -> Table:
+def _models_table(sets: Figures, mine: str, theirs: str) -> Table:
     rows = [
-        [task, metric, *(f"{side[metric]:.4f}" for side in (figures, figures.get("against", {})) if metric in side)]
+        (name, f"{each['loss']:.4f}", each["bits_per_byte"] and f"{each['bits_per_byte']:.4f}", model)
+        for name, figures in sets.items()
+        for model, each in ((mine, figures), (theirs, figures["against"]))
+    ]
+    return Table(("Set", "Loss", "Bits per byte", "Model"), rows)
+
+
+def _tasks_table(tasks: Figures, mine: str, theirs: str) -> Table:
+    rows = [
+        (task, metric, f"{side[metric]:.4f}", model)
         for task, figures in tasks.items()
         for metric in figures
-        if metric != "against"
+        for model, side in ((mine, figures), (theirs, figures.get("against", {})))
+        if metric != "against" and metric in side
     ]
-    return Table(["Task", "Metric", "Value", "The other model"][: max(map(len, rows), default=0)], rows)
+    shown = 4 if theirs else 3
+    return Table(("Task", "Metric", "Value", "Model")[:shown], [row[:shown] for row in rows])
 
 
 @stage("evaluate")
@@ -168,17 +179,20 @@ def evaluate_model(
         )
     mine = scores_of(config, manifest, known)
     evaluation = _kept(config, manifest, mine)
+    model, other = config.model.load_parameters_path, against.model.load_parameters_path if against else ""
     if against:
         evaluation = _beside(evaluation, mine, scores_of(against, manifest), manifest)
-    tables = [sets_table(evaluation.sets, evaluation.data), _tasks_table(evaluation.tasks)]
+    tables = [sets_table(evaluation.sets, evaluation.data), _tasks_table(evaluation.tasks, model, other)]
+    tables += [_models_table(evaluation.sets, model, other)] if against else []
     tables = [table for table in tables if table.rows]
     counts = {"sets": len(evaluation.sets), "tasks": len(evaluation.tasks)}
     scored_on = f"{counted(counts['sets'], 'set')} and {counted(counts['tasks'], 'task')}"
-    headline = f"{config.model.load_parameters_path} on {scored_on}"
+    headline = f"{model} on {scored_on}" + (f", against {other}" if against else "")
     skipped = {name: each.figures["skipped_records"] for name, each in mine.sets.items()}
     warnings = [f"Left out of {name}: {counted(count, 'damaged record')}." for name, count in skipped.items() if count]
     for name, each in mine.sets.items():
         dropped = each.figures["dropped_tokens"]
         if dropped and manifest.eval_sets[name].kind == "conversations":
             warnings.append(f"Left out of {name}: {dropped:,} tokens of conversations too long or without an answer.")
-    return evaluation, Description(headline, counts | {"data": evaluation.data}, evaluation.cached, tables, warnings)
+    names = {"data": evaluation.data} | ({"against": other} if against else {})
+    return evaluation, Description(headline, counts | names, evaluation.cached, tables, warnings)

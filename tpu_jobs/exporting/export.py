@@ -14,7 +14,7 @@ import numpy as np
 
 from configs.retraining import ExportFormat
 from headrace import storage
-from headrace.errors import HeadraceError, SettingsError, listed
+from headrace.errors import HeadraceError, SettingsError, listed, option
 from headrace.meter import Meter
 from tpu_jobs.exporting import GGUF_FILE, HIDDEN_PREFIX, LAST_FILE
 from tpu_jobs.exporting.self_check import Difference, difference, logits_of, rows_to_score
@@ -55,7 +55,7 @@ def _rounded(tensors: Tensors, shape: Architecture, dtype: str) -> Tensors:
     def read(tensor: str) -> Values:
         (_, spec, layer), values = places[tensor], tensors(tensor)
         if dtype == "float16" and np.abs(values).max() > np.finfo(np.float16).max:
-            raise SettingsError(f"{tensor} holds a value that overflows float16. Use --dtype bfloat16.")
+            raise SettingsError(f"{tensor} holds a value that overflows float16. Use {option('dtype')} bfloat16.")
         if not spec.is_matrix:
             return values
         ours = values.T if spec.transposed else values
@@ -119,7 +119,7 @@ class _Exporter:
             return own
         log.warning(
             f"The export is in float32. Training moved the model by {change:.2g} nats a token, and rounding it to "
-            f"{own} would move it by {error_of_own:.2g}. --dtype {own} rounds it anyway."
+            f"{own} would move it by {error_of_own:.2g}. {option('dtype')} {own} rounds it anyway."
         )
         return "float32"
 
@@ -159,7 +159,7 @@ class _Exporter:
             raise HeadraceError(
                 f"Read back, the export differs from the run by {found.divergence:.2g} nats a token and "
                 f"{found.logit_error:.1%} in its logits, so it was not published."
-                + ("" if dtype == "float32" else f" Take a wider --dtype than {dtype}.")
+                + ("" if dtype == "float32" else f" Take a wider {option('dtype')} than {dtype}.")
             )
         return found
 
@@ -183,9 +183,9 @@ def _require_possible(run: SavedRun, target: str, format: ExportFormat, dtype: s
         raise SettingsError(f"{run.folder.path} has no adapter, since it was trained without lora_rank.")
     offered = [*(gguf_file.DTYPES if format == "gguf" else _FLOATS)]
     if dtype and dtype not in offered:
-        raise SettingsError(f"--format {format} takes --dtype {listed(offered)}, and not {dtype}.")
+        raise SettingsError(f"{option('format')} {format} takes {option('dtype')} {listed(offered)}, and not {dtype}.")
     if storage.stat(target):
-        raise SettingsError(f"{target} is a file. --to names a folder.")
+        raise SettingsError(f"{target} is a file. {option('to')} names a folder.")
     if any(storage.stat(f"{target}/{name}") for name in LAST_FILE.values()):
         raise SettingsError(f"{target} already holds a model. Remove it, or export to another folder.")
 

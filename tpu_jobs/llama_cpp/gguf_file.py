@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from headrace.errors import HeadraceError, SettingsError, how_to_install, listed
+from headrace.errors import HeadraceError, SettingsError, how_to_install, listed, option
 from headrace.tokenizers.tokenizer import Tokenizer
 from tpu_jobs.huggingface.model_config import longest_context
 from tpu_jobs.llama_cpp.vocabulary import vocabulary_of
@@ -111,19 +111,22 @@ def _library() -> Any:
     try:
         import gguf
     except ImportError as error:
-        raise SettingsError(f"--format gguf needs the gguf package. {how_to_install('gguf')}") from error
+        raise SettingsError(f"{option('format')} gguf needs the gguf package. {how_to_install('gguf')}") from error
     return gguf
 
 
 def _refuse(shape: Architecture, feature: str) -> NoReturn:
     raise SettingsError(
-        f"llama.cpp cannot compute a {shape.family} model with {feature}. Export it with --format safetensors."
+        f"llama.cpp cannot compute a {shape.family} model with {feature}. "
+        f"Export it with {option('format')} safetensors."
     )
 
 
 def _computation(shape: Architecture) -> _Computation:
     if not (theirs := _BY_FAMILY.get(shape.family)):
-        raise SettingsError(f"--format gguf takes the model types {listed([*_BY_FAMILY])}, and not {shape.family}.")
+        raise SettingsError(
+            f"{option('format')} gguf takes the model types {listed([*_BY_FAMILY])}, and not {shape.family}."
+        )
     if shape.activation != theirs.activation:
         _refuse(shape, f"the activation {shape.activation}")
     if others := [name for name in shape.biases if name not in theirs.biases]:
@@ -224,7 +227,7 @@ def _shape_metadata(model: Described) -> dict[str, Any]:
 
 def _require_dtype(dtype: str) -> None:
     if dtype not in DTYPES:
-        raise SettingsError(f"--format gguf takes --dtype {listed([*DTYPES])}, and not {dtype}.")
+        raise SettingsError(f"{option('format')} gguf takes {option('dtype')} {listed([*DTYPES])}, and not {dtype}.")
 
 
 def require_writable(model: Described, dtype: str) -> None:
@@ -255,7 +258,9 @@ def _encoded(name: str, values: Values, kind: str) -> npt.NDArray[Any]:
         raise HeadraceError(f"{name} holds values that are not finite. Export an earlier checkpoint.")
     most = float(np.finfo(np.float16).max)
     if largest > {"F16": most, "Q8_0": 127 * most}.get(kind, math.inf):  # Q8_0's scales are float16
-        raise SettingsError(f"{name} holds a value of {largest:.3g}, which overflows float16. Use --dtype bfloat16.")
+        raise SettingsError(
+            f"{name} holds a value of {largest:.3g}, which overflows float16. Use {option('dtype')} bfloat16."
+        )
     if kind == "Q8_0":
         gguf = _library()
         return np.asarray(gguf.quantize(np.ascontiguousarray(values), gguf.GGMLQuantizationType.Q8_0))

@@ -12,7 +12,7 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 
 from headrace.chat.encoder import ChatEncoder
-from headrace.errors import SettingsError
+from headrace.errors import SettingsError, option
 from headrace.tokenizers.chat_files import chat_settings_beside
 from headrace.tokenizers.conversion import as_huggingface
 from headrace.tokenizers.options import TokenizerType
@@ -79,8 +79,8 @@ class Vocabulary(NamedTuple):
 def _refuse(reason: str) -> NoReturn:
     raise SettingsError(
         f"llama.cpp would read text differently from this model's tokenizer, which {reason}. Export with "
-        "--format safetensors. For GGUF, train with tokenizer_algorithm=bpe, or with a tokenizer_path like that "
-        "of Llama, Mistral, Qwen, Gemma, SmolLM2 or GPT-2."
+        f"{option('format')} safetensors. For GGUF, train with tokenizer_algorithm=bpe, or with a tokenizer_path "
+        "like that of Llama, Mistral, Qwen, Gemma, SmolLM2 or GPT-2."
     )
 
 
