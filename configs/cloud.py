@@ -44,8 +44,7 @@ class CloudOptions(Options):
     service_account: Annotated[_ResourceName, Role.EXECUTION] = ""
     """The account that the hosts run as: its address, or on Kubernetes its name. Unset: the default one."""
     host_secret: Annotated[_ResourceName, Role.EXECUTION, Added("")] = ""
-    """A secret with variables for the hosts, such as keys for S3: one of Secret Manager, or of the Kubernetes
-    namespace. Unset: none, or on Kubernetes `headrace` if it exists."""
+    """A secret of Secret Manager or Kubernetes with variables for the hosts, such as [keys for S3](buckets.md)."""
     labels: Annotated[tuple[str, ...], Role.EXECUTION] = ()
     """Each as `key=value`."""
     runtime_version: Annotated[_ResourceName, Role.EXECUTION] = ""

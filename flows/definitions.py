@@ -13,7 +13,6 @@ from prefect.client.schemas import State
 from prefect.states import Completed
 from pydantic import Field
 
-from configs.loader import given_settings
 from configs.retraining import ExportFormat
 from configs.run_config import RunConfig
 from flows import chain, retraining, tuning
@@ -26,11 +25,16 @@ from flows.serving.form import (
     Data,
     Deduplicate,
     Dtype,
+    EvalTaskPath,
+    EvalTasks,
     Form,
     LearningRate,
+    More,
+    MoreForANight,
     Overrides,
     Preset,
     QualityFilters,
+    Redact,
     Settings,
     StartingModel,
     Steps,
@@ -76,6 +80,7 @@ def train(
     starting_model: StartingModel = "",
     steps: Steps = 0,
     learning_rate: LearningRate = 0,
+    more: More = {},
     overrides: Overrides = [],
     config: Settings,
 ) -> State[Any]:
@@ -91,6 +96,7 @@ def retrain(
     starting_model: StartingModel = "",
     steps: Steps = 0,
     learning_rate: LearningRate = 0,
+    more: MoreForANight = {},
     overrides: Overrides = [],
     config: Settings,
 ) -> State[Any]:
@@ -104,7 +110,7 @@ def retrain(
 
 
 @prefect.flow(name="check-data", on_crashed=[liveness.on_crash], **_OPTIONS)
-def check_data(*, data: Data = "", overrides: Overrides = [], config: Settings) -> State[Any]:
+def check_data(*, data: Data = "", redact: Redact = [], overrides: Overrides = [], config: Settings) -> State[Any]:
     """Discovers and validates the dataset, and trains nothing. Only the settings of data and checks matter."""
     return execute(Form.of(locals()), lambda runner: Run(runner).execute(chain.check))
 
@@ -115,6 +121,7 @@ def curate(
     data: Data = "",
     quality_filters: QualityFilters = [],
     deduplicate: Deduplicate = "",
+    redact: Redact = [],
     to: str = "",
     name: str = "",
     removed: str = "",
@@ -148,6 +155,8 @@ def evaluate(
     *,
     model: str = "",
     against: str = "",
+    eval_tasks: EvalTasks = "",
+    eval_task_path: EvalTaskPath = "",
     overrides: Overrides = [],
     config: Settings,
 ) -> State[Any]:
@@ -164,7 +173,7 @@ def evaluate(
         config = named(config, config.output.run_name, "evaluate-")
         with contextlib.chdir(os.environ.get(WORKING_FOLDER, started_in)):
             scored = (model or "").strip() or Registry.of(config.output).champion_checkpoint()
-            given = given_in_form(scored, config, form.changed_settings(), given_settings(form.overrides))
+            given = given_in_form(scored, config, form.changed_settings(), form.given_settings())
             mine, theirs = scoring_configs(scored, (against or "").strip(), config, given)
         evaluation = evaluate_model(mine, chain.sets_to_score(mine), theirs)
         return chain.ended_by("evaluate") | {"evaluations": evaluation.sets, "tasks": evaluation.tasks}
@@ -218,6 +227,7 @@ def tune(
     starting_model: StartingModel = "",
     steps: Steps = 0,
     at_once: Annotated[int, Field(ge=1)] = 1,
+    more: More = {},
     overrides: Overrides = [],
     config: Settings,
 ) -> State[Any]:

@@ -221,7 +221,8 @@ def serve(
     """Serve the deployments, with these settings, which each run reads anew, and start Prefect's server and UI.
 
     Args:
-        port: Of the server on 127.0.0.1. With `PREFECT_API_URL` set, that server is used and none is started.
+        port: Of the server on 127.0.0.1. With `PREFECT_API_URL` set, that server is used, and the reports are
+            shown on the first free port from this one.
         suffix: Added to the deployments' names, to serve several models from one server.
     """
     config = load_config(settings)

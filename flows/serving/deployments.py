@@ -7,10 +7,11 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 from uuid import UUID
 
+import httpx
 from prefect import Flow, get_client
 from prefect.client.schemas.actions import DeploymentScheduleUpdate, DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
@@ -18,15 +19,18 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 from prefect.types.entrypoint import EntrypointType
+from prefect.variables import Variable
 
 from configs.loader import PRESETS, load_config, split_arguments
 from configs.run_config import RunConfig
-from flows.serving import form
+from flows.serving import form, liveness
 from flows.serving.housekeeping import housekeeping
 from flows.serving.prefect_patches import keeping_cancelled_states
+from flows.serving.reports import reports_server
 from flows.serving.server import own_server
 from headrace import storage
 from headrace.errors import SettingsError
+from tasks.runners.report_links import REPORTS_URL, REPORTS_VARIABLE
 from tpu_jobs.launchers.sweep import launchers_to_search
 
 log = logging.getLogger(__name__)
@@ -127,6 +131,20 @@ def _deploy_all(
     return deployment_ids
 
 
+@contextlib.contextmanager
+def _linking_to(reports_url: str) -> Iterator[None]:
+    """For the runs of workers and commands too, while this lasts."""
+    log.info("%s", f"Runs link to their reports at {reports_url}.")
+    Variable.set(REPORTS_VARIABLE, reports_url, overwrite=True, _sync=True)  # type: ignore[call-arg]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(httpx.HTTPError, ObjectNotFound), liveness.impatient_client() as client:
+            variable = client.read_variable_by_name(REPORTS_VARIABLE)
+            if variable and variable.value == reports_url:
+                client.delete_variable_by_name(REPORTS_VARIABLE)
+
+
 def serve(flows: Sequence[Flow[Any, Any]], arguments: Sequence[str], config: RunConfig, port: int, suffix: str) -> None:
     """Until it is interrupted. `config` is what the `arguments` give."""
     files, overrides = split_arguments(arguments)
@@ -140,13 +158,17 @@ def serve(flows: Sequence[Flow[Any, Any]], arguments: Sequence[str], config: Run
         empty = stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-serve-"))
         stack.enter_context(contextlib.chdir(empty))
         url = get_current_settings().api.url
-        if not url:
+        if url:
+            pages = stack.enter_context(reports_server(port))
+        else:
             log.info("Starting a Prefect server.")
             url = stack.enter_context(own_server(port))
+            pages = (get_current_settings().ui_url or url.removesuffix("/api")).rstrip("/")
             os.environ["PREFECT_API_URL"] = url
             stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
         runner = Runner("headrace", query_seconds=_POLL_SECONDS, prefetch_seconds=0)
         deployment_ids = _deploy_all(runner, flows, served, suffix, url)
+        stack.enter_context(_linking_to(os.environ.setdefault(REPORTS_URL, f"{pages}/reports")))
         # Left to asyncio, Ctrl-C would kill the runs before they had saved and released their slices.
         signal.signal(signal.SIGINT, runner.handle_sigterm)
         with contextlib.suppress(SystemExit), housekeeping(config, _schedule_updater(served, deployment_ids)):

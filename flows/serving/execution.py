@@ -22,12 +22,11 @@ from configs.run_config import RunConfig
 from flows.serving import alerts, buttons, pauses
 from flows.serving.buttons import Buttons
 from flows.serving.form import WORKING_FOLDER, Form
-from headrace.errors import HeadraceError
+from headrace.errors import IS_IN_A_FORM, HeadraceError
 from headrace.run_folder import RunFolder
-from tasks.reports.overview import in_short
 from tasks.reports.summary import RunSummary, attach_summary, summary_of
 from tasks.runners.prefect_logs import logs_in_prefect
-from tasks.runners.prefect_runner import FOLDER_LABEL, PrefectRunner, emit
+from tasks.runners.prefect_runner import FOLDER_LABEL, PrefectRunner, emit, state_message
 from tasks.runners.progress_artifact import server_may_fail
 from tasks.runners.stage import StageRunner
 from tasks.trials import Trial, TrialResult
@@ -39,6 +38,11 @@ log = logging.getLogger(__name__)
 
 Work = Callable[[StageRunner], RunSummary]  # a run's stages, carried out by this runner
 
+_NIGHTS_WITHOUT_A_CHAMPION: dict[str, Callable[..., State[Any]]] = {
+    "Rejected": Failed,
+    "Undecided": Cancelled,
+    "Skipped": Cancelled,
+}
 _FLOWS_THAT_TRAIN = ("train", "retrain", "tune")
 IS_A_COMMAND = contextvars.ContextVar("is_a_command", default=False)  # as opposed to a call from a user's program
 
@@ -54,7 +58,7 @@ def _failed(form: Form, error: Exception) -> State[Any]:
         prefect.get_run_logger().error("This is a fault in Headrace.", exc_info=error)
     summary = summary_of(error)
     if summary:  # such a run has announced its end
-        return _said(Failed(message=in_short(summary), data=error))
+        return _said(Failed(message=state_message(summary), data=error))
     config = form.settings_for_a_failure()
     model = config.output.model_name
     emit("run.failed", model, {"status": "failed", "model_name": model, "run_name": None, "error": str(error)})
@@ -78,6 +82,7 @@ def with_settings(
     if wandb_dir:  # before the working folder becomes a temporary one
         os.environ["WANDB_DIR"] = os.path.abspath(os.path.join(os.environ.get(WORKING_FOLDER, ""), wandb_dir))
     with logs_in_prefect():
+        wording = IS_IN_A_FORM.set(not IS_A_COMMAND.get())
         try:
             config = form.settings()
             check()
@@ -85,6 +90,8 @@ def with_settings(
                 return body(config)
         except Exception as error:
             return _failed(form, error)
+        finally:
+            IS_IN_A_FORM.reset(wording)
 
 
 def _typed_name() -> str:
@@ -103,7 +110,7 @@ def _as_error(cause: BaseException) -> HeadraceError:
 
 def _message(cause: BaseException) -> str:
     summary = summary_of(cause)
-    return in_short(summary) if summary else str(_as_error(cause))
+    return state_message(summary) if summary else str(_as_error(cause))
 
 
 def _settle_pause(gives_up: bool = False) -> None:
@@ -159,6 +166,14 @@ def _through_pauses(buttons: Buttons, work: Work, config: RunConfig) -> RunSumma
             _pause(buttons, pause)
 
 
+def _finished(outcome: str, message: str | None, summary: RunSummary | None = None) -> State[Any]:
+    """A list shows a run in the colour of its state's type. A program that calls the flow gets no error."""
+    kind = _NIGHTS_WITHOUT_A_CHAMPION.get(outcome) if runtime.deployment.id else None
+    if kind:
+        return kind(name=outcome, message=message, data=HeadraceError(outcome))
+    return Completed(name=outcome, message=message, data=summary)
+
+
 def _until_ended(work: Work, config: RunConfig) -> State[Any]:
     buttons = Buttons()
     try:
@@ -166,7 +181,7 @@ def _until_ended(work: Work, config: RunConfig) -> State[Any]:
     except (Stop, attempts.Cancelled, KeyboardInterrupt, TerminationSignal) as cause:
         return _stopped(buttons, cause)
     outcome = (summary.promotion or summary.status).capitalize()
-    return _said(Completed(name=outcome, message=in_short(summary), data=summary))
+    return _said(_finished(outcome, state_message(summary), summary))
 
 
 def _earlier_result() -> State[Any] | None:
@@ -178,7 +193,7 @@ def _earlier_result() -> State[Any] | None:
     with prefect.get_client(sync_client=True) as client:
         endings = [each for each in client.read_flow_run_states(context.flow_run.id) if each.is_final()]
     last = max(endings, key=lambda each: each.timestamp, default=None)
-    if not last or not last.is_completed() or last.name == "Skipped":
+    if not last or not (last.is_completed() or last.name in _NIGHTS_WITHOUT_A_CHAMPION) or last.name == "Skipped":
         return None
     with contextlib.suppress(HeadraceError, OSError):  # it may have been stopped by setting its state to Completed
         folder = context.flow_run.labels.get(FOLDER_LABEL)
@@ -186,7 +201,7 @@ def _earlier_result() -> State[Any] | None:
         if summary and summary.status in ("failed", "cancelled"):
             return None
     prefect.get_run_logger().info("This run has finished, so Retry changes nothing. Start a new run instead.")
-    return Completed(name=last.name, message=last.message)
+    return _finished(str(last.name), last.message)
 
 
 def execute(form: Form, work: Work, check: Callable[[], None] = lambda: None) -> State[Any]:
@@ -207,8 +222,8 @@ def as_subflow(trial: Trial, train: Callable[[StageRunner], TrialResult]) -> Tri
             result = train(PrefectRunner(trial.config))
             results.append(result)
         if result.status in ("completed", "diverged"):
-            return Completed(name=result.status.capitalize(), message=in_short(result.summary))
-        return (Cancelled if result.status == "cancelled" else Failed)(message=in_short(result.summary))
+            return Completed(name=result.status.capitalize(), message=state_message(result.summary))
+        return (Cancelled if result.status == "cancelled" else Failed)(message=state_message(result.summary))
 
     # On a retry, Prefect tells subflows apart by this name and their order, and the order changes.
     run_trial.__qualname__ = name = trial.config.output.run_name

@@ -16,6 +16,9 @@ from configs.loader import PRESETS, Layer, build, flatten, given_settings, layer
 from configs.reference import choices_of
 from configs.run_config import GROUP_OF, RunConfig
 from headrace import storage
+from headrace.cache import Cache
+from headrace.datasets.discovery import has_its_columns
+from headrace.datasets.options import UNNAMED
 from headrace.errors import HeadraceError, SettingsError
 from headrace.schema import Frozen, explain, fingerprint
 
@@ -61,14 +64,19 @@ def _choice(values: Sequence[str], unset: str = "As deployed") -> WithJsonSchema
     return WithJsonSchema({"type": "string", "enum": ["", *values], "x-enum-varnames": [unset, *values]})
 
 
+def _several(key: str, **more: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": "array", "items": {"type": "string", "enum": choices_of(key)}, **more})
+
+
 # The UI shows an optional number as two tabs, so 0 stands for none.
-Steps = Annotated[int, Field(ge=0, description="Empty or 0: as deployed.")]
-LearningRate = Annotated[float, Field(ge=0, description="Empty or 0: as deployed.")]
+Steps = Annotated[int, Field(ge=0)]
+LearningRate = Annotated[float, Field(ge=0)]
 Preset = Annotated[str, _choice([*PRESETS])]
 Data = Annotated[str, Field(description="A dataset's folder, a file or a pattern, on disk or in a bucket.")]
-QualityFilters = Annotated[
-    list[str], WithJsonSchema({"type": "array", "items": {"type": "string", "enum": choices_of("quality_filters")}})
-]
+QualityFilters = Annotated[list[str], _several("quality_filters")]
+Redact = Annotated[list[str], _several("redact", description="What to mask, beside what is deployed.")]
+EvalTasks = Annotated[str, Field(description="lm-eval's tasks or your own, with commas between them.")]
+EvalTaskPath = Annotated[str, Field(description="The folder with your own tasks.")]
 Deduplicate = Annotated[str, _choice(choices_of("deduplicate"))]
 Dtype = Annotated[str, _choice(["float32", "bfloat16", "float16", "q8_0"], "As suits the model")]
 _START = "A run's folder, runs/NAME@champion, or a Hugging Face folder or hub name."
@@ -76,6 +84,30 @@ StartingModel = Annotated[str, Field(description=_START)]
 _OVERRIDES = "Any other setting as key=value, applied last. The first may be a preset or a YAML file."
 Overrides = Annotated[list[str], Field(description=_OVERRIDES)]
 Settings = Annotated[RunConfig, _Folded(), Field(description="What the fields above are laid over.")]
+
+_FOR_ANY_TRAINING = {
+    "lora_rank": Annotated[int, Field(ge=0, description="Train adapters of this rank on the starting model.")],
+    "eval_tasks": EvalTasks,
+    "eval_task_path": EvalTaskPath,
+    "redact": Redact,
+}
+_FOR_A_NIGHT = {
+    "publish_to": Annotated[str, Field(description="The folder that a server loads each champion from.")],
+    "publish_format": Annotated[str, _choice(choices_of("publish_format"))],
+}
+
+
+def _behind_a_tab(title: str, fields: Mapping[str, Any]) -> WithJsonSchema:
+    """So that the form stays on its first screen."""
+    shown = {name: pydantic.TypeAdapter(kind).json_schema() | {"title": name} for name, kind in fields.items()}
+    opened = {"title": title, "type": "object", "properties": shown, "default": {"eval_tasks": ""}}
+    return WithJsonSchema({"anyOf": [{"title": "As deployed", "type": "object", "const": {}}, opened]})
+
+
+More = Annotated[dict[str, Any], _behind_a_tab("LoRA, tasks, redaction", _FOR_ANY_TRAINING)]
+MoreForANight = Annotated[
+    dict[str, Any], _behind_a_tab("LoRA, tasks, redaction, publishing", _FOR_ANY_TRAINING | _FOR_A_NIGHT)
+]
 
 
 def is_on_a_pool() -> bool:
@@ -116,6 +148,24 @@ def _deployed(config: RunConfig) -> tuple[RunConfig, Sequence[str]]:
     return RunConfig(), [name] if name else []
 
 
+def _as_typed(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
+
+
+def _with_its_own_columns(config: RunConfig) -> RunConfig:
+    """Columns that new data has stay, since its `text` may be what they were named to avoid."""
+    data = config.data
+    if data.train_data_columns == UNNAMED or has_its_columns(data, Cache(config.cache_dir)):
+        return config
+    if data.grain_eval_files or data.eval_sets:  # which is still the deployed data
+        tokenize = data.tokenize_train_data if data.tokenize_eval_data is None else data.tokenize_eval_data
+        columns = data.eval_data_columns or data.train_data_columns
+        config = config.replace(eval_data_columns=columns, tokenize_eval_data=tokenize)
+    else:
+        config = config.replace(eval_data_columns=None, tokenize_eval_data=None)
+    return config.replace(train_data_columns=UNNAMED, tokenize_train_data=True)
+
+
 class Form(NamedTuple):
     """An empty field changes nothing. `config` comes unchecked."""
 
@@ -128,33 +178,52 @@ class Form(NamedTuple):
     learning_rate: float = 0
     quality_filters: Sequence[str] = ()
     deduplicate: str = ""
+    more: Mapping[str, Any] = {}  # by the settings' own names
     reads_file: bool = True
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any]) -> "Form":
         given = {key: parameters[key] for key in cls._fields if parameters.get(key) is not None}
+        given["more"] = {key: parameters.get(key) for key in _FOR_ANY_TRAINING} | given.get("more", {})
         return cls(given.pop("config", {}), **given)
 
-    def _data_settings(self) -> list[str]:
+    def _data_settings(self, config: RunConfig) -> list[str]:
+        """What described the deployed data is cleared, unless it was changed in this form."""
         data = self.data.strip().strip("'\"")
         if not data:
             return []
         is_files = any(mark in data for mark in "*?") or storage.stat(storage.absolute(data))
         place = [f"grain_train_files={data}", "dataset_path="] if is_files else [f"dataset_path={data}"]
-        return [*place, "dataset_name=", "eval_dataset_name="]
+        cleared = {"dataset_name": "", "eval_dataset_name": "", "train_split": "train", "grain_file_type": "none"}
+        if config.data.eval_split.lower() not in ("", "none"):
+            cleared["eval_split"] = "auto"
+        changed = self.changed_settings() if SERVED in os.environ or is_on_a_pool() else set()
+        return [*place, *(f"{key}={value}" for key, value in cleared.items() if key not in changed)]
+
+    def _field_settings(self, config: RunConfig) -> list[str]:
+        typed = {
+            "load_parameters_path": self.starting_model,
+            "steps": self.steps,
+            "learning_rate": self.learning_rate,
+            "quality_filters": self.quality_filters,
+            "deduplicate": self.deduplicate,
+            **self.more,
+        }
+        if typed.get("redact"):  # choosing one kind must not lay the others bare
+            typed["redact"] = [_as_typed(typed["redact"]), *config.data.redact]
+        return [f"{key}={_as_typed(value)}" for key, value in typed.items() if value and _as_typed(value)]
+
+    def given_settings(self) -> set[str]:
+        """The names of those that the fields and the overrides give."""
+        return given_settings(self._field_settings(RunConfig())) | given_settings(self.overrides)
 
     def _laid_over(self, config: RunConfig, more: Sequence[str]) -> RunConfig:
         files, overrides = split_arguments(self.overrides)
-        typed = {
-            "load_parameters_path": self.starting_model.strip(),
-            "steps": self.steps,
-            "learning_rate": self.learning_rate,
-            "quality_filters": ",".join(self.quality_filters),
-            "deduplicate": self.deduplicate,
-        }
-        fields = [*self._data_settings(), *(f"{key}={value}" for key, value in typed.items() if value)]
         config = _with_preset(config, self.preset) if self.preset else config
-        return layered(config, files, fields, [*overrides, *more])
+        data = self._data_settings(config)
+        config = layered(config, files, [*data, *self._field_settings(config)], [*overrides, *more])
+        names_columns = "train_data_columns" in given_settings([*self.overrides, *more])
+        return _with_its_own_columns(config) if data and not names_columns else config
 
     def _with_file(self, config: RunConfig) -> RunConfig:
         """The deployment's file as it is now, under what was changed in the form."""

@@ -20,9 +20,8 @@ from headrace import storage
 from headrace.registry import Registry
 from headrace.run_folder import RunFolder
 from tasks.reports import history
-from tasks.reports.overview import in_short
 from tasks.reports.summary import RunSummary
-from tasks.runners.prefect_runner import artifact_key, emit, markdown_artifact, summary_page
+from tasks.runners.prefect_runner import artifact_key, emit, markdown_artifact, state_message, summary_page
 from tasks.starting.ownership import owner_of
 from tasks.trials import trial_folders
 from tpu_jobs.watching import attempts
@@ -106,9 +105,9 @@ def settle(client: SyncPrefectClient, id: UUID, gives_up: bool = False) -> None:
         _resume(paused)
         return
     cancelled = _cancel(paused)
-    client.create_artifact(markdown_artifact(key, summary_page(cancelled), id if runs else None))
+    client.create_artifact(markdown_artifact(key, summary_page(cancelled, id if runs else None), id if runs else None))
     if state and state.is_cancelled():
-        client.set_flow_run_state(id, Cancelled(message=in_short(cancelled)), force=True)
+        client.set_flow_run_state(id, Cancelled(message=state_message(cancelled, id)), force=True)
 
 
 def settle_all() -> None:

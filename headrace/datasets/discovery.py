@@ -1,5 +1,6 @@
 """From settings to a manifest."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 
@@ -10,12 +11,12 @@ from headrace.datasets.document_folder import DocumentFolder
 from headrace.datasets.file_names import TRAIN, VALIDATION, held_out_note
 from headrace.datasets.file_patterns import source_from_pattern
 from headrace.datasets.manifest import EVAL, Manifest, Shard, Source, Split
-from headrace.datasets.options import BUILTIN_DATASET, DataOptions, parse_mixture
+from headrace.datasets.options import BUILTIN_DATASET, UNNAMED, DataOptions, parse_mixture
 from headrace.datasets.split_syntax import Folder, parse_split, select
 from headrace.datasets.tfds_folder import TfdsFolder, raw_ids_in
 from headrace.datasets.tfds_names import resolve_name
-from headrace.datasets.tuning_splits import with_kind
-from headrace.errors import SettingsError
+from headrace.datasets.tuning_splits import column_types, with_kind
+from headrace.errors import HeadraceError, SettingsError
 from headrace.formats import DOCUMENTS
 from headrace.formats.interface import Columns
 
@@ -117,7 +118,7 @@ class _Discovery:
         return self._split(files, sources, columns, role)
 
     @functools.cached_property
-    def _all_training_data(self) -> Split:
+    def all_training_data(self) -> Split:
         options = self.options
         columns = Columns(options.train_data_columns, not options.tokenize_train_data)
         if TRAIN in self._stored:
@@ -140,7 +141,7 @@ class _Discovery:
         if options.holdout_fraction and first:
             self.notes.append(f"holdout_fraction is not used, as there is evaluation data: {first.name}.")
         elif options.holdout_fraction:
-            whole, fraction = self._all_training_data, options.holdout_fraction
+            whole, fraction = self.all_training_data, options.holdout_fraction
             first = whole.replace(name=f"{fraction:.3g} of {whole.name}", holdout_fraction=fraction, is_held_out=True)
         return _of_one_kind_each({EVAL: first} | named if first else named)
 
@@ -165,7 +166,7 @@ class _Discovery:
 
     def manifest(self, with_training: bool) -> Manifest:
         nothing = Split(name="no training data", sources=(), columns=Columns(("text",), token_ids=False))
-        manifest = Manifest(train=self._all_training_data if with_training else nothing).with_splits(self._eval_sets())
+        manifest = Manifest(train=self.all_training_data if with_training else nothing).with_splits(self._eval_sets())
         if manifest.eval and manifest.eval.is_held_out and with_training:
             manifest = manifest.replace(train=manifest.train.replace(holdout_fraction=self.options.holdout_fraction))
         return manifest.replace(notes=tuple(dict.fromkeys(self.notes)))
@@ -179,6 +180,17 @@ def discover_eval_sets(options: DataOptions, cache: Cache) -> Manifest:
 def discover_all(options: DataOptions, cache: Cache, stored: Mapping[str, Split]) -> Manifest:
     """The splits in `stored` keep their files, and are not listed again. Missing shards are left for validation."""
     return _Discovery(options.with_absolute_paths(), cache, stored).manifest(with_training=True)
+
+
+def has_its_columns(options: DataOptions, cache: Cache) -> bool:
+    """False only if the training data can be read, and a source of it lacks a column that the options name."""
+    as_text = {"train_data_columns": UNNAMED, "tokenize_train_data": True, "use_sft": False, "use_dpo": False}
+    with contextlib.suppress(HeadraceError):  # discovery names the fault
+        sources = _Discovery(options.model_copy(update=as_text), cache, {}).all_training_data.sources
+        named = {name.partition(".")[0] for name in options.train_data_columns}
+        found = ({name.partition(".")[0] for name in column_types(source, cache)} for source in sources)
+        return all(named <= each for each in found if each)
+    return True
 
 
 def discover(options: DataOptions, *, cache_dir: str | None = None, allow_missing: bool = False) -> Manifest:

@@ -32,7 +32,7 @@ def _first_shards(source: Source, columns: Columns, cache: Cache) -> Iterator[Sh
             yield shard.replace(layout=lay_out(shard.file, source.format, cache, columns))
 
 
-def _column_types(source: Source, cache: Cache) -> ColumnTypes:
+def column_types(source: Source, cache: Cache) -> ColumnTypes:
     for shard in _first_shards(source, _NO_COLUMNS, cache):
         with contextlib.suppress(DataError):
             if shard.layout and (types := format_for(source.format).open(shard.layout).column_types(shard.span)):
@@ -68,7 +68,7 @@ def _as_pairs(split: Split, cache: Cache) -> Split:
     if names == UNNAMED:
         names, named = PAIR, ()
     elif len(names) == 2 and not split.columns.token_ids:
-        seen = {MEANINGS.get(name) for source in split.sources for name in _column_types(source, cache)}
+        seen = {MEANINGS.get(name) for source in split.sources for name in column_types(source, cache)}
         if seen & {*QUESTIONS}:
             names, named = (PAIR[0], *names), names
     split = split.replace(columns=split.columns._replace(names=names), named_columns=named)
@@ -117,7 +117,7 @@ def with_kind(split: Split, options: DataOptions, cache: Cache, is_for_training:
     is_one_corpus = [each.format for each in split.sources] in (["tfrecord"], ["arrayrecord"], ["documents"])
     if is_one_corpus and not options.use_sft and not split.columns.token_ids:
         return split  # so that finding a large corpus takes only a listing
-    types = [_column_types(source, cache) for source in split.sources]
+    types = [column_types(source, cache) for source in split.sources]
     has_own_columns = not is_for_training and bool(options.eval_data_columns)
     if not options.use_sft and split.columns.token_ids:
         return _with_labels(split, types)

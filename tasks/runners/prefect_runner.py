@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import textwrap
 from collections.abc import Callable
 from typing import Any
 from uuid import UUID
@@ -20,12 +21,13 @@ from configs.run_config import RunConfig
 from headrace.errors import HeadraceError, TransientError
 from headrace.parallel import FanOut
 from tasks.reports.description import Description, Table, markdown_text, to_markdown
-from tasks.reports.overview import ending, scores, whereabouts
+from tasks.reports.overview import ending, in_short, scores, whereabouts
 from tasks.reports.summary import RunSummary
 from tasks.reports.training import LiveLoss
 from tasks.runners.fan_out import map_in_tasks
 from tasks.runners.progress import Progress
 from tasks.runners.progress_artifact import ProgressArtifact, server_may_fail
+from tasks.runners.report_links import links_of, url_of
 from tasks.runners.stage import Arguments, Result, Stage, StageRunner
 from tasks.starting.naming import claim_name
 from tpu_jobs.watching import attempts
@@ -74,8 +76,13 @@ def emit(event: str, model_name: str, details: dict[str, Any]) -> None:
     emit_event(f"headrace.{event}", resource, payload=details)
 
 
-def summary_page(summary: RunSummary) -> Description:
-    return Description(ending(summary), {}, tables=[Table(("", ""), [*scores(summary), *whereabouts(summary)])])
+def summary_page(summary: RunSummary, flow_run_id: object) -> Description:
+    facts = Table(("", ""), [*scores(summary), *whereabouts(summary)])
+    return Description(ending(summary), {}, tables=[facts], links=links_of(summary, flow_run_id))
+
+
+def state_message(summary: RunSummary, flow_run_id: object = None) -> str:
+    return in_short(summary, links_of(summary, flow_run_id or flow_run.id))
 
 
 class PrefectRunner(StageRunner):
@@ -145,12 +152,13 @@ class PrefectRunner(StageRunner):
         return claim_name(config, prefix + name, str(flow_run.id), may_resume=not prefix)
 
     def name_run(self, run_name: str) -> None:
-        """Only the flow `train` lets the folder's name replace one that was typed: it may have got a number."""
+        """A model goes by its folder's name, which may have got a number, so that replaces a name that was typed."""
         super().name_run(run_name)
-        prefect.get_run_logger().info("%s", f"The run's report will be {self.config.run_folder.report}")
+        report = self.config.run_folder.report
+        prefect.get_run_logger().info("%s", f"The run's report will be {self._url_of(report) or report}")
         with server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
             client.update_flow_run_labels(UUID(flow_run.id), {FOLDER_LABEL: self.config.run_folder.path})
-            if not self._typed_name or flow_run.flow_name == "train":
+            if not self._typed_name or flow_run.flow_name in ("train", "retrain"):
                 client.set_flow_run_name(UUID(flow_run.id), run_name)
 
     def announce(self, event: str, details: dict[str, Any]) -> None:
@@ -164,14 +172,20 @@ class PrefectRunner(StageRunner):
         self.show_page(name, description._replace(counts=metrics))
 
     def show_page(self, name: str, description: Description) -> None:
-        page = to_markdown(description)
-        on_its_card = markdown_text(description.headline[:200])
+        url = description.counts.get("page") and self._url_of(description.counts["page"])
+        page = to_markdown(
+            description._replace(counts={}, links=[("Open the whole page", url)]) if url else description
+        )
+        on_its_card = markdown_text(textwrap.shorten(description.headline, 200, placeholder="…"))
         with server_may_fail("an artifact"):
             create_markdown_artifact(page, key=self._key(name), description=on_its_card)
 
+    def _url_of(self, page: str) -> str:
+        return url_of(page, self.config.output.base_output_directory, flow_run.id)
+
     def show_summary(self, summary: RunSummary) -> None:
         self._on_end()
-        self.show_page("summary", summary_page(summary))
+        self.show_page("summary", summary_page(summary, flow_run.id))
 
     def _publish_progress(self, progress: Progress) -> None:
         self._progress.show(progress)

@@ -199,11 +199,14 @@ def test_a_click_that_finds_the_database_busy_is_carried_out_once(served):
 
 
 def test_each_form_is_short_and_has_its_fields_on_the_first_screen(served, page):
-    for name in ("train/ad-hoc", "retrain/scheduled", "check-data/ad-hoc", "curate/ad-hoc", "evaluate/ad-hoc"):
+    others = (f"{each}/ad-hoc" for each in ("train", "check-data", "curate", "evaluate", "export", "tune"))
+    for name in ("retrain/scheduled", *others):
         open_form(page, served, name)
         assert page.get_by_role("button", name="Submit").bounding_box()["y"] < 2 * WIDE["height"]
         for field in page.locator("form fieldset").locator("input, textarea, [role=combobox]").all():
             assert field.bounding_box()["y"] < WIDE["height"]
+        for tab in page.get_by_role("tab", name="LoRA").all():
+            assert tab.bounding_box()["y"] < WIDE["height"], name
     page.goto("about:blank")
 
 

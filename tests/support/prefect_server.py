@@ -15,9 +15,11 @@ from tests.support.commands import BIN, free_port, wait_for
 
 
 class PrefectApi:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}/api"
-        self.environment = {"PREFECT_API_URL": self.url}
+    def __init__(self, port, login=None):
+        self.url, self._login = f"http://127.0.0.1:{port}/api", login
+        self.environment = {"PREFECT_API_URL": self.url} | (
+            {"PREFECT_API_AUTH_STRING": ":".join(login)} if login else {}
+        )
 
     def is_up(self):
         with contextlib.suppress(httpx.TransportError):
@@ -32,7 +34,7 @@ class PrefectApi:
 
     def _ask(self, method, path, body=None):
         def answered():  # 503 is the server's word for a locked SQLite file, and its own client asks again too
-            answer = httpx.request(method, f"{self.url}/{path}", json=body, timeout=60)
+            answer = httpx.request(method, f"{self.url}/{path}", json=body, timeout=60, auth=self._login)
             return answer.status_code != 503 and answer
 
         answer = wait_for(answered, 60, 0.5).raise_for_status()
@@ -127,9 +129,9 @@ class PrefectApi:
 
 
 class PrefectServer(PrefectApi):
-    def __init__(self, home, port=None, **settings):
-        super().__init__(port := port or free_port())
-        settings |= {"PREFECT_HOME": str(home), "PREFECT_SERVER_UI_ENABLED": "false"}
+    def __init__(self, home, port=None, login=None, **settings):
+        super().__init__(port := port or free_port(), login)
+        settings = {"PREFECT_HOME": str(home), "PREFECT_SERVER_UI_ENABLED": "false"} | settings
         command = [BIN / "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
         self._process = subprocess.Popen(
             command,

@@ -1,5 +1,6 @@
 """What the fields of the run form mean, and what becomes of a name that is typed there."""
 
+import json
 import pathlib
 import shutil
 
@@ -10,6 +11,7 @@ from configs.loader import load_config
 from configs.run_config import RunConfig
 from flows import definitions
 from flows.serving.form import SERVED, Form, Served, folded
+from headrace import discover
 from headrace.errors import DataError, SettingsError
 from tasks.reports.summary import RunSummary
 from tasks.starting.naming import claim_name
@@ -54,6 +56,38 @@ def test_data_is_a_folder_a_pattern_or_a_file_and_replaces_the_served_data(tmp_p
         )
 
 
+def test_new_data_clears_what_described_the_old_but_columns_that_it_has(tmp_path):
+    old = "dataset_path=old", "grain_file_type=tfrecord", "train_split=train[:5%]", "eval_split=test", "redact=email"
+    before = served(*old, "train_data_columns=body", "grain_eval_files=held")
+    for name, row in {"plain": {"text": "raw"}, "both": {"text": "raw", "body": "clean"}}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jsonl").write_text(json.dumps(row))
+    plain, both = (Form(before, data=str(tmp_path / name)).settings().data for name in ("plain", "both"))
+    kept = f"dataset_path={tmp_path}/plain", "redact=email", "grain_eval_files=held"
+    assert plain == load_config([*kept, "eval_data_columns=body", "tokenize_eval_data=true"]).data
+    assert (
+        both.train_data_columns == ("body",) and discover(both.model_copy(update={"grain_eval_files": ""})).train.shards
+    )
+    typed = Form(before, ["grain_file_type=jsonl", "train_data_columns=mine"], data=str(tmp_path / "plain")).settings()
+    assert (typed.data.grain_file_type, typed.data.train_data_columns) == ("jsonl", ("mine",))
+
+
+def test_the_fields_behind_the_tab_are_settings_and_redaction_only_grows():
+    more = {
+        "lora_rank": 8,
+        "eval_tasks": "a, b",
+        "redact": ["ip", "secret"],
+        "publish_to": "/out",
+        "publish_format": "",
+    }
+    form = Form.of({"config": served("redact=email", "publish_format=gguf"), "more": more, "starting_model": "a/b"})
+    typed = "lora_rank=8", "eval_tasks=a,b", "redact=email,ip,secret", "publish_to=/out", "publish_format=gguf"
+    assert form.settings() == load_config([*typed, "load_parameters_path=a/b"])
+    assert Form.of({"config": {}, "eval_tasks": "a", "eval_task_path": " "}).given_settings() == {"eval_tasks"}
+    with pytest.raises(SettingsError, match="Did you mean lora_rank"):
+        Form({}, more={"lora_rnak": 8}).settings()
+
+
 @pytest.mark.parametrize("on_a_pool", [False, True])
 def test_each_run_reads_the_file_anew_under_what_was_typed(tmp_path, monkeypatch, on_a_pool):
     file, always = tmp_path / "model.yaml", f"model_name: news\nalert_block: a/b\nbase_output_directory: {tmp_path}\n"
@@ -92,6 +126,8 @@ def test_a_check_under_the_name_of_a_failed_one_leaves_its_report(server, datase
         corpus.flip(shard, 40)
         assert definitions.check_data(config=config).run_name == "check-mine-2"
     assert contents(tmp_path / "check-mine") == failed and b">failed<" in failed[tmp_path / "check-mine/report.html"]
+    timeline = failed[tmp_path / "check-mine/report.html"].decode()
+    assert '<tr class="failed"><td>validate <strong>failed' in timeline and "<tr><td>discover</td>" in timeline
 
 
 def test_a_typed_name_that_failed_before_it_trained_is_not_taken_again(train, tmp_path):

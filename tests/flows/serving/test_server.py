@@ -10,7 +10,7 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from flows.serving.server_process import refusing_other_sites
+from flows.serving.origins import refusing_other_sites
 from tests.support.commands import Started
 from tests.support.prefect_server import PrefectApi
 
