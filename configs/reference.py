@@ -8,6 +8,8 @@ from typing import Any
 import yaml
 
 from configs.run_config import GROUP_OF, GROUPS, RunConfig
+from headrace.curation.options import QUALITY_FILTERS
+from headrace.curation.quality.rules import limits_of
 
 # `group.*` stands for those of a group that no task names, so a new setting always has a place.
 _TASKS = {
@@ -66,7 +68,9 @@ def with_current_tables(page: str) -> str:
             lines += [_row(key, left.pop(key)) for key in (rest if name.endswith(".*") else [name])]
         lines.append("")
     assert not left, f"no task has {[*left]}"
-    return "\n".join(lines)
+    lines += ["## The quality filters' rules\n", "| Rule | Its reason for removing a document |", "|---|---|"]
+    lines += [f"| `{each.name}` | {each.why} |" for each in limits_of(QUALITY_FILTERS, {})]
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":

@@ -31,6 +31,11 @@ def test_every_link_leads_to_a_page_and_a_heading():
             assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
 
 
+def test_only_the_changelog_speaks_of_releases_and_no_page_keeps_score():
+    for page in {DOCS.parent / "README.md", *DOCS.rglob("*.md")} - {DOCS / "upgrading.md"}:
+        assert not re.findall(r"\b0\.[1-3]\.0\b|first release|\| Target|\*\*missed", page.read_text()), page.name
+
+
 @pytest.mark.drill
 def test_the_pipeline_page_s_example_runs_and_exits_without_a_word():
     example = re.search(r"```python\n(.*?)```", (DOCS / "pipeline.md").read_text(), re.DOTALL)[1]

@@ -7,6 +7,8 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
+from headrace import storage
+from tests.support import corpus
 from tests.support.commands import Started, free_port
 from tests.support.guides import LARGER_GATE, follow, write_inputs
 from tests.support.prefect_server import PrefectApi
@@ -52,11 +54,21 @@ def follow_the_guides_and_miss_each_extra(scripts, folder, here):
         "tpu": (["compile", "1b-v5p-8"], {}),
         "kubernetes": (["sweep"], gke),
         "redact": (["validate", "demo"], {"redact": "email,phone"}),
+        "gguf": (["export", "runs/clean", "--to", "out", "--format", "gguf"], {}),
+        "html": (["validate"], {"dataset_path": "site"}),
+        "delta": (["discover"], {"dataset_path": "lake"}),
+        "cuda": (["compile", "1b-h100-1"], {}),
         "s3": (["discover"], {"dataset_path": "s3://b/data"}),
         "ray": (["run", "demo"], {"ray_address": "local", "cache_dir": "empty"}),
     }
+    assert (
+        needs.keys() == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
+    )
+    storage.write(f"{folder}/site/index.html", b"<p>The mill turns.</p>")
+    storage.write(f"{folder}/lake/_delta_log/00000000000000000000.json", b"{}")
+    corpus.write_shard(folder / "lake/part-0.parquet", ["The mill turns."], "parquet")
     for extra, (command, settings) in needs.items():
-        assert f"pip install 'headrace[{extra}]'" in Started(*command, **settings, **here).finish().json["error"]
+        assert f"pip install 'headrace[{extra}]'" in Started(*command, **settings, **here).finish().json["error"], extra
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -72,7 +84,8 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
     pip("uninstall", "--yes", "headrace")
     version = scripts.parent.name.partition("-")[0]
     pins = lower_bounds() if version == WITH_LOWER_BOUNDS else ()
-    pip("install", next(tmp_path.glob("dist/*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}", *pins)
+    url = next(tmp_path.glob("dist/*.whl")).as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    pip("install", f"headrace @ {url}", *pins)
     (tmp_path / "configs").mkdir()
     for name in ("tasks.py", "flows.py", "configs/__init__.py"):
         (tmp_path / name).write_text("raise SystemExit('a module of the user was imported')")
@@ -94,3 +107,8 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
         assert api.ended(flow_run)["state_name"] == "Completed", api.logs(flow_run)
         serve.process.terminate()
         assert serve.finish().code == 0 and (tmp_path / "runs/served/report.html").exists()
+
+    if source == SOURCE_FOR_THE_GUIDES[version]:  # last, since the others have to miss these extras
+        pip("install", f"headrace[eval,gguf] @ {url}")
+        (night,) = follow("serve-an-assistant", tmp_path, scripts)
+        assert "The model is promoted" in night and (tmp_path / "served/current/model.gguf").exists()

@@ -34,6 +34,12 @@ def release_in_bucket(release, emulator):
 
 
 @pytest.fixture
-def night(request):
+def archive(request):
+    """The release's number."""
+    return request.node.callspec.params["release"]
+
+
+@pytest.fixture
+def night(archive):
     """The settings with which the release's story retrained."""
-    return SETTINGS if request.node.callspec.params["release"] == 1 else NIGHT
+    return SETTINGS if archive == 1 else NIGHT

@@ -48,7 +48,7 @@ def files_under(folder):
 
 def _write(out, emulator, scratch):
     from headrace import storage
-    from tests.releases import second_story
+    from tests.releases import second_story, third_story
     from tests.support import corpus
     from tests.support.commands import headrace
 
@@ -59,6 +59,7 @@ def _write(out, emulator, scratch):
     for name, steps in (("stopped", 3), ("whole", 6)):
         headrace("train", "tiny", **SETTINGS, steps=steps, learning_rate_schedule_steps=6, run_name=name).ok()
     second_story.tell(emulator, scratch)
+    third_story.tell(emulator, scratch)
     with tarfile.open(out, "w:gz") as archive:
         for path in sorted(files_under(ROOT)):
             if not path.endswith("/launch.json"):  # it names this machine, and is only read while its job is live

@@ -6,6 +6,7 @@ from headrace import storage
 from tests.releases.story import ROOT
 from tests.support.in_process import headrace_in_process
 
+LAST_ARCHIVE = 2
 pytestmark = [pytest.mark.drill, pytest.mark.usefixtures("release_in_bucket")]
 RUNS, DATA = f"{ROOT}/runs", f"{ROOT}/data/corpus/1.0.0/*-train.*"
 

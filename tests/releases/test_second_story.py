@@ -37,15 +37,18 @@ FIRST_ARCHIVE = 2
 pytestmark = [pytest.mark.drill, pytest.mark.usefixtures("release_in_bucket")]
 
 
-def test_its_registry_knows_what_was_seen_and_what_is_in_quarantine():
-    assert headrace_in_process("retrain", "tiny", **NIGHTS).ok()["status"] == "skipped"
+def test_its_registry_knows_what_was_seen_and_what_is_in_quarantine(archive):
+    idle = headrace_in_process("retrain", "tiny", **NIGHTS).ok()
+    assert idle["status"] == "skipped"
     deliver(
         "feed/4.jsonl", [*documents(40, 3), *(f"{number} {text[::-1]}" for number, text in enumerate(documents(3, 5)))]
     )
     night = headrace_in_process("retrain", "tiny", **NIGHTS).ok()
-    assert (night["new_documents"], night["waiting_documents"]) == (2, 1)  # four steps reach no further
+    counts = night["new_documents"], night["waiting_documents"]
+    assert sum(counts) == (idle["waiting_documents"] or 0) + 3 and night["promotion"]
+    assert archive > 2 or counts == (2, 1)  # 0.2.0 let nothing wait, and four steps reach no further
     # Its JSON Lines are validated once more, since it let lines pass that are now damage.
-    assert night["stages"]["validate"]["shards_read"] == 4 and night["promotion"]
+    assert night["stages"]["validate"]["shards_read"] == (4 if archive == 2 else 1)
     assert f"{HOME}/feed/3.jsonl" in night["quarantined"]
     assert b"skipped" in storage.read(f"{RUNS}/.registry/nightly/history.html")
 
@@ -61,12 +64,12 @@ def test_its_tuning_is_finished_and_a_trial_resumes_with_muon_s_state_and_its_tr
     assert b'"rows": 8' in storage.read(f"{RUNS}/muon-steps-3/tracking/wandb.json")  # six steps and two evaluations
 
 
-def test_its_chat_run_resumes_and_exports_without_its_source_and_its_failed_run_opens(tmp_path):
+def test_its_chat_run_resumes_and_exports_without_its_source_and_its_failed_run_opens(tmp_path, archive):
     assert claim_name(load_config([f"{RUNS}/chat/settings.yaml"]), "chat", "its flow run") == "chat"
     assert headrace_in_process("train", f"{RUNS}/chat/settings.yaml", steps=3).ok()["steps"] == 3
     # Its records are checked again for the columns that 0.2.0 did not read, and have none.
     correction = RunRecord.load(f"{RUNS}/chat/run.json").correction
-    assert correction == Correction(from_step=2, earlier_rules=2, documents_differ=False)
+    assert correction == (Correction(from_step=2, earlier_rules=2, documents_differ=False) if archive == 2 else None)
     storage.remove(CHAT["load_parameters_path"])
     headrace_in_process("export", f"{RUNS}/chat", "--to", tmp_path / "out").ok()
     assert "Qwen3ForCausalLM" in (tmp_path / "out/config.json").read_text()
@@ -100,10 +103,12 @@ def test_its_copy_of_parquet_and_its_verdicts_of_an_own_rule_are_used():
     assert corpus.texts_of(table, CACHE)[-3:] == ["mill", "race", "7"]
 
 
-def test_its_nights_are_audited_by_their_hashes_after_pruning():
+def test_its_nights_are_audited_by_their_hashes_after_pruning(archive):
     asked = "audit", f"{RUNS}/nightly@champion", "--find", f"{HOME}/feed/[12].*"
     before = headrace_in_process(*asked).ok()
-    assert [each["path"].rpartition("/")[2][0] for each in before["files"]] == ["1", "2"] and before["found"] > 40
+    assert [each["path"].rpartition("/")[2][0] for each in before["files"]] == ["1", "2"]
+    assert before["found"] > (40 if archive == 2 else 10)  # 0.2.0 counted what its steps never reached
     storage.remove(f"{RUNS}/{before['nights'][0]['run_name']}")
     after = headrace_in_process(*asked).ok()
-    assert after["found_documents"] == before["found_documents"] and "not their files" in after["gaps"][0]
+    assert after["found_documents"] == before["found_documents"]
+    assert "not their files" in after["gaps"][0] if archive == 2 else not after["gaps"]

@@ -18,7 +18,7 @@ from tpu_jobs.progress import Plan
 
 
 @pytest.mark.drill
-def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, release_in_bucket, night):
+def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, release_in_bucket, night, archive):
     resumed = headrace("train", f"{ROOT}/runs/stopped/settings.yaml", steps=6).ok()
     assert [name for name, stage in resumed["stages"].items() if stage["cached"]] == [
         "validate",
@@ -30,7 +30,8 @@ def test_its_run_resumes_from_its_cache_and_its_champion_is_continued(release, r
     assert [line["loss"] for line in now] == pytest.approx([line["loss"] for line in then], rel=1e-4)
     # Three of these six steps were added to the moments that the release stored.
     mine, theirs = (optimizer_state(run, 6) for run in (f"{ROOT}/runs/stopped", f"{release}/runs/whole"))
-    assert mine["count"] == 6 and {*mine} == {"count", "mu", "nu"}
+    counts = [value for path, value in jax.tree.leaves_with_path(mine) if "count" in jax.tree_util.keystr(path)]
+    assert {*map(int, counts)} == {6} and (archive > 2 or {*mine} == {"count", "mu", "nu"})
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-7), mine, theirs)
 
     assert headrace_in_process("retrain", "tiny", **night, steps=4).ok()["status"] == "skipped"
