@@ -62,7 +62,7 @@ def _google_token() -> str:
         answer = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(asked, timeout=60)
     except urllib.error.URLError as error:
         if getattr(error.reason, "errno", None) == socket.EAI_NONAME:  # only Google's own machines know that name
-            sys.exit("The pod has no Google credentials. docs/kubernetes.md tells how to give it a key.")
+            sys.exit("The pod has no Google credentials. docs/buckets.md tells how to give it a key.")
         raise
     return str(json.load(answer)["access_token"])
 
