@@ -12,6 +12,7 @@ from headrace.formats.interface import Columns, Documents
 from headrace.pipeline.tally import Tally
 from headrace.tokenizers.tokenizer import Tokenizer
 
+# Version 1's lanes ignore long documents, its windows hold at most one epoch, and its Parquet blocks are row groups.
 LATEST_ORDER_VERSION = 2  # a change to which rows a step sees needs a new one; stored runs keep theirs
 
 

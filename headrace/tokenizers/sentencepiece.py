@@ -22,6 +22,7 @@ class SentencePieceTokenizer(LibraryTokenizer):
         marks = self._processor.bos_id(), self._processor.eos_id()
         self.bos_id, self.eos_id = (id if id >= 0 else None for id in marks)
         ids = list(range(self.vocab_size))
+        # User-defined symbols are ordinary pieces, and are always read as such.
         controls = itertools.compress(ids, self._processor.is_control(ids))
         self.special_tokens = {self._processor.id_to_piece(id): id for id in controls}
 

@@ -2,7 +2,8 @@
 
 They tokenize in pieces, since the libraries take up to 70 bytes of memory for each byte of one call. A text is cut only
 where the tokenizer would start a new token anyway. Each piece is then encoded behind a little of the text before it,
-so that a tokenizer which marks the start of a text does not mark the piece.
+so that a tokenizer which marks the start of a text does not mark the piece. Only a stretch of `PIECE_BYTES` with no
+place to cut, like a million spaces, can give other tokens than the whole text would.
 """
 
 import abc
