@@ -1,5 +1,6 @@
 """Spreads work on shards over Prefect's task runners, a group of shards to a task run."""
 
+import collections
 import functools
 import importlib.util
 import logging
@@ -23,7 +24,7 @@ from tasks.runners.prefect_logs import say_endings_once
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BETWEEN_LOOKS = 2
+_SECONDS_BETWEEN_LOOKS, _ROUNDS_IN_VAIN = 1, 3
 # Enough that no worker idles for long at the end, and few enough for the UI to show.
 _GROUPS_A_PROCESS, _MOST_GROUPS = 4, 256
 
@@ -74,14 +75,18 @@ def _until_a_node_is_lost(futures: list[Any]) -> Iterator[Any]:
     import ray
 
     def live_nodes() -> set[str]:
-        return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        return {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
 
-    nodes, pending = live_nodes(), {future.wrapped_future: future for future in futures}
-    while pending and nodes <= live_nodes():
-        ended, _ = ray.wait([*pending], timeout=_SECONDS_BETWEEN_LOOKS)
+    known, pending = live_nodes(), {future.wrapped_future: future for future in futures}
+    while pending:
+        ended, _ = ray.wait([*pending], num_returns=len(pending), timeout=_SECONDS_BETWEEN_LOOKS)
         yield from map(pending.pop, ended)
+        live = live_nodes()
+        known |= live
+        if known != live:
+            break
     if pending:
-        log.warning("%s", f"Ray has lost a node. Started again: {counted(len(pending), 'group')} of shards.")
+        log.warning("%s", f"Ray has lost a node, with {counted(len(pending), 'group')} of shards unfinished.")
     for each in pending:
         ray.cancel(each)
 
@@ -92,9 +97,13 @@ def _gather(
     task = prefect.Task(_run_group, name=f"{name}-shards", cache_policy=NO_CACHE, persist_result=False)
     as_they_end: Any = as_completed if isinstance(runner, ProcessPoolTaskRunner) else _until_a_node_is_lost
     before = set(multiprocessing.active_children())
+    rounds: collections.Counter[int] = collections.Counter()  # by the groups that were left
     results: dict[int, list[Any]] = {}
     try:
         while left := [at for at in range(len(groups)) if at not in results]:
+            rounds[len(left)] += 1
+            if rounds[len(left)] > _ROUNDS_IN_VAIN:
+                raise TransientError(f"Ray keeps losing nodes before they finish a group of shards to {name}.")
             futures = [
                 runner.submit(task.with_options(task_run_name=f"{name} {at + 1}/{len(groups)}"), {"group": groups[at]})
                 for at in left
