@@ -19,11 +19,12 @@ import urllib.parse
 import urllib.request
 
 UV = "uv==0.13.15"
+LOG = "install.log"
 SECONDS_OF_AN_OUTAGE = 900
 
 
 def run(command: list[str]) -> None:
-    with open("setup.log", "ab") as log:
+    with open(LOG, "ab") as log:
         subprocess.run(command, stdout=log, stderr=log, check=True)
 
 
@@ -43,7 +44,7 @@ def _install_the_client() -> None:
         try:
             run([uv(), "pip", "install", *options])
         except subprocess.CalledProcessError:
-            sys.exit(f"The bucket's client could not be installed: {pathlib.Path('setup.log').read_text()[-300:]}")
+            sys.exit(f"The bucket's client could not be installed: {pathlib.Path(LOG).read_text()[-300:]}")
     sys.path.insert(0, os.path.abspath("client"))
 
 

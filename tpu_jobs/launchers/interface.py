@@ -145,6 +145,8 @@ class Launcher(abc.ABC):
         """Unless the hosts of an earlier attempt could write, another slice would fare no better."""
         may_be_chance = may_be_chance or any(each.hosts_have_reported() for each in job.earlier())
         message = f"The slice ran, but its hosts never wrote to {job.path}. {self._advice_without_report}"
+        if self.ships_code and self._config.cloud.host_secret:
+            message += " They also have to be allowed to read host_secret, and its keys have to be right."
         return ExitRecord(kind="lost" if may_be_chance else "failed", message=message)
 
     @abc.abstractmethod

@@ -34,18 +34,22 @@ report() {
 
 # The flow's variables, and over them the secret's lines of NAME=value. None is run, and none is kept in a file.
 take_variables() {
-  local url word answer="" status=0
+  local url line answer="" lines status=0
   url=$(metadata attributes/headrace-secret-url)
-  [ "$url" = none ] || answer=$(google "$url") || status=1
+  # Such a bucket's client has to be installed before anything can be reported.
+  [ "$url" = none ] || { get_uv; answer=$(google "$url"); } || status=1
   export "HEADRACE_CLIENT=$(metadata attributes/headrace-client)"
-  while IFS= read -r -d '' word; do
-    [[ $word =~ ^[A-Za-z_][A-Za-z0-9_]*= ]] && export "${word?}"
-  done < <(printf %s "$answer" | python3 -c '
-import base64, json, shlex, sys
-print(*map("=".join, json.loads(sys.argv[1]).items()), sep="\0", end="\0", flush=True)
+  lines=$(printf %s "$answer" | python3 -c '
+import base64, json, re, sys
+print(*map("=".join, json.loads(sys.argv[1]).items()), sep="\n", flush=True)
 secret = base64.b64decode(json.loads(sys.stdin.read() or "{}").get("payload", {}).get("data", ""))
-print(*shlex.split(secret.decode("utf-8-sig"), comments=True), sep="\0", end="\0")
-' "$(metadata attributes/headrace-defaults)")
+for line in secret.decode("utf-8-sig").splitlines():
+    if found := re.fullmatch(r"(?:export )?(\w+) *= *([\x22\x27]?)(.*)\2", line.strip()):
+        print(f"{found[1]}={found[3]}")
+' "$(metadata attributes/headrace-defaults)") || status=1
+  while IFS= read -r line; do
+    [ -z "$line" ] || export "${line?}"
+  done <<<"$lines"
   return "$status"
 }
 
@@ -59,13 +63,14 @@ release() {
   shutdown -h now
 }
 
+get_uv() {
+  command -v uv >/dev/null && return
+  fetch "https://github.com/astral-sh/uv/releases/download/0.13.15/uv-$(uname -m)-unknown-linux-gnu.tar.gz" |
+    tar -xz --strip-components=1 -C "$HOME" && PATH="$HOME:$PATH"
+}
+
 install_job() {
-  python3 bootstrap.py "$job_folder/code.tar.gz" >code.tar.gz && tar -xzmf code.tar.gz -C code || return
-  if ! command -v uv >/dev/null; then
-    fetch "https://github.com/astral-sh/uv/releases/download/0.13.15/uv-$(uname -m)-unknown-linux-gnu.tar.gz" |
-      tar -xz --strip-components=1 -C "$HOME" || return
-    PATH="$HOME:$PATH"
-  fi
+  python3 bootstrap.py "$job_folder/code.tar.gz" >code.tar.gz && tar -xzmf code.tar.gz -C code && get_uv || return
   uv venv --clear --managed-python --python "$(cat code/python-version)" venv &&
     uv pip install --python venv --compile-bytecode --requirements code/requirements.txt
 }

@@ -52,8 +52,8 @@ def _secret(wanted: SliceRequest) -> tuple[str, bool]:
 
 def _volumes(wanted: SliceRequest) -> dict[str, tuple[str, dict[str, Any]]]:
     """Each with its folder. NCCL needs far more shared memory than a container's 64 MB."""
-    name, is_optional = _secret(wanted)
-    secret = {"credentials": (_SECRET_FOLDER, {"secret": {"secretName": name, "optional": is_optional}})}
+    name, _ = _secret(wanted)  # if it is missing, `envFrom` says so, and a volume would only wait
+    secret = {"credentials": (_SECRET_FOLDER, {"secret": {"secretName": name, "optional": True}})}
     return secret | ({"shared-memory": ("/dev/shm", {"emptyDir": {"medium": "Memory"}})} if wanted.tpu.has_gpus else {})
 
 

@@ -44,7 +44,7 @@ def is_installed() -> bool:
             return True
         except subprocess.CalledProcessError:
             pass
-    transfer(own_file("log"), pathlib.Path("setup.log").read_bytes())
+    transfer(own_file("log"), pathlib.Path(bootstrap.LOG).read_bytes())
     record = {"format_version": 1, "kind": "crashed", "message": "A host could not install the job."}
     transfer(own_file("exit.json"), json.dumps(record).encode())
     return False

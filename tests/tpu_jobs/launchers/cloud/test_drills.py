@@ -143,7 +143,7 @@ def test_a_slice_works_on_s3_with_keys_that_are_only_in_a_secret(run, cloud, s3,
     assert not cloud.created
 
     lines = [f'export {name}="{value}"' for name, value in s3.environment.items() if "KEY" in name]
-    as_saved = "\r\n".join(["\ufeff# the team's keys", *lines, "", "NOTE='$(touch x)'"]).encode()
+    as_saved = "\r\n".join(["\ufeff# the team's keys", *lines, "", "NOTE=it's $(touch x) #1"]).encode()
     secret = "/v1/projects/p/secrets/keys"
     cloud.catalogue[secret] = {"name": secret}
     cloud.catalogue[f"{secret}/versions/latest:access"] = {"payload": {"data": base64.b64encode(as_saved).decode()}}
