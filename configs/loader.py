@@ -225,13 +225,13 @@ def split_arguments(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[s
     return arguments[:1], arguments[1:]
 
 
-def _layers(arguments: Sequence[str]) -> list[Layer]:
+def layers_of(arguments: Sequence[str]) -> list[Layer]:
     files, overrides = split_arguments(arguments)
     return [*(layer for name in files for layer in _file_layers(name)), _override_layer(overrides)]
 
 
 def given_settings(arguments: Sequence[str]) -> set[str]:
-    return {key for layer in _layers(arguments) for key in layer}
+    return {key for layer in layers_of(arguments) for key in layer}
 
 
 def load_config(arguments: Sequence[str], base: RunConfig | None = None) -> RunConfig:
@@ -241,5 +241,5 @@ def load_config(arguments: Sequence[str], base: RunConfig | None = None) -> RunC
 
 def layered(base: RunConfig | None, *arguments: Sequence[str]) -> RunConfig:
     """Several lists of arguments, each over the one before. Only the result has to be valid."""
-    layers = [layer for each in arguments for layer in _layers(each)]
+    layers = [layer for each in arguments for layer in layers_of(each)]
     return build([base.flat() if base else {}, *layers]).with_absolute_paths()

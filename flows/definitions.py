@@ -227,7 +227,6 @@ def tune(
     starting_model: StartingModel = "",
     steps: Steps = 0,
     at_once: Annotated[int, Field(ge=1)] = 1,
-    more: More = {},
     overrides: Overrides = [],
     config: Settings,
 ) -> State[Any]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import itertools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import pydantic
@@ -12,15 +13,28 @@ from prefect.runtime import deployment, flow_run
 from pydantic import Field, WithJsonSchema
 
 from configs import loader
-from configs.loader import PRESETS, Layer, build, flatten, given_settings, layered, load_config, merge, split_arguments
+from configs.loader import (
+    PRESETS,
+    Layer,
+    build,
+    flatten,
+    given_settings,
+    layered,
+    layers_of,
+    load_config,
+    merge,
+    split_arguments,
+)
 from configs.reference import choices_of
 from configs.run_config import GROUP_OF, RunConfig
 from headrace import storage
 from headrace.cache import Cache
 from headrace.datasets.discovery import has_its_columns
 from headrace.datasets.options import UNNAMED
-from headrace.errors import HeadraceError, SettingsError
+from headrace.errors import HeadraceError, SettingsError, listed
 from headrace.schema import Frozen, explain, fingerprint
+
+log = logging.getLogger(__name__)
 
 # Set by `serve`: where relative paths start, as its runs begin in a temporary folder.
 WORKING_FOLDER = "HEADRACE_WORKING_FOLDER"
@@ -152,18 +166,22 @@ def _as_typed(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value).strip()
 
 
-def _with_its_own_columns(config: RunConfig) -> RunConfig:
+def _with_its_own_columns(config: RunConfig, typed: Collection[str]) -> RunConfig:
     """Columns that new data has stay, since its `text` may be what they were named to avoid."""
     data = config.data
-    if data.train_data_columns == UNNAMED or has_its_columns(data, Cache(config.cache_dir)):
+    is_named = data.train_data_columns != UNNAMED and "train_data_columns" not in typed
+    if not is_named or has_its_columns(data, Cache(config.cache_dir)):
         return config
+    log.info("%s", f"The new data has no {listed([*data.train_data_columns])}, so its usual columns are read.")
+    cleared: Layer = {"train_data_columns": UNNAMED, "tokenize_train_data": True}
+    cleared |= {"eval_data_columns": None, "tokenize_eval_data": None}
     if data.grain_eval_files or data.eval_sets:  # which is still the deployed data
         tokenize = data.tokenize_train_data if data.tokenize_eval_data is None else data.tokenize_eval_data
-        columns = data.eval_data_columns or data.train_data_columns
-        config = config.replace(eval_data_columns=columns, tokenize_eval_data=tokenize)
-    else:
-        config = config.replace(eval_data_columns=None, tokenize_eval_data=None)
-    return config.replace(train_data_columns=UNNAMED, tokenize_train_data=True)
+        cleared |= {
+            "eval_data_columns": data.eval_data_columns or data.train_data_columns,
+            "tokenize_eval_data": tokenize,
+        }
+    return config.replace(**{key: value for key, value in cleared.items() if key not in typed})
 
 
 class Form(NamedTuple):
@@ -187,20 +205,19 @@ class Form(NamedTuple):
         given["more"] = {key: parameters.get(key) for key in _FOR_ANY_TRAINING} | given.get("more", {})
         return cls(given.pop("config", {}), **given)
 
-    def _data_settings(self, config: RunConfig) -> list[str]:
-        """What described the deployed data is cleared, unless it was changed in this form."""
+    def _data_settings(self, beneath: Layer, typed: Collection[str]) -> list[str]:
+        """What described the deployed data is cleared, unless it was `typed` in this form."""
         data = self.data.strip().strip("'\"")
         if not data:
             return []
         is_files = any(mark in data for mark in "*?") or storage.stat(storage.absolute(data))
         place = [f"grain_train_files={data}", "dataset_path="] if is_files else [f"dataset_path={data}"]
         cleared = {"dataset_name": "", "eval_dataset_name": "", "train_split": "train", "grain_file_type": "none"}
-        if config.data.eval_split.lower() not in ("", "none"):
+        if str(beneath["eval_split"]).lower() not in ("", "none"):
             cleared["eval_split"] = "auto"
-        changed = self.changed_settings() if SERVED in os.environ or is_on_a_pool() else set()
-        return [*place, *(f"{key}={value}" for key, value in cleared.items() if key not in changed)]
+        return [*place, *(f"{key}={value}" for key, value in cleared.items() if key not in typed)]
 
-    def _field_settings(self, config: RunConfig) -> list[str]:
+    def _field_settings(self, redacted: Sequence[str] = ()) -> list[str]:
         typed = {
             "load_parameters_path": self.starting_model,
             "steps": self.steps,
@@ -210,20 +227,22 @@ class Form(NamedTuple):
             **self.more,
         }
         if typed.get("redact"):  # choosing one kind must not lay the others bare
-            typed["redact"] = [_as_typed(typed["redact"]), *config.data.redact]
+            typed["redact"] = [_as_typed(typed["redact"]), *redacted]
         return [f"{key}={_as_typed(value)}" for key, value in typed.items() if value and _as_typed(value)]
 
     def given_settings(self) -> set[str]:
         """The names of those that the fields and the overrides give."""
-        return given_settings(self._field_settings(RunConfig())) | given_settings(self.overrides)
+        return given_settings(self._field_settings()) | given_settings(self.overrides)
 
     def _laid_over(self, config: RunConfig, more: Sequence[str]) -> RunConfig:
         files, overrides = split_arguments(self.overrides)
         config = _with_preset(config, self.preset) if self.preset else config
-        data = self._data_settings(config)
-        config = layered(config, files, [*data, *self._field_settings(config)], [*overrides, *more])
-        names_columns = "train_data_columns" in given_settings([*self.overrides, *more])
-        return _with_its_own_columns(config) if data and not names_columns else config
+        beneath = merge([config.flat(), *layers_of(files)])
+        typed = given_settings([*overrides, *more])
+        typed |= self.changed_settings() if SERVED in os.environ or is_on_a_pool() else set()
+        data = self._data_settings(beneath, typed)
+        config = layered(config, files, [*data, *self._field_settings(beneath["redact"])], [*overrides, *more])
+        return _with_its_own_columns(config, typed) if data else config
 
     def _with_file(self, config: RunConfig) -> RunConfig:
         """The deployment's file as it is now, under what was changed in the form."""

@@ -183,13 +183,13 @@ def discover_all(options: DataOptions, cache: Cache, stored: Mapping[str, Split]
 
 
 def has_its_columns(options: DataOptions, cache: Cache) -> bool:
-    """False only if the training data can be read, and a source of it lacks a column that the options name."""
+    """False only if the training data can be read, and each of its sources starts without a named column."""
     as_text = {"train_data_columns": UNNAMED, "tokenize_train_data": True, "use_sft": False, "use_dpo": False}
     with contextlib.suppress(HeadraceError):  # discovery names the fault
         sources = _Discovery(options.model_copy(update=as_text), cache, {}).all_training_data.sources
         named = {name.partition(".")[0] for name in options.train_data_columns}
         found = ({name.partition(".")[0] for name in column_types(source, cache)} for source in sources)
-        return all(named <= each for each in found if each)
+        return any(not each or named <= each for each in found)
     return True
 
 

@@ -70,9 +70,11 @@ def test_new_data_clears_what_described_the_old_but_columns_that_it_has(tmp_path
     )
     typed = Form(before, ["grain_file_type=jsonl", "train_data_columns=mine"], data=str(tmp_path / "plain")).settings()
     assert (typed.data.grain_file_type, typed.data.train_data_columns) == ("jsonl", ("mine",))
+    typed = Form(before, ["eval_data_columns=mine"], data=str(tmp_path / "plain")).settings()
+    assert (typed.data.train_data_columns, typed.data.eval_data_columns) == (("text",), ("mine",))
 
 
-def test_the_fields_behind_the_tab_are_settings_and_redaction_only_grows():
+def test_the_fields_behind_the_tab_are_settings_and_redaction_only_grows(tmp_path):
     more = {
         "lora_rank": 8,
         "eval_tasks": "a, b",
@@ -84,6 +86,8 @@ def test_the_fields_behind_the_tab_are_settings_and_redaction_only_grows():
     typed = "lora_rank=8", "eval_tasks=a,b", "redact=email,ip,secret", "publish_to=/out", "publish_format=gguf"
     assert form.settings() == load_config([*typed, "load_parameters_path=a/b"])
     assert Form.of({"config": {}, "eval_tasks": "a", "eval_task_path": " "}).given_settings() == {"eval_tasks"}
+    (tmp_path / "own.yaml").write_text("redact: email")
+    assert Form({}, [f"{tmp_path}/own.yaml"], more={"redact": ["ip"]}).settings().data.redact == ("email", "ip")
     with pytest.raises(SettingsError, match="Did you mean lora_rank"):
         Form({}, more={"lora_rnak": 8}).settings()
 
