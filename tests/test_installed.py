@@ -84,7 +84,7 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
     pip("uninstall", "--yes", "headrace")
     version = scripts.parent.name.partition("-")[0]
     pins = lower_bounds() if version == WITH_LOWER_BOUNDS else ()
-    url = next(tmp_path.glob("dist/*.whl")).as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    url = next(tmp_path.glob("dist/*.whl")).as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
     pip("install", f"headrace @ {url}", *pins)
     (tmp_path / "configs").mkdir()
     for name in ("tasks.py", "flows.py", "configs/__init__.py"):
