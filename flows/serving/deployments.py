@@ -13,7 +13,7 @@ from uuid import UUID
 
 import httpx
 from prefect import Flow, get_client
-from prefect.client.schemas.actions import DeploymentScheduleUpdate, DeploymentUpdate
+from prefect.client.schemas.actions import DeploymentScheduleUpdate, DeploymentUpdate, VariableCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
@@ -30,6 +30,7 @@ from flows.serving.reports import reports_server
 from flows.serving.server import own_server
 from headrace import storage
 from headrace.errors import SettingsError
+from headrace.parallel import repeating
 from tasks.runners.report_links import REPORTS_URL, REPORTS_VARIABLE
 from tpu_jobs.launchers.sweep import launchers_to_search
 
@@ -136,8 +137,16 @@ def _linking_to(reports_url: str) -> Iterator[None]:
     """For the runs of workers and commands too, while this lasts."""
     log.info("%s", f"Runs link to their reports at {reports_url}.")
     Variable.set(REPORTS_VARIABLE, reports_url, overwrite=True, _sync=True)  # type: ignore[call-arg]
+
+    def take_over() -> None:
+        """From another `serve` that has ended."""
+        with liveness.impatient_client() as client:
+            if not client.read_variable_by_name(REPORTS_VARIABLE):
+                client.create_variable(VariableCreate(name=REPORTS_VARIABLE, value=reports_url))
+
     try:
-        yield
+        with repeating(liveness.HEARTBEAT_SECONDS, take_over):
+            yield
     finally:
         with contextlib.suppress(httpx.HTTPError, ObjectNotFound), liveness.impatient_client() as client:
             variable = client.read_variable_by_name(REPORTS_VARIABLE)

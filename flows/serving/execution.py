@@ -25,7 +25,7 @@ from flows.serving.form import WORKING_FOLDER, Form
 from headrace.errors import IS_IN_A_FORM, HeadraceError
 from headrace.run_folder import RunFolder
 from tasks.reports.summary import RunSummary, attach_summary, summary_of
-from tasks.runners.prefect_logs import logs_in_prefect
+from tasks.runners.prefect_logs import logs_in_prefect, say_endings_once
 from tasks.runners.prefect_runner import FOLDER_LABEL, PrefectRunner, emit, state_message
 from tasks.runners.progress_artifact import server_may_fail
 from tasks.runners.stage import StageRunner
@@ -168,10 +168,14 @@ def _through_pauses(buttons: Buttons, work: Work, config: RunConfig) -> RunSumma
 
 def _finished(outcome: str, message: str | None, summary: RunSummary | None = None) -> State[Any]:
     """A list shows a run in the colour of its state's type. A program that calls the flow gets no error."""
-    kind = _NIGHTS_WITHOUT_A_CHAMPION.get(outcome) if runtime.deployment.id else None
-    if kind:
-        return kind(name=outcome, message=message, data=HeadraceError(outcome))
-    return Completed(name=outcome, message=message, data=summary)
+    context, kind = FlowRunContext.get(), _NIGHTS_WITHOUT_A_CHAMPION.get(outcome)
+    run = context.flow_run if context else None
+    if not kind or not run or not run.deployment_id:
+        return Completed(name=outcome, message=message, data=summary)
+    if run.empirical_policy.retries:  # the server would take a rejection for something to try again
+        with server_may_fail("the end of the retries"), prefect.get_client(sync_client=True) as client:
+            client.update_flow_run(run.id, empirical_policy=run.empirical_policy.model_copy(update={"retries": 0}))
+    return kind(name=outcome, message=message, data=HeadraceError(outcome))
 
 
 def _until_ended(work: Work, config: RunConfig) -> State[Any]:
@@ -206,6 +210,7 @@ def _earlier_result() -> State[Any] | None:
 
 def execute(form: Form, work: Work, check: Callable[[], None] = lambda: None) -> State[Any]:
     """`check` may refuse the form."""
+    say_endings_once()
     earlier = _earlier_result()
     if earlier:
         return earlier

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import prefect
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterName
 
 from configs.run_config import RunConfig
 from flows.serving import liveness, pauses
@@ -15,12 +16,17 @@ from tasks.reports import history
 from tasks.reports.description import Description
 from tasks.runners.prefect_runner import artifact_key, emit, markdown_artifact
 from tasks.runners.progress_artifact import server_may_fail
+from tasks.runners.report_links import with_link
 
 
 def show_champion(registry: Registry, history: Description, published: dict[str, Any] | None = None) -> None:
     """The UI shows the latest artifact of each key."""
-    pages = {"history": history, "promote": Description(history.headline, {})}
+    champion = registry.read().champion
     with server_may_fail("the champion"), prefect.get_client(sync_client=True) as client:
+        named = FlowRunFilter(name=FlowRunFilterName(any_=[champion.run_name] if champion else []))
+        for run in client.read_flow_runs(flow_run_filter=named, limit=1):  # a link goes by some flow run
+            history = with_link(history, registry.base, run.id)
+        pages = {"history": history, "promote": Description(history.headline, {})}
         for name, page in pages.items():
             key = artifact_key(registry.model_name, name)
             client.create_artifact(markdown_artifact(key, page))

@@ -17,7 +17,7 @@ from headrace.curation.scratch import new_file, shard_and_record
 from headrace.curation.writing import Holdout, write_splits
 from headrace.datasets.manifest import Manifest, Split
 from headrace.datasets.writing import writing_dataset
-from headrace.errors import DataError, counted
+from headrace.errors import IS_IN_A_FORM, DataError, counted
 from headrace.formats.documents import place_of
 from headrace.meter import Meter
 
@@ -181,7 +181,8 @@ def _excess(what: str, shards: ShardRemovals, left: int, limit: float, excused: 
     else:
         return None
     most = "".join(f" Most went to {name}: {counted(count, 'document')}." for name, count in taken.most_common(1))
-    return f"Curation {fault}.{most} `headrace curate --removed FILE` lists them."
+    listing = "The deployment `curate`, given `removed`," if IS_IN_A_FORM.get() else "`headrace curate --removed FILE`"
+    return f"Curation {fault}.{most} {listing} lists them."
 
 
 def refusal_of(

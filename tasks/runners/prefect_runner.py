@@ -27,7 +27,7 @@ from tasks.reports.training import LiveLoss
 from tasks.runners.fan_out import map_in_tasks
 from tasks.runners.progress import Progress
 from tasks.runners.progress_artifact import ProgressArtifact, server_may_fail
-from tasks.runners.report_links import links_of, url_of
+from tasks.runners.report_links import links_of, url_of, with_link
 from tasks.runners.stage import Arguments, Result, Stage, StageRunner
 from tasks.starting.naming import claim_name
 from tpu_jobs.watching import attempts
@@ -155,7 +155,8 @@ class PrefectRunner(StageRunner):
         """A model goes by its folder's name, which may have got a number, so that replaces a name that was typed."""
         super().name_run(run_name)
         report = self.config.run_folder.report
-        prefect.get_run_logger().info("%s", f"The run's report will be {self._url_of(report) or report}")
+        url = url_of(report, self.config.output.base_output_directory, flow_run.id)
+        prefect.get_run_logger().info("%s", f"The run's report will be {url or report}")
         with server_may_fail("the run's name"), prefect.get_client(sync_client=True) as client:
             client.update_flow_run_labels(UUID(flow_run.id), {FOLDER_LABEL: self.config.run_folder.path})
             if not self._typed_name or flow_run.flow_name in ("train", "retrain"):
@@ -172,16 +173,10 @@ class PrefectRunner(StageRunner):
         self.show_page(name, description._replace(counts=metrics))
 
     def show_page(self, name: str, description: Description) -> None:
-        url = description.counts.get("page") and self._url_of(description.counts["page"])
-        page = to_markdown(
-            description._replace(counts={}, links=[("Open the whole page", url)]) if url else description
-        )
+        page = to_markdown(with_link(description, self.config.output.base_output_directory, flow_run.id))
         on_its_card = markdown_text(textwrap.shorten(description.headline, 200, placeholder="…"))
         with server_may_fail("an artifact"):
             create_markdown_artifact(page, key=self._key(name), description=on_its_card)
-
-    def _url_of(self, page: str) -> str:
-        return url_of(page, self.config.output.base_output_directory, flow_run.id)
 
     def show_summary(self, summary: RunSummary) -> None:
         self._on_end()

@@ -5,6 +5,7 @@ import html
 import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -259,6 +260,7 @@ def test_a_rollback_from_any_shell_changes_the_champion_in_the_ui(served):
     for command, champion in ((["runs/shell"], "shell"), (["--rollback"], night["run_name"])):
         headrace("promote", *command, cwd=served.folder).ok()
         wait_for(lambda: all(f"The champion is {champion}," in latest(key) for key in ("promote", "history")), 60, 1)  # noqa: B023
+        assert re.search(r"\]\(https://prefect.example.com/reports/\S+/history.html\)", latest("history"))
 
 
 def test_runs_never_overlap_outlast_a_restart_of_the_server_and_are_cancelled_from_the_ui(served, page):

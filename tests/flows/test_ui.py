@@ -62,7 +62,7 @@ def report_url(flow_run):
 
 def test_a_night_from_the_form_is_rejected_by_its_task_and_told_apart_in_the_list(served, page, nights):
     assert [*nights] == ["Promoted", "Skipped", "Rejected"]
-    assert "worse on the task triage" in nights["Rejected"]["state"]["message"]
+    assert re.search("surely worse (.*; and )?on the task triage", nights["Rejected"]["state"]["message"])
     assert nights["Promoted"]["name"] in (served.folder / "served/current.json").read_text()
     page.goto("/v2/runs")
     colours = set()
@@ -116,9 +116,11 @@ def test_nothing_but_those_pages_is_shown(served, nights):
 
 def test_retry_leaves_a_rejected_night_what_it_was(served, nights):
     night = nights["Rejected"]
+    httpx.patch(f"{served.url}/flow_runs/{night['id']}", json={"empirical_policy": {"retries": 5}}).raise_for_status()
     served.post(f"flow_runs/{night['id']}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"}, force=True)
     again = served.ended(night)
     assert (again["run_count"], again["state_name"], again["state_type"]) == (2, "Rejected", "FAILED")
+    assert "Traceback" not in served.logs(night, "Retry changes nothing")
 
 
 def test_an_evaluation_names_and_scores_both_models(served, nights):
