@@ -42,7 +42,7 @@ def test_the_command_accounts_for_every_document_and_writes_what_is_kept(data, t
     headrace_in_process("curate", *flags[:2], **data).refused(2, "--name")
     headrace_in_process("curate", "--removed", tmp_path / "data/a.jsonl", **data).refused(2, "read as data")
     again = headrace_in_process("curate", **data, **RECIPE, as_json=False)
-    assert "kept (cached)" in again.stderr and "near_duplicate" in again.stdout
+    assert "kept, but only in the cache (cached)" in again.stderr and "near_duplicate" in again.stdout
     assert "Nothing is removed" in headrace_in_process("curate", **data).stderr
 
 
