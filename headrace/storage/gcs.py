@@ -38,6 +38,8 @@ from headrace.storage.backend import (
 log = logging.getLogger(__name__)
 # gcsfs logs a traceback for each error that it also raises.
 logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
+# For Orbax's client too: TensorStore and other hosts write to folders that it has listed.
+fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 
 NO_CREDENTIALS = (
     "No valid Google Cloud credentials for {}. Run `gcloud auth application-default login`, "
@@ -89,7 +91,7 @@ class _FileSystem(gcsfs.core.GCSFileSystem):  # type: ignore[misc]
 
 
 def _client() -> Any:
-    return _FileSystem(use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_SECONDS)
+    return _FileSystem(requests_timeout=_REQUEST_TIMEOUT_SECONDS)
 
 
 @functools.cache

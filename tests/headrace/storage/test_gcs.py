@@ -87,3 +87,13 @@ def test_an_update_gives_up_on_a_file_that_never_matches_its_checksum(emulator):
     with pytest.raises(headrace.TransientError, match="do not match their checksum"):
         storage.update(path, lambda content: content)
     assert sum("alt=media" in url for _, url, _ in emulator.requests) == 3
+
+
+def test_orbax_s_paths_see_what_others_wrote_since_they_listed_a_folder(emulator):
+    from etils import epath
+
+    storage.write(f"{emulator.root}/step/first/0", b"a")
+    folder = epath.Path(f"{emulator.root}/step")
+    assert [each.name for each in folder.iterdir()] == ["first"]
+    storage.write(f"{emulator.root}/step/second/0", b"b")
+    assert [each.name for each in folder.iterdir()] == ["first", "second"] and (folder / "second").exists()
