@@ -116,7 +116,7 @@ def _emulator(tmp_path_factory):
     os.environ.update(emulator.environment)
     import fsspec.config
 
-    fsspec.config.conf["gcs"] = {"token": "anon"}  # fsspec reads its variables only when first imported
+    fsspec.config.conf.setdefault("gcs", {})["token"] = "anon"  # fsspec reads its variables only when first imported
     yield emulator
     emulator.stop()
 

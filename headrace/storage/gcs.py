@@ -91,7 +91,7 @@ class _FileSystem(gcsfs.core.GCSFileSystem):  # type: ignore[misc]
 
 
 def _client() -> Any:
-    return _FileSystem(requests_timeout=_REQUEST_TIMEOUT_SECONDS)
+    return _FileSystem(use_listings_cache=False, requests_timeout=_REQUEST_TIMEOUT_SECONDS)
 
 
 @functools.cache
