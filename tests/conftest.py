@@ -1,6 +1,8 @@
+import gc
 import os
 import pathlib
 import signal
+import sys
 import uuid
 
 import pytest
@@ -12,6 +14,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # commands must not in
 # Test models are tiny and compile for longer than they run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes compiles our source again
+gc.set_threshold(50_000)  # as in our own commands, for those that tests run in this process
+if sys.platform == "linux":
+    # On busy cores, the hosts of a job take their steps several times faster if no waking thread preempts another.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import jax  # noqa: E402
 

@@ -85,7 +85,7 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
     version = scripts.parent.name.partition("-")[0]
     pins = lower_bounds() if version == WITH_LOWER_BOUNDS else ()
     url = next(tmp_path.glob("dist/*.whl")).as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
-    pip("install", f"headrace @ {url}", *pins)
+    pip("install", "--no-compile", f"headrace @ {url}", *pins)  # most of the modules are never imported
     (tmp_path / "configs").mkdir()
     for name in ("tasks.py", "flows.py", "configs/__init__.py"):
         (tmp_path / name).write_text("raise SystemExit('a module of the user was imported')")
@@ -109,6 +109,6 @@ def test_the_demo_and_serve_work_beside_the_user_s_own_modules(scripts, source, 
         assert serve.finish().code == 0 and (tmp_path / "runs/served/report.html").exists()
 
     if source == SOURCE_FOR_THE_GUIDES[version]:  # last, since the others have to miss these extras
-        pip("install", f"headrace[eval,gguf] @ {url}")
+        pip("install", "--no-compile", f"headrace[eval,gguf] @ {url}")
         (night,) = follow("serve-an-assistant", tmp_path, scripts)
         assert "The model is promoted" in night and (tmp_path / "served/current/model.gguf").exists()

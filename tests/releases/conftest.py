@@ -3,7 +3,6 @@ import tarfile
 
 import pytest
 
-from headrace import storage
 from tests.releases.story import NIGHT, ROOT, SETTINGS
 
 HERE = pathlib.Path(__file__).parent
@@ -29,7 +28,7 @@ def release(request, tmp_path):
 
 @pytest.fixture
 def release_in_bucket(release, emulator):
-    storage.remove(ROOT)
+    emulator.remove(ROOT)
     emulator.upload(release, ROOT)
 
 

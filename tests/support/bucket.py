@@ -18,6 +18,10 @@ __main__.main()
 """
 
 
+def _quoted(path):
+    return urllib.parse.quote(path.removeprefix("gs://bucket/"), safe="")
+
+
 class _Handler(Handler):
     def answer(self, body):
         url = urllib.parse.urlsplit(self.path)
@@ -56,12 +60,20 @@ class Emulator(Proxy):
             "FSSPEC_GCS": '{"token":"anon"}',
         }
 
-    def put(self, path, content):
-        name = urllib.parse.quote(path.removeprefix("gs://bucket/"), safe="")
+    def _past_the_proxy(self, method, path, content=None):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.upstream)) as upstream, self.one_at_a_time:
-            headers = {"Content-Type": "application/octet-stream"}
-            upstream.request("POST", f"/upload/storage/v1/b/bucket/o?uploadType=media&name={name}", content, headers)
-            assert upstream.getresponse().status == 200
+            upstream.request(method, path, content, {"Content-Type": "application/octet-stream"})
+            response = upstream.getresponse()
+            assert response.status == 200
+            return response.read()
+
+    def put(self, path, content):
+        self._past_the_proxy("POST", f"/upload/storage/v1/b/bucket/o?uploadType=media&name={_quoted(path)}", content)
+
+    def remove(self, folder):
+        listing = self._past_the_proxy("GET", f"/storage/v1/b/bucket/o?prefix={_quoted(folder)}/")
+        for item in json.loads(listing).get("items", []):
+            self._past_the_proxy("DELETE", f"/storage/v1/b/bucket/o/{_quoted(item['name'])}")
 
     def upload(self, folder, prefix):
         for path in pathlib.Path(folder).rglob("*"):
