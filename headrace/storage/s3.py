@@ -34,7 +34,7 @@ from headrace.storage.backend import (
 from headrace.storage.disk import Disk
 
 _REQUEST_TIMEOUT_SECONDS = 120
-_READ_ATTEMPTS = 3
+_ATTEMPTS = 3
 _LARGEST_SINGLE_UPLOAD = 256 << 20
 _CHECKSUM_OF_PARTS = "headrace-checksum"  # in the metadata of a larger one
 _OUTAGES = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.CredentialRetrievalError)
@@ -60,6 +60,10 @@ class _LostRace(TransientError): ...
 
 
 class _ConditionFailed(HeadraceError): ...
+
+
+class _BareBadRequest(HeadraceError):
+    """S3 names its errors, so this one may come from the way there, and not be given again."""
 
 
 class _NoBucket(FileNotFoundError): ...
@@ -119,7 +123,8 @@ def _refusal(error: exceptions.ClientError, path: str) -> Exception:
         return HeadraceError(_NO_CREDENTIALS.format(path))
     is_unexplained = code in ("AccessDenied", "400", "403")  # the answer to HEAD has no words
     advice = " Check that the AWS credentials are valid, and have the rights in docs/buckets.md." * is_unexplained
-    return HeadraceError(f"S3 refused the request for {path}: {str(error).rstrip('.')}.{advice}")
+    kind = _BareBadRequest if code == "400" else HeadraceError
+    return kind(f"S3 refused the request for {path}: {str(error).rstrip('.')}.{advice}")
 
 
 @contextlib.contextmanager
@@ -159,11 +164,12 @@ class S3Storage:
         self._probed: set[str] = set()
 
     def _ask(self, path: str, request: Callable[[Any], retries.Result]) -> retries.Result:
-        def once() -> retries.Result:
+        @retries.rereading(_BareBadRequest, attempts=_ATTEMPTS).wraps
+        def send() -> retries.Result:
             with _translating_errors(path):
                 return request(_client())
 
-        return retries.wait_out(once, self._outage_seconds) if self._outage_seconds else once()
+        return retries.wait_out(send, self._outage_seconds) if self._outage_seconds else send()
 
     def list_folder(self, folder: str) -> Listing:
         bucket, name = _place(folder).values()
@@ -198,7 +204,7 @@ class S3Storage:
         require_unchanged(file, _file(file.path, found["ContentLength"], found["ETag"]))
         return _stored_checksum(found) or checksum_of(self.range_reader(file), file.size, note_share)
 
-    @retries.rereading(_BadAnswer, attempts=_READ_ATTEMPTS).wraps
+    @retries.rereading(_BadAnswer, attempts=_ATTEMPTS).wraps
     def _get(self, path: str, **more: str) -> tuple[bytes, dict[str, Any]]:
         def download(client: Any) -> tuple[bytes, dict[str, Any]]:
             answer = client.get_object(**_place(path), **more)
@@ -229,7 +235,7 @@ class S3Storage:
             require_unchanged(file, self.stat(file.path))
             raise _BadAnswer(f"S3 keeps sending the wrong range of {file.path}.")
 
-        return retries.rereading(_BadAnswer, attempts=_READ_ATTEMPTS).wraps(read)
+        return retries.rereading(_BadAnswer, attempts=_ATTEMPTS).wraps(read)
 
     def publish(self, scratch: str, path: str) -> None:
         size, note, sent = os.path.getsize(scratch), share_listener(), [0]

@@ -22,6 +22,8 @@ class _Handler(Handler):
         return self.forward(self.command, self.path, body, headers)
 
     def refusal(self, status):
+        if status == 400:  # as a web server gives it, before S3 sees the request
+            return b"400 Bad Request"
         return f"<Error><Code>{_CODES[status]}</Code><Message>refused</Message></Error>".encode()
 
 

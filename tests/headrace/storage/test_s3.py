@@ -90,6 +90,18 @@ def test_retries_are_bounded_unless_a_job_waits_out_the_outage(s3, no_pauses, mo
     assert storage.create(f"{s3.root}/file", b"x")
 
 
+def test_a_bad_request_that_names_no_error_is_sent_again_and_a_lasting_one_is_no_outage(s3, tmp_path):
+    storage.write(local := str(tmp_path / "file"), b"abc")
+    hits = s3.fail_once(400, lambda method, *_: method == "PUT")
+    storage.publish(local, path := f"{s3.root}/file")
+    assert hits and storage.read(path) == b"abc"
+    s3.fault = lambda *request: 400
+    s3.requests.clear()
+    with pytest.raises(HeadraceError, match="Bad Request") as refusal:
+        storage.read(path)
+    assert not isinstance(refusal.value, TransientError) and len(s3.requests) == 3
+
+
 def test_a_conflict_is_tried_again_and_spoilt_bytes_are_noticed(s3):
     hits = s3.fail_once(409, lambda method, path, _: method == "PUT" and path.endswith("/file"))
     assert storage.create(path := f"{s3.root}/file", b"abc") and hits
